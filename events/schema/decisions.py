@@ -1,0 +1,178 @@
+"""Decisions: the commands that workers carry out, and the notices that need no worker."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from keelrack.events.schema.events import Run
+
+StopReason = Literal[
+    "cancelled", "completed", "failed", "time_limit", "preempted", "no_capacity", "command_failed"
+]
+Outcome = Literal["succeeded", "failed", "cancelled", "time_limit"]
+
+
+class Slice(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Nodes of one job that share a rack, in rank order. `gpus` is set for a job smaller than a node."""
+
+    rack: str
+    nodes: tuple[str, ...]
+    gpus: tuple[int, ...] | None = None
+
+
+class BaseCommand(Struct, frozen=True, kw_only=True, tag_field="type"):
+    """The job's whole new layout, and every node that it has yet to be confirmed off."""
+
+    job: str
+    generation: int
+    reason: str
+    slices: tuple[Slice, ...]
+    leaving: tuple[str, ...] = ()
+
+
+class LayoutCommand(BaseCommand, frozen=True, kw_only=True):
+    """A command under which the job runs.
+
+    `restart_generation` is that of the job's latest place, relocate or defrag. A rank started under
+    an older one starts again, which is how a worker that missed a command still does right.
+    """
+
+    restart_generation: int = 0
+    run: Run | None = None
+
+
+class Place(LayoutCommand, frozen=True, kw_only=True, tag="place"):
+    """Start a waiting job."""
+
+
+class Swap(LayoutCommand, frozen=True, kw_only=True, tag="swap"):
+    """Replace one node within its rack, at the same rank. All other ranks stay."""
+
+    failed: str
+    replacement: str
+
+
+class Relocate(LayoutCommand, frozen=True, kw_only=True, tag="relocate"):
+    """Move a slice that cannot be repaired in its rack."""
+
+
+class Defrag(LayoutCommand, frozen=True, kw_only=True, tag="defrag"):
+    """Move slices to make room for `for_job`, or with null to keep a rack free."""
+
+    for_job: str | None = None
+
+
+class Stop(BaseCommand, frozen=True, kw_only=True, tag="stop"):
+    """Take the job off all its nodes.
+
+    `detail` gives the cause in words, and `for_job` the job that needed the room. A requeued job
+    sits out `backoff_s` before it may start again.
+    """
+
+    reason: StopReason
+    detail: str = ""
+    for_job: str | None = None
+    backoff_s: int = 0
+
+
+class BaseNotice(Struct, frozen=True, kw_only=True, tag_field="type"):
+    """A decision that needs no worker. On NATS it also has its record's `seq`, `source` and `id`."""
+
+
+class Reject(BaseNotice, frozen=True, kw_only=True, tag="reject"):
+    """The event changed nothing."""
+
+    reason: str
+
+
+class Duplicate(BaseNotice, frozen=True, kw_only=True, tag="duplicate"):
+    """An event with this source and id was accepted before."""
+
+
+class Accepted(BaseNotice, frozen=True, kw_only=True, tag="accepted"):
+    """An event that has an `id` took effect. Sent on NATS only: in a journal, its record says as much."""
+
+
+class Unplaceable(BaseNotice, frozen=True, kw_only=True, tag="unplaceable"):
+    """The registered racks, or its team's limits, could never hold the job. It waits all the same."""
+
+    job: str
+    reason: str
+
+
+class JobStarted(BaseNotice, frozen=True, kw_only=True, tag="job_started"):
+    """A worker confirmed that the job runs, for the first time since its latest `place`."""
+
+    job: str
+
+
+class JobEnded(BaseNotice, frozen=True, kw_only=True, tag="job_ended"):
+    """The job has ended and left its nodes, and its name is free."""
+
+    job: str
+    outcome: Outcome
+
+
+class Quarantine(BaseNotice, frozen=True, kw_only=True, tag="quarantine"):
+    """A node failed too often, and gets no work until `until_ms`."""
+
+    node: str
+    until_ms: int
+
+
+class Move(Struct, frozen=True):
+    """A planned move of one job's slice, by its index in the layout."""
+
+    job: str
+    index: int
+    to: Slice
+
+
+class Hold(BaseNotice, frozen=True, kw_only=True, tag="hold"):
+    """Nodes are kept for a job, in place of any that were kept for it before.
+
+    A `claim` is room that is being made, by `moves` among other things, and is lent to nobody. A
+    `reservation` is room that is being saved up: others may use it if they are preemptible, or if
+    their time limit ends by `start_by_ms`, which is null where no limits tell.
+    """
+
+    job: str
+    kind: Literal["claim", "reservation"]
+    slices: tuple[Slice, ...]
+    moves: tuple[Move, ...] = ()
+    start_by_ms: int | None = None
+
+
+class Release(BaseNotice, frozen=True, kw_only=True, tag="release"):
+    """A hold is given up. A `place` or `stop` ends its job's hold without this notice."""
+
+    job: str
+
+
+class Recheck(BaseNotice, frozen=True, kw_only=True, tag="recheck"):
+    """The policy wants a `clock.ticked` at `at_ms`: a delay ends then, or work is left over."""
+
+    at_ms: int
+
+
+class Alarm(BaseNotice, frozen=True, kw_only=True, tag="alarm"):
+    """The policy broke on this event. Its facts were kept, and nothing was decided."""
+
+    reason: str
+
+
+Command = Place | Swap | Relocate | Defrag | Stop
+Notice = (
+    Reject
+    | Duplicate
+    | Accepted
+    | Unplaceable
+    | JobStarted
+    | JobEnded
+    | Quarantine
+    | Hold
+    | Release
+    | Recheck
+    | Alarm
+)
+Decision = Command | Notice

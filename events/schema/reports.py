@@ -1,0 +1,114 @@
+"""What `status`, `explain` and a dry run answer with. The same shapes come from a live cluster and a file."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from keelrack.events.schema.decisions import Move, Outcome, Slice
+from keelrack.events.schema.settings import Settings
+
+NodeState = Literal["down", "busy", "lent", "cordoned", "quarantined", "held", "spare", "free"]
+# starting: placed, not yet confirmed. repairing: it has lost a node. stopping: its stop is unconfirmed.
+JobState = Literal["waiting", "starting", "running", "repairing", "stopping", "ended"]
+
+
+class NodeStatus(Struct, frozen=True, omit_defaults=True):
+    """`jobs` includes those that are leaving the node and not yet confirmed off it."""
+
+    node: str
+    state: NodeState
+    jobs: tuple[str, ...] = ()
+    gpus_used: int = 0
+    faults: tuple[str, ...] = ()
+    cordoned: bool = False
+
+
+class RackStatus(Struct, frozen=True):
+    rack: str
+    gpus_per_node: int
+    labels: dict[str, str]
+    cordoned: bool
+    nodes: tuple[NodeStatus, ...]
+
+
+class JobStatus(Struct, frozen=True, kw_only=True):
+    """`reason` is one line: why the job waits, or why it got its latest command."""
+
+    job: str
+    state: JobState
+    nodes: int
+    gpus: int | None
+    team: str
+    priority: int
+    preemptible: bool
+    submitted_ms: int
+    placed_ms: int | None
+    generation: int
+    slices: tuple[Slice, ...]
+    reason: str
+    outcome: Outcome | None = None
+
+
+class TeamStatus(Struct, frozen=True):
+    team: str
+    quota_gpus: int | None
+    cap_gpus: int | None
+    gpus_used: int
+
+
+class Totals(Struct, frozen=True, kw_only=True):
+    """`nodes` counts nodes by state. A free rack has usable nodes and no job."""
+
+    nodes: dict[NodeState, int]
+    gpus: int
+    gpus_used: int
+    racks: int
+    free_racks: int
+    placed_jobs: int
+    waiting_jobs: int
+
+
+class Status(Struct, frozen=True, kw_only=True):
+    """The cluster at one instant. `jobs` has placed jobs, then the front of the queue in its order."""
+
+    time_ms: int
+    settings: Settings
+    totals: Totals
+    racks: tuple[RackStatus, ...]
+    jobs: tuple[JobStatus, ...]
+    teams: tuple[TeamStatus, ...]
+
+
+class NearRack(Struct, frozen=True, kw_only=True):
+    """A rack that comes close to holding a slice, and what stands in the way. `jobs` counts nodes."""
+
+    rack: str
+    free: int
+    needed: int
+    jobs: dict[str, int]
+    spares: int
+    held_for: tuple[str, ...]
+    down: tuple[str, ...]
+    closed: tuple[str, ...]
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    """How room would be made: `frees` by `moves` and `stops`, losing `cost_gpu_s` of work."""
+
+    for_job: str | None
+    frees: tuple[Slice, ...]
+    moves: tuple[Move, ...]
+    stops: tuple[str, ...]
+    cost_gpu_s: int
+
+
+class Explanation(Struct, frozen=True, kw_only=True):
+    """Why a job is where it is. `racks` counts the racks that each constraint rules out, in order."""
+
+    job: JobStatus
+    ahead: int = 0
+    racks: dict[str, int] = {}
+    nearest: tuple[NearRack, ...] = ()
+    remedy: str | None = None
+    plan: Plan | None = None
+    expected_start_ms: int | None = None

@@ -1,0 +1,94 @@
+"""The rules of an event that its types cannot state: names, sizes, and fields that must agree."""
+
+import re
+from collections import Counter
+
+import msgspec
+
+from keelrack.events.errors import InvalidEvent
+from keelrack.events.schema import (
+    Event,
+    JobSubmitted,
+    JobUpdated,
+    NodeCordoned,
+    NodeFailed,
+    NodeUncordoned,
+    PolicyChanged,
+    RackRegistered,
+    Run,
+    TeamConfigured,
+    limits,
+)
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_NAME_FIELDS = ("job", "node", "rack", "team", "fault", "same")
+
+
+def check_name(field: str, name: str, most_bytes: int = limits.NAME_BYTES) -> None:
+    """Raise InvalidEvent unless `name` may name a job, node, rack, team, fault or label."""
+    if not name:
+        raise InvalidEvent(f"`{field}` is empty")
+    if len(name.encode(errors="surrogatepass")) > most_bytes:
+        raise InvalidEvent(f"`{field}` is over {most_bytes} bytes")
+    if _CONTROL.search(name):
+        raise InvalidEvent(f"`{field}` holds a control character")
+
+
+def validate(event: Event) -> None:
+    """Raise InvalidEvent, naming the field, if the event breaks a rule."""
+    for field in _NAME_FIELDS:
+        if (name := getattr(event, field, None)) is not None:
+            check_name(field, name)
+    if event.source:
+        check_name("source", event.source, limits.IDENTITY_BYTES)
+    if event.id is not None:
+        check_name("id", event.id, limits.IDENTITY_BYTES)
+    match event:
+        case JobSubmitted():
+            _check_job(event)
+        case RackRegistered():
+            _check_rack(event)
+        case NodeCordoned() | NodeUncordoned() if (event.node is None) == (event.rack is None):
+            raise InvalidEvent("give either `node` or `rack`")
+        case NodeFailed(fault="*"):
+            raise InvalidEvent('`fault` "*" stands for all faults, and only node.recovered may use it')
+        case JobUpdated(priority=None, time_limit_s=None):
+            raise InvalidEvent("give a new `priority` or `time_limit_s`")
+        case TeamConfigured(quota_gpus=int(quota), cap_gpus=int(cap)) if cap < quota:
+            raise InvalidEvent(f"`cap_gpus` {cap} is below `quota_gpus` {quota}")
+        case PolicyChanged():
+            for level in event.settings.levels or ():
+                check_name("levels", level)
+
+
+def _check_job(job: JobSubmitted) -> None:
+    if job.gpus is not None and job.nodes != 1:
+        raise InvalidEvent(f"`gpus` is for a job smaller than a node, but `nodes` is {job.nodes}")
+    if job.slice_size and job.slice_size < job.nodes and job.nodes % job.slice_size:
+        raise InvalidEvent(f"`slice_size` {job.slice_size} must divide `nodes` {job.nodes}")
+    _check_labels("selector", job.selector)
+    if job.run is not None:
+        _check_run(job.run)
+
+
+def _check_run(run: Run) -> None:
+    if (size := len(msgspec.json.encode(run))) > limits.RUN_BYTES:
+        raise InvalidEvent(f"`run` is {size:,} bytes; the limit is {limits.RUN_BYTES // 1024} KiB")
+    for secret in run.secrets:
+        check_name("run.secrets", secret)
+
+
+def _check_rack(rack: RackRegistered) -> None:
+    for node in rack.nodes:
+        check_name("nodes", node)
+    if len(set(rack.nodes)) < len(rack.nodes):
+        ((node, _),) = Counter(rack.nodes).most_common(1)
+        raise InvalidEvent(f"`nodes` names {node!r} more than once")
+    _check_labels("labels", rack.labels)
+
+
+def _check_labels(field: str, labels: dict[str, str]) -> None:
+    for key, value in labels.items():
+        check_name(f"{field} key", key, limits.IDENTITY_BYTES)
+        if value:
+            check_name(f"{field}.{key}", value, limits.IDENTITY_BYTES)

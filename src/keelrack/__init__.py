@@ -1,0 +1,1 @@
+"""Keelrack: an event-sourced scheduler for GPU clusters built of NVLink racks."""

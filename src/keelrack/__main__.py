@@ -1,0 +1,5 @@
+"""`python -m keelrack`."""
+
+from keelrack.cli.main import main
+
+main()

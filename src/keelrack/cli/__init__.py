@@ -1,0 +1,1 @@
+"""The command line. Each module holds one family of commands and is imported only when used."""

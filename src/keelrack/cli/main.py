@@ -1,0 +1,101 @@
+"""The `keelrack` command: finds a subcommand, and turns errors into messages and exit codes."""
+
+import os
+import sys
+from importlib import import_module
+
+import click
+
+# Section, then command: its module and its line of help. Modules load on use, so --help stays quick.
+COMMANDS = {
+    "Try it": {
+        "demo": ("demo", "Watch the whole system work on a made-up cluster."),
+        "up": ("up", "Run every service in one process."),
+    },
+    "Jobs": {
+        "submit": ("submit", "Submit a job."),
+        "cancel": ("jobs", "Cancel a job."),
+        "status": ("status", "Show the racks and the queue."),
+        "explain": ("explain", "Say why a job waits, or why it was moved or stopped."),
+        "logs": ("agent", "Show a job's output."),
+    },
+    "Cluster": {
+        "inventory": ("inventory", "Read racks from a Slurm topology or a Kubernetes node list."),
+        "publish": ("publish", "Send an event file."),
+        "health": ("health", "Turn NVSentinel, Alertmanager or kernel Xid reports into node events."),
+        "cordon": ("operate", "Close a node or a rack to new work."),
+        "uncordon": ("operate", "Open a node or a rack again."),
+        "pause": ("operate", "Stop issuing commands."),
+        "resume": ("operate", "Issue commands again."),
+        "policy": ("operate", "Show or change the policy's settings."),
+        "team": ("operate", "Set a team's quota and cap."),
+        "defrag": ("explain", "Show what defrag would move, at what cost."),
+    },
+    "History": {
+        "export": ("export", "Write the journal as a file."),
+        "replay": ("replay", "Rebuild, verify or look into a journal, with no server."),
+        "sql": ("sql", "Query the capacity history."),
+        "archive": ("archive", "Move old journal segments to compressed files."),
+        "restore": ("archive", "Bring an export into an empty server."),
+    },
+    "Planning": {
+        "simulate": ("simulate", "Run the reducer against a workload in virtual time."),
+        "capacity": ("capacity", "Work out usable nodes by slice size and unavailability."),
+        "bench": ("bench", "Measure the speed of this machine's Keelrack."),
+    },
+    "Services": {
+        "scheduler": ("services", "Run a scheduler, leading or on standby."),
+        "executor": ("services", "Carry out commands."),
+        "projector": ("projector", "Keep the DuckDB history."),
+        "gateway": ("gateway", "Serve HTTP: events, status, webhooks and the dashboard."),
+        "agent": ("agent", "Run ranks on this node."),
+    },
+    "Shell": {
+        "completion": ("completion", "Print the completion script for bash, zsh or fish."),
+    },
+}
+_MODULES = {name: module for section in COMMANDS.values() for name, (module, _) in section.items()}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        command: click.Command = getattr(import_module(f"keelrack.cli.{_MODULES[cmd_name]}"), cmd_name)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, section in COMMANDS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name, line) for name, (_, line) in section.items()])
+
+    def invoke(self, ctx: click.Context) -> object:
+        from keelrack.events.errors import BadInput, KeelrackError
+
+        try:
+            return super().invoke(ctx)
+        except (KeelrackError, OSError, ExceptionGroup) as raised:
+            error: Exception = raised
+            while isinstance(error, ExceptionGroup):  # task groups wrap what their tasks raise
+                error = error.exceptions[0]
+            if isinstance(error, BrokenPipeError):  # the reader, such as `head`, has had enough
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+                ctx.exit(0)
+            if not isinstance(error, KeelrackError | OSError):
+                raise
+            bad_path = isinstance(error, OSError) and error.filename is not None
+            click.echo(f"keelrack: {error}", err=True)
+            ctx.exit(2 if isinstance(error, BadInput) or bad_path else 1)
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="keelrack", message="keelrack %(version)s")
+def cli() -> None:
+    """Keelrack schedules training jobs on GPU clusters built of NVLink racks."""
+
+
+def main() -> None:
+    cli(prog_name="keelrack")

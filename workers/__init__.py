@@ -1,0 +1,1 @@
+"""The services: everything that talks to NATS, DuckDB, processes or Kubernetes."""
