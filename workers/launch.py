@@ -1,0 +1,112 @@
+"""What a rank is told about its job: its environment, and the members file that follows hot swaps."""
+
+from collections.abc import Mapping, Sequence
+
+import msgspec
+from msgspec import Struct
+
+from keelrack.events.schema import LayoutCommand, Slice, Swap
+
+MASTER_PORT = 29500  # torchrun's default
+MEMBERS_VERSION = 1
+
+# A job may choose these in `run.env`. The others state the layout, which is not the job's to change.
+_OVERRIDABLE = ("PET_NPROC_PER_NODE", "PET_MASTER_PORT")
+
+
+class Member(Struct, frozen=True, kw_only=True):
+    """One rank's place. `slice` is an index into the layout, and `slice_rank` one into the slice."""
+
+    rank: int
+    node: str
+    address: str
+    rack: str
+    slice: int
+    slice_rank: int
+
+
+class Members(Struct, frozen=True, kw_only=True):
+    """The members file. A job learns of a swap by seeing `generation` rise."""
+
+    version: int
+    job: str
+    generation: int
+    master_addr: str
+    master_port: int
+    members: tuple[Member, ...]
+
+
+def nodes_of(slices: Sequence[Slice]) -> list[str]:
+    """A layout's nodes in rank order."""
+    return [node for part in slices for node in part.nodes]
+
+
+def restart_generation(command: LayoutCommand) -> int:
+    """A rank that was started under an older generation than this has to start again."""
+    if command.restart_generation or isinstance(command, Swap):
+        return command.restart_generation
+    return command.generation
+
+
+def members_of(command: LayoutCommand, addresses: Sequence[str], base_port: int = MASTER_PORT) -> Members:
+    """The job's members under this command. `addresses` has one for each rank, in rank order."""
+    seats = [
+        (node, part.rack, index, slice_rank)
+        for index, part in enumerate(command.slices)
+        for slice_rank, node in enumerate(part.nodes)
+    ]
+    members = tuple(
+        Member(rank=rank, node=node, address=address, rack=rack, slice=index, slice_rank=slice_rank)
+        for rank, ((node, rack, index, slice_rank), address) in enumerate(zip(seats, addresses, strict=True))
+    )
+    # Jobs that share a node never share a GPU, so the first GPU's index keeps their ports apart.
+    port = base_port + min(command.slices[0].gpus or (0,))
+    chosen = command.run.env.get("PET_MASTER_PORT", "") if command.run else ""
+    return Members(
+        version=MEMBERS_VERSION,
+        job=command.job,
+        generation=command.generation,
+        master_addr=members[0].address,
+        master_port=int(chosen) if chosen.isdecimal() and len(chosen) <= 5 else port,
+        members=members,
+    )
+
+
+def members_file(members: Members) -> bytes:
+    return msgspec.json.encode(members) + b"\n"
+
+
+def rank_environment(
+    members: Members, rank: int, *, env: Mapping[str, str], gpus: Sequence[int], members_path: str
+) -> dict[str, str]:
+    """The job's own `env`, and over it the variables that state the rank's place.
+
+    `gpus` are the devices as the rank's process will number them. Secrets are the executor's to add.
+    """
+    me = members.members[rank]
+    size = str(len(members.members))
+    place = {
+        "KEELRACK_JOB": members.job,
+        "KEELRACK_GENERATION": str(members.generation),
+        "KEELRACK_RANK": str(rank),
+        "KEELRACK_NUM_NODES": size,
+        "KEELRACK_NODE": me.node,
+        "KEELRACK_RACK": me.rack,
+        "KEELRACK_SLICE": str(me.slice),
+        "KEELRACK_SLICE_RANK": str(me.slice_rank),
+        "KEELRACK_SLICE_SIZE": str(sum(member.slice == me.slice for member in members.members)),
+        "KEELRACK_NUM_SLICES": str(members.members[-1].slice + 1),
+        "KEELRACK_MEMBERS_FILE": members_path,
+        "CUDA_VISIBLE_DEVICES": ",".join(map(str, gpus)),
+        "PET_NNODES": size,
+        "PET_NPROC_PER_NODE": str(len(gpus)),
+        "PET_NODE_RANK": str(rank),
+        "PET_MASTER_ADDR": members.master_addr,
+        "PET_MASTER_PORT": str(members.master_port),
+        "SKYPILOT_NODE_RANK": str(rank),
+        "SKYPILOT_NODE_IPS": "\n".join(member.address for member in members.members),
+        "SKYPILOT_NUM_NODES": size,
+        "SKYPILOT_NUM_GPUS_PER_NODE": str(len(gpus)),
+        "SKYPILOT_TASK_ID": members.job,
+    }
+    return {**env, **place, **{name: env[name] for name in _OVERRIDABLE if name in env}}
