@@ -1,0 +1,276 @@
+"""Reads and writes journal files. An event file reads as the journal that deciding it gives."""
+
+import gzip
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import chain, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO, get_args
+
+import msgspec
+
+from keelrack.events.codec import encode
+from keelrack.events.errors import BadInput
+from keelrack.events.eventfile import Warn, decode_events, is_cut_off, json_lines, warn_on_stderr
+from keelrack.events.schema import EVENT_TYPES, FORMAT_VERSION, Decision, Record, type_of
+from keelrack.events.textfile import FilePath, file_name
+
+if TYPE_CHECKING:
+    from keelrack.core import State
+
+_SEGMENT_SUFFIXES = (".jsonl", ".jsonl.gz")
+_DECISION_TYPES = tuple(type_of(kind) for kind in get_args(Decision))
+_NO_SNAPSHOT = msgspec.Raw()
+_Lines = Iterator[tuple[int, str]]
+
+_records = msgspec.json.Decoder(Record)
+
+
+class _Header(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A file's first line. Records go on from `after` + 1; `snapshot` is the state after that record."""
+
+    keelrack_journal: int
+    after: int = 0
+    snapshot: msgspec.Raw = _NO_SNAPSHOT
+
+
+@dataclass
+class Journal:
+    """An open journal. `records` streams, so it can be read once; `where` is the line last read."""
+
+    name: str
+    records: Iterator[Record]
+    after_seq: int = 0
+    snapshot: bytes | None = None
+    decided: bool = False  # it was an event file, so the decisions are today's policy's
+    _file: str = ""
+    _line: int = 0
+
+    @property
+    def where(self) -> str:
+        return f"{self._file}, line {self._line}" if self._line else self.name
+
+    def start_state(self) -> "State":
+        """The state before the first of `records`."""
+        from keelrack.core import initial_state, snapshot
+
+        if self.snapshot is None:
+            return initial_state()
+        try:
+            return snapshot.load(self.snapshot)
+        except BadInput as error:
+            raise BadInput(f"{self.name}, first line: {error}") from None
+
+
+@dataclass
+class _Segment:
+    name: str
+    lines: _Lines
+    header: _Header | None
+    first_seq: int | None  # None for an event file
+
+
+def read_journal(path: FilePath, warn: Warn = warn_on_stderr) -> Journal:
+    """Open a journal file, an event file or a directory of segments; plain, gzipped or `-`.
+
+    A cut-off last line goes to `warn`. A gap or any other damage raises BadInput with the file and
+    the line, when reading gets there.
+    """
+    journal = Journal(file_name(path), iter(()))
+    if os.path.isdir(path):
+        paths = _segments_in(Path(path))
+        first, rest = _open_segment(paths[0]), map(_open_segment, paths[1:])
+    else:
+        first, rest = _open_segment(path), map(_open_segment, ())
+    if first.first_seq is None:
+        from keelrack.replay.decide import decide_events
+
+        journal.records = decide_events([event for _, event in decode_events(first.name, first.lines, warn)])
+        journal.decided = True
+        return journal
+    if first.header and first.header.snapshot:
+        journal.after_seq, journal.snapshot = first.header.after, bytes(first.header.snapshot)
+    journal.records = _read_records(journal, chain([first], rest), warn)
+    return journal
+
+
+def _segments_in(directory: Path) -> list[Path]:
+    """In order of their first records, whatever they are called."""
+    starts = []
+    for path in sorted(directory.iterdir()):
+        if path.name.lower().endswith(_SEGMENT_SUFFIXES) and not path.name.startswith("."):
+            if (first_seq := _open_segment(path).first_seq) is None:
+                raise BadInput(f"{path}: an event file, in a directory that is read as one journal")
+            starts.append((first_seq, path))
+    if not starts:
+        raise BadInput(f"{directory}: the directory holds no journal segment (*.jsonl or *.jsonl.gz)")
+    return [path for _, path in sorted(starts)]
+
+
+def _open_segment(path: FilePath) -> _Segment:
+    """Tell a journal from an event file by its first two lines."""
+    name = file_name(path)
+    lines = json_lines(path)
+    head = list(islice(lines, 2))
+    if not head:
+        raise BadInput(f"{name}: the file is empty; expected a journal or an event file")
+    first, *second = (_fields(line) for _, line in head)
+    if "keelrack_journal" in first:
+        header = _decode_header(f"{name}, line {head[0][0]}", head[0][1])
+        return _Segment(name, chain(head[1:], lines), header, header.after + 1)
+    if "seq" in first:
+        return _Segment(name, chain(head, lines), None, _seq(first))
+    if second and "seq" in second[0]:
+        # Another program's header is skipped. A damaged first record is kept, to be reported.
+        skip = bool(first) and "decisions" not in first and "event" not in first
+        return _Segment(name, chain(head[skip:], lines), None, _seq(second[0]))
+    return _Segment(name, chain(head, lines), None, None)
+
+
+def _fields(line: str) -> dict[str, msgspec.Raw]:
+    try:
+        return msgspec.json.decode(line, type=dict[str, msgspec.Raw])
+    except (msgspec.DecodeError, RecursionError):
+        return {}
+
+
+def _seq(fields: dict[str, msgspec.Raw]) -> int:
+    try:
+        return msgspec.json.decode(fields["seq"], type=int)
+    except msgspec.DecodeError:
+        return 1  # reading the record will name what is wrong with it
+
+
+def _decode_header(where: str, line: str) -> _Header:
+    try:
+        header = msgspec.json.decode(line, type=_Header)
+    except msgspec.DecodeError as error:
+        raise BadInput(f"{where}: the header is damaged: {error}") from None
+    if header.keelrack_journal > FORMAT_VERSION:
+        raise BadInput(
+            f"{where}: the journal is in format {header.keelrack_journal}, and this Keelrack reads up to "
+            f"format {FORMAT_VERSION}; upgrade Keelrack"
+        )
+    return header
+
+
+def _read_records(journal: Journal, segments: Iterator[_Segment], warn: Warn) -> Iterator[Record]:
+    last = journal.after_seq
+    for segment in segments:
+        journal._file = segment.name
+        known = last  # segments may overlap, as an archive and a later export do
+        for journal._line, line in segment.lines:
+            try:
+                record = _records.decode(line)
+            except (msgspec.DecodeError, RecursionError):
+                if (lenient := _decode_leniently(journal.where, line, warn)) is None:
+                    continue
+                record = lenient
+            if record.seq != last + 1:
+                if last == known and 0 < record.seq <= known:
+                    continue
+                raise BadInput(f"{journal.where}: {_out_of_order(last, record.seq)}")
+            if not _is_time(record.time):
+                raise BadInput(f"{journal.where}: `time` {record.time[:60]!r} is not RFC 3339 with a zone")
+            last = record.seq
+            yield record
+
+
+def _is_time(text: str) -> bool:
+    try:
+        return datetime.fromisoformat(text).tzinfo is not None
+    except ValueError:
+        return False
+
+
+def _out_of_order(last: int, seq: int) -> str:
+    if seq <= last:
+        return f"record {seq} where record {last + 1} should be; records count up from 1, each once"
+    missing = f"record {last + 1} is" if seq == last + 2 else f"records {last + 1} to {seq - 1} are"
+    if last == 0:
+        return (
+            f"the journal starts at record {seq} with no snapshot, so {missing} missing; export it "
+            "again, or give a directory that also holds the earlier segments"
+        )
+    return f"a gap: {missing} missing; the file can be read up to record {last} (--until {last})"
+
+
+def _decode_leniently(where: str, line: str, warn: Warn) -> Record | None:
+    """The slow path: a record with decisions of unknown types, a line to skip (None), or an error."""
+    if is_cut_off(line):
+        warn(f"{where}: the last line is cut off, and was left out")
+        return None
+    try:
+        fields = msgspec.json.decode(line, type=dict[str, Any])
+        if "keelrack_journal" in fields:  # segments joined with `cat`
+            _decode_header(where, line)
+            return None
+        if "seq" not in fields and fields.get("type") in EVENT_TYPES:
+            raise BadInput(f"{where}: a bare event among journal records; a file holds one kind or the other")
+        if isinstance(decisions := fields.get("decisions"), list):
+            fields["decisions"] = [each for each in decisions if not _is_unknown(each)]
+        return _records.decode(encode(fields))
+    except RecursionError:
+        raise BadInput(f"{where}: not a journal record: it is nested too deeply") from None
+    except msgspec.DecodeError as error:
+        raise BadInput(f"{where}: not a journal record: {str(error)[:300]}") from None
+
+
+def _is_unknown(decision: object) -> bool:
+    kind = decision.get("type") if isinstance(decision, dict) else None
+    return isinstance(kind, str) and kind not in _DECISION_TYPES
+
+
+class JournalWriter:
+    """Writes a header, then records, to a stream of the caller's."""
+
+    def __init__(self, stream: BinaryIO, *, after_seq: int = 0, snapshot: bytes | None = None) -> None:
+        self._stream = stream
+        header = _Header(FORMAT_VERSION, after_seq, msgspec.Raw(snapshot) if snapshot else _NO_SNAPSHOT)
+        stream.write(encode(header) + b"\n")
+
+    def write(self, record: Record | bytes) -> None:
+        """Bytes are one record that is JSON already, with no line end."""
+        self._stream.write((record if isinstance(record, bytes) else encode(record)) + b"\n")
+
+
+@contextmanager
+def write_journal(
+    path: FilePath, *, after_seq: int = 0, snapshot: bytes | None = None
+) -> Iterator[JournalWriter]:
+    """Write a journal file, gzipped if it ends in .gz, or to standard output for `-`.
+
+    A file takes its name only once it is whole and on disk, so a failure leaves an older one intact.
+    """
+    with ExitStack() as stack:
+        stream: Any = sys.stdout.buffer if os.fspath(path) == "-" else stack.enter_context(_replacing(path))
+        if os.fspath(path).endswith(".gz"):
+            stream = stack.enter_context(gzip.GzipFile("", "wb", compresslevel=6, fileobj=stream, mtime=0))
+        yield JournalWriter(stream, after_seq=after_seq, snapshot=snapshot)
+        stream.flush()
+
+
+@contextmanager
+def _replacing(path: FilePath) -> Iterator[BinaryIO]:
+    if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device cannot be replaced
+        with open(path, "wb") as stream:
+            yield stream
+        return
+    target = Path(path).resolve()
+    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    try:
+        stream = partial.open("wb")
+    except OSError as error:
+        raise BadInput(f"{path}: cannot be written: {error.strerror}") from None
+    try:
+        with stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)

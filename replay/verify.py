@@ -1,0 +1,67 @@
+"""Runs the policy again over a journal, and finds the first record that it would decide differently."""
+
+from msgspec import Struct
+
+from keelrack.core import POLICY_VERSION, step
+from keelrack.events.schema import Decision, Event, Reject
+from keelrack.replay.files import Journal
+from keelrack.replay.rebuild import Until, applied, records_until
+
+
+class Difference(Struct, frozen=True, kw_only=True):
+    """`where` is the file and the line."""
+
+    seq: int
+    time: str
+    where: str
+    event: Event | None
+    recorded: tuple[Decision, ...]
+    replayed: tuple[Decision, ...]
+
+
+class Verification(Struct, frozen=True, kw_only=True):
+    """`skipped` records were decided by the policy versions in `other_policies`: applied, not checked."""
+
+    passed: int
+    skipped: int
+    policy: int
+    other_policies: tuple[int, ...]
+    difference: Difference | None
+
+
+def verify(journal: Journal, until: Until | None = None) -> Verification:
+    """Stop at the first difference, since every later record would rest on it."""
+    state = journal.start_state()
+    passed = skipped = 0
+    others: set[int] = set()
+    difference = None
+    for record in records_until(journal, until):
+        if record.policy is not None and record.policy != POLICY_VERSION:
+            state = applied(journal, state, record)
+            others.add(record.policy)
+            skipped += 1
+            continue
+        if record.event is None:
+            # Only an excerpt of the input is kept, so all that can be checked is that it was refused.
+            refusals = tuple(each for each in record.decisions if isinstance(each, Reject))
+            replayed: tuple[Decision, ...] = refusals or (Reject(reason="the input did not decode"),)
+        else:
+            state, replayed = step(state, record.event, record.time_ms)
+        if replayed != record.decisions:
+            difference = Difference(
+                seq=record.seq,
+                time=record.time,
+                where=journal.where,
+                event=record.event,
+                recorded=record.decisions,
+                replayed=replayed,
+            )
+            break
+        passed += 1
+    return Verification(
+        passed=passed,
+        skipped=skipped,
+        policy=POLICY_VERSION,
+        other_policies=tuple(sorted(others)),
+        difference=difference,
+    )
