@@ -1,0 +1,1 @@
+"""The capacity history: the journal projected into DuckDB, and queries on it."""

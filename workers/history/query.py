@@ -1,0 +1,165 @@
+"""Runs other people's SQL on a history: read-only, with no files or network, in bounded memory and time."""
+
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import duckdb
+from duckdb import DuckDBPyConnection
+
+from keelrack.events.errors import BadInput, KeelrackError
+from keelrack.workers.history.schema import quoted
+
+# json, parquet and icu are built in; nothing else may be fetched or loaded.
+OFFLINE: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+
+_ROWS_AT_ONCE = 10_000
+_MAGIC = b"DUCK"  # bytes 8 to 11 of every DuckDB file
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float = 60
+    memory_mb: int = 2_048
+
+
+@dataclass(frozen=True)
+class Result:
+    """`rows` streams, so it can be read once, and only while its sandbox is open."""
+
+    columns: Sequence[str]
+    types: Sequence[str]
+    rows: Iterator[tuple[Any, ...]]
+
+
+def attach(connection: DuckDBPyConnection, database: Path, name: str) -> None:
+    """Open a file read-only. Unlike `duckdb.connect`, this never gets an older copy that the process has open."""
+    try:
+        with database.open("rb") as file:
+            is_duckdb = file.read(12)[8:] == _MAGIC
+    except OSError as error:
+        raise BadInput(f"{database}: cannot be read: {error.strerror}") from None
+    if not is_duckdb:
+        raise BadInput(f"{database}: not a DuckDB file; for a journal or an event file, use --journal")
+    try:
+        connection.execute(f"ATTACH {quoted(database.absolute())} AS {name} (READ_ONLY)")
+    except duckdb.Error as error:
+        if "lock" in str(error):
+            raise KeelrackError(
+                f"{database}: another program has it open for writing; open it read-only there ({error})"
+            ) from None
+        raise BadInput(f"{database}: the file is damaged; build it again from the journal ({error})") from None
+
+
+class Sandbox:
+    """One look at a database. With `parquet`, that one file may be written, by `write_parquet` alone."""
+
+    def __init__(self, database: Path, limits: Limits | None = None, *, parquet: Path | None = None) -> None:
+        self._limits = limits or Limits()
+        self._seconds_left = self._limits.seconds
+        self._parquet = parquet
+        memory = {"memory_limit": f"{self._limits.memory_mb}MiB", "temp_directory": ""}
+        self._connection = duckdb.connect(config=OFFLINE | memory)
+        attach(self._connection, database, "history")
+        settings = [
+            "TimeZone = 'UTC'",
+            "enable_progress_bar = false",
+            "python_enable_replacements = false",
+            f"allowed_paths = [{quoted(parquet) if parquet else ''}]",
+            "enable_external_access = false",
+        ]
+        # That still lets COPY write the database's log file. So either all files are shut off, or
+        # the only statement that runs is a query.
+        if not parquet:
+            settings.append("disabled_filesystems = 'LocalFileSystem'")
+        self._connection.execute("USE history")
+        for setting in (*settings, "lock_configuration = true"):
+            self._connection.execute(f"SET {setting}")
+
+    def __enter__(self) -> "Sandbox":
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        self._connection.close()
+
+    def run(self, sql: str) -> Result:
+        """The result of the last statement."""
+        with self._guard():
+            self._check(sql)
+            description = self._connection.execute(sql).description or []
+        names = _distinct([column[0] for column in description])
+        return Result(names, [str(column[1]) for column in description], self._rows())
+
+    def write_parquet(self, sql: str) -> None:
+        with self._guard():
+            self._check(sql)
+            self._connection.sql(sql).write_parquet(str(self._parquet), use_tmp_file=False)
+
+    def _check(self, sql: str) -> None:
+        kinds = [statement.type for statement in self._connection.extract_statements(sql)]
+        if not kinds:
+            raise BadInput("the query is empty; `keelrack sql --tables` lists what there is to ask about")
+        if self._parquet and kinds != [duckdb.StatementType.SELECT]:
+            raise BadInput("Parquet is written from one SELECT statement; use CSV or JSON for anything else")
+
+    def _rows(self) -> Iterator[tuple[Any, ...]]:
+        while True:
+            with self._guard():
+                rows = self._connection.fetchmany(_ROWS_AT_ONCE)
+            if not rows:
+                return
+            yield from rows
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        """Only time spent in DuckDB counts against the limit, so a slow reader does not use it up."""
+        timer = threading.Timer(max(self._seconds_left, 0), self._connection.interrupt)
+        began = time.monotonic()
+        timer.start()
+        try:
+            if self._seconds_left <= 0:
+                raise duckdb.InterruptException
+            yield
+        except duckdb.Error as error:
+            raise self._explain(error) from None
+        finally:
+            timer.cancel()
+            self._seconds_left -= time.monotonic() - began
+
+    def _explain(self, error: duckdb.Error) -> KeelrackError:
+        match error:
+            case duckdb.InterruptException():
+                return KeelrackError(f"the query ran for over {self._limits.seconds:g} s; raise --timeout")
+            case duckdb.OutOfMemoryException():
+                return KeelrackError(f"the query needs over {self._limits.memory_mb:,} MiB; raise --memory")
+            case duckdb.PermissionException():
+                return BadInput(
+                    "a query may read the history and nothing else: no files, network or extensions. "
+                    f"Save a result with --output, or open the file in DuckDB itself ({error})"
+                )
+            case duckdb.CatalogException():
+                return BadInput(f"{error}\n`keelrack sql --tables` lists the tables and views")
+        return BadInput(str(error))
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """A join's result often has one name twice, and a JSON object would lose one of the values."""
+    taken: dict[str, None] = {}
+    for name in names:
+        candidate, number = name, 0
+        while candidate in taken or (number and candidate in names):
+            number += 1
+            candidate = f"{name}_{number}"
+        taken[candidate] = None
+    return list(taken)
+
+
+def fetch(database: Path, sql: str) -> list[dict[str, Any]]:
+    """A small result, as row objects."""
+    with Sandbox(database) as sandbox:
+        result = sandbox.run(sql)
+        return [dict(zip(result.columns, row, strict=True)) for row in result.rows]

@@ -1,0 +1,67 @@
+"""Creates the tables and views of tables.sql and views.sql, with their remarks as comments."""
+
+import re
+from importlib.resources import files
+
+from duckdb import DuckDBPyConnection
+
+VERSION = 1
+
+_HOURS = """(
+    SELECT *, least(to_ms, (hour + 1) * 3600000) - greatest(from_ms, hour * 3600000) AS ms
+    FROM (
+        SELECT *, unnest(range(from_ms // 3600000, (to_ms - 1) // 3600000 + 1)) AS hour
+        FROM (
+            SELECT *, epoch_ms(valid_from) AS from_ms, epoch_ms(coalesce(valid_to, ends_at)) AS to_ms
+            FROM {}, coverage
+        )
+        WHERE to_ms > from_ms
+    )
+)"""
+
+# Text that the two files would repeat, which they name in angle brackets.
+_PHRASES = {
+    "<stretch>": """valid_from TIMESTAMPTZ,  -- When the row began to hold.
+    valid_to TIMESTAMPTZ,  -- When it ceased to. Null while it still holds.
+    from_seq BIGINT,  -- The record with which it began. Orders rows of the same millisecond.
+    to_seq BIGINT  -- The record with which it ceased.""",
+    "<nodes by state>": """nodes INTEGER,  -- All nodes.
+    busy_nodes INTEGER,  -- Nodes with a job on them.
+    lent_nodes INTEGER,  -- Spares that a preemptible job has borrowed.
+    spare_nodes INTEGER,  -- Idle nodes kept to replace one that fails.
+    held_nodes INTEGER,  -- Idle nodes kept for a job that waits for room.
+    free_nodes INTEGER,  -- Idle nodes that any job may have.
+    down_nodes INTEGER,  -- Nodes with an open fault.
+    cordoned_nodes INTEGER,  -- Idle nodes closed to new work.
+    quarantined_nodes INTEGER,  -- Idle nodes kept out for failing too often.
+    gpus_used INTEGER,  -- GPUs that jobs have.""",
+    "<holds at instant>": (
+        "valid_from <= instant::TIMESTAMPTZ AND (valid_to IS NULL OR valid_to > instant::TIMESTAMPTZ)"
+    ),
+    "<its milliseconds>": "epoch_ms(coalesce(valid_to, ends_at)) - epoch_ms(valid_from)",
+    "<capacity_history cut into hours>": _HOURS.format("capacity_history"),
+    "<team_history cut into hours>": _HOURS.format("team_history"),
+}
+_DEFINITION = re.compile(r"^-- ([^\n]+)\n(CREATE (\w+) (\w+).*?;)$", re.MULTILINE | re.DOTALL)
+_COLUMN = re.compile(r"^    (\w+).*  -- (.+)$", re.MULTILINE)
+
+
+def create_schema(connection: DuckDBPyConnection) -> None:
+    script = "".join(files(__package__).joinpath(name).read_text() for name in ("tables.sql", "views.sql"))
+    for name, phrase in _PHRASES.items():
+        script = script.replace(name, phrase)
+    statements = []
+    for remark, definition, kind, name in _DEFINITION.findall(script):
+        target = "MACRO TABLE" if ") AS TABLE" in definition else kind
+        statements += [definition, f"COMMENT ON {target} {name} IS {quoted(remark)};"]
+        statements += [
+            f'COMMENT ON COLUMN {name}."{column}" IS {quoted(text)};'
+            for column, text in _COLUMN.findall(definition)
+        ]
+    connection.execute("\n".join(statements))
+    connection.execute("INSERT INTO coverage VALUES (?, 1, 0, NULL, NULL)", [VERSION])
+
+
+def quoted(text: object) -> str:
+    """A string literal, for the statements that take no parameters."""
+    return "'" + str(text).replace("'", "''") + "'"

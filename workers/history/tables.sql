@@ -1,0 +1,176 @@
+/* The history's tables. The line above a table and the remark beside a column become their comments
+   in the database. A change here, in views.sql or in how rows are made needs a new schema.VERSION. */
+
+-- The part of the journal that this database holds. One row, written with the rows that it covers.
+CREATE TABLE coverage (
+    version INTEGER,  -- Version of these tables.
+    first_seq BIGINT,  -- First record. Above 1 if the journal starts from a snapshot.
+    last_seq BIGINT,  -- Last record.
+    starts_at TIMESTAMPTZ,  -- Time of the first record, or of the snapshot.
+    ends_at TIMESTAMPTZ  -- Time of the last record. Views count what is still open up to here.
+);
+
+-- One row per journal record.
+CREATE TABLE events (
+    seq BIGINT,  -- The record's number.
+    time TIMESTAMPTZ,  -- When the scheduler took the event in.
+    type VARCHAR,  -- The event's type. Null if the input did not decode.
+    status VARCHAR,  -- accepted, rejected or duplicate.
+    rejection VARCHAR,  -- Why it was rejected.
+    job_id BIGINT,  -- The job that had the name at the time, if any.
+    job VARCHAR,  -- The job that the event names.
+    node VARCHAR,  -- The node that the event names.
+    rack VARCHAR,  -- The rack that the event names.
+    source VARCHAR,  -- Who sent it.
+    id VARCHAR,  -- The sender's id for it.
+    event JSON  -- The whole event, less run.env.
+);
+
+-- One row per command.
+CREATE TABLE commands (
+    generation BIGINT,  -- The command's number.
+    seq BIGINT,  -- The record that decided it.
+    type VARCHAR,  -- place, swap, relocate, defrag or stop.
+    job_id BIGINT,  -- The job's id.
+    job VARCHAR,  -- The job's name.
+    reason VARCHAR,  -- The cause: a sentence, or for a stop one word such as preempted.
+    detail VARCHAR,  -- A stop's cause as a sentence.
+    slices STRUCT(rack VARCHAR, nodes VARCHAR[], gpus INTEGER[])[],  -- The job's whole new layout.
+    leaving VARCHAR[],  -- Nodes that the job has yet to be confirmed off.
+    failed VARCHAR,  -- The node that a swap replaces.
+    replacement VARCHAR,  -- The node that a swap puts in its place.
+    for_job_id BIGINT,  -- The job that a defrag or a stop makes room for.
+    for_job VARCHAR,  -- That job's name.
+    issued_at TIMESTAMPTZ,  -- When it was decided.
+    confirmed_at TIMESTAMPTZ,  -- When a worker confirmed it, or a later command of the job. Null until then.
+    failed_at TIMESTAMPTZ  -- When a worker first reported that it failed.
+);
+
+-- One row per notice: a decision that needs no worker.
+CREATE TABLE notices (
+    seq BIGINT,  -- The record that decided it.
+    time TIMESTAMPTZ,  -- When it was decided.
+    type VARCHAR,  -- reject, unplaceable, job_started, job_ended, quarantine, hold, alarm and others.
+    job_id BIGINT,  -- The id of the job that it names.
+    job VARCHAR,  -- That job's name.
+    notice JSON  -- The whole notice.
+);
+
+-- One row per job: its request, and where it stands.
+CREATE TABLE jobs (
+    job_id BIGINT,  -- The seq of its submission. Negative for a job that came with a snapshot.
+    job VARCHAR,  -- Its name. Names can be reused, so join on job_id.
+    team VARCHAR,  -- Its team.
+    priority INTEGER,  -- Its latest priority.
+    nodes INTEGER,  -- Nodes asked for.
+    gpus INTEGER,  -- GPUs asked for by a job smaller than a node. Null for whole nodes.
+    slice_size INTEGER,  -- Nodes per slice. Null if left to the policy.
+    spares INTEGER,  -- Spares wanted per slice. Null if left to the policy.
+    preemptible BOOLEAN,  -- It may be stopped and requeued.
+    movable BOOLEAN,  -- Defrag may move it. Null if left to the policy.
+    time_limit_s BIGINT,  -- Its latest time limit.
+    checkpoint_interval_s BIGINT,  -- How often it says that it saves its work.
+    selector JSON,  -- Rack labels that must match.
+    same VARCHAR,  -- A label whose value all its slices must share.
+    spread BOOLEAN,  -- No two slices on one rack.
+    run JSON,  -- Command, image, working directory and names of secrets. Never env.
+    state VARCHAR,  -- waiting, starting, running, repairing, stopping or ended.
+    outcome VARCHAR,  -- succeeded, failed, cancelled or time_limit. Null until it has ended.
+    submitted_at TIMESTAMPTZ,  -- When it was submitted.
+    placed_at TIMESTAMPTZ,  -- When it was first given nodes.
+    started_at TIMESTAMPTZ,  -- When a worker first confirmed that it runs.
+    ended_at TIMESTAMPTZ  -- When it had ended and left its nodes.
+);
+
+-- One row per stretch of a job's life in one state, until it ends.
+CREATE TABLE job_history (
+    job_id BIGINT,  -- The job's id.
+    job VARCHAR,  -- The job's name.
+    state VARCHAR,  -- waiting, starting, running, repairing or stopping.
+    <stretch>
+);
+
+-- One row per stay of one job on one node, from the command that gave it the node until it is confirmed off.
+CREATE TABLE allocations (
+    job_id BIGINT,  -- The job's id.
+    job VARCHAR,  -- The job's name.
+    team VARCHAR,  -- The job's team.
+    node VARCHAR,  -- The node.
+    rack VARCHAR,  -- The node's rack.
+    gpus INTEGER,  -- How many of the node's GPUs the job has.
+    <stretch>
+);
+
+-- One row per stretch of one node's life in one state.
+CREATE TABLE node_history (
+    node VARCHAR,  -- The node.
+    rack VARCHAR,  -- Its rack.
+    state VARCHAR,  -- The first that applies of down, busy or lent, cordoned, quarantined, held, spare and free.
+    gpus INTEGER,  -- GPUs that the node has.
+    <stretch>
+);
+
+-- One row per change in a rack's totals.
+CREATE TABLE rack_history (
+    rack VARCHAR,  -- The rack.
+    labels JSON,  -- Its labels.
+    gpus_per_node INTEGER,  -- GPUs in each of its nodes.
+    is_free BOOLEAN,  -- It has usable nodes and no job.
+    <nodes by state>
+    <stretch>
+);
+
+-- One row per change in the cluster's totals.
+CREATE TABLE capacity_history (
+    <nodes by state>
+    gpus INTEGER,  -- All GPUs.
+    busy_gpus INTEGER,  -- GPUs of busy nodes, in use or not.
+    lent_gpus INTEGER,  -- GPUs of lent nodes.
+    spare_gpus INTEGER,  -- GPUs of spare nodes.
+    held_gpus INTEGER,  -- GPUs of held nodes.
+    free_gpus INTEGER,  -- GPUs of free nodes.
+    down_gpus INTEGER,  -- GPUs of nodes that are down.
+    cordoned_gpus INTEGER,  -- GPUs of cordoned nodes.
+    quarantined_gpus INTEGER,  -- GPUs of quarantined nodes.
+    racks INTEGER,  -- All racks.
+    free_racks INTEGER,  -- Racks with usable nodes and no job.
+    slices_fit INTEGER,  -- Slices of slice_size that the free nodes would hold, each in one rack.
+    slice_size INTEGER,  -- The policy's slice_size.
+    placed_jobs INTEGER,  -- Jobs that have nodes.
+    waiting_jobs INTEGER,  -- Jobs in the queue.
+    <stretch>
+);
+
+-- One row per change in a team's use of GPUs or in its limits.
+CREATE TABLE team_history (
+    team VARCHAR,  -- The team.
+    gpus_used INTEGER,  -- GPUs that count against its quota.
+    quota_gpus INTEGER,  -- GPUs that it is guaranteed. Null if it has no quota.
+    cap_gpus INTEGER,  -- The most that it may use. Null if it has no cap.
+    <stretch>
+);
+
+-- One row per fault on a node, while it is open. A node can have several at once.
+CREATE TABLE faults (
+    node VARCHAR,  -- The node.
+    fault VARCHAR,  -- The fault's name.
+    rack VARCHAR,  -- The node's rack when the fault opened.
+    reason VARCHAR,  -- What the report said.
+    <stretch>
+);
+
+-- One row per time that a placed job was held up, until it ran again, ended or was held up anew.
+CREATE TABLE disruptions (
+    job_id BIGINT,  -- The job's id.
+    job VARCHAR,  -- The job's name.
+    seq BIGINT,  -- The record at which it began.
+    cause VARCHAR,  -- failure, node_removed, drain, defrag, preempted or command_failed.
+    remedy VARCHAR,  -- The most drastic of swap, relocate, defrag and requeue. Null if none was ordered.
+    node VARCHAR,  -- The node that the job lost.
+    rack VARCHAR,  -- That node's rack.
+    rack_down INTEGER,  -- Nodes down in that rack at the time, this one included.
+    gpus INTEGER,  -- GPUs of the whole job.
+    unsaved_s DOUBLE,  -- Seconds of work since its last checkpoint, which any remedy but a swap loses.
+    began_at TIMESTAMPTZ,  -- When it began.
+    ended_at TIMESTAMPTZ  -- When it ended. Null while it lasts.
+);

@@ -1,0 +1,251 @@
+/* The history's views and macros, commented like tables.sql.
+
+   Hours are cut in whole milliseconds since 1970. That keeps sums exact, is many times quicker than
+   calendar arithmetic, and gives UTC hours whatever the reader's time zone. */
+
+-- Seconds from one time to another, or to the end of the history where the second is null.
+CREATE MACRO span_s(since, until) AS
+    (epoch_ms(coalesce(until, (SELECT ends_at FROM coverage))) - epoch_ms(since)) / 1000;
+
+-- Every node at one instant: node, rack, state, since, jobs and gpus_used.
+CREATE MACRO nodes_at(instant) AS TABLE
+    SELECT node, rack, state, valid_from AS since, coalesce(jobs, []) AS jobs, coalesce(gpus_used, 0) AS gpus_used
+    FROM node_history
+    LEFT JOIN (
+        SELECT node, list_sort(list(job)) AS jobs, sum(gpus)::INTEGER AS gpus_used
+        FROM allocations WHERE <holds at instant> GROUP BY node
+    ) USING (node)
+    WHERE <holds at instant>;
+
+-- Every waiting or placed job at one instant: job_id, job, team, nodes, state, since and racks.
+CREATE MACRO jobs_at(instant) AS TABLE
+    SELECT job_id, jobs.job, team, nodes, job_history.state, valid_from AS since, coalesce(racks, []) AS racks
+    FROM job_history
+    JOIN jobs USING (job_id)
+    LEFT JOIN (
+        SELECT job_id, list_sort(list(DISTINCT rack)) AS racks
+        FROM allocations WHERE <holds at instant> GROUP BY job_id
+    ) USING (job_id)
+    WHERE <holds at instant>;
+
+-- GPU-hours by hour and node state. The states of an hour sum to the fleet.
+CREATE VIEW gpu_hours (
+    hour,  -- Start of the hour.
+    state,  -- busy, lent, spare, held, free, down, cordoned or quarantined.
+    gpu_hours,  -- GPUs of the nodes in that state, times the hours that they spent in it.
+    gpu_ms  -- The same in whole GPU-milliseconds, for sums without rounding.
+) AS
+    SELECT to_timestamp(hour * 3600), state, gpu_ms / 3600000, gpu_ms::BIGINT
+    FROM (
+        SELECT
+            hour,
+            unnest(['busy', 'lent', 'spare', 'held', 'free', 'down', 'cordoned', 'quarantined']) AS state,
+            unnest([
+                sum(busy_gpus * ms), sum(lent_gpus * ms), sum(spare_gpus * ms), sum(held_gpus * ms),
+                sum(free_gpus * ms), sum(down_gpus * ms), sum(cordoned_gpus * ms), sum(quarantined_gpus * ms)
+            ]) AS gpu_ms
+        FROM <capacity_history cut into hours>
+        GROUP BY hour
+    );
+
+-- Free nodes against the slices that they would hold, averaged over each hour by time.
+CREATE VIEW fragmentation (
+    hour,  -- Start of the hour.
+    free_nodes,  -- Free nodes.
+    slices_fit,  -- Slices of the policy's size that they would hold where they are.
+    slices_if_packed,  -- Slices that they would hold if racks did not matter.
+    stranded_nodes,  -- Free nodes that are part of no such slice.
+    free_racks,  -- Racks with usable nodes and no job.
+    waiting_jobs  -- Jobs in the queue.
+) AS
+    SELECT
+        to_timestamp(hour * 3600),
+        sum(free_nodes * ms) / sum(ms),
+        sum(slices_fit * ms) / sum(ms),
+        sum(free_nodes // slice_size * ms) / sum(ms),
+        sum((free_nodes - slices_fit * slice_size) * ms) / sum(ms),
+        sum(free_racks * ms) / sum(ms),
+        sum(waiting_jobs * ms) / sum(ms)
+    FROM <capacity_history cut into hours>
+    GROUP BY hour;
+
+-- Each team's use against its quota, by hour.
+CREATE VIEW team_hours (
+    hour,  -- Start of the hour.
+    team,  -- The team.
+    gpu_hours,  -- GPU-hours that it used.
+    quota_gpu_hours,  -- GPU-hours that it was guaranteed. Null if it had no quota.
+    borrowed_gpu_hours,  -- GPU-hours that it used beyond its quota. Null if it had no quota.
+    peak_gpus  -- The most GPUs that it used at once.
+) AS
+    SELECT
+        to_timestamp(hour * 3600),
+        team,
+        sum(gpus_used * ms) / 3600000,
+        sum(quota_gpus * ms) / 3600000,
+        sum((gpus_used - least(gpus_used, quota_gpus)) * ms) FILTER (quota_gpus IS NOT NULL) / 3600000,
+        max(gpus_used)
+    FROM <team_history cut into hours>
+    GROUP BY hour, team;
+
+-- How long each job waited.
+CREATE VIEW waits (
+    job_id,  -- The job's id.
+    job,  -- The job's name.
+    team,  -- Its team.
+    priority,  -- Its latest priority.
+    nodes,  -- Nodes asked for.
+    gpus,  -- GPUs asked for by a job smaller than a node.
+    submitted_at,  -- When it was submitted.
+    placed,  -- It got nodes. If not, wait_s runs to its cancellation or the end of the history.
+    wait_s,  -- Seconds until it first got nodes.
+    requeued_s  -- Seconds in the queue after that.
+) AS
+    SELECT
+        job_id, job, team, priority, nodes, gpus, submitted_at,
+        placed_at IS NOT NULL,
+        span_s(submitted_at, coalesce(placed_at, ended_at)),
+        coalesce(requeued_s, 0)
+    FROM jobs
+    LEFT JOIN (
+        SELECT job_id, sum(span_s(valid_from, valid_to)) AS requeued_s
+        FROM job_history
+        JOIN (SELECT job_id, min(seq) AS seq FROM commands GROUP BY job_id) USING (job_id)
+        WHERE state = 'waiting' AND from_seq >= seq
+        GROUP BY job_id
+    ) USING (job_id);
+
+-- What each disruption cost. No second of a job's life is counted twice.
+CREATE VIEW disruption_costs (
+    job_id,  -- The job's id.
+    job,  -- The job's name.
+    seq,  -- The record at which it began.
+    began_at,  -- When it began.
+    cause,  -- failure, node_removed, drain, defrag, preempted or command_failed.
+    remedy,  -- swap, relocate, defrag or requeue. Null if none was ordered.
+    node,  -- The node that the job lost.
+    gpus,  -- GPUs of the whole job.
+    stalled_s,  -- Seconds until the job ran again, time back in the queue included.
+    lost_work_s,  -- Seconds of work that it had to do again.
+    lost_gpu_hours  -- Both, times its GPUs.
+) AS
+    SELECT *, gpus * (stalled_s + lost_work_s) / 3600
+    FROM (
+        SELECT
+            job_id, job, seq, began_at, cause, remedy, node, gpus,
+            span_s(began_at, ended_at) AS stalled_s,
+            CASE WHEN remedy <> 'swap' THEN unsaved_s ELSE 0 END AS lost_work_s
+        FROM disruptions
+    );
+
+-- One row per fault, with what it cost the jobs that it hit.
+CREATE VIEW failures (
+    seq,  -- The record that opened the fault.
+    time,  -- When it opened.
+    node,  -- The node.
+    rack,  -- Its rack.
+    fault,  -- The fault's name.
+    reason,  -- What the report said.
+    repair_hours,  -- Hours until it closed. Null while it is open.
+    jobs,  -- Names of the jobs that it hit, the costliest first.
+    remedy,  -- What was done for the first of them.
+    lost_gpu_hours  -- What it cost them all: time stalled and work lost, times their GPUs.
+) AS
+    SELECT
+        from_seq, valid_from, node, rack, fault, reason,
+        (epoch_ms(valid_to) - epoch_ms(valid_from)) / 3600000,
+        coalesce(jobs, []), remedy, coalesce(lost, 0)
+    FROM faults
+    LEFT JOIN (
+        SELECT
+            seq AS from_seq,
+            list(job ORDER BY lost_gpu_hours DESC, job_id) AS jobs,
+            first(remedy ORDER BY lost_gpu_hours DESC, job_id) AS remedy,
+            sum(lost_gpu_hours) AS lost
+        FROM disruption_costs WHERE cause = 'failure' GROUP BY seq
+    ) USING (from_seq);
+
+-- Each node's outages. Faults that overlap are one outage.
+CREATE VIEW node_reliability (
+    node,  -- The node.
+    rack,  -- Its rack. A node that moved has a row for each.
+    outages,  -- Times that it went down.
+    repairs,  -- Outages that are over.
+    up_hours,  -- Hours not down.
+    down_hours,  -- Hours down.
+    mtbi_hours,  -- Mean time between interruptions: up_hours for each outage.
+    mttr_hours  -- Mean time to repair, of the outages that are over.
+) AS
+    SELECT
+        node, rack, coalesce(outages, 0), coalesce(repairs, 0),
+        (life_ms - coalesce(down_ms, 0)) / 3600000,
+        coalesce(down_ms, 0) / 3600000,
+        (life_ms - down_ms) / 3600000 / outages,
+        repair_ms / 3600000
+    FROM (SELECT node, rack, sum(<its milliseconds>) AS life_ms FROM node_history, coverage GROUP BY node, rack)
+    LEFT JOIN (
+        SELECT
+            node, rack, count(*) AS outages, count(valid_to) AS repairs,
+            sum(<its milliseconds>) AS down_ms,
+            avg(epoch_ms(valid_to) - epoch_ms(valid_from)) AS repair_ms
+        FROM node_history, coverage WHERE state = 'down' GROUP BY node, rack
+    ) USING (node, rack);
+
+-- The outages of each rack's nodes.
+CREATE VIEW rack_reliability (
+    rack,  -- The rack.
+    outages,  -- Times that one of its nodes went down.
+    hours,  -- Hours since it was registered.
+    mtbi_hours,  -- Mean time between interruptions: hours for each outage.
+    mttr_hours  -- Mean time to repair, of the outages that are over.
+) AS
+    SELECT rack, coalesce(outages, 0), hours, hours / outages, mttr_hours
+    FROM (SELECT rack, span_s(min(valid_from), NULL) / 3600 AS hours FROM rack_history GROUP BY rack)
+    LEFT JOIN (
+        SELECT rack, count(*) AS outages, avg(epoch_ms(valid_to) - epoch_ms(valid_from)) / 3600000 AS mttr_hours
+        FROM node_history WHERE state = 'down' GROUP BY rack
+    ) USING (rack);
+
+-- Faults by name.
+CREATE VIEW fault_reliability (
+    fault,  -- The fault's name.
+    failures,  -- Times that it opened.
+    nodes,  -- Different nodes that had it.
+    mtbi_hours,  -- Mean time between two of them anywhere in the cluster.
+    mttr_hours,  -- Mean time to repair, of those that are closed.
+    lost_gpu_hours  -- What they cost the jobs that they hit.
+) AS
+    SELECT
+        fault, count(*), count(DISTINCT node),
+        (SELECT (epoch_ms(ends_at) - epoch_ms(starts_at)) / 3600000 FROM coverage) / count(*),
+        avg(repair_hours), sum(lost_gpu_hours)
+    FROM failures
+    GROUP BY fault;
+
+-- One row per defrag move: what it cost, and which job it let start.
+CREATE VIEW defrags (
+    generation,  -- The command's number.
+    seq,  -- The record that decided it.
+    issued_at,  -- When it was decided.
+    job_id,  -- The id of the job that was moved.
+    job,  -- That job's name.
+    gpus,  -- GPUs that restarted: all of that job's.
+    stalled_s,  -- Seconds until it ran again.
+    lost_work_s,  -- Seconds of work that it had to do again.
+    lost_gpu_hours,  -- Both, times its GPUs.
+    for_job_id,  -- The job that needed the room. Null for a move that keeps a rack free.
+    for_job,  -- That job's name.
+    for_job_placed_at  -- When that job was next placed or relocated. Null if it never was.
+) AS
+    SELECT
+        move.generation, move.seq, move.issued_at, move.job_id, move.job,
+        cost.gpus, cost.stalled_s, cost.lost_work_s, cost.lost_gpu_hours,
+        move.for_job_id, move.for_job,
+        (
+            SELECT min(later.issued_at) FROM commands AS later
+            WHERE later.job_id = move.for_job_id AND later.generation > move.generation
+                AND later.type IN ('place', 'relocate')
+        )
+    FROM commands AS move
+    LEFT JOIN disruption_costs AS cost ON cost.job_id = move.job_id AND cost.seq = move.seq
+    WHERE move.type = 'defrag';
