@@ -1,0 +1,1 @@
+"""Keelrack on NATS JetStream: the inbox, the journal, the command queue, notices and queries."""

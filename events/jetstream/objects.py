@@ -1,0 +1,62 @@
+"""Whole objects in the cluster's object stores, for what does not fit in a message."""
+
+from contextlib import suppress
+from typing import Literal
+
+import anyio
+from nats.js.api import ObjectInfo, ObjectMeta
+from nats.js.errors import DigestMismatchError, NotFoundError, ObjectDeletedError
+
+from keelrack.events.jetstream.cluster import Cluster
+
+Bucket = Literal["SNAPSHOTS", "OVERFLOW"]
+
+# nats-py waits for ever for a chunk that is missing, so a read gets time in proportion to its size.
+_READ_S = 5.0
+_SLOWEST_BYTES_PER_S = 2**20
+
+
+async def put_object(
+    cluster: Cluster, bucket: Bucket, name: str, content: bytes, description: str = ""
+) -> None:
+    async def attempt() -> None:
+        objects = await cluster.js.object_store(cluster.stream(bucket))
+        await objects.put(name, content, ObjectMeta(name=name, description=description))
+
+    await cluster.retry(f"write to the {bucket.lower()}", attempt)
+
+
+async def get_object(cluster: Cluster, bucket: Bucket, name: str) -> bytes | None:
+    """The object, or None if it is gone, incomplete or fails its SHA-256 checksum."""
+
+    async def attempt() -> bytes | None:
+        objects = await cluster.js.object_store(cluster.stream(bucket))
+        disconnects = cluster.disconnects
+        with suppress(NotFoundError, ObjectDeletedError, DigestMismatchError):
+            size = (await objects.get_info(name)).size or 0
+            with anyio.move_on_after(_READ_S + size / _SLOWEST_BYTES_PER_S):
+                return (await objects.get(name)).data
+        if disconnects != cluster.disconnects:
+            raise TimeoutError
+        return None
+
+    return await cluster.retry(f"read the {bucket.lower()}", attempt)
+
+
+async def list_objects(cluster: Cluster, bucket: Bucket) -> list[ObjectInfo]:
+    async def attempt() -> list[ObjectInfo]:
+        objects = await cluster.js.object_store(cluster.stream(bucket))
+        with suppress(NotFoundError), anyio.fail_after(_READ_S):
+            return await objects.list(ignore_deletes=True)
+        return []
+
+    return await cluster.retry(f"list the {bucket.lower()}", attempt)
+
+
+async def delete_object(cluster: Cluster, bucket: Bucket, name: str) -> None:
+    async def attempt() -> None:
+        objects = await cluster.js.object_store(cluster.stream(bucket))
+        with suppress(NotFoundError, ObjectDeletedError):
+            await objects.delete(name)
+
+    await cluster.retry(f"delete from the {bucket.lower()}", attempt)

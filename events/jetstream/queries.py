@@ -1,0 +1,143 @@
+"""Questions to the leading scheduler. It answers from its state, in as many messages as that takes."""
+
+import time
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import anyio
+import msgspec
+import nats.errors
+from nats.aio.msg import Msg
+
+from keelrack.events.codec import encode
+from keelrack.events.errors import BadInput, KeelrackError
+from keelrack.events.jetstream.cluster import Cluster
+from keelrack.events.jetstream.errors import Denied, NoLeader, Unavailable
+from keelrack.events.schema import JobSubmitted, Settings, type_of
+from keelrack.events.schema.reports import Explanation, JobStatus, Plan, Status
+
+T = TypeVar("T")
+
+_PART_HEADER = "Keelrack-Part"
+_LEADER_WAIT_S = 6.0  # longer than a take-over
+_ANSWER_WAIT_S = 15.0
+
+
+class _Query(msgspec.Struct, frozen=True, tag_field="type"):
+    pass
+
+
+class StatusQuery(_Query, frozen=True, tag="status"):
+    most_waiting: int = 200
+
+
+class SettingsQuery(_Query, frozen=True, tag="settings"):
+    pass
+
+
+class JobQuery(_Query, frozen=True, tag="job"):
+    job: str
+
+
+class ExplainQuery(_Query, frozen=True, tag="explain"):
+    job: str
+
+
+class DryRunQuery(_Query, frozen=True, tag="dry_run"):
+    event: msgspec.Raw
+
+
+class DefragQuery(_Query, frozen=True, tag="defrag"):
+    pass
+
+
+Query = StatusQuery | SettingsQuery | JobQuery | ExplainQuery | DryRunQuery | DefragQuery
+
+
+class Answer(msgspec.Struct, frozen=True, omit_defaults=True):
+    """`seq` is the last record that the result reflects."""
+
+    seq: int = 0
+    result: msgspec.Raw = msgspec.Raw(b"null")
+    error: str | None = None
+    bad_input: bool = False
+
+
+async def ask_status(cluster: Cluster, most_waiting: int = 200) -> Status:
+    return await _ask(cluster, StatusQuery(most_waiting), msgspec.json.Decoder(Status))
+
+
+async def ask_settings(cluster: Cluster) -> Settings:
+    return await _ask(cluster, SettingsQuery(), msgspec.json.Decoder(Settings))
+
+
+async def ask_job(cluster: Cluster, job: str) -> JobStatus | None:
+    decoder: msgspec.json.Decoder[JobStatus | None] = msgspec.json.Decoder(JobStatus | None)
+    return await _ask(cluster, JobQuery(job), decoder)
+
+
+async def ask_explain(cluster: Cluster, job: str) -> Explanation | None:
+    decoder: msgspec.json.Decoder[Explanation | None] = msgspec.json.Decoder(Explanation | None)
+    return await _ask(cluster, ExplainQuery(job), decoder)
+
+
+async def ask_dry_run(cluster: Cluster, job: JobSubmitted) -> Explanation:
+    """Raises BadInput, with the scheduler's reason, if the job would be rejected."""
+    return await _ask(cluster, DryRunQuery(msgspec.Raw(encode(job))), msgspec.json.Decoder(Explanation))
+
+
+async def ask_defrag_plans(cluster: Cluster) -> list[Plan]:
+    return await _ask(cluster, DefragQuery(), msgspec.json.Decoder(list[Plan]))
+
+
+async def acknowledge(cluster: Cluster, request: Msg) -> None:
+    """An empty part 0 says that a leader is at work, which a frozen one's subscription does not."""
+    await cluster.nc.publish(request.reply, b"", headers={_PART_HEADER: "0/0"})
+
+
+async def send_answer(cluster: Cluster, request: Msg, answer: Answer) -> None:
+    body, size = encode(answer), cluster.most_bytes
+    starts = range(0, len(body), size)
+    for part, start in enumerate(starts, 1):
+        headers = {_PART_HEADER: f"{part}/{len(starts)}"}
+        await cluster.nc.publish(request.reply, body[start : start + size], headers=headers)
+
+
+async def _ask(cluster: Cluster, query: Query, results: msgspec.json.Decoder[T]) -> T:
+    started = time.monotonic()
+    looked = False
+    while (answer := await _try(cluster, query)) is None:
+        cluster.check_access(started)
+        if not looked:  # a mistyped --cluster deserves its own message, and at once
+            looked = True
+            with suppress(Denied, Unavailable):
+                await cluster.once("look", lambda: cluster.js.stream_info(cluster.stream("EVENTS")))
+            started = time.monotonic()
+        if time.monotonic() - started > _LEADER_WAIT_S:
+            raise NoLeader(f"no scheduler of {cluster} answers; start `keelrack scheduler` or `keelrack up`")
+        await anyio.sleep(0.1)
+    if answer.error is not None:
+        raise (BadInput if answer.bad_input else KeelrackError)(answer.error)
+    return results.decode(answer.result)
+
+
+async def _try(cluster: Cluster, query: Query) -> Answer | None:
+    parts: dict[int, bytes] = {}
+    with suppress(TimeoutError, OSError, nats.errors.Error):
+        replies: Any = await cluster.nc.subscribe(cluster.nc.new_inbox())
+        try:
+            await cluster.nc.publish(
+                cluster.subject("queries", type_of(query)), encode(query), replies.subject
+            )
+            wait_s = 2.0
+            while _PART_HEADER in ((reply := await replies.next_msg(wait_s)).headers or {}):
+                part, count = map(int, reply.headers[_PART_HEADER].split("/"))
+                wait_s = _ANSWER_WAIT_S
+                if part:
+                    parts[part] = reply.data
+                    if len(parts) == count:
+                        return msgspec.json.decode(b"".join(parts[n + 1] for n in range(count)), type=Answer)
+        finally:
+            with anyio.move_on_after(1, shield=True):
+                await replies.unsubscribe()
+    return None

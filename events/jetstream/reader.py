@@ -1,0 +1,176 @@
+"""Reading a stream in order from a position, with no gap and no repeat, across reconnects.
+
+nats-py's `fetch` waits to fill its batch, and its ordered consumer drops what overflows. Here a
+pull request stays open on the server, so a lone message arrives at once and a backlog in bulk.
+"""
+
+import asyncio
+import math
+import time
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import NamedTuple
+
+import anyio
+import msgspec
+import nats.errors
+from nats.aio.msg import Msg
+from nats.js.api import AckPolicy, ConsumerConfig, DeliverPolicy
+
+from keelrack.events.jetstream.cluster import Cluster, Stream
+
+_PULL_MESSAGES = 2_000
+_PULL_BYTES = 16 * 2**20
+_PULL_S = 1.0
+_SILENCE_S = 2.5  # a pull ends with a status after _PULL_S, so this much silence means a lost consumer
+_IDLE_CONSUMER_S = 30
+
+
+class Stored(NamedTuple):
+    """A message, with the sequence number and the time that its stream gave it."""
+
+    seq: int
+    time_ns: int
+    subject: str
+    body: bytes
+    headers: dict[str, str] | None
+
+
+class StreamReader:
+    """`behind` is how many messages the server last said were still to come."""
+
+    def __init__(self, cluster: Cluster, stream: Stream, next_seq: int, subject: str | None) -> None:
+        self.behind = 0
+        self._cluster = cluster
+        self._stream = cluster.stream(stream)
+        self._subject = subject
+        self._next_seq = next_seq
+        self._inbox = cluster.nc.new_inbox()
+        self._arrived: list[Stored] = []
+        self._news = asyncio.Event()
+        self._consumer: str | None = None
+        self._broken = True
+        self._disconnects = 0
+        self._delivered = 0
+        self._owed = 0
+        self._heard_at = 0.0
+        self._woken = False
+
+    async def read(self, timeout_s: float = math.inf) -> list[Stored]:
+        """Whatever has arrived, as soon as there is any; nothing after the timeout or a `wake`."""
+        until = time.monotonic() + timeout_s
+        while not self._arrived:
+            await self._keep_pulling()
+            if self._arrived:
+                break
+            left_s = until - time.monotonic()
+            if left_s <= 0 or self._woken:
+                await anyio.lowlevel.checkpoint()
+                break
+            self._news.clear()
+            with anyio.move_on_after(min(left_s, _PULL_S)):
+                await self._news.wait()
+        self._woken = False
+        if not self._owed and not self._broken:
+            await self._pull()  # the server sends the next batch while the caller works on this one
+        arrived, self._arrived = self._arrived, []
+        return arrived
+
+    def wake(self) -> None:
+        self._woken = True
+        self._news.set()
+
+    async def _keep_pulling(self) -> None:
+        silent = self._owed and time.monotonic() - self._heard_at > _SILENCE_S
+        if self._broken or silent or self._disconnects != self._cluster.disconnects:
+            self._cluster.check_access(self._heard_at or math.inf)
+            await self._cluster.retry(f"read the stream {self._stream}", self._replace_consumer)
+        if not self._owed:
+            await self._pull()
+
+    async def _replace_consumer(self) -> None:
+        await self._drop_consumer()
+        self._disconnects = self._cluster.disconnects
+        name = uuid.uuid4().hex
+        config = ConsumerConfig(
+            name=name,
+            deliver_policy=DeliverPolicy.BY_START_SEQUENCE,
+            opt_start_seq=self._next_seq,
+            filter_subject=self._subject,  # one filter only: 2.9 ignores a list of them
+            ack_policy=AckPolicy.NONE,
+            inactive_threshold=_IDLE_CONSUMER_S,
+            mem_storage=True,
+            num_replicas=1,
+        )
+        info = await self._cluster.js.add_consumer(self._stream, config)
+        self.behind = info.num_pending or 0
+        self._consumer, self._broken, self._delivered, self._owed = name, False, 0, 0
+
+    async def _drop_consumer(self) -> None:
+        """A courtesy that awaits no answer: the server drops an idle consumer by itself."""
+        name, self._consumer, self._broken = self._consumer, None, True
+        if name and self._cluster.nc.is_connected:
+            subject = f"$JS.API.CONSUMER.DELETE.{self._stream}.{name}"
+            await self._cluster.nc.publish(subject, reply=f"{self._inbox}.dropped")
+
+    async def _pull(self) -> None:
+        request = {"batch": _PULL_MESSAGES, "max_bytes": _PULL_BYTES, "expires": int(_PULL_S * 1e9)}
+        self._owed, self._heard_at = _PULL_MESSAGES, time.monotonic()
+        subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._stream}.{self._consumer}"
+        try:
+            await self._cluster.nc.publish(
+                subject, msgspec.json.encode(request), f"{self._inbox}.{self._consumer}"
+            )
+        except (OSError, nats.errors.Error):
+            self._broken = True
+
+    async def _receive(self, message: Msg) -> None:
+        if self._broken:
+            return
+        if message.reply:
+            # $JS.ACK.<stream>.<consumer>.<deliveries>.<stream seq>.<consumer seq>.<time>.<pending>, with
+            # a domain and an account in front on newer servers.
+            tokens = message.reply.split(".")
+            consumer, _, seq, delivered, time_ns, pending = tokens[3:9] if len(tokens) == 9 else tokens[5:11]
+            if consumer != self._consumer:
+                return
+            self._delivered += 1
+            if int(delivered) != self._delivered:
+                self._broken = True
+            elif int(seq) >= self._next_seq:  # a start beyond the stream's end is moved back to it
+                self._arrived.append(
+                    Stored(int(seq), int(time_ns), message.subject, message.data, message.headers)
+                )
+                self._next_seq = int(seq) + 1
+            self._owed = max(0, self._owed - 1)
+            self.behind = int(pending)
+        elif message.subject.endswith(f".{self._consumer}"):
+            self._end_pull(message.headers or {})
+        self._heard_at = time.monotonic()
+        self._news.set()
+
+    def _end_pull(self, status: dict[str, str]) -> None:
+        description = status.get("Description", "")
+        if description == "Batch Completed":  # the count has already told, and the next pull may be open
+            return
+        # The server says what it did not send. Any other shortfall was lost on the way.
+        unsent = int(status.get("Nats-Pending-Messages", self._owed))
+        ordinary = status.get("Status") == "408" or "MaxBytes" in description
+        self._broken = not ordinary or unsent != self._owed
+        self._owed = 0
+
+
+@asynccontextmanager
+async def read_stream(
+    cluster: Cluster, stream: Stream, first_seq: int, subject: str | None = None
+) -> AsyncIterator[StreamReader]:
+    reader = StreamReader(cluster, stream, max(1, first_seq), subject)
+    subscription = await cluster.nc.subscribe(f"{reader._inbox}.*", cb=reader._receive)
+    try:
+        await reader._keep_pulling()
+        yield reader
+    finally:
+        with anyio.move_on_after(1, shield=True), suppress(OSError, nats.errors.Error):
+            await reader._drop_consumer()
+            await subscription.unsubscribe()

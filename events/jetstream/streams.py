@@ -1,0 +1,180 @@
+"""A cluster's streams, and what they say about it. Only a scheduler or a restore creates them."""
+
+import logging
+import uuid
+from dataclasses import dataclass, replace
+from functools import partial
+
+import anyio
+import msgspec
+from nats.js.api import (
+    AckPolicy,
+    ConsumerConfig,
+    DiscardPolicy,
+    ObjectStoreConfig,
+    RetentionPolicy,
+    StreamConfig,
+)
+from nats.js.errors import APIError, NotFoundError
+
+from keelrack.events.errors import KeelrackError
+from keelrack.events.jetstream.cluster import Cluster, Stream
+from keelrack.events.jetstream.errors import NoCluster, Unavailable
+from keelrack.events.schema import FORMAT_VERSION
+
+EXECUTORS = "executors"
+ACK_WAIT_S = 15
+INBOX_BYTES = 2**30
+
+_NOTICE_BYTES = 256 * 2**20
+_NOTICE_AGE_S = 86_400
+_OVERFLOW_AGE_S = 7 * 86_400
+_NAME_IN_USE = 10058
+_NO_PEERS = 10005
+
+_log = logging.getLogger("keelrack.nats")
+
+
+class Description(msgspec.Struct, frozen=True):
+    """Fixed when a cluster is created. `id` tells it from an earlier one of the same name."""
+
+    id: str
+    simulated: bool
+    format: int = FORMAT_VERSION
+
+
+@dataclass(frozen=True)
+class StreamOptions:
+    """`replicas` is 3 on a NATS cluster and 1 on a single server, unless given."""
+
+    simulated: bool = False
+    replicas: int | None = None
+    inbox_bytes: int | None = None
+
+
+async def describe(cluster: Cluster, stream: Stream = "JOURNAL") -> Description:
+    """Every stream holds the description, so that each role can read it from one that it may look at."""
+    config = (await cluster.info(stream)).config
+    try:
+        description = msgspec.json.decode(config.description or "", type=Description)
+    except msgspec.DecodeError:
+        raise KeelrackError(f"the stream {config.name} of {cluster} was not created by Keelrack") from None
+    if description.format > FORMAT_VERSION:
+        raise KeelrackError(f"{cluster} is stored in format {description.format}; upgrade Keelrack")
+    return description
+
+
+async def wait_for_cluster(cluster: Cluster, stream: Stream = "JOURNAL") -> Description:
+    """For a service that may have been started before the first scheduler."""
+    told = False
+    while True:
+        try:
+            return await describe(cluster, stream)
+        except NoCluster:
+            if not told:
+                _log.warning("waiting for a scheduler to create %s", cluster)
+            told = True
+            await anyio.sleep(0.25)
+
+
+async def create_streams(cluster: Cluster, options: StreamOptions) -> Description:
+    """Create whatever is missing. What exists keeps its settings, but for an inbox size that is given."""
+    replicas = options.replicas or (3 if cluster.nc._server_info.get("cluster") else 1)
+    await _check_jetstream(cluster)
+
+    def config(kind: Stream, subject: str, description: Description) -> StreamConfig:
+        return StreamConfig(
+            name=cluster.stream(kind),
+            subjects=[cluster.subject(subject)],
+            description=msgspec.json.encode(description).decode(),
+            num_replicas=replicas,
+        )
+
+    # The journal comes first, and decides between schedulers that race to create the cluster.
+    proposed = Description(uuid.uuid4().hex, options.simulated)
+    await _ensure(cluster, replace(config("JOURNAL", "journal", proposed), deny_delete=True))
+    description = await describe(cluster)
+    if options.simulated and not description.simulated:
+        raise not_simulated(cluster)
+
+    await _ensure(cluster, replace(config("LEASE", "lease", description), max_msgs=1))
+    for bucket, age_s in (("SNAPSHOTS", None), ("OVERFLOW", _OVERFLOW_AGE_S)):
+        await _ensure_bucket(cluster, ObjectStoreConfig(cluster.stream(bucket), ttl=age_s, replicas=replicas))
+    notices = config("NOTICES", "notices.>", description)
+    await _ensure(cluster, replace(notices, max_age=_NOTICE_AGE_S, max_bytes=_NOTICE_BYTES))
+    commands = config("COMMANDS", "commands.>", description)
+    await _ensure(cluster, replace(commands, retention=RetentionPolicy.WORK_QUEUE))
+    await cluster.retry("create the executors' consumer", partial(_ensure_consumer, cluster))
+    # The inbox comes last: once a publisher is heard, all the rest is there.
+    inbox = config("EVENTS", "events.>", description)
+    size = options.inbox_bytes or INBOX_BYTES
+    await _ensure(cluster, replace(inbox, discard=DiscardPolicy.NEW, max_bytes=size, deny_delete=True))
+    if options.inbox_bytes:
+        await _resize_inbox(cluster, size)
+    return description
+
+
+def not_simulated(cluster: Cluster) -> KeelrackError:
+    return KeelrackError(
+        f"{cluster} was not created as simulated, and a simulated executor would confirm work that never "
+        "ran. Choose a real --executor, or another --cluster or --dir."
+    )
+
+
+async def _check_jetstream(cluster: Cluster) -> None:
+    if not cluster.nc._server_info.get("jetstream"):
+        raise KeelrackError(
+            f"the NATS server at {cluster.endpoint.address} has no JetStream; start it with -js"
+        )
+
+
+async def _ensure(cluster: Cluster, config: StreamConfig) -> None:
+    async def attempt() -> None:
+        try:
+            await cluster.js.stream_info(config.name or "")
+        except NotFoundError:
+            try:
+                await cluster.js.add_stream(config)
+            except APIError as error:
+                if error.err_code == _NO_PEERS and "storage" not in str(error.description):
+                    _log.warning(
+                        "waiting for %s NATS servers; --replicas asks for fewer", config.num_replicas
+                    )
+                    raise Unavailable(f"{cluster} has too few servers: {error.description}") from None
+                if error.err_code != _NAME_IN_USE:
+                    raise
+
+    await cluster.retry(f"create the stream {config.name}", attempt)
+
+
+async def _ensure_bucket(cluster: Cluster, config: ObjectStoreConfig) -> None:
+    async def attempt() -> None:
+        try:
+            await cluster.js.object_store(config.bucket or "")
+        except NotFoundError:
+            await cluster.js.create_object_store(config.bucket or "", config)
+
+    await cluster.retry(f"create the object store {config.bucket}", attempt)
+
+
+async def _ensure_consumer(cluster: Cluster) -> None:
+    try:
+        await cluster.js.consumer_info(cluster.stream("COMMANDS"), EXECUTORS)
+    except NotFoundError:
+        # No `max_deliver`: a command past it would lie in the stream unseen. Executors count instead.
+        config = ConsumerConfig(
+            durable_name=EXECUTORS, ack_policy=AckPolicy.EXPLICIT, ack_wait=ACK_WAIT_S, max_ack_pending=-1
+        )
+        await cluster.js.add_consumer(cluster.stream("COMMANDS"), config)
+
+
+async def _resize_inbox(cluster: Cluster, size: int) -> None:
+    info = await cluster.info("EVENTS")
+    if info.config.max_bytes == size:
+        return
+    if info.state.bytes > size:  # the server would drop the oldest events to fit
+        _log.warning("the inbox holds more than the size asked for, and keeps its old limit")
+        return
+    await cluster.retry(
+        "resize the inbox", lambda: cluster.js.update_stream(replace(info.config, max_bytes=size))
+    )

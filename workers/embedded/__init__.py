@@ -1,0 +1,1 @@
+"""The nats-server that `keelrack up` and the demo start for themselves."""

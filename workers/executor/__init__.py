@@ -1,0 +1,1 @@
+"""Executors: the framework that works the command queue, and the simulated executor."""

@@ -1,0 +1,34 @@
+"""What an executor owes the framework."""
+
+from collections.abc import Awaitable, Callable
+from typing import Protocol
+
+from keelrack.events.schema import Command
+
+Progress = Callable[[], Awaitable[None]]
+
+
+class CommandError(Exception):
+    """The command cannot be carried out. Give `node` only where that node is at fault."""
+
+    def __init__(self, reason: str, node: str | None = None) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.node = node
+
+
+class Superseded(Exception):
+    """Where the work runs, a later command for the job has been applied. Nothing is reported."""
+
+
+class Executor(Protocol):
+    async def execute(self, command: Command, progress: Progress) -> None:
+        """Return once the layout is in force and the job is off every node in `leaving`.
+
+        Commands of different jobs run at the same time. One of the same job with a higher generation
+        cancels this call. Another executor process may have had this command or a later one, so the
+        generation must be checked where the work runs.
+
+        Call `progress` while there is real progress: it restarts the command's timeout. CommandError is
+        reported at once as `command.failed`, and any other exception after a few more tries.
+        """

@@ -1,0 +1,1 @@
+"""The scheduler service: it leads or stands by, and only the leader writes the journal."""
