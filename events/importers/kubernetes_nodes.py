@@ -13,6 +13,7 @@ from keelrack.events.importers.racks import NVL72_GPUS_PER_NODE, Inventory
 from keelrack.events.schema import Event, NodeCordoned, NodeFailed, RackRegistered
 
 GPU_RESOURCE = "nvidia.com/gpu"
+CORDON_REASON = "kubernetes: the node is unschedulable"  # the executor lifts the cordons that say so
 CLIQUE_LABEL = "nvidia.com/gpu.clique"
 
 # The clique comes first: the driver reports it, and a rack may be split into cliques with no NVLink between.
@@ -199,7 +200,7 @@ def _health(node: Node, rack: RackRegistered) -> Iterable[Event]:
     for fault, reason in faults_in_rack(node, rack).items():
         yield NodeFailed(node=node.name, fault=fault, reason=reason)
     if node.cordoned:
-        yield NodeCordoned(node=node.name, reason="unschedulable in Kubernetes")
+        yield NodeCordoned(node=node.name, reason=CORDON_REASON)
 
 
 def _shared_labels(nodes: Sequence[Node]) -> dict[str, str]:

@@ -87,3 +87,12 @@ def read_xid(line: str) -> Xid | None:
         text=found["text"].strip(),
         host=host["host"] if host else None,
     )
+
+
+def describe(code: int, verdict: Verdict) -> str:
+    """Why an Xid leaves its node in service."""
+    if verdict == "application":
+        return f"Xid {code} is the application's error, not the GPU's"
+    if verdict == "unknown":
+        return f"Xid {code} has no action in NVIDIA's catalogue; --fatal-xid {code} makes it a fault"
+    return f"Xid {code} needs no action"

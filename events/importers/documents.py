@@ -1,0 +1,108 @@
+"""JSON and YAML in users' files, with errors that name the line."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import yaml
+
+from keelrack.events.errors import BadInput
+
+# A kernel log's lines begin with "[" too, so an array counts only if an object or its end follows.
+_JSON_START = re.compile(r"^[ \t]*(?:\{|\[\s*[{\]])", re.MULTILINE)
+_SPACE = re.compile(r"\s*")
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_TITLE_LINES = 5
+
+
+def json_start(text: str) -> int | None:
+    """Where JSON begins, after at most a few title lines such as a pasted prompt; None if it does not."""
+    found = _JSON_START.search(text)
+    if found is None:
+        return None
+    titles = [line for line in text[: found.start()].split("\n") if line.strip()]
+    if len(titles) > _TITLE_LINES or any(line.rstrip().endswith((":", "|", ">")) for line in titles[1:]):
+        return None
+    return found.start()
+
+
+def json_documents(text: str, name: str) -> Iterator[tuple[int, Any]]:
+    """Each document with its first line: one, one a line, or several printed one after another."""
+    decoder, at = json.JSONDecoder(), json_start(text) or 0
+    line, counted = 1, 0
+    while (at := _skip_space(text, at)) < len(text):
+        line, counted = line + text.count("\n", counted, at), at
+        try:
+            document, at = decoder.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            hint = "; is it cut off?" if error.pos >= len(text.rstrip()) else ""
+            raise BadInput(f"{name}, line {error.lineno}: not valid JSON: {error.msg}{hint}") from None
+        except (RecursionError, ValueError):
+            raise BadInput(f"{name}, line {line}: the JSON nests too deeply or holds a huge number") from None
+        if _SURROGATE_ESCAPE.search(text, counted, at) and _SURROGATE.search(
+            json.dumps(document, ensure_ascii=False)
+        ):
+            raise BadInput(f"{name}, line {line}: a \\u escape in this JSON is half a character")
+        yield line, document
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Keeps each scalar as it was written, so that `010`, `1.10` and `no` are not 8, 1.1 and false."""
+
+    def construct_scalar(self, node: yaml.ScalarNode) -> Any:
+        if _SURROGATE.search(node.value):
+            raise yaml.MarkedYAMLError(
+                problem="a \\u escape is half a character", problem_mark=node.start_mark
+            )
+        is_null = node.style is None and node.value in ("", "~", "null", "Null", "NULL")
+        return None if is_null else super().construct_scalar(node)
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in keys:
+                    problem = f"`{key.value}` is given twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                keys.add(key.value)
+        mapping = super().construct_mapping(node, deep=True)
+        merged = mapping.pop("<<", ())
+        for defaults in [merged] if isinstance(merged, dict) else merged or ():
+            if isinstance(defaults, dict):
+                mapping = defaults | mapping
+        return mapping
+
+
+def yaml_documents(text: str, name: str) -> list[Any]:
+    """The documents that are not empty. Scalars are strings or None."""
+    try:
+        return [document for document in yaml.load_all(text, _TextLoader) if document is not None]
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = "; YAML is indented with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        raise BadInput(f"{name}{line}: not valid YAML: {error.problem}{hint}") from None
+    except yaml.YAMLError as error:
+        raise BadInput(f"{name}: not valid YAML: {str(error).splitlines()[0]}") from None
+    except RecursionError:
+        raise BadInput(f"{name}: the YAML nests too deeply") from None
+
+
+def fold_keys(mapping: dict[Any, Any]) -> dict[str, Any]:
+    """The mapping with its keys in lower case and stripped of `_` and `-`, so that spellings agree."""
+    return {re.sub(r"[_\s-]", "", str(key)).lower(): value for key, value in mapping.items()}
+
+
+def convert(document: Any, kind: Any, what: str) -> Any:
+    """Check a document against a type. Numbers and truth values may be written as text."""
+    try:
+        return msgspec.convert(document, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise BadInput(f"{what}: {str(error)[:300]}") from None
+
+
+def _skip_space(text: str, at: int) -> int:
+    found = _SPACE.match(text, at)
+    return found.end() if found else at

@@ -1,0 +1,99 @@
+"""An Explanation, or the plans of a defrag, as text."""
+
+from collections.abc import Sequence
+
+from rich.console import Console
+
+from keelrack.cli.render.words import (
+    count,
+    duration,
+    instant,
+    job_size,
+    listing,
+    node_list,
+    print_columns,
+    say,
+    slice_words,
+)
+from keelrack.events.schema.reports import Explanation, JobStatus, NearRack, Plan
+
+_MOST_SLICES = 16
+
+
+def print_explanation(
+    console: Console, explanation: Explanation, now_ms: int, *, dry_run: bool = False
+) -> None:
+    """With `dry_run`, it speaks of a job that has not been submitted."""
+    job = explanation.job
+    say(console, _verdict(job) if dry_run else _headline(job, now_ms), "bold")
+    preemptible = ", preemptible" if job.preemptible else ""
+    say(console, f"{job_size(job)}, team {job.team}, priority {job.priority}{preemptible}", "dim")
+    if job.reason:
+        say(console, f"Why: {job.reason}")
+    if explanation.ahead:
+        say(console, f"Ahead of it in the queue: {count(explanation.ahead, 'job')}")
+    for part in job.slices[:_MOST_SLICES]:
+        say(console, f"  {slice_words(part)}")
+    if len(job.slices) > _MOST_SLICES:
+        say(console, f"  and {count(len(job.slices) - _MOST_SLICES, 'more slice')}")
+    if explanation.racks:
+        say(console)
+        print_columns(
+            console, ["RACKS", "RULED OUT BY"], [[f"{n:,}", why] for why, n in explanation.racks.items()]
+        )
+    if explanation.nearest:
+        say(console)
+        rows = [
+            [near.rack, str(near.free), str(near.needed), _obstacles(near)] for near in explanation.nearest
+        ]
+        print_columns(console, ["NEAREST", "FREE", "NEEDS", "IN THE WAY"], rows)
+    if explanation.remedy:
+        say(console)
+        say(console, f"Remedy: {explanation.remedy}")
+    if explanation.plan:
+        _print_plan(console, explanation.plan)
+    if (start_ms := explanation.expected_start_ms) is not None:
+        say(console, f"Expected start: by {instant(start_ms)}, in {duration((start_ms - now_ms) / 1000)}")
+
+
+def print_plans(console: Console, plans: Sequence[Plan]) -> None:
+    if not plans:
+        say(console, "Nothing to move: no move would start a waiting job or free a rack.")
+    for plan in plans:
+        say(console, f"For {plan.for_job}:" if plan.for_job else "To keep a rack free:", "bold")
+        _print_plan(console, plan)
+
+
+def _headline(job: JobStatus, now_ms: int) -> str:
+    if job.state == "ended":
+        return f"{job.job} has ended: {job.outcome}"
+    if job.state == "waiting" or job.placed_ms is None:
+        return f"{job.job} is {job.state}, submitted {duration((now_ms - job.submitted_ms) / 1000)} ago"
+    return f"{job.job} is {job.state}, placed {duration((now_ms - job.placed_ms) / 1000)} ago"
+
+
+def _verdict(job: JobStatus) -> str:
+    return f"{job.job} would {'start at once' if job.slices else 'wait'} (dry run: nothing was submitted)"
+
+
+def _obstacles(near: NearRack) -> str:
+    parts = [
+        listing([f"{job} ({count(nodes, 'node')})" for job, nodes in near.jobs.items()], 5),
+        count(near.spares, "spare") if near.spares else "",
+        f"held for {listing(near.held_for)}" if near.held_for else "",
+        f"down: {node_list(near.down)}" if near.down else "",
+        f"closed: {node_list(near.closed)}" if near.closed else "",
+    ]
+    return "; ".join(filter(None, parts)) or "nothing"
+
+
+def _print_plan(console: Console, plan: Plan) -> None:
+    for move in plan.moves:
+        say(console, f"  move   {move.job}, slice {move.index}, to {slice_words(move.to)}")
+    if plan.stops:
+        say(console, f"  stop   {', '.join(plan.stops)}")
+    for part in plan.frees:
+        say(console, f"  frees  {slice_words(part)}")
+    seconds = plan.cost_gpu_s
+    cost = f"{seconds / 3600:,.1f} GPU-hours" if seconds >= 3600 else count(seconds, "GPU-second")
+    say(console, f"  costs  {cost} of lost work")

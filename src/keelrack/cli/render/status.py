@@ -1,0 +1,98 @@
+"""A Status as text: totals, the rack map, the jobs and the teams."""
+
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from keelrack.cli.render.rack_map import job_letters, letter_mark, print_problems, print_rack_map
+from keelrack.cli.render.words import count, duration, instant, job_size, listing, print_columns, say
+from keelrack.events.importers.hostlist import compress
+from keelrack.events.schema.reports import JobStatus, Status, Totals
+
+MOST_JOBS = 50
+
+
+def print_status(console: Console, status: Status, most_jobs: int | None = MOST_JOBS) -> None:
+    """`most_jobs` bounds the placed and the waiting jobs that are listed; None lists all."""
+    _print_totals(console, status.totals, status.time_ms)
+    if status.settings.paused:
+        say(console, "PAUSED: no command is issued until `keelrack resume`.", "bold yellow")
+    say(console)
+    if status.racks:
+        print_rack_map(console, status)
+        print_problems(console, status)
+    else:
+        say(console, "No racks yet. Register some with `keelrack inventory FILE --publish`.")
+    _print_placed(console, status, most_jobs)
+    _print_waiting(console, status, most_jobs)
+    _print_teams(console, status)
+
+
+def _print_totals(console: Console, totals: Totals, time_ms: int) -> None:
+    share = f" ({totals.gpus_used / totals.gpus:.0%})" if totals.gpus else ""
+    states = ", ".join(f"{number:,} {state}" for state, number in totals.nodes.items() if number)
+    say(console, f"As of {instant(time_ms)}", "dim")
+    say(console, f"{count(totals.racks, 'rack')}, {totals.free_racks:,} free", "bold")
+    say(console, f"{count(sum(totals.nodes.values()), 'node')}{': ' if states else ''}{states}")
+    say(console, f"{count(totals.gpus, 'GPU')}, {totals.gpus_used:,} in use{share}")
+    say(console, f"{count(totals.placed_jobs, 'job')} placed, {totals.waiting_jobs:,} waiting")
+
+
+def _print_placed(console: Console, status: Status, most: int | None) -> None:
+    letters = job_letters(status)
+    placed = [job for job in status.jobs if job.state != "waiting"]
+    placed.sort(
+        key=lambda job: (job.state == "running" and job.job not in letters, letters.get(job.job, "~"))
+    )
+    rows: list[list[str | Text]] = [
+        [
+            letter_mark(letters[job.job]) if job.job in letters else "",
+            job.job,
+            job.state,
+            *_request(job),
+            duration((status.time_ms - job.placed_ms) / 1000) if job.placed_ms is not None else "",
+            listing(compress(dict.fromkeys(part.rack for part in job.slices)), 4),
+        ]
+        for job in placed[:most]
+    ]
+    _print_jobs(console, ["", "JOB", "STATE", "SIZE", "TEAM", "PRIORITY", "FOR", "RACKS"], rows, len(placed))
+
+
+def _print_waiting(console: Console, status: Status, most: int | None) -> None:
+    waiting = [job for job in status.jobs if job.state == "waiting"]
+    rows = [
+        [job.job, *_request(job), duration((status.time_ms - job.submitted_ms) / 1000), job.reason]
+        for job in waiting[:most]
+    ]
+    _print_jobs(
+        console, ["WAITING", "SIZE", "TEAM", "PRIORITY", "AGE", "WHY"], rows, status.totals.waiting_jobs
+    )
+
+
+def _request(job: JobStatus) -> list[str]:
+    return [job_size(job), job.team, f"{job.priority}{' preemptible' if job.preemptible else ''}"]
+
+
+def _print_jobs(
+    console: Console, header: list[str], rows: Sequence[Sequence[str | Text]], total: int
+) -> None:
+    if rows:
+        say(console)
+        print_columns(console, header, rows)
+    if total > len(rows):
+        say(console, f"and {total - len(rows):,} more; `keelrack status --all` lists them", "dim")
+
+
+def _print_teams(console: Console, status: Status) -> None:
+    rows = [
+        [
+            team.team,
+            *("-" if n is None else f"{n:,}" for n in (team.gpus_used, team.quota_gpus, team.cap_gpus)),
+        ]
+        for team in status.teams
+        if team.quota_gpus is not None or team.cap_gpus is not None
+    ]
+    if rows:
+        say(console)
+        print_columns(console, ["TEAM", "GPUS USED", "QUOTA", "CAP"], rows)
