@@ -1,0 +1,1 @@
+"""Runs a scheduler against a workload in virtual time, and measures how it did."""

@@ -1,0 +1,336 @@
+"""Models of other schedulers' rules, to compare with. They are not those schedulers.
+
+They face the same delays as Keelrack. Where a rule leaves a choice open they get the better one: they
+decide at once on every event, small jobs share nodes, and preemption picks the racks that need the
+fewest nodes cleared and stops nobody unless the whole job will then fit.
+"""
+
+from bisect import insort
+from collections import Counter
+from collections.abc import Set
+from dataclasses import dataclass, field
+from heapq import heapify, heappop, heappush
+from math import inf
+from typing import Any, NamedTuple
+
+from keelrack.events.schema import (
+    ClockTicked,
+    CommandSucceeded,
+    Decision,
+    Event,
+    JobCompleted,
+    JobEnded,
+    JobSubmitted,
+    NodeFailed,
+    NodeRecovered,
+    Outcome,
+    Place,
+    PolicyChanged,
+    RackRegistered,
+    Record,
+    Settings,
+    Slice,
+    Stop,
+    StopReason,
+    Swap,
+    Unplaceable,
+    format_time,
+)
+from keelrack.replay.simulator.pool import Pool
+from keelrack.replay.simulator.scenario import SECOND_MS
+
+# NVIDIA's GR00T training on 128 nodes took 1.39 s a step on 8 racks and 1.59 s scattered.
+SCATTER_PENALTY = 0.144
+_BACKFILL_DEPTH = 500  # how far into the queue Slurm looks by default (bf_max_job_test)
+
+
+class Rule(NamedTuple):
+    knows_racks: bool  # each slice on the tightest rack that holds it; else the first idle nodes
+    preempts: bool
+    reserves: bool  # for the first job that does not fit, and requeues at the front
+    swaps: bool
+
+
+RULES = {
+    "naive": Rule(knows_racks=False, preempts=False, reserves=False, swaps=False),
+    "kueue": Rule(knows_racks=True, preempts=True, reserves=False, swaps=True),
+    "slurm": Rule(knows_racks=True, preempts=True, reserves=True, swaps=False),
+}
+
+
+@dataclass(order=True, slots=True)
+class _Job:
+    turn: tuple[int, int, int]
+    spec: JobSubmitted = field(compare=False)
+    sizes: list[int] = field(compare=False)
+    nodes: list[str] = field(compare=False, default_factory=list)
+    leaving: list[str] = field(compare=False, default_factory=list)
+    unconfirmed: Place | Swap | Stop | None = field(compare=False, default=None)
+    placed_ms: int = field(compare=False, default=0)
+
+    @property
+    def limit_ms(self) -> float:
+        return self.spec.time_limit_s * SECOND_MS if self.spec.time_limit_s else inf
+
+
+class _Reservation(NamedTuple):
+    nodes: Set[str]
+    start_ms: float
+    priority: int
+
+
+class Model:
+    """A scheduler that follows one rule. It knows the events that the simulator makes, and no others."""
+
+    def __init__(self, rule: Rule, scatter_penalty: float = SCATTER_PENALTY) -> None:
+        self._rule = rule
+        self._scatter_penalty = scatter_penalty
+        self._settings = Settings()
+        self._pool = Pool()
+        self._jobs: dict[str, _Job] = {}
+        self._placed: dict[str, _Job] = {}
+        self._queues: dict[tuple[object, ...], list[_Job]] = {}  # by shape, each in turn
+        self._claims: dict[str, list[str]] = {}
+        self._limits: list[tuple[float, str]] = []
+        self._decisions: list[Decision] = []
+        self._seq = self._generation = self._now_ms = 0
+
+    def slowdown(self, job: JobSubmitted, layout: tuple[Slice, ...]) -> float:
+        return 1 + self._scatter_penalty if len(layout) > len(self._jobs[job.job].sizes) else 1
+
+    def deadline_ms(self) -> int | None:
+        while self._limits:
+            at_ms, name = self._limits[0]
+            if (job := self._placed.get(name)) and job.placed_ms + job.limit_ms == at_ms:
+                return int(at_ms)
+            heappop(self._limits)
+        return None
+
+    def tick(self, deadline_ms: int) -> Record:
+        return self.decide(ClockTicked(), deadline_ms)
+
+    def decide(self, event: Event, now_ms: int) -> Record:
+        self._now_ms, self._decisions = now_ms, []
+        self._seq += 1
+        if self._observe(event):
+            self._start_claimants()
+            self._serve_queue()
+        return Record(self._seq, format_time(now_ms), event, tuple(self._decisions))
+
+    def _observe(self, event: Event) -> bool:
+        """Return whether a waiting job might now start."""
+        match event:
+            case PolicyChanged():  # only `slice_size` matters: it is the jobs' shape
+                self._settings = self._settings.changed(event.settings)
+            case RackRegistered():
+                self._pool.register(event)
+            case NodeFailed():
+                self._pool.set_fault(event.node, event.fault, is_open=True)
+                self._repair(event.node)
+            case NodeRecovered():
+                self._pool.set_fault(event.node, event.fault, is_open=False)
+            case JobSubmitted():
+                self._submit(event)
+            case JobCompleted():
+                job = self._placed.pop(event.job)
+                self._pool.leave(event.job, job.nodes)
+                self._end(job, event.outcome)
+            case CommandSucceeded():
+                return self._confirm(self._jobs[event.job], event.generation)
+            case ClockTicked():
+                while (at_ms := self.deadline_ms()) is not None and at_ms <= self._now_ms:
+                    self._stop(self._placed[self._limits[0][1]], "time_limit")
+        return True
+
+    def _submit(self, spec: JobSubmitted) -> None:
+        rack_sizes = [len(rack.nodes) for rack in self._pool.racks.values()]
+        size = spec.slice_size or (spec.nodes if spec.nodes <= max(rack_sizes) else self._settings.slice_size)
+        whole, rest = divmod(spec.nodes, size)
+        job = _Job((-spec.priority, 1, self._seq), spec, [size] * whole + [rest] * bool(rest))
+        self._jobs[spec.job] = job
+        if self._choose(job, {name: set(rack.nodes) for name, rack in self._pool.racks.items()}, {}):
+            self._enqueue(job)
+        else:
+            self._decisions.append(Unplaceable(job=spec.job, reason="the racks could never hold it"))
+
+    def _enqueue(self, job: _Job) -> None:
+        insort(self._queues.setdefault((*job.sizes, job.spec.gpus, job.spec.preemptible), []), job)
+
+    def _confirm(self, job: _Job, generation: int) -> bool:
+        command = job.unconfirmed
+        if command is None or command.generation != generation:
+            return False
+        self._pool.leave(job.spec.job, job.leaving)
+        job.leaving, job.unconfirmed = [], None
+        if isinstance(command, Stop) and command.reason == "time_limit":
+            self._end(job, "time_limit")
+        elif isinstance(command, Stop):
+            self._enqueue(job)
+        return not isinstance(command, Place)
+
+    def _end(self, job: _Job, outcome: Outcome) -> None:
+        del self._jobs[job.spec.job]
+        self._decisions.append(JobEnded(job=job.spec.job, outcome=outcome))
+
+    def _repair(self, node: str) -> None:
+        for name in [name for name, nodes in self._claims.items() if node in nodes]:
+            self._pool.set_claim(self._claims.pop(name), claimed=False)
+            self._enqueue(self._jobs[name])
+        for job in [self._jobs[name] for name in self._pool.tenants[node]]:
+            if node in job.nodes and not self._swap(job, node):
+                if self._rule.reserves:
+                    job.turn = (job.turn[0], 0, job.turn[2])
+                self._stop(job, "no_capacity")
+
+    def _swap(self, job: _Job, failed: str) -> bool:
+        """One node at a time, and only onto one that is free."""
+        rack = self._pool.rack_of[failed]
+        shared = [node for node in self._sharable(job) if self._pool.rack_of[node] == rack]
+        free = shared or sorted(self._pool.idle[rack])
+        if not self._rule.swaps or not free or isinstance(job.unconfirmed, Swap):
+            return False
+        self._pool.take(job.spec.job, free[:1], job.spec.gpus)
+        job.nodes[job.nodes.index(failed)] = free[0]
+        job.leaving.append(failed)
+        self._issue(job, Swap, reason="a node failed", failed=failed, replacement=free[0])
+        return True
+
+    def _start_claimants(self) -> None:
+        for name, nodes in list(self._claims.items()):
+            if not any(self._pool.tenants[node] for node in nodes):
+                self._pool.set_claim(self._claims.pop(name), claimed=False)
+                self._place(self._jobs[name], nodes)
+
+    def _serve_queue(self) -> None:
+        """Go through the queue in turn. Once a job does not fit, neither do later ones of its shape."""
+        heads = [(queue[0], 0, queue) for queue in self._queues.values() if queue]
+        heapify(heads)
+        reservation = None
+        while heads:
+            job, index, queue = heappop(heads)
+            barred = self._barred(job, reservation)
+            if self._try_to_start(job, barred):
+                del queue[index]
+            elif barred and reservation:  # but a later one may be short enough to backfill
+                later = range(index + 1, min(len(queue), _BACKFILL_DEPTH))
+                index = next((i for i in later if not self._barred(queue[i], reservation)), len(queue))
+            else:
+                if self._rule.reserves and reservation is None:
+                    reservation = self._reserve(job)
+                continue
+            if index < len(queue):
+                heappush(heads, (queue[index], index, queue))
+
+    def _barred(self, job: _Job, reservation: _Reservation | None) -> Set[str]:
+        if reservation is None or (job.spec.preemptible and job.spec.priority < reservation.priority):
+            return frozenset()
+        end_ms = self._now_ms + job.limit_ms
+        return frozenset() if end_ms < inf and end_ms <= reservation.start_ms else reservation.nodes
+
+    def _try_to_start(self, job: _Job, barred: Set[str]) -> bool:
+        shared = [node for node in self._sharable(job) if node not in barred]
+        idle = {rack: nodes - barred if barred else nodes for rack, nodes in self._pool.idle.items()}
+        if nodes := shared[:1] or self._choose(job, idle, {}):
+            self._place(job, nodes)
+            return True
+        if not self._rule.preempts or not (nodes := self._choose(job, idle, self._clearable(job, barred))):
+            return False
+        for node in nodes:
+            for name in list(self._pool.tenants[node]):
+                if name in self._placed:
+                    self._stop(self._placed[name], "preempted")
+        self._claims[job.spec.job] = nodes
+        self._pool.set_claim(nodes, claimed=True)
+        return True
+
+    def _sharable(self, job: _Job) -> list[str]:
+        """Nodes in use that have room for a job smaller than a node, fullest first."""
+        if job.spec.gpus is None:
+            return []
+        room = [(len(free), node) for node, free in self._pool.partly_used.items()]
+        return [node for free, node in sorted(room) if free >= job.spec.gpus]
+
+    def _gives_way(self, other: _Job, job: _Job) -> bool:
+        return other.spec.preemptible and other.spec.priority < job.spec.priority
+
+    def _clearable(self, job: _Job, barred: Set[str]) -> dict[str, list[str]]:
+        """By rack, the nodes that preemption would free, those of the latest starts first."""
+        victims = {name: each for name, each in self._placed.items() if self._gives_way(each, job)}
+        by_rack: dict[str, list[str]] = {}
+        for node in dict.fromkeys(node for each in reversed(victims.values()) for node in each.nodes):
+            if (
+                node not in barred
+                and self._pool.is_open(node)
+                and self._pool.tenants[node].keys() <= victims.keys()
+            ):
+                by_rack.setdefault(self._pool.rack_of[node], []).append(node)
+        return by_rack
+
+    def _choose(self, job: _Job, idle: dict[str, set[str]], busy: dict[str, list[str]]) -> list[str]:
+        """The job's nodes in rank order, or none. Nodes in `busy` are a last resort, in their order."""
+        if sum(map(len, idle.values())) + sum(map(len, busy.values())) < job.spec.nodes:
+            return []
+        if not self._rule.knows_racks:
+            return sorted(node for nodes in idle.values() for node in nodes)[: job.spec.nodes]
+        taken: Counter[str] = Counter()
+        chosen: list[str] = []
+        for size in job.sizes:
+            fits = [
+                (max(0, size - max(0, len(nodes) - taken[rack])), room, rack)
+                for rack, nodes in idle.items()
+                if (room := len(nodes) + len(busy.get(rack, ())) - taken[rack]) >= size
+            ]
+            if not fits:
+                return []
+            _, _, rack = min(fits)
+            chosen += [*sorted(idle[rack]), *busy.get(rack, ())][taken[rack] : taken[rack] + size]
+            taken[rack] += size
+        return chosen
+
+    def _reserve(self, job: _Job) -> _Reservation | None:
+        """The nodes on which the job could start soonest, going by time limits.
+
+        Jobs with no limit are taken to end last, oldest first. No start time is known then, so
+        nothing can be shown to end before it.
+        """
+        pool = self._pool
+        ending = sorted(
+            self._placed.values(), key=lambda each: (each.placed_ms + each.limit_ms, each.placed_ms)
+        )
+        soon = self._clearable(job, frozenset())
+        room = {rack: nodes | set(soon.get(rack, ())) for rack, nodes in pool.idle.items()}
+        later: dict[str, list[str]] = {}
+        left: Counter[str] = Counter()
+        for other in ending:
+            may_fit = False
+            for node in other.nodes:
+                left[node] += 1
+                rack = pool.rack_of[node]
+                if left[node] == len(pool.tenants[node]) and pool.is_open(node) and node not in room[rack]:
+                    later.setdefault(rack, []).append(node)
+                    may_fit |= len(room[rack]) + len(later[rack]) >= job.sizes[-1]
+            if may_fit and (nodes := self._choose(job, room, later)):
+                return _Reservation(set(nodes), other.placed_ms + other.limit_ms, job.spec.priority)
+        return None
+
+    def _place(self, job: _Job, nodes: list[str]) -> None:
+        self._pool.take(job.spec.job, nodes, job.spec.gpus)
+        job.nodes, job.placed_ms = nodes, self._now_ms
+        self._placed[job.spec.job] = job
+        if job.limit_ms < inf:
+            heappush(self._limits, (job.placed_ms + job.limit_ms, job.spec.job))
+        self._issue(job, Place, reason="it fits")
+
+    def _stop(self, job: _Job, reason: StopReason) -> None:
+        del self._placed[job.spec.job]
+        job.leaving, job.nodes = job.leaving + job.nodes, []
+        self._issue(job, Stop, reason=reason)
+
+    def _issue(self, job: _Job, kind: type[Place | Swap | Stop], **fields: Any) -> None:
+        self._generation += 1
+        name = job.spec.job
+        layout = self._pool.slices(name, job.nodes, job.sizes, shares=job.spec.gpus is not None)
+        job.unconfirmed = kind(
+            job=name, generation=self._generation, slices=layout, leaving=tuple(job.leaving), **fields
+        )
+        self._decisions.append(job.unconfirmed)

@@ -1,0 +1,138 @@
+"""Turns a run's ledger into the figures that are printed."""
+
+from collections.abc import Sequence
+from math import ceil
+from statistics import fmean
+
+from msgspec import Struct, structs
+
+from keelrack.replay.simulator.ledger import Ledger, Progress
+from keelrack.replay.simulator.scenario import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS
+
+
+class Figures(Struct, frozen=True, kw_only=True):
+    """One run, from the first submission to the end. docs/simulator.md defines each figure.
+
+    A figure is None where there was nothing to measure, such as the wait of a kind of job that never came.
+    """
+
+    jobs: float
+    succeeded: float
+    ended_otherwise: float
+    unfinished: float
+    days: float
+    utilisation: float | None
+    goodput: float | None
+    gpu_hours_healthy: float
+    gpu_hours_held: float
+    gpu_hours_useful: float
+    gpu_hours_lost: float
+    wait_mean_s: float | None
+    wait_median_s: float | None
+    wait_p95_s: float | None
+    wait_max_s: float | None
+    rack_scale_wait_mean_s: float | None
+    rack_scale_wait_p95_s: float | None
+    smaller_wait_mean_s: float | None
+    preemptible_wait_mean_s: float | None
+    faults: float
+    interruptions: float
+    minutes_per_fault: float | None
+    swaps: float
+    relocations: float
+    requeues: float
+    moves: float
+    preemptions: float
+    alarms: float
+    records: float
+    cost_held: float | None = None
+    cost_lost: float | None = None
+
+    def priced(self, per_gpu_hour: float | None) -> "Figures":
+        if per_gpu_hour is None:
+            return self
+        held, lost = self.gpu_hours_held * per_gpu_hour, self.gpu_hours_lost * per_gpu_hour
+        return structs.replace(self, cost_held=round(held, 2), cost_lost=round(lost, 2))
+
+
+def measure(ledger: Ledger) -> Figures:
+    end_ms = ledger.now_ms
+    start_ms = ledger.jobs[0].submitted_ms if ledger.jobs else end_ms
+    # Once jobs stop arriving the cluster empties under any rule, which says nothing about the rule.
+    last_arrival_ms = ledger.jobs[-1].submitted_ms if ledger.jobs else end_ms
+    busy_until_ms = last_arrival_ms if last_arrival_ms > start_ms else end_ms
+    supply = ledger.hardware.healthy_gpus
+    healthy, held, useful = (area.between(start_ms, end_ms) for area in (supply, ledger.held, ledger.useful))
+
+    def waits(jobs: Sequence[Progress]) -> list[float]:
+        return sorted(_wait_ms(job, end_ms) / SECOND_MS for job in jobs)
+
+    usual = ledger.hardware.usual_rack()
+    half_rack = len(usual.nodes) / 2 if usual else 0
+    firm = [job for job in ledger.jobs if not job.spec.preemptible]
+    everyone = waits(ledger.jobs)
+    rack_scale = waits([job for job in firm if job.spec.nodes > half_rack])
+    succeeded = sum(job.outcome == "succeeded" for job in ledger.jobs)
+    counts = ledger.counts
+    return Figures(
+        jobs=len(ledger.jobs),
+        succeeded=succeeded,
+        ended_otherwise=len(ledger.jobs) - len(ledger.live) - succeeded,
+        unfinished=len(ledger.live),
+        days=round((end_ms - start_ms) / DAY_MS, 4),
+        utilisation=_ratio(held, healthy),
+        goodput=_ratio(
+            ledger.useful.between(start_ms, busy_until_ms), supply.between(start_ms, busy_until_ms)
+        ),
+        gpu_hours_healthy=round(healthy / HOUR_MS, 2),
+        gpu_hours_held=round(held / HOUR_MS, 2),
+        gpu_hours_useful=round(useful / HOUR_MS, 2),
+        gpu_hours_lost=round((held - useful) / HOUR_MS, 2),
+        wait_mean_s=_mean(everyone),
+        wait_median_s=_percentile(everyone, 0.5),
+        wait_p95_s=_percentile(everyone, 0.95),
+        wait_max_s=_percentile(everyone, 1),
+        rack_scale_wait_mean_s=_mean(rack_scale),
+        rack_scale_wait_p95_s=_percentile(rack_scale, 0.95),
+        smaller_wait_mean_s=_mean(waits([job for job in firm if job.spec.nodes <= half_rack])),
+        preemptible_wait_mean_s=_mean(waits([job for job in ledger.jobs if job.spec.preemptible])),
+        faults=ledger.hardware.outages,
+        interruptions=counts["interruptions"],
+        minutes_per_fault=_ratio(ledger.fault_gpu_ms / MINUTE_MS, ledger.hit_gpus),
+        swaps=counts["swap"],
+        relocations=counts["relocate"],
+        requeues=counts["no_capacity"] + counts["command_failed"],
+        moves=counts["defrag"],
+        preemptions=counts["preempted"],
+        alarms=counts["alarm"],
+        records=counts["records"],
+    )
+
+
+def average(runs: Sequence[Figures]) -> Figures:
+    """Each figure's mean over the runs that have it."""
+    if len(runs) == 1:
+        return runs[0]
+    means = {
+        name: _mean([value for run in runs if (value := getattr(run, name)) is not None])
+        for name in Figures.__struct_fields__
+    }
+    return structs.replace(runs[0], **means)
+
+
+def _wait_ms(job: Progress, end_ms: int) -> int:
+    """A job that never started has waited until it ended or the run did: starving it must not pay."""
+    until_ms = next(each for each in (job.first_placed_ms, job.ended_ms, end_ms) if each is not None)
+    return until_ms - job.submitted_ms
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return round(part / whole, 4) if whole else None
+
+
+def _mean(values: Sequence[float]) -> float | None:
+    return round(fmean(values), 4) if values else None
+
+
+def _percentile(ordered: Sequence[float], share: float) -> float | None:
+    return ordered[ceil(share * len(ordered)) - 1] if ordered else None

@@ -1,0 +1,245 @@
+"""Follows each job's progress through a stream of records, whoever decided them.
+
+Simulated workers read it to know when a job is done, and every figure comes from it, so Keelrack, the
+models of other rules and a recorded journal are all measured by the same code.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from keelrack.events.schema import (
+    BaseCommand,
+    CommandFailed,
+    CommandSucceeded,
+    Duplicate,
+    Event,
+    JobCheckpointed,
+    JobCompleted,
+    JobEnded,
+    JobSubmitted,
+    NodeFailed,
+    Outcome,
+    Place,
+    RackRegistered,
+    Record,
+    Reject,
+    Slice,
+    Stop,
+    Swap,
+    Unplaceable,
+    type_of,
+)
+from keelrack.events.schema.reports import Status
+from keelrack.replay.simulator.hardware import Area, Hardware
+from keelrack.replay.simulator.scenario import SECOND_MS, Costs
+
+_REQUEUES = ("preempted", "no_capacity", "command_failed")
+
+# How much longer a step takes on a layout than on one that is rack-local.
+Slowdown = Callable[[JobSubmitted, tuple[Slice, ...]], float]
+
+
+@dataclass(slots=True)
+class Progress:
+    """One job. `done_ms` is its work up to `running_from_ms`, which is None while it stands still."""
+
+    spec: JobSubmitted
+    submitted_ms: int
+    first_placed_ms: int | None = None
+    ended_ms: int | None = None
+    outcome: Outcome | None = None
+    generation: int = 0
+    confirmed: bool = True
+    nodes: dict[str, int] = field(default_factory=dict)  # its GPUs on each
+    lost_nodes: set[str] = field(default_factory=set)  # whose ranks are yet to start again
+    gpus: int = 0
+    held_gpus: int = 0
+    most_racks: int = 0
+    slowdown: float = 1
+    done_ms: int = 0
+    running_from_ms: int | None = None
+    warm_up_ms: int = 0
+    checkpoints_ms: list[int] = field(default_factory=list)
+    hit_ms: int | None = None  # since when a fault has kept it from working
+
+    def done_at(self, now_ms: int) -> int:
+        if self.running_from_ms is None:
+            return self.done_ms
+        return self.done_ms + round(max(0, now_ms - self.running_from_ms) / self.slowdown)
+
+
+def is_accepted(record: Record) -> bool:
+    return not any(isinstance(each, Reject | Duplicate) for each in record.decisions)
+
+
+class Ledger:
+    """`fault_gpu_ms` over `hit_gpus` is the time that a fault costs a job that is not preemptible."""
+
+    def __init__(self, costs: Costs, slowdown: Slowdown | None = None) -> None:
+        self.costs = costs
+        self.hardware = Hardware()
+        self.jobs: list[Progress] = []
+        self.live: dict[str, Progress] = {}
+        self.unplaceable: set[str] = set()
+        self.counts: Counter[str] = Counter()
+        self.held = Area()
+        self.useful = Area()
+        self.fault_gpu_ms = 0
+        self.hit_gpus = 0
+        self.now_ms = 0
+        self._slowdown = slowdown
+        self._tenants: defaultdict[str, dict[str, Progress]] = defaultdict(dict)
+
+    def adopt(self, status: Status) -> None:
+        """Start from a cluster that is under way. Only work and waiting from now on are counted."""
+        self.now_ms = status.time_ms
+        for rack in status.racks:
+            names = tuple(node.node for node in rack.nodes)
+            self._observe(
+                RackRegistered(
+                    rack=rack.rack, nodes=names, gpus_per_node=rack.gpus_per_node, labels=rack.labels
+                )
+            )
+            for node in rack.nodes:
+                for fault in node.faults:
+                    self._observe(NodeFailed(node=node.node, fault=fault))
+        self.hardware.outages = 0
+        for each in status.jobs:
+            self._observe(
+                JobSubmitted(job=each.job, nodes=each.nodes, gpus=each.gpus, preemptible=each.preemptible)
+            )
+            if each.slices:
+                self._obey(Place(job=each.job, generation=each.generation, reason="", slices=each.slices))
+            if each.slices and each.state != "starting":
+                self._observe(CommandSucceeded(job=each.job, generation=each.generation))
+
+    def observe(self, record: Record, now_ms: int) -> None:
+        self.now_ms = now_ms
+        self.counts["records"] += 1
+        if record.event is not None and is_accepted(record):
+            self._observe(record.event)
+        for decision in record.decisions:
+            self.counts[decision.reason if isinstance(decision, Stop) else type_of(decision)] += 1
+            if isinstance(decision, BaseCommand):
+                self._obey(decision)
+            elif isinstance(decision, JobEnded):
+                self._end(decision)
+            elif isinstance(decision, Unplaceable):
+                self.unplaceable.add(decision.job)
+
+    def close(self, end_ms: int) -> None:
+        """Count what is under way up to the end of the run."""
+        self.now_ms = max(self.now_ms, end_ms)
+        for job in self.live.values():
+            self._pause(job)
+            self._settle_hit(job, self.now_ms)
+
+    def _observe(self, event: Event) -> None:
+        if isinstance(event, JobSubmitted):
+            self.live[event.job] = Progress(event, self.now_ms)
+            self.jobs.append(self.live[event.job])
+            return
+        for node in self.hardware.observe(event, self.now_ms):
+            for tenant in self._tenants[node].values():
+                if not self.hardware.is_up(node):
+                    self._hit(tenant, node)
+                self._count_held(tenant)
+        if (job := self.live.get(getattr(event, "job", ""))) is None:
+            return
+        match event:
+            case CommandSucceeded() if event.generation == job.generation and not job.confirmed:
+                job.confirmed = True
+                self._resume(job)
+            case JobCheckpointed():
+                job.checkpoints_ms.append(job.done_at(self.now_ms))
+            case JobCompleted() | CommandFailed():
+                self._pause(job)
+
+    def _hit(self, job: Progress, node: str) -> None:
+        self._pause(job)
+        job.lost_nodes.add(node)
+        self.counts["interruptions"] += 1
+        if not job.spec.preemptible:
+            self.hit_gpus += job.gpus
+            job.hit_ms = self.now_ms if job.hit_ms is None else job.hit_ms
+
+    def _obey(self, command: BaseCommand) -> None:
+        if (job := self.live.get(command.job)) is None:
+            return
+        self._pause(job)
+        if isinstance(command, Swap):
+            job.warm_up_ms = max(job.warm_up_ms, self.costs.swap_ms)
+            job.lost_nodes -= {command.failed}
+        elif not isinstance(command, Stop) or command.reason in _REQUEUES:
+            self._roll_back(job)
+            job.warm_up_ms = 0 if job.first_placed_ms is None else self.costs.restart_ms
+            job.lost_nodes.clear()
+        if isinstance(command, Place) and job.first_placed_ms is None:
+            job.first_placed_ms = self.now_ms
+            self.unplaceable.discard(command.job)
+        job.generation, job.confirmed = command.generation, False
+        self._move(job, command.slices)
+
+    def _move(self, job: Progress, slices: tuple[Slice, ...]) -> None:
+        for node in job.nodes:
+            del self._tenants[node][job.spec.job]
+        job.nodes = {
+            node: len(part.gpus) if part.gpus else self.hardware.racks[part.rack].gpus_per_node
+            for part in slices
+            for node in part.nodes
+        }
+        for node in job.nodes:
+            self._tenants[node][job.spec.job] = job
+        job.lost_nodes = {
+            node for node in job.nodes if node in job.lost_nodes or not self.hardware.is_up(node)
+        }
+        if slices:
+            job.gpus = sum(job.nodes.values())
+            job.most_racks = max(job.most_racks, len({part.rack for part in slices}))
+            job.slowdown = self._slowdown(job.spec, slices) if self._slowdown else 1
+        self._count_held(job)
+
+    def _end(self, notice: JobEnded) -> None:
+        if (job := self.live.pop(notice.job, None)) is None:
+            return
+        self._pause(job)
+        self._settle_hit(job, self.now_ms)
+        self._move(job, ())
+        self.unplaceable.discard(notice.job)
+        job.ended_ms, job.outcome = self.now_ms, notice.outcome
+
+    def _count_held(self, job: Progress) -> None:
+        held = sum(gpus for node, gpus in job.nodes.items() if self.hardware.is_up(node))
+        self.held.change(self.now_ms, held - job.held_gpus)
+        job.held_gpus = held
+
+    def _pause(self, job: Progress) -> None:
+        if job.running_from_ms is None:
+            return
+        if job.running_from_ms < self.now_ms:
+            self.useful.add(job.running_from_ms, self.now_ms, job.gpus / job.slowdown)
+        job.warm_up_ms = max(0, job.running_from_ms - self.now_ms)
+        job.done_ms, job.running_from_ms = job.done_at(self.now_ms), None
+
+    def _resume(self, job: Progress) -> None:
+        if job.nodes and not job.lost_nodes:
+            job.running_from_ms = self.now_ms + job.warm_up_ms
+            self._settle_hit(job, job.running_from_ms)
+
+    def _roll_back(self, job: Progress) -> None:
+        """A restart loses the work since the last checkpoint."""
+        if job.checkpoints_ms:
+            lost_ms = job.done_ms - job.checkpoints_ms[-1]
+        else:
+            stated_ms = (job.spec.checkpoint_interval_s or 0) * SECOND_MS
+            lost_ms = job.done_ms % (stated_ms or self.costs.checkpoint_ms)
+        job.done_ms -= lost_ms
+        self.useful.add(self.now_ms - lost_ms, self.now_ms, -job.gpus if lost_ms else 0)
+        if job.hit_ms is not None:
+            self.fault_gpu_ms += lost_ms * job.gpus
+
+    def _settle_hit(self, job: Progress, at_ms: int) -> None:
+        if job.hit_ms is not None:
+            self.fault_gpu_ms += (at_ms - job.hit_ms) * job.gpus
+            job.hit_ms = None

@@ -1,0 +1,43 @@
+"""Makes a seed's scenario from traces, or from synthetic jobs and faults where there are none."""
+
+from typing import NamedTuple
+
+from msgspec import structs
+
+from keelrack.replay.simulator.scenario import START_MS, Fleet, Scenario, assemble
+from keelrack.replay.simulator.synthetic import synthetic_jobs, synthetic_outages
+from keelrack.replay.traces.faults import FaultTrace
+from keelrack.replay.traces.jobs import JobTrace
+
+
+class Workload(NamedTuple):
+    """`days` and `load` shape synthetic jobs only."""
+
+    fleet: Fleet
+    jobs: JobTrace | None = None
+    faults: FaultTrace | None = None
+    days: float = 14
+    load: float = 1
+    time_limits: bool = True
+
+    def scenario(self, seed: int) -> Scenario:
+        arrivals = self.jobs.arrivals if self.jobs else synthetic_jobs(self.fleet, self.days, seed, self.load)
+        if not self.time_limits:
+            arrivals = [
+                structs.replace(each, job=structs.replace(each.job, time_limit_s=None)) for each in arrivals
+            ]
+        if self.faults:
+            outages = self.faults.deal(self.fleet.nodes(), seed)
+        else:
+            outages = [] if self.jobs else synthetic_outages(self.fleet, self.days, seed)
+        return assemble(self.fleet, arrivals, outages, self.jobs.start_ms if self.jobs else START_MS)
+
+    def describe(self) -> list[str]:
+        fleet = self.fleet
+        synthetic = f"Synthetic jobs: {self.days:g} days at {self.load:.0%} load"
+        return [
+            f"Racks: {fleet.racks:,} of {fleet.rack_size} nodes with {fleet.gpus_per_node} GPUs each",
+            *(self.jobs.notes if self.jobs else [synthetic]),
+            *([] if self.time_limits else ["No job states a time limit"]),
+            self.faults.describe() if self.faults else "No faults" if self.jobs else "Synthetic faults",
+        ]

@@ -1,0 +1,133 @@
+"""Shows the figures of several runs side by side."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+from keelrack.events.codec import encode
+from keelrack.events.schema import SettingsChange
+from keelrack.replay.simulator.figures import Figures
+from keelrack.replay.simulator.scenario import MINUTE_MS, SECOND_MS, Costs
+
+if TYPE_CHECKING:
+    from keelrack.replay.simulator.compare import LargeJob
+    from keelrack.replay.whatif import WhatIf
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 2 * 3600 else f"{seconds / 3600:,.1f} h"
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value == int(value) or abs(value) >= 100 else f"{value:,.1f}"
+
+
+_percent = "{:.1%}".format
+_Row = tuple[str, str, Callable[[float], str]]
+_SECTIONS: tuple[tuple[_Row, ...], ...] = (
+    (
+        ("Jobs", "jobs", _number),
+        ("  succeeded", "succeeded", _number),
+        ("  ended otherwise", "ended_otherwise", _number),
+        ("  unfinished", "unfinished", _number),
+        ("Days", "days", "{:,.2f}".format),
+    ),
+    (
+        ("Utilisation", "utilisation", _percent),
+        ("Goodput while jobs arrive", "goodput", _percent),
+        ("GPU-hours held by jobs", "gpu_hours_held", _number),
+        ("  useful", "gpu_hours_useful", _number),
+        ("  lost", "gpu_hours_lost", _number),
+        ("Cost of GPU-hours held", "cost_held", _number),
+        ("  lost", "cost_lost", _number),
+    ),
+    (
+        ("Wait, mean", "wait_mean_s", duration),
+        ("  median", "wait_median_s", duration),
+        ("  p95", "wait_p95_s", duration),
+        ("  longest", "wait_max_s", duration),
+        ("Rack-scale jobs, mean", "rack_scale_wait_mean_s", duration),
+        ("  p95", "rack_scale_wait_p95_s", duration),
+        ("Smaller jobs, mean", "smaller_wait_mean_s", duration),
+        ("Preemptible jobs, mean", "preemptible_wait_mean_s", duration),
+    ),
+    (
+        ("Node faults", "faults", _number),
+        ("Jobs interrupted", "interruptions", _number),
+        ("Time lost per fault", "minutes_per_fault", lambda minutes: duration(minutes * 60)),
+        ("Swaps", "swaps", _number),
+        ("Relocations", "relocations", _number),
+        ("Requeues", "requeues", _number),
+        ("Defrag moves", "moves", _number),
+        ("Preemptions", "preemptions", _number),
+        ("Policy alarms", "alarms", _number),
+    ),
+)
+_ONLY_IF_ANY = ("ended_otherwise", "unfinished", "alarms")
+
+
+def _table(columns: Mapping[str, object]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    table.add_column(overflow="fold")
+    for title in columns:
+        table.add_column(Text(title), justify="right", overflow="fold")
+    return table
+
+
+def figures_table(columns: Mapping[str, Figures]) -> Table:
+    """Rows with nothing to show in any column are left out."""
+    table = _table(columns)
+    for section in _SECTIONS:
+        for label, name, show in section:
+            values = [getattr(figures, name) for figures in columns.values()]
+            if any(values) if name in _ONLY_IF_ANY else any(value is not None for value in values):
+                table.add_row(label, *("-" if value is None else show(value) for value in values))
+        table.add_section()
+    return table
+
+
+def large_job_table(columns: Mapping[str, "LargeJob"]) -> Table:
+    table = _table(columns)
+    jobs = columns.values()
+    table.add_row("Racks", *(str(job.racks) for job in jobs))
+    table.add_row("Step time", *(f"{job.step_time - 1:+.1%}" for job in jobs))
+    table.add_row("Small jobs moved", *(str(job.jobs_moved) for job in jobs))
+    table.add_row("Wait", *(duration(job.wait_s) for job in jobs))
+    table.add_row("Done after", *(duration(job.hours * 3600) for job in jobs))
+    table.add_row("GPU-hours", *(_number(job.gpu_hours) for job in jobs))
+    return table
+
+
+def describe_settings(settings: SettingsChange) -> list[str]:
+    values = ((name, getattr(settings, name)) for name in settings.__struct_fields__)
+    return [f"{name}={encode(value).decode()}" for name, value in values if value is not None]
+
+
+def describe_costs(costs: Costs) -> str:
+    return (
+        f"Assumed: a command is confirmed after {costs.confirm_ms / SECOND_MS:g} s; a swap costs "
+        f"{costs.swap_ms / SECOND_MS:g} s more; a restart costs {costs.restart_ms / SECOND_MS:g} s and the "
+        f"work since the last checkpoint (every {costs.checkpoint_ms / MINUTE_MS:g} min unless the job "
+        "says otherwise)."
+    )
+
+
+def what_if_table(result: "WhatIf") -> Group:
+    changes = describe_settings(result.settings)
+    if result.added_racks:
+        changes.append(f"{result.added_racks} more rack{'s' * (result.added_racks > 1)}")
+    columns = {"recorded": result.recorded, "unchanged": result.unchanged, "what if": result.changed}
+    return Group(
+        Text(f"What if: {', '.join(changes) or 'nothing is changed'}\n"),
+        figures_table(columns),
+        Text(
+            '\nThe last two columns are simulated: compare them with each other. The gap from "recorded" to '
+            f'"unchanged" is the simulation\'s own error. {describe_costs(result.costs)}'
+        ),
+    )

@@ -1,0 +1,1 @@
+"""Readers for the job and fault traces that the simulator takes."""

@@ -1,0 +1,107 @@
+"""Reads a job trace, told apart by its header: Microsoft's ITP, InternLM's Acme, or Slurm's sacct."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from keelrack.events.codec import decode_event, encode
+from keelrack.events.errors import BadInput, InvalidEvent
+from keelrack.events.schema import JobSubmitted, limits
+from keelrack.events.textfile import FilePath
+from keelrack.replay.simulator.scenario import SECOND_MS, START_MS, Arrival, Costs, Work
+from keelrack.replay.traces import sacct
+from keelrack.replay.traces.entry import Entry, run_time_ms
+from keelrack.replay.traces.table import Table, read_table
+
+_ITP = ("job_id", "submission_time", "duration", "num_gpu")
+_ACME = ("job_id", "gpu_num", "submit_time", "start_time", "end_time")
+_EXPECTED = f"the columns {','.join(_ITP)}, or Acme's {','.join(_ACME)}, or the output of `sacct -P`"
+
+
+class JobTrace(NamedTuple):
+    """`start_ms` is when the trace's clock starts. `notes` tell what was read and what was left out."""
+
+    arrivals: list[Arrival]
+    start_ms: int
+    notes: list[str]
+
+
+def read_jobs(paths: Sequence[FilePath], gpus_per_node: int) -> JobTrace:
+    """Jobs keep their number of GPUs, whatever the nodes were like where the trace was taken."""
+    arrivals, starts, notes = [], [], []
+    names: set[str] = set()
+    for path in paths:
+        table = read_table(path, (*_ITP, *_ACME, *sacct.COLUMNS, "State"), _EXPECTED)
+        remarks: Counter[str] = Counter()
+        kind, entries = _read(table, remarks)
+        said = "".join(f"; {count:,} {what}" for what, count in remarks.items() if count)
+        if not entries:
+            raise BadInput(f"{table.name}: no job to simulate{said}")
+        notes.append(f"{table.name}: {len(entries):,} jobs ({kind}){said}")
+        first_ms = min(entry.submitted_ms for entry in entries)
+        starts.append(min(START_MS, first_ms) if kind == "ITP" else first_ms)
+        arrivals += [_arrival(entry, _unique(entry.name, names), gpus_per_node) for entry in entries]
+    return JobTrace(sorted(arrivals, key=lambda each: each.at_ms), min(starts), notes)
+
+
+def _read(table: Table, remarks: Counter[str]) -> tuple[str, list[Entry]]:
+    if table.has("submission_time") or table.has("num_gpu"):
+        return "ITP", list(_read_itp(table, remarks))
+    if any(map(table.has, _ACME[1:])):
+        return "Acme", list(_read_acme(table, remarks))
+    if table.has("duration"):
+        return "ITP", list(_read_itp(table, remarks))
+    return "sacct", list(sacct.read_sacct(table, remarks))
+
+
+def _read_itp(table: Table, remarks: Counter[str]) -> Iterator[Entry]:
+    table.require("an ITP trace", *((column,) for column in _ITP))
+    for row in table.rows():
+        at_s, run_s, gpus = row.amount("submission_time"), row.amount("duration"), row.count("num_gpu")
+        if not gpus:
+            remarks["jobs left out that use no GPU"] += 1
+            continue
+        # More seconds than any trace lasts are a date.
+        date_ms = row.time_ms("submission_time") if at_s > limits.SECONDS else None
+        at_ms = date_ms or START_MS + round(at_s * SECOND_MS)
+        yield Entry(row, row.cells.get("jobid", "").strip(), at_ms, round(run_s * SECOND_MS), gpus)
+
+
+def _read_acme(table: Table, remarks: Counter[str]) -> Iterator[Entry]:
+    table.require("an Acme trace", *((column,) for column in _ACME))
+    for row in table.rows():
+        if not (gpus := row.count("gpu_num")):
+            remarks["jobs left out that use no GPU"] += 1
+        elif (run_ms := run_time_ms(row, "start_time", "end_time")) is None:
+            remarks["jobs left out that have no start or no end"] += 1
+        elif (at_ms := row.time_ms("submit_time")) is None:
+            raise row.error("`submit_time` is empty")
+        else:
+            yield Entry(row, row.cells.get("jobid", "").strip(), at_ms, run_ms, gpus, team=row.text("user"))
+
+
+def _unique(name: str, taken: set[str]) -> str:
+    unique = f"{name}#{len(taken) + 1}" if name in taken else name
+    taken.add(unique)
+    return unique
+
+
+def _arrival(entry: Entry, name: str, gpus_per_node: int) -> Arrival:
+    if entry.run_ms > limits.SECONDS * SECOND_MS:
+        raise entry.row.error("the job runs for over ten years; durations are in seconds")
+    nodes = max(entry.nodes, -(-(entry.gpus or 0) // gpus_per_node))
+    job = JobSubmitted(
+        job=name,
+        nodes=nodes,
+        gpus=entry.gpus if nodes == 1 and entry.gpus != gpus_per_node else None,
+        slice_size=entry.slice_size if entry.slice_size and nodes % entry.slice_size == 0 else None,
+        team=entry.team or "default",
+        priority=entry.priority,
+        time_limit_s=entry.time_limit_s,
+        checkpoint_interval_s=Costs().checkpoint_ms // SECOND_MS,
+    )
+    try:
+        decode_event(encode(job))
+    except (InvalidEvent, OverflowError) as error:
+        raise entry.row.error(f"not a job that can be submitted: {error}") from None
+    return Arrival(entry.submitted_ms, job, Work(entry.run_ms))

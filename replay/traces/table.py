@@ -1,0 +1,192 @@
+"""Reads a delimited table as people save it: any delimiter, title rows, and their dates and numbers."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cached_property
+from math import isfinite
+
+from keelrack.events.errors import BadInput
+from keelrack.events.schema import to_ms
+from keelrack.events.textfile import FilePath, file_name, read_lines
+
+_TITLE_ROWS = 50
+_EARLIEST_EPOCH_S = 10**8  # 1973. A smaller number in a column of dates is something else.
+_LATEST_EPOCH_S = 10**10
+_NO_VALUE = ("", "none", "unknown", "nan", "nat", "null", "n/a")
+_DELIMITER = re.compile(r"\|[^\w\s\"|]*|[,;\t]")
+_GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
+_DAY_AND_MONTH = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2\d{2,4}\b")
+
+
+def key(title: str) -> str:
+    """`Job ID`, `job_id` and `JobID` name one column."""
+    return re.sub(r"[\W_]", "", title).lower()
+
+
+@dataclass
+class Row:
+    table: "Table"
+    line: int
+    cells: dict[str, str]
+
+    def error(self, message: str) -> BadInput:
+        return BadInput(f"{self.table.name}, line {self.line}: {message}")
+
+    def text(self, column: str) -> str | None:
+        """None if the table has no such column, or the cell no value."""
+        value = self.cells.get(key(column), "").strip()
+        return None if value.lower() in _NO_VALUE else value
+
+    def number(self, column: str) -> float | None:
+        if (text := self.text(column)) is None:
+            return None
+        digits = re.sub(r"[\s'\u2019]", "", text)
+        if grouped := _GROUPED.fullmatch(digits):
+            if self.table.delimiter == ";" and not grouped[2]:
+                raise self.error(f"`{column}` {text!r} can be read two ways; write it without grouping")
+            if grouped[1] == "," or grouped[2]:
+                digits = digits.replace(grouped[1], "")
+        elif "," in digits and "." in digits:
+            digits = digits.replace(min(",.", key=digits.rfind), "")
+        try:
+            value = float(digits.replace(",", "."))
+        except ValueError:
+            raise self.error(f"`{column}` is not a number: {text[:60]!r}") from None
+        if not isfinite(value):
+            raise self.error(f"`{column}` is not a finite number: {text[:60]!r}")
+        return value
+
+    def amount(self, column: str) -> float:
+        """A number that must be there, and not be negative."""
+        if (value := self.number(column)) is None:
+            raise self.error(f"`{column}` is empty")
+        if value < 0:
+            raise self.error(f"`{column}` is negative: {value:g}")
+        return value
+
+    def count(self, column: str) -> int:
+        if (value := self.amount(column)) != int(value):
+            raise self.error(f"`{column}` is not a whole number: {value:g}")
+        return int(value)
+
+    def time_ms(self, column: str) -> int | None:
+        """A date and time, in UTC unless it has a zone, or seconds since 1970."""
+        if (text := self.text(column)) is None:
+            return None
+        try:
+            if re.fullmatch(r"[\d.]+", text) and text.count(".") < 2:
+                if not _EARLIEST_EPOCH_S <= float(text) < _LATEST_EPOCH_S:
+                    raise ValueError
+                return round(float(text) * 1000)
+            time = self._parse_time(column, text)
+            if (
+                not _EARLIEST_EPOCH_S
+                <= (time := time.replace(tzinfo=time.tzinfo or UTC)).timestamp()
+                < _LATEST_EPOCH_S
+            ):
+                raise ValueError
+        except BadInput:
+            raise
+        except (ValueError, OverflowError):
+            raise self.error(f"`{column}` is not a time: {text[:60]!r}; write 2026-03-01T12:00:00") from None
+        return to_ms(time)
+
+    def _parse_time(self, column: str, text: str) -> datetime:
+        try:
+            return datetime.fromisoformat(text)
+        except ValueError:
+            from dateutil import parser
+
+        day_first = False
+        if date := _DAY_AND_MONTH.match(text):
+            if date[2] != "." and self.table.day_first is None and int(date[1]) != int(date[3]):
+                raise self.error(
+                    f"`{column}` {text!r} could have the day or the month first; write 2026-03-01T12:00:00"
+                )
+            day_first = date[2] == "." or bool(self.table.day_first)
+        # The default is out of range, so a time with no year is refused instead of being dated today.
+        return parser.parse(text, dayfirst=day_first, default=datetime(1900, 1, 1), tzinfos=_zone)
+
+
+def _zone(name: str | None, offset_s: int | None) -> int | None:
+    if name and offset_s is None:
+        raise ValueError(name)  # such as CST, which is three zones
+    return offset_s
+
+
+@dataclass
+class Table:
+    """`lines` are those after the header, unsplit; `columns` are keys."""
+
+    name: str
+    header_line: int
+    delimiter: str
+    columns: list[str]
+    lines: list[tuple[int, str]]
+
+    def has(self, column: str) -> bool:
+        return key(column) in self.columns
+
+    def require(self, kind: str, *needs: tuple[str, ...], advice: str = "") -> None:
+        """Each need is met by any one of its columns."""
+        if missing := [" or ".join(need) for need in needs if not any(map(self.has, need))]:
+            raise BadInput(
+                f"{self.name}, line {self.header_line}: this looks like {kind}, but these columns are "
+                f"missing: {'; '.join(missing)}{advice}"
+            )
+
+    @cached_property
+    def day_first(self) -> bool | None:
+        """Which way round dates such as 01/02/2026 are, if some date in the file shows it."""
+        dates = [
+            date for _, line in self.lines for date in _DAY_AND_MONTH.finditer(line) if _starts_cell(date)
+        ]
+        first, second = (any(int(date[part]) > 12 for date in dates) for part in (1, 3))
+        return first if first != second else None
+
+    def rows(self) -> Iterator[Row]:
+        """As CSV, quotes and all. Blank rows, comments and repeats of the header are skipped."""
+        reader = csv.reader(
+            (line for _, line in self.lines), delimiter=self.delimiter[0], skipinitialspace=True
+        )
+        try:
+            for cells in reader:
+                if not "".join(cells).strip() or cells[0].startswith("#") or self.is_header(cells):
+                    continue
+                row = Row(
+                    self, self.header_line + reader.line_num, dict(zip(self.columns, cells, strict=False))
+                )
+                if "".join(cells[len(self.columns) :]).strip():
+                    raise row.error(f"{len(cells)} cells under a header of {len(self.columns)}")
+                yield row
+        except csv.Error as error:
+            raise BadInput(f"{self.name}, line {self.header_line + reader.line_num}: {error}") from None
+
+    def is_header(self, cells: list[str]) -> bool:
+        return key(cells[0]) == self.columns[0] and [key(cell) for cell in cells] == self.columns
+
+
+def _starts_cell(date: re.Match[str]) -> bool:
+    return date.start() == 0 or date.string[date.start() - 1] in ',;\t|#" '
+
+
+def read_table(path: FilePath, known: Collection[str], expected: str) -> Table:
+    """The header is the first line that has two of the `known` columns. `expected` is for the error."""
+    name = file_name(path)
+    lines = list(read_lines(path))
+    keys = {key(column) for column in known}
+    for index, (number, line) in enumerate(lines[:_TITLE_ROWS]):
+        for delimiter, _ in Counter(_DELIMITER.findall(line)).most_common(1):
+            columns = [key(cell) for cell in line.split(delimiter)]
+            if len(keys.intersection(columns)) < 2:
+                continue
+            if twice := sorted(column for column in keys if columns.count(column) > 1):
+                raise BadInput(f"{name}, line {number}: the header has `{twice[0]}` twice")
+            return Table(name, number, delimiter, columns, lines[index + 1 :])
+    if not any(line.strip() for _, line in lines):
+        raise BadInput(f"{name}: the file is empty; expected {expected}")
+    raise BadInput(f"{name}, line 1: found no header row; expected {expected}")
