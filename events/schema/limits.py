@@ -21,5 +21,6 @@ CLUSTER_JOBS = 250_000
 CLUSTER_TEAMS = 10_000
 NODE_FAULTS = 64
 
+REASON_CHARS = 500  # of a reason, kept in the state and repeated in decisions; the journal keeps all of it
 REMEMBERED_IDS = 100_000
 REMEMBERED_JOBS = 10_000

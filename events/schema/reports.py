@@ -20,7 +20,9 @@ class NodeStatus(Struct, frozen=True, omit_defaults=True):
     jobs: tuple[str, ...] = ()
     gpus_used: int = 0
     faults: tuple[str, ...] = ()
-    cordoned: bool = False
+    cordoned: bool = False  # its own cordon, not its rack's
+    cordon_reason: str = ""
+    quarantined: bool = False
 
 
 class RackStatus(Struct, frozen=True):
@@ -29,6 +31,7 @@ class RackStatus(Struct, frozen=True):
     labels: dict[str, str]
     cordoned: bool
     nodes: tuple[NodeStatus, ...]
+    cordon_reason: str = ""
 
 
 class JobStatus(Struct, frozen=True, kw_only=True):

@@ -1,0 +1,129 @@
+"""The one place where jobs are written, so that their indexes stay true."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from msgspec.structs import replace
+
+from keelrack.core.books.jobs import Job, Rank, shape_of, timeouts
+from keelrack.core.books.state import Books, Draft, Timer
+from keelrack.core.books.tenancy import exchange_holds, exchange_stays, held_by, on_draining_node, stays_of
+from keelrack.core.containers import Ordered
+
+_NOBODY: Ordered[Rank] = Ordered()
+
+
+def put_job(draft: Draft, old: Job | None, new: Job) -> None:
+    """Store a new job, or the next version of `old`."""
+    if old is None:
+        changed = bool(new.layout or new.leaving or new.hold)
+    else:
+        changed = not (
+            new.layout is old.layout
+            and new.leaving is old.leaving
+            and new.spec is old.spec
+            and new.hold is old.hold
+        )
+    if changed:
+        new = _housed(draft, old, new)
+    draft.jobs = draft.jobs.set(new.name, new)
+    _reindex(draft, new.name, old, new)
+
+
+def drop_job(draft: Draft, job: Job) -> None:
+    exchange_stays(draft, job.name, job.stays, ())
+    if job.held:
+        exchange_holds(draft, job.name, job.held, ())
+    draft.jobs = draft.jobs.delete(job.name)
+    _reindex(draft, job.name, job, None)
+
+
+@contextmanager
+def lifted(draft: Draft, names: Iterable[str]) -> Iterator[None]:
+    """Take jobs off the books while something changes that their index entries depend on."""
+    jobs = [draft.jobs[name] for name in sorted(set(names))]
+    for job in jobs:
+        drop_job(draft, job)
+    yield
+    for job in jobs:
+        put_job(draft, None, replace(job, stays=(), held=()))
+
+
+def line_of(books: Books, job: Job) -> Ordered[Rank]:
+    """The waiting jobs of this job's shape."""
+    return books.lines.get(shape_of(job.spec, job.spec.team in books.teams), _NOBODY)
+
+
+def _housed(draft: Draft, old: Job | None, new: Job) -> Job:
+    stays, held = stays_of(draft, new), held_by(draft, new)
+    exchange_stays(draft, new.name, old.stays if old else (), stays)
+    if held != (was_held := old.held if old else ()):
+        exchange_holds(draft, new.name, was_held, held)
+    new = replace(new, stays=stays, held=held)
+    return replace(new, draining=on_draining_node(draft, new)) if new.draining else new
+
+
+def _reindex(draft: Draft, name: str, old: Job | None, new: Job | None) -> None:
+    draft.touched_jobs.append(name)
+    was_queued, was_claimant, was_reserver, was_troubled, old_timer, old_retry = _entries(draft, old)
+    queued, claimant, reserver, troubled, timer, retry = _entries(draft, new)
+    if queued != was_queued:
+        job = new or old
+        assert job is not None
+        _requeue(draft, job, was_queued, queued)
+    if claimant != was_claimant:
+        draft.claimants = draft.claimants.replace(was_claimant, claimant)
+    if reserver != was_reserver:
+        draft.reservers = draft.reservers.replace(was_reserver, reserver)
+    if troubled != was_troubled:
+        draft.troubled = draft.troubled.replace(was_troubled, troubled)
+    if timer != old_timer:
+        draft.timers = draft.timers.replace(old_timer, timer)
+    if retry != old_retry:
+        draft.retries = draft.retries.replace(old_retry, retry)
+    if old is not None:
+        _count(draft, old, new, -1)
+    if new is not None:
+        _count(draft, new, old, 1)
+
+
+_Entries = tuple[Rank | None, Rank | None, Rank | None, Rank | None, Timer | None, Timer | None]
+_NO_ENTRIES: _Entries = (None,) * 6
+
+
+def _entries(books: Books, job: Job | None) -> _Entries:
+    """The job's entry, or None, in: its line, claimants, reservers, troubled, timers and retries."""
+    if job is None:
+        return _NO_ENTRIES
+    if job.retry_ms is not None:
+        return None, None, None, None, None, (job.retry_ms, job.name)
+    if job.layout or job.unconfirmed:
+        due = timeouts(job, books.settings)
+        troubled = job.rank if job.lost or job.draining or job.stop_due else None
+        return None, None, None, troubled, (min(due)[0], job.name) if due else None, None
+    if job.hold is None:
+        return job.rank, None, None, None, None, None
+    if job.hold.kind == "claim":
+        return None, job.rank, None, None, None, None
+    return job.rank, None, job.rank, None, None, None
+
+
+def _requeue(draft: Draft, job: Job, old: Rank | None, new: Rank | None) -> None:
+    shape = shape_of(job.spec, job.spec.team in draft.teams)
+    before = draft.lines.get(shape, _NOBODY)
+    after = before.replace(old, new)
+    draft.lines = draft.lines.set(shape, after) if after else draft.lines.delete(shape)
+    draft.heads = draft.heads.replace(before.first(), after.first())
+    if new is not None:
+        draft.newcomers.append(job.name)
+
+
+def _count(draft: Draft, job: Job, other_version: Job | None, sign: int) -> None:
+    if job.issued:
+        draft.open_commands += sign * (job.confirmed < job.issued[-1])
+        draft.moving_nodes += sign * job.moving
+    if job.gpus and (other_version is None or other_version.gpus != job.gpus):
+        draft.placed_jobs += sign
+        key = job.spec.team, job.spec.preemptible
+        total = draft.team_gpus.get(key, 0) + sign * job.gpus
+        draft.team_gpus = draft.team_gpus.set(key, total) if total else draft.team_gpus.delete(key)

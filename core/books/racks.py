@@ -1,0 +1,157 @@
+"""Nodes and racks, and the summary of a rack that placement reads."""
+
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from keelrack.events.schema import Settings
+
+Cordon = Literal["cordon", "drain"]
+
+# The kinds of stay. FIRM: the job cannot be preempted. SOFT: it can. LEAVING: it was ordered off.
+FIRM, SOFT, LEAVING = range(3)
+NO_SLICE = -1
+
+
+class Node(Struct, frozen=True, omit_defaults=True, gc=False):
+    """`outages_ms` holds when its recent outages began."""
+
+    rack: int
+    faults: tuple[str, ...] = ()
+    cordon: Cordon | None = None
+    cordon_reason: str = ""
+    quarantined_until_ms: int | None = None
+    outages_ms: tuple[int, ...] = ()
+
+
+class Stay(Struct, frozen=True, order=True, gc=False):
+    """One job on some nodes of one rack. `gpus` is 0 where it has the whole of each node.
+
+    `slice` is NO_SLICE for nodes that it is leaving, and for one that another rack has taken over.
+    """
+
+    job: str
+    slice: int
+    rack: int
+    nodes: int
+    gpus: int
+    kind: int
+    spares: int
+    priority: int
+
+
+class Held(Struct, frozen=True, order=True, gc=False):
+    """The part of a job's hold that lies on one rack."""
+
+    job: str
+    rack: int
+    nodes: int
+    claim: bool
+    spares: int
+
+
+class Rack(Struct, frozen=True, gc=False):
+    """A rack. Sets of its nodes are bit masks over `nodes`; `bits` gives each node's bit."""
+
+    number: int
+    name: str
+    nodes: tuple[str, ...]
+    bits: dict[str, int]
+    gpus: int
+    labels: dict[str, str]
+    cordon: Cordon | None = None
+    cordon_reason: str = ""
+    down: int = 0
+    cordoned: int = 0
+    draining: int = 0
+    quarantined: int = 0
+    stays: tuple[Stay, ...] = ()
+    holds: tuple[Held, ...] = ()
+
+    # The rest is worked out by `summarised`.
+    usable: int = 0
+    occupied: int = 0
+    firm: int = 0
+    loanable: int = 0  # only preemptible jobs that want no spares are on them, so they can stand in as spares
+    spares: int = 0  # wanted, whether or not the rack has them
+    idle: int = 0  # how many usable nodes have no job
+    free: int = 0  # how many of those are not needed as spares
+    room: int = 0  # how many would be free without preemptible work
+    shared: tuple[tuple[int, int], ...] = ()  # nodes of jobs smaller than a node, each with its GPUs in use
+    gaps: int = 0  # the set of `gap_key`s of its usable shared nodes
+    gap_nodes: int = 0  # their unused GPUs, in nodes, rounded up
+    lowest_priority: int | None = None  # among its preemptible jobs
+
+    def mask(self, nodes: tuple[str, ...]) -> int:
+        """Raises KeyError for a node that is not in this rack."""
+        return sum(map(self.bits.__getitem__, nodes))
+
+    def to_drain(self) -> int:
+        return (1 << len(self.nodes)) - 1 if self.cordon == "drain" else self.draining
+
+    def gpus_used(self) -> int:
+        whole = self.occupied.bit_count() - len(self.shared)
+        return whole * self.gpus + sum(min(self.gpus, used.bit_count()) for _, used in self.shared)
+
+
+def gap_key(free_gpus: int, firm: bool) -> int:
+    """Shared nodes are indexed by their free GPUs, and by whether a firm job is on them."""
+    return 2 * free_gpus + firm
+
+
+def spares_wanted(asked: int | None, size: int, rack: Rack, settings: Settings) -> int:
+    """For a slice of `size` on this rack, where its job asked for that many or said nothing."""
+    if asked is not None:
+        return asked
+    return settings.spares if 2 * size > len(rack.nodes) > 1 else 0
+
+
+def summarised(rack: Rack, stays: tuple[Stay, ...]) -> Rack:
+    """The rack with these stays, and with every derived field worked out anew."""
+    occupied = firm = soft = tied = spares = firm_spares = 0
+    lowest = None
+    shared: dict[int, int] = {}
+    for stay in stays:
+        nodes = stay.nodes
+        occupied |= nodes
+        if stay.kind == FIRM:
+            firm |= nodes
+            firm_spares += stay.spares
+        elif stay.kind == SOFT:
+            soft |= nodes
+            if stay.spares:
+                tied |= nodes
+                spares += stay.spares
+            if lowest is None or stay.priority < lowest:
+                lowest = stay.priority
+        if stay.gpus:
+            shared[nodes] = shared.get(nodes, 0) | stay.gpus
+    spares += firm_spares
+    everything = 0 if rack.cordon else (1 << len(rack.nodes)) - 1
+    usable = everything & ~(rack.down | rack.cordoned | rack.quarantined)
+    loanable = soft & usable & ~(firm | tied)
+    idle = (usable & ~occupied).bit_count()
+    free = idle - spares + loanable.bit_count()
+    room = (usable & ~firm).bit_count() - firm_spares
+    gaps = unused = 0
+    for node, used in shared.items():
+        if node & usable and (left := (~used & ((1 << rack.gpus) - 1)).bit_count()):
+            gaps |= 1 << gap_key(left, node & firm != 0)
+            unused += left
+    return replace(
+        rack,
+        stays=stays,
+        usable=usable,
+        occupied=occupied,
+        firm=firm,
+        loanable=loanable,
+        spares=spares,
+        idle=idle,
+        free=idle if free > idle else free if free > 0 else 0,
+        room=room if room > 0 else 0,
+        shared=tuple(shared.items()),
+        gaps=gaps,
+        gap_nodes=-(-unused // rack.gpus),
+        lowest_priority=lowest,
+    )

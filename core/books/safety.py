@@ -1,0 +1,89 @@
+"""Checks each command against the books before it is entered. It shares no logic with the policy."""
+
+from keelrack.core.bits import mask_of
+from keelrack.core.books.jobs import Job
+from keelrack.core.books.state import Books
+from keelrack.events.schema import Command, Defrag, JobSubmitted, Place, Slice, Stop, Swap
+
+
+class UnsafeCommand(Exception):
+    """The policy made a command that would break a promise of the contract."""
+
+
+def check_command(books: Books, command: Command) -> None:
+    job = books.jobs[command.job]
+    if problem := _problem(books, job, command):
+        raise UnsafeCommand(f"{type(command).__name__.lower()} for job {job.name!r}: {problem}")
+
+
+def misfit(books: Books, spec: JobSubmitted, layout: tuple[Slice, ...]) -> str | None:
+    """How the layout's racks fail the job's constraints. Racks can be relabelled under a running job."""
+    if not (spec.selector or spec.same or spec.spread or spec.gpus):
+        return None
+    racks = [books.rack_named(part.rack) for part in layout]
+    if not all(spec.selector.items() <= rack.labels.items() for rack in racks):
+        return "a rack does not match the selector"
+    if spec.same is not None:
+        values = {rack.labels.get(spec.same) for rack in racks}
+        if len(values) != 1 or None in values:
+            return f"the racks do not share one {spec.same!r}"
+    if spec.spread and len({rack.number for rack in racks}) < len(racks):
+        return "two slices share a rack"
+    if spec.gpus and spec.gpus != len(set(layout[0].gpus or ()) & set(range(racks[0].gpus))):
+        return f"it needs {spec.gpus} of the node's GPUs"
+    return None
+
+
+def _problem(books: Books, job: Job, command: Command) -> str | None:
+    if books.settings.paused:
+        return "the cluster is paused"
+    if command.generation <= books.generation:
+        return "generations must rise"
+    if isinstance(command, Stop):
+        unfair = command.reason == "preempted" and not job.spec.preemptible
+        return "it is not preemptible" if unfair else None
+    if job.outcome is not None:
+        return "it has ended"
+    if isinstance(command, Place) == bool(job.layout):
+        return "it is in the wrong phase"
+    if isinstance(command, Defrag) and not job.movable(books.settings):
+        return "it is not movable"
+    return (
+        _wrong_size(job, command)
+        or misfit(books, job.spec, command.slices)
+        or _wrong_nodes(books, job, command.slices)
+    )
+
+
+def _wrong_size(job: Job, command: Command) -> str | None:
+    spec, sizes = job.spec, [len(part.nodes) for part in command.slices]
+    if sum(sizes) != spec.nodes:
+        return f"it needs {spec.nodes} nodes"
+    if spec.slice_size and set(sizes) != {min(spec.slice_size, spec.nodes)}:
+        return f"it needs slices of {spec.slice_size}"
+    if job.layout and sizes != [len(part.nodes) for part in job.layout]:
+        return "its slices changed size"
+    if isinstance(command, Swap) and [p.rack for p in command.slices] != [p.rack for p in job.layout]:
+        return "a swap stays in its rack"
+    return None
+
+
+def _wrong_nodes(books: Books, job: Job, layout: tuple[Slice, ...]) -> str | None:
+    given: dict[str, int] = {}
+    for index, part in enumerate(layout):
+        new = part.nodes
+        if job.layout and job.layout[index].rack == part.rack:
+            before = job.layout[index].nodes
+            new = tuple(node for node, old in zip(new, before, strict=True) if node != old)
+        rack = books.rack_named(part.rack)
+        nodes, earlier = rack.mask(new), given.get(part.rack, 0)
+        if nodes.bit_count() != len(new) or nodes & earlier:
+            return "a node is given twice"
+        given[part.rack] = earlier | nodes
+        if nodes & ~rack.usable:
+            return f"a node of rack {rack.name!r} is down or closed"
+        if nodes & rack.occupied:
+            gpus = mask_of(part.gpus) if part.gpus else -1
+            if any(stay.nodes & nodes and (stay.gpus or -1) & gpus for stay in rack.stays):
+                return f"a node of rack {rack.name!r} is already booked"
+    return None

@@ -1,0 +1,88 @@
+"""Enters jobs on racks. A job names its nodes; racks hold the same as bit masks, for speed."""
+
+from msgspec.structs import replace
+
+from keelrack.core.bits import mask_of
+from keelrack.core.books.jobs import Job
+from keelrack.core.books.rack_ledger import put_rack
+from keelrack.core.books.racks import FIRM, LEAVING, NO_SLICE, SOFT, Held, Stay, spares_wanted, summarised
+from keelrack.core.books.state import Books, Draft
+from keelrack.events.schema import Slice
+
+
+def locate(books: Books, part: Slice) -> list[tuple[int, int]]:
+    """Racks and masks of a slice's nodes as they stand now: its own rack first, gone nodes nowhere."""
+    rack = books.rack_named(part.rack)
+    try:
+        return [(rack.number, rack.mask(part.nodes))]
+    except KeyError:
+        masks = {rack.number: 0}
+    for name in part.nodes:
+        if (node := books.nodes.get(name)) is not None:
+            masks[node.rack] = masks.get(node.rack, 0) | books.racks[node.rack].bits[name]
+    return list(masks.items())
+
+
+def stays_of(books: Books, job: Job) -> tuple[Stay, ...]:
+    spec, stays = job.spec, []
+    kind = SOFT if spec.preemptible else FIRM
+    for index, part in enumerate(job.layout):
+        gpus = mask_of(part.gpus) if part.gpus else 0
+        (home, nodes), *strays = locate(books, part)
+        spares = spares_wanted(spec.spares, len(part.nodes), books.racks[home], books.settings)
+        if nodes:
+            stays.append(Stay(job.name, index, home, nodes, gpus, kind, spares, spec.priority))
+        for rack, nodes in strays:
+            stays.append(Stay(job.name, NO_SLICE, rack, nodes, gpus, kind, 0, spec.priority))
+    for left in job.leaving:
+        for part in left.slices:
+            gpus = mask_of(part.gpus) if part.gpus else 0
+            for rack, nodes in locate(books, part):
+                if nodes:
+                    stays.append(Stay(job.name, NO_SLICE, rack, nodes, gpus, LEAVING, 0, 0))
+    return tuple(stays)
+
+
+def held_by(books: Books, job: Job) -> tuple[Held, ...]:
+    if job.hold is None:
+        return ()
+    claim, held = job.hold.kind == "claim", []
+    for index, part in enumerate((*job.hold.slices, *(move.to for move in job.hold.moves))):
+        rack, nodes = locate(books, part)[0]
+        future_slice = claim and not job.layout and index < len(job.hold.slices)
+        wanted = spares_wanted(job.spec.spares, len(part.nodes), books.racks[rack], books.settings)
+        held.append(Held(job.name, rack, nodes, claim, wanted if future_slice else 0))
+    return tuple(held)
+
+
+def exchange_stays(draft: Draft, name: str, old: tuple[Stay, ...], new: tuple[Stay, ...]) -> None:
+    """Replace a job's stays on the racks where they differ."""
+    changed = set(old).symmetric_difference(new) if old and new else old or new
+    arriving: dict[int, list[Stay]] = {stay.rack: [] for stay in changed}
+    for stay in new:
+        if stay.rack in arriving:
+            arriving[stay.rack].append(stay)
+    for number, stays in arriving.items():  # in any order: each rack's update stands alone
+        rack = draft.racks[number]
+        stays += [stay for stay in rack.stays if stay.job != name] if old else rack.stays
+        stays.sort()
+        put_rack(draft, rack, summarised(rack, tuple(stays)))
+    if old and arriving:
+        draft.loosened = True
+
+
+def exchange_holds(draft: Draft, name: str, old: tuple[Held, ...], new: tuple[Held, ...]) -> None:
+    arriving: dict[int, list[Held]] = {held.rack: [] for held in old}
+    for held in new:
+        arriving.setdefault(held.rack, []).append(held)
+    for number, holds in arriving.items():
+        rack = draft.racks[number]
+        holds += [held for held in rack.holds if held.job != name]
+        draft.racks = draft.racks.set(number, replace(rack, holds=tuple(sorted(holds))))
+        draft.touched_racks |= 1 << number
+    if old:
+        draft.loosened = True
+
+
+def on_draining_node(books: Books, job: Job) -> bool:
+    return any(stay.kind != LEAVING and stay.nodes & books.racks[stay.rack].to_drain() for stay in job.stays)

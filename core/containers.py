@@ -1,0 +1,103 @@
+"""Two immutable containers with a fixed order, whose updates share nearly all of their structure."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import chain
+from operator import itemgetter
+from typing import Any, Generic, TypeVar
+
+from immutables import Map
+from msgspec import Struct
+
+Item = TypeVar("Item", bound=tuple[Any, ...])
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
+_CHUNK = 128
+_last = itemgetter(-1)
+
+
+class Ordered(Generic[Item]):
+    """A sorted set of tuples, kept in chunks so that an update copies one chunk and their list."""
+
+    __slots__ = ("_chunks", "_size")
+
+    def __init__(self, chunks: tuple[tuple[Item, ...], ...] = (), size: int = 0) -> None:
+        self._chunks = chunks
+        self._size = size
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __iter__(self) -> Iterator[Item]:
+        return chain.from_iterable(self._chunks)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Ordered) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return f"Ordered({list(self)})"
+
+    def first(self) -> Item | None:
+        return self._chunks[0][0] if self._size else None
+
+    def add(self, item: Item) -> "Ordered[Item]":
+        """The caller owes that the item is not yet a member."""
+        chunks = self._chunks
+        if not chunks:
+            return Ordered(((item,),), 1)
+        at = bisect_left(chunks, item, hi=len(chunks) - 1, key=_last)
+        chunk = chunks[at]
+        place = bisect_left(chunk, item)
+        chunk = (*chunk[:place], item, *chunk[place:])
+        parts = (chunk[:_CHUNK], chunk[_CHUNK:]) if len(chunk) > 2 * _CHUNK else (chunk,)
+        return Ordered(chunks[:at] + parts + chunks[at + 1 :], self._size + 1)
+
+    def remove(self, item: Item) -> "Ordered[Item]":
+        """The caller owes that the item is a member."""
+        chunks = self._chunks
+        at = bisect_left(chunks, item, key=_last)
+        chunk = chunks[at]
+        place = bisect_left(chunk, item)
+        chunk = chunk[:place] + chunk[place + 1 :]
+        return Ordered(chunks[:at] + ((chunk,) if chunk else ()) + chunks[at + 1 :], self._size - 1)
+
+    def replace(self, old: Item | None, new: Item | None) -> "Ordered[Item]":
+        """Take one item out and put another in; None stands for no item."""
+        if old == new:
+            return self
+        rest = self if old is None else self.remove(old)
+        return rest if new is None else rest.add(new)
+
+
+class Window(Struct, Generic[Key, Value], frozen=True, eq=False):
+    """A map that forgets its oldest entry when it is full."""
+
+    capacity: int
+    _entries: Map[Key, tuple[int, Value]] = Map()
+    _keys: Map[int, Key] = Map()
+    _added: int = 0
+
+    def __contains__(self, key: Key) -> bool:
+        return key in self._entries
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Window) and self.items() == other.items()
+
+    def get(self, key: Key) -> Value | None:
+        entry = self._entries.get(key)
+        return None if entry is None else entry[1]
+
+    def items(self) -> list[tuple[Key, Value]]:
+        """Oldest first."""
+        numbers = range(max(0, self._added - self.capacity), self._added)
+        return [(key, self._entries[key][1]) for key in map(self._keys.__getitem__, numbers)]
+
+    def add(self, key: Key, value: Value) -> "Window[Key, Value]":
+        entries, keys = self._entries, self._keys
+        if (oldest := self._added - self.capacity) >= 0:
+            if entries[keys[oldest]][0] == oldest:  # else the key came again, and its newer entry stays
+                entries = entries.delete(keys[oldest])
+            keys = keys.delete(oldest)
+        added = self._added
+        return Window(self.capacity, entries.set(key, (added, value)), keys.set(added, key), added + 1)

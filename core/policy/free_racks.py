@@ -1,0 +1,47 @@
+"""Empties racks ahead of demand, up to `keep_free_racks`. It only moves jobs, and only to idle nodes."""
+
+from itertools import islice
+
+from keelrack.core.bits import descending
+from keelrack.core.books.jobs import Job
+from keelrack.core.books.state import Books, Draft
+from keelrack.core.policy import claims, defrag, orders
+from keelrack.core.policy.seeker import Seeker
+from keelrack.core.policy.survey import survey
+from keelrack.events.schema import JobSubmitted
+
+_CHOICES = 32
+
+
+def prepare(draft: Draft) -> None:
+    """One rack at a time, and only while no waiting job has a better claim on moves and nodes."""
+    settings = draft.settings
+    if not settings.defrag or draft.empty_racks.bit_count() >= settings.keep_free_racks:
+        return
+    if draft.moving_nodes or draft.claimants or draft.reservers:
+        return
+    seeker = nobody(draft)
+    if (room := plan(seeker)) is not None:
+        claims.order_moves(draft, room[1], None)
+    else:
+        orders.recheck(draft, seeker.retry_ms)
+
+
+def nobody(books: Books) -> Seeker:
+    """Stands in for the job that is yet to come: last in the queue, and able to stop no one."""
+    job = Job("", books.submissions + 1, JobSubmitted(job="", priority=-(2**31), spares=0), 0, 0, 0)
+    seeker = Seeker(books, job)
+    seeker.stops = seeker.backfills = False
+    return seeker
+
+
+def plan(seeker: Seeker) -> defrag.Room | None:
+    """The cheapest moves that leave one more rack empty."""
+    books, menus = seeker.books, []
+    in_use = seeker.pool & ~books.empty_racks
+    for number in islice(descending(books.by_idle, in_use), _CHOICES):
+        rack = books.racks[number]
+        size = rack.usable.bit_count()
+        if 2 * size > len(rack.nodes) and not rack.holds and not rack.occupied & ~rack.usable:
+            menus.append(defrag.options(seeker, survey(seeker, rack, moves=True), size, 1, set()))
+    return defrag.best(seeker, list(filter(None, menus)), 1, in_use)

@@ -1,0 +1,176 @@
+"""A job in search of nodes: which of them it may take, and whom it may stop or move for them."""
+
+from collections import Counter
+
+from keelrack.core.bits import union
+from keelrack.core.books.jobs import Job
+from keelrack.core.books.racks import LEAVING, NO_SLICE, SOFT, Held, Rack, Stay
+from keelrack.core.books.state import Books
+from keelrack.core.policy import quotas
+from keelrack.core.policy.demand import least_gpus, pool_of
+
+
+class Seeker:
+    """Lives for one attempt. While a plan takes shape, `taken` and `doomed` hold what it uses so far."""
+
+    __slots__ = (
+        "backfills",
+        "books",
+        "borrows",
+        "doomed",
+        "guaranteed",
+        "job",
+        "outranks_holds",
+        "pool",
+        "recalls",
+        "retry_ms",
+        "stops",
+        "taken",
+    )
+
+    def __init__(self, books: Books, job: Job) -> None:
+        spec = job.spec
+        self.books, self.job = books, job
+        self.pool = pool_of(books, spec)
+        self.borrows = spec.preemptible and books.settings.lend_spares  # may take spares
+        self.backfills = True  # may use reserved nodes where that delays nobody
+        self.outranks_holds = False  # may take what is held for waiting jobs, as a repair may
+        self.stops = True  # may have others stopped
+        self.recalls = False  # may take back a lent spare
+        self.guaranteed = spec.team in books.teams and quotas.guaranteed(
+            books, job, 0 if job.layout else least_gpus(books, spec, self.pool)
+        )
+        self.taken: dict[int, int] = {}
+        self.doomed: dict[str, Job] = {}
+        self.retry_ms: int | None = None  # when the first job that was too young to disturb comes of age
+
+    def reset(self) -> None:
+        self.taken, self.doomed = {}, {}
+
+    def take(self, rack: Rack, nodes: int) -> None:
+        self.taken[rack.number] = self.taken.get(rack.number, 0) | nodes
+
+    def open_nodes(self, rack: Rack) -> tuple[int, int]:
+        """The usable nodes that no hold keeps from it, and how many of them others want as spares."""
+        nodes, spares = rack.usable & ~self.taken.get(rack.number, 0), rack.spares
+        for held in rack.holds:
+            if self._yields_to(held):
+                nodes &= ~held.nodes
+                spares += held.spares
+        return nodes, spares
+
+    def vacancy(self, rack: Rack) -> tuple[int, int]:
+        """The idle nodes open to it, and how many of them it may take."""
+        nodes, spares = self.open_nodes(rack)
+        idle = nodes & ~rack.occupied
+        count = idle.bit_count()
+        if spares and not self.borrows:
+            if self.books.settings.lend_spares:
+                spares -= (nodes & rack.loanable).bit_count()
+            count -= max(0, spares)
+        return idle, count
+
+    def own(self, rack: Rack) -> int:
+        """The nodes here that are held for it."""
+        return union([held.nodes for held in rack.holds if held.job == self.job.name])
+
+    def _yields_to(self, held: Held) -> bool:
+        job = self.job
+        if held.job == job.name:
+            return False
+        holder = self.books.jobs[held.job]
+        if self.outranks_holds and not holder.layout:
+            return False
+        if held.claim:
+            return True
+        if job.rank < holder.rank or (self.guaranteed and holder.spec.team not in self.books.teams):
+            return False
+        if not self.backfills:
+            return True
+        assert holder.hold is not None
+        limit_s, start_by_ms = job.spec.time_limit_s, holder.hold.start_by_ms
+        if limit_s is not None and start_by_ms is not None:
+            ends_ms = (job.placed_ms if job.layout else self.books.now_ms) + 1000 * limit_s
+            if ends_ms <= start_by_ms:
+                return False
+        # Only a waiting job becomes a guest that the holder may stop: see `_is_guest`.
+        return not job.spec.preemptible or bool(job.layout)
+
+    def racks_with_victims(self) -> int:
+        """The racks that may have a job that it can stop."""
+        if not self.stops:
+            return 0
+        priority = self.job.spec.priority
+        by_lowest = self.books.by_lowest_priority.items()
+        return self.job.held_racks() | union([r for low, r in by_lowest if low < priority or self.guaranteed])
+
+    def will_leave(self, stay: Stay) -> bool:
+        """Whether those nodes come free for it with nothing more to do."""
+        if stay.kind != LEAVING:
+            return stay.job in self.doomed
+        other = self.books.jobs[stay.job]
+        if other.stop_failures or other.stop_due is not None:
+            return False  # a stop that has failed once may take for ever
+        goes_back_ahead = not other.layout and other.outcome is None and other.rank < self.job.rank
+        return not goes_back_ahead or bool(self.job.layout) or other.spec.preemptible
+
+    def may_stop(self, rack: Rack, stay: Stay, reclaimed: Counter[str]) -> bool:
+        """`reclaimed` counts, by team, the borrowed GPUs of victims chosen so far, and is added to."""
+        from_ms = self.stoppable_ms(rack, stay, reclaimed)
+        return from_ms is not None and self.of_age(from_ms)
+
+    def stoppable_ms(self, rack: Rack, stay: Stay, reclaimed: Counter[str]) -> int | None:
+        """From when it may stop that job; None if never."""
+        if stay.kind != SOFT or not self.stops or stay.job == self.job.name:
+            return None
+        other = self.books.jobs[stay.job]
+        if self._is_lent(rack, stay):
+            return 0
+        ripe_ms = other.restarted_ms + 1000 * self.books.settings.min_run_s
+        if self.books.teams:
+            team = other.spec.team
+            borrowed = quotas.borrowed(self.books, team) - reclaimed[team]
+            borrowed += self.job.spec.nodes * rack.gpus if team == self.job.spec.team else 0
+            if self.guaranteed and borrowed > 0:
+                reclaimed[team] += other.gpus
+                return ripe_ms
+            if borrowed <= 0 and not self.guaranteed:
+                return None  # it runs within its quota, and would only take the nodes back
+        if self._is_guest(rack, stay, other):
+            return 0
+        return ripe_ms if stay.priority < self.job.spec.priority else None
+
+    def _is_lent(self, rack: Rack, stay: Stay) -> bool:
+        if not (self.recalls and rack.spares and stay.nodes & rack.loanable):
+            return False
+        return self.books.settings.lend_spares or rack.room == 0
+
+    def _is_guest(self, rack: Rack, stay: Stay, other: Job) -> bool:
+        """It passed this job in the queue, onto nodes that are being saved up for it."""
+        job = self.job
+        overtook = other.placed_generation > job.queued_generation and other.rank > job.rank
+        return overtook and not job.layout and stay.nodes & self.own(rack) != 0
+
+    def may_move(self, stay: Stay) -> bool:
+        settings = self.books.settings
+        if stay.slice == NO_SLICE or stay.job == self.job.name:
+            return False
+        other = self.books.jobs[stay.job]
+        if not (other.movable(settings) and settled(other)):
+            return False
+        if stay.nodes.bit_count() > settings.defrag_max_nodes:
+            return False
+        return self.of_age(other.restarted_ms + 1000 * settings.min_run_s)
+
+    def of_age(self, ripe_ms: int) -> bool:
+        """Whether that time has come. If not, it is noted as a time to try again."""
+        if ripe_ms <= self.books.now_ms:
+            return True
+        if self.retry_ms is None or ripe_ms < self.retry_ms:
+            self.retry_ms = ripe_ms
+        return False
+
+
+def settled(job: Job) -> bool:
+    """It runs, and nothing else is about to happen to it."""
+    return job.running and not (job.lost or job.hold or job.failing_ms is not None)

@@ -1,0 +1,52 @@
+"""Stops that facts and timeouts call for, and how often a failing job is tried again."""
+
+from keelrack.core.books.decisions import OUTCOMES
+from keelrack.core.books.jobs import Job, timeouts
+from keelrack.core.books.state import Draft
+from keelrack.core.policy import orders
+from keelrack.events.schema import Stop, StopReason
+
+MOST_FAILED_STARTS = 5
+_FIRST_BACKOFF_S = 10
+
+
+def issue_due(draft: Draft, job: Job) -> None:
+    assert job.stop_due is not None
+    _stop(draft, job, job.stop_due, job.detail)
+
+
+def fire_timeouts(draft: Draft) -> None:
+    settings = draft.settings
+    while (first := draft.timers.first()) and first[0] <= draft.now_ms and not orders.spent(draft):
+        job = draft.jobs[first[1]]
+        due = [reason for at_ms, reason in timeouts(job, settings) if at_ms <= draft.now_ms]
+        reason = next((each for each in due if each in OUTCOMES), due[0])  # an end goes before a requeue
+        if reason == "time_limit":
+            detail = f"it reached its time limit of {job.spec.time_limit_s} s"
+        elif reason == "failed":
+            detail = f"it reported failure, and none of its nodes failed within {settings.failure_grace_s} s"
+        elif reason == "no_capacity":
+            detail = f"it lost {job.lost[0][0]}, and no repair was found within {settings.repair_wait_s} s"
+        else:
+            detail = f"no worker answered within {settings.command_timeout_s} s"
+        _stop(draft, job, reason, detail)
+
+
+def _stop(draft: Draft, job: Job, reason: StopReason, detail: str) -> None:
+    if orders.spent(draft):
+        return
+    if not job.layout:
+        assert isinstance(job.command, Stop)
+        last = job.command
+        reason = "cancelled" if job.outcome == "cancelled" else last.reason
+        orders.stop(draft, job, reason, last.detail, last.for_job, last.backoff_s)
+    elif reason != "command_failed":
+        orders.stop(draft, job, reason, detail)
+    elif job.failures + 1 < MOST_FAILED_STARTS:
+        orders.stop(draft, job, reason, detail, backoff_s=_FIRST_BACKOFF_S * 3**job.failures)
+    else:
+        give_up(draft, job, detail)
+
+
+def give_up(draft: Draft, job: Job, detail: str) -> None:
+    orders.stop(draft, job, "failed", f"its commands kept failing; the last: {detail or 'no reason given'}")

@@ -1,0 +1,106 @@
+"""The state as JSON. Only facts are stored; loading works the indexes out again."""
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from keelrack.core.books.job_ledger import put_job
+from keelrack.core.books.jobs import Ended, Job
+from keelrack.core.books.rack_ledger import enter_node, open_rack, reshape_rack
+from keelrack.core.books.racks import Cordon, Node, Rack
+from keelrack.core.books.state import Draft, State, Team, finished
+from keelrack.events.errors import BadInput
+from keelrack.events.schema import Settings
+
+# The fields of Job, Ended, Node and Team are part of this format: add only ones that have a default.
+SNAPSHOT_VERSION = 1
+
+
+class _Versioned(Struct):
+    version: int
+
+
+class _Rack(Struct):
+    name: str
+    gpus: int
+    labels: dict[str, str]
+    cordon: Cordon | None
+    cordon_reason: str
+    nodes: list[tuple[str, Node]]
+
+
+class _Snapshot(_Versioned):
+    now_ms: int
+    settings: Settings
+    generation: int
+    submissions: int
+    recheck_ms: int | None
+    rest_until_ms: int
+    racks: list[_Rack]
+    jobs: list[Job]
+    teams: dict[str, Team]
+    seen: list[tuple[str, str]]
+    ended: list[Ended]
+
+
+def dump(state: State) -> bytes:
+    """One line of JSON. Equal states give equal bytes."""
+    racks = map(state.racks.__getitem__, range(len(state.racks)))
+    jobs = sorted(state.jobs.values(), key=lambda job: job.number)
+    snapshot = _Snapshot(
+        version=SNAPSHOT_VERSION,
+        now_ms=state.now_ms,
+        settings=state.settings,
+        generation=state.generation,
+        submissions=state.submissions,
+        recheck_ms=state.recheck_ms,
+        rest_until_ms=state.rest_until_ms,
+        racks=[_stored(state, rack) for rack in racks],
+        jobs=[replace(job, stays=(), held=()) for job in jobs],
+        teams=dict(state.teams.items()),
+        seen=[key for key, _ in state.seen.items()],
+        ended=[ended for _, ended in state.ended.items()],
+    )
+    return msgspec.json.encode(snapshot, order="deterministic")
+
+
+def _stored(state: State, rack: Rack) -> _Rack:
+    nodes = [(name, state.nodes[name]) for name in rack.nodes]
+    return _Rack(rack.name, rack.gpus, rack.labels, rack.cordon, rack.cordon_reason, nodes)
+
+
+def load(data: bytes) -> State:
+    """Raises BadInput if the snapshot is damaged, or of a version that this release cannot read."""
+    try:
+        version = msgspec.json.decode(data, type=_Versioned).version
+        if version == SNAPSHOT_VERSION:
+            return _rebuilt(msgspec.json.decode(data, type=_Snapshot))
+    except (msgspec.DecodeError, RecursionError, LookupError, ValueError) as error:
+        raise BadInput(f"the snapshot is damaged: {error}") from error
+    raise BadInput(f"the snapshot is of version {version}; this release reads version {SNAPSHOT_VERSION}")
+
+
+def _rebuilt(snapshot: _Snapshot) -> State:
+    draft = Draft(
+        now_ms=snapshot.now_ms,
+        settings=snapshot.settings,
+        generation=snapshot.generation,
+        submissions=snapshot.submissions,
+        recheck_ms=snapshot.recheck_ms,
+        rest_until_ms=snapshot.rest_until_ms,
+    )
+    draft.teams = draft.teams.update(snapshot.teams)
+    for stored in snapshot.racks:
+        rack = replace(
+            open_rack(draft, stored.name), cordon=stored.cordon, cordon_reason=stored.cordon_reason
+        )
+        for name, node in stored.nodes:
+            enter_node(draft, name, node)
+        reshape_rack(draft, rack, tuple(name for name, _ in stored.nodes), stored.gpus, stored.labels)
+    for job in snapshot.jobs:
+        put_job(draft, None, job)
+    for key in snapshot.seen:
+        draft.seen = draft.seen.add(key, None)
+    for ended in snapshot.ended:
+        draft.ended = draft.ended.add(ended.spec.job, ended)
+    return finished(draft)
