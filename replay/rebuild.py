@@ -1,6 +1,6 @@
 """Rebuilds the state from a journal's recorded events and decisions. The policy is never asked."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -77,12 +77,16 @@ def states(journal: Journal, until: Until | None = None) -> Iterator[tuple[State
         yield before, record, after
 
 
-def rebuild(journal: Journal, until: Until | None = None) -> Rebuilt:
-    """The state at `until`, or at the journal's end if that comes first."""
+def rebuild(
+    journal: Journal, until: Until | None = None, each: Callable[[Record], None] | None = None
+) -> Rebuilt:
+    """The state at `until`, or at the journal's end if that comes first. `each` sees every record."""
     state = journal.start_state()
     last = None
     for last in records_until(journal, until):
         state = applied(journal, state, last)
+        if each:
+            each(last)
     seq, time_ms = (last.seq, last.time_ms) if last else (journal.after_seq, state.now_ms)
     if until and until.time_ms is not None:
         time_ms = until.time_ms
