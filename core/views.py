@@ -66,6 +66,10 @@ def rack_names(state: Books) -> list[str]:
     return [state.racks[number].name for number in range(len(state.racks))]
 
 
+def rack_of(state: Books, node: str) -> str | None:
+    return state.racks[state.nodes[node].rack].name if node in state.nodes else None
+
+
 def rack_status(state: Books, name: str) -> RackStatus | None:
     return _rack_status(state, state.rack_named(name)) if name in state.rack_numbers else None
 

@@ -72,6 +72,7 @@ def enter_event(draft: Draft, event: Event) -> None:
         case ClockTicked():
             _tick(draft)
         case SchedulerResumed():
+            draft.generation = max(draft.generation, event.generation_floor or 0)
             job_facts.restart_timeouts(draft)
         case _:
             assert_never(event)

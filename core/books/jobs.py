@@ -91,6 +91,13 @@ class Job(Struct, frozen=True, omit_defaults=True, gc=False):
     def held_racks(self) -> int:
         return mask_of([held.rack for held in self.held])
 
+    def unsaved_ms(self, now_ms: int, warm_up_ms: int = 0) -> int:
+        """The work that a restart now would lose. A checkpoint interval counts from after the warm-up."""
+        interval_s = self.spec.checkpoint_interval_s
+        if self.checkpointed_ms is not None or interval_s is None:
+            return now_ms - max(self.working_ms, self.checkpointed_ms or 0)
+        return max(0, now_ms - self.working_ms - warm_up_ms) % (1000 * interval_s)
+
     def limit_ms(self) -> int | None:
         """When a placed job reaches its time limit."""
         limit_s = self.spec.time_limit_s

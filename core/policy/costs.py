@@ -9,10 +9,5 @@ _PRIORITY_SPAN = 400
 
 def restart_cost(job: Job, now_ms: int) -> int:
     """Its GPUs times the restart and the unsaved work. Priority only breaks ties."""
-    interval_s = job.spec.checkpoint_interval_s
-    if job.checkpointed_ms is not None or interval_s is None:
-        unsaved_ms = now_ms - max(job.working_ms, job.checkpointed_ms or 0)
-    else:
-        unsaved_ms = max(0, now_ms - job.working_ms - RESTART_MS) % (1000 * interval_s)
     tie = _PRIORITY_SPAN + max(-_PRIORITY_SPAN, min(_PRIORITY_SPAN, job.spec.priority))
-    return job.gpus * (RESTART_MS + unsaved_ms) + tie
+    return job.gpus * (RESTART_MS + job.unsaved_ms(now_ms, RESTART_MS)) + tie

@@ -171,7 +171,12 @@ class ClockTicked(BaseEvent, frozen=True, kw_only=True, tag="clock.ticked"):
 
 
 class SchedulerResumed(BaseEvent, frozen=True, kw_only=True, tag="scheduler.resumed"):
-    """Written by a scheduler after an outage: every running timeout starts again."""
+    """Written by a scheduler after an outage: every running timeout starts again.
+
+    After a restore, `generation_floor` lifts the generations above any that workers may have seen.
+    """
+
+    generation_floor: Generation | None = None
 
 
 Event = (

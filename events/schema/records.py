@@ -27,7 +27,7 @@ class Record(Struct, frozen=True, omit_defaults=True):
     """One line of a journal file.
 
     `policy` is the version of the policy that decided. Where the input did not decode, `event` is
-    null, and `subject` and `excerpt` tell what it was.
+    null; `subject`, `excerpt`, and any `source` and `id` that could be read tell what it was.
     """
 
     seq: int
@@ -37,6 +37,8 @@ class Record(Struct, frozen=True, omit_defaults=True):
     policy: int | None = None
     subject: str | None = None
     excerpt: str | None = None
+    source: str | None = None
+    id: str | None = None
 
     @property
     def time_ms(self) -> int:
