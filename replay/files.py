@@ -9,18 +9,17 @@ from dataclasses import dataclass
 from datetime import datetime
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, get_args
+from typing import Any, BinaryIO, get_args
 
 import msgspec
 
+from keelrack.core import State, initial_state, snapshot
 from keelrack.events.codec import encode
 from keelrack.events.errors import BadInput
 from keelrack.events.eventfile import Warn, decode_events, is_cut_off, json_lines, warn_on_stderr
 from keelrack.events.schema import EVENT_TYPES, FORMAT_VERSION, Decision, Record, type_of
 from keelrack.events.textfile import FilePath, file_name
-
-if TYPE_CHECKING:
-    from keelrack.core import State
+from keelrack.replay.decide import decide_events
 
 _SEGMENT_SUFFIXES = (".jsonl", ".jsonl.gz")
 _DECISION_TYPES = tuple(type_of(kind) for kind in get_args(Decision))
@@ -54,10 +53,8 @@ class Journal:
     def where(self) -> str:
         return f"{self._file}, line {self._line}" if self._line else self.name
 
-    def start_state(self) -> "State":
+    def start_state(self) -> State:
         """The state before the first of `records`."""
-        from keelrack.core import initial_state, snapshot
-
         if self.snapshot is None:
             return initial_state()
         try:
@@ -87,8 +84,6 @@ def read_journal(path: FilePath, warn: Warn = warn_on_stderr) -> Journal:
     else:
         first, rest = _open_segment(path), map(_open_segment, ())
     if first.first_seq is None:
-        from keelrack.replay.decide import decide_events
-
         journal.records = decide_events([event for _, event in decode_events(first.name, first.lines, warn)])
         journal.decided = True
         return journal

@@ -1,7 +1,6 @@
 """Shows the figures of several runs side by side."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Group
@@ -10,18 +9,11 @@ from rich.text import Text
 
 from keelrack.events.codec import encode
 from keelrack.events.schema import SettingsChange
+from keelrack.events.words import count, duration
+from keelrack.replay.simulator.compare import LargeJob
 from keelrack.replay.simulator.figures import Figures
 from keelrack.replay.simulator.scenario import MINUTE_MS, SECOND_MS, Costs
-
-if TYPE_CHECKING:
-    from keelrack.replay.simulator.compare import LargeJob
-    from keelrack.replay.whatif import WhatIf
-
-
-def duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 2 * 3600 else f"{seconds / 3600:,.1f} h"
+from keelrack.replay.whatif import WhatIf
 
 
 def _number(value: float) -> str:
@@ -92,7 +84,7 @@ def figures_table(columns: Mapping[str, Figures]) -> Table:
     return table
 
 
-def large_job_table(columns: Mapping[str, "LargeJob"]) -> Table:
+def large_job_table(columns: Mapping[str, LargeJob]) -> Table:
     table = _table(columns)
     jobs = columns.values()
     table.add_row("Racks", *(str(job.racks) for job in jobs))
@@ -118,10 +110,10 @@ def describe_costs(costs: Costs) -> str:
     )
 
 
-def what_if_table(result: "WhatIf") -> Group:
+def what_if_table(result: WhatIf) -> Group:
     changes = describe_settings(result.settings)
     if result.added_racks:
-        changes.append(f"{result.added_racks} more rack{'s' * (result.added_racks > 1)}")
+        changes.append(count(result.added_racks, "more rack"))
     columns = {"recorded": result.recorded, "unchanged": result.unchanged, "what if": result.changed}
     return Group(
         Text(f"What if: {', '.join(changes) or 'nothing is changed'}\n"),

@@ -92,6 +92,7 @@ class Model:
         self._queues: dict[tuple[object, ...], list[_Job]] = {}  # by shape, each in turn
         self._claims: dict[str, list[str]] = {}
         self._limits: list[tuple[float, str]] = []
+        self._clearable_by_priority: dict[int, dict[str, list[str]]] = {}  # until anything changes
         self._decisions: list[Decision] = []
         self._seq = self._generation = self._now_ms = 0
 
@@ -112,6 +113,7 @@ class Model:
     def decide(self, event: Event, now_ms: int) -> Record:
         self._now_ms, self._decisions = now_ms, []
         self._seq += 1
+        self._clearable_by_priority.clear()
         if self._observe(event):
             self._start_claimants()
             self._serve_queue()
@@ -250,21 +252,24 @@ class Model:
         room = [(len(free), node) for node, free in self._pool.partly_used.items()]
         return [node for free, node in sorted(room) if free >= job.spec.gpus]
 
-    def _gives_way(self, other: _Job, job: _Job) -> bool:
-        return other.spec.preemptible and other.spec.priority < job.spec.priority
-
     def _clearable(self, job: _Job, barred: Set[str]) -> dict[str, list[str]]:
         """By rack, the nodes that preemption would free, those of the latest starts first."""
-        victims = {name: each for name, each in self._placed.items() if self._gives_way(each, job)}
-        by_rack: dict[str, list[str]] = {}
-        for node in dict.fromkeys(node for each in reversed(victims.values()) for node in each.nodes):
-            if (
-                node not in barred
-                and self._pool.is_open(node)
-                and self._pool.tenants[node].keys() <= victims.keys()
-            ):
-                by_rack.setdefault(self._pool.rack_of[node], []).append(node)
-        return by_rack
+        pool = self._pool
+        if (priority := job.spec.priority) not in self._clearable_by_priority:
+            placed = reversed(self._placed.items())
+            victims = {
+                n: each for n, each in placed if each.spec.preemptible and each.spec.priority < priority
+            }
+            by_rack = self._clearable_by_priority[priority] = {}
+            for node in dict.fromkeys(node for each in victims.values() for node in each.nodes):
+                if pool.is_open(node) and pool.tenants[node].keys() <= victims.keys():
+                    by_rack.setdefault(pool.rack_of[node], []).append(node)
+        by_rack = self._clearable_by_priority[priority]
+        return (
+            {rack: [node for node in nodes if node not in barred] for rack, nodes in by_rack.items()}
+            if barred
+            else by_rack
+        )
 
     def _choose(self, job: _Job, idle: dict[str, set[str]], busy: dict[str, list[str]]) -> list[str]:
         """The job's nodes in rank order, or none. Nodes in `busy` are a last resort, in their order."""
@@ -301,15 +306,17 @@ class Model:
         room = {rack: nodes | set(soon.get(rack, ())) for rack, nodes in pool.idle.items()}
         later: dict[str, list[str]] = {}
         left: Counter[str] = Counter()
+        # Choosing is slow, so it waits until a count shows room for the job's full slices.
+        size = job.sizes[0]
+        missing = job.sizes.count(size) - sum(len(nodes) // size for nodes in room.values())
         for other in ending:
-            may_fit = False
             for node in other.nodes:
                 left[node] += 1
                 rack = pool.rack_of[node]
                 if left[node] == len(pool.tenants[node]) and pool.is_open(node) and node not in room[rack]:
                     later.setdefault(rack, []).append(node)
-                    may_fit |= len(room[rack]) + len(later[rack]) >= job.sizes[-1]
-            if may_fit and (nodes := self._choose(job, room, later)):
+                    missing -= (len(room[rack]) + len(later[rack])) % size == 0
+            if missing <= 0 and (nodes := self._choose(job, room, later)):
                 return _Reservation(set(nodes), other.placed_ms + other.limit_ms, job.spec.priority)
         return None
 
@@ -328,6 +335,7 @@ class Model:
 
     def _issue(self, job: _Job, kind: type[Place | Swap | Stop], **fields: Any) -> None:
         self._generation += 1
+        self._clearable_by_priority.clear()
         name = job.spec.job
         layout = self._pool.slices(name, job.nodes, job.sizes, shares=job.spec.gpus is not None)
         job.unconfirmed = kind(
