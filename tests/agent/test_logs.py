@@ -1,0 +1,84 @@
+"""`keelrack logs`, run as a real process against agents."""
+
+import json
+import sys
+from functools import partial
+
+import pytest
+from anyio.to_thread import run_sync
+
+from keelrack.events.schema import JobSubmitted, Run
+from tests.support.services import eventually
+
+
+@pytest.fixture
+def logs(site, processes):
+    processes.env["KEELRACK_URL"] = site.cluster.endpoint.url
+    return lambda *args, code=0: run_sync(partial(processes.run, "logs", *args, code=code))
+
+
+async def finish(site, script, nodes=1):
+    before = len(await site.events("job.completed"))
+    await site.publish(JobSubmitted(job="j", nodes=nodes, run=Run(command=(sys.executable, "-c", script))))
+
+    async def completed():
+        return len(await site.events("job.completed")) > before
+
+    await eventually(completed)
+
+
+async def test_an_ended_jobs_output_is_shown_rank_by_rank_and_a_missing_rank_is_named(site, logs):
+    await site.open(grace_s=600, r1="ab")
+    await finish(
+        site, "import os, sys; print('out', os.environ['PET_NODE_RANK']); sys.stderr.write('err')", 2
+    )
+    assert (await logs("j")).stdout == "[0 a] out 0\n[0 a] err\n[1 b] out 1\n[1 b] err\n"
+    assert (await logs("j", "--rank", 1)).stdout == "out 1\nerr\n"
+    await site.stop("b")
+    done = await logs("j")
+    assert (done.stdout, "rank 1" in done.stderr) == ("[0 a] out 0\n[0 a] err\n", True)
+
+
+async def test_output_stays_text_on_a_terminal_and_exact_in_json(site, logs):
+    await site.open(r1="a")
+    await finish(site, r"import os; os.write(1, b'10%\r\x1b[31m99%\x1b[0m\t\x1b]0;title\x07\xff\r\n')")
+    assert (await logs("j")).stdout == "99%\t\\x1b]0;title\\x07\ufffd\n"
+    assert json.loads((await logs("j", "--json")).stdout) == {
+        "rank": 0, "node": "a", "start": 1, "text": "10%\r\x1b[31m99%\x1b[0m\t\x1b]0;title\x07\ufffd\r"
+    }  # fmt: skip
+
+
+async def test_a_log_larger_than_a_message_is_read_whole_or_from_its_end(site, logs):
+    await site.open(r1="a")
+    await finish(site, "for n in range(1500): print(n, 'x' * 1000)")
+    for option, first in (((), 0), (("--tail", 400), 1100), (("--tail", 9000), 0)):
+        lines = (await logs("j", *option)).stdout.splitlines()
+        assert lines == [f"{n} {'x' * 1000}" for n in range(first, 1500)]
+
+
+async def test_an_earlier_job_of_the_name_is_shown_only_when_asked_for(site, logs):
+    await site.open(r1="a")
+    await finish(site, "print('first')")
+    await finish(site, "print('second')")
+    assert (await logs("j")).stdout == "second\n"
+    assert (await logs("j", "--all")).stdout == "first\nsecond\n"
+
+
+async def test_following_waits_for_the_job_and_ends_with_it(site, logs, processes):
+    await site.publish(
+        JobSubmitted(
+            job="j",
+            run=Run(
+                command=("sh", "-c", "echo one; until [ -e go ]; do sleep 0.05; done; printf two"),
+                workdir=str(site.folder),
+            ),
+        )
+    )
+    assert "has not started" in (await logs("j", code=1)).stderr
+    assert "no job called 'k'" in (await logs("k", code=1)).stderr
+    follower = processes.start("logs", "j", "--follow")
+    await site.open(r1="a")
+    await eventually(lambda: follower.output)
+    (site.folder / "go").touch()
+    await eventually(lambda: follower.poll() is not None)
+    assert (follower.returncode, follower.output) == (0, "one\ntwo\n")

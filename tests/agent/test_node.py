@@ -1,0 +1,334 @@
+"""One node's handling of orders, on real processes and with no server."""
+
+import json
+import os
+import pwd
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from keelrack.events.errors import BadInput
+from keelrack.events.schema import Place, Relocate, Run, Slice, Stop, Swap
+from keelrack.workers.agent.environment import Host
+from keelrack.workers.agent.node import Node
+from keelrack.workers.agent.protocol import Order
+from keelrack.workers.agent.tenancy import Rules
+from tests.support.processes import wait_until
+from tests.support.ranks import is_alive, kill_ranks_under, obedient, starts
+
+
+class Bench:
+    """Node `a`, and commands that name it."""
+
+    def __init__(self, folder):
+        self.folder, self.node = folder, None
+        self.run = Run(command=obedient(folder))
+        self.restart()
+
+    def restart(self, stop_grace_s=30, swap_grace_s=900, **host):
+        if self.node:
+            self.node.close()
+        host = Host(**{"variables": os.environ} | host)
+        rules = Rules(host=host, stop_grace_s=stop_grace_s, swap_grace_s=swap_grace_s)
+        self.node = Node("a", "test", self.folder / "agent", rules)
+
+    def order(self, kind, generation, nodes="ab", job="j", gpus=None, epoch="old", start=True, **fields):
+        if kind is Stop:
+            command = Stop(job=job, generation=generation, reason="cancelled", slices=())
+        else:
+            slices = (Slice("r", tuple(nodes), gpus),)
+            command = kind(job=job, generation=generation, reason="", slices=slices, run=self.run, **fields)
+        addresses = tuple(f"{node}.test" for node in nodes) if start else None
+        return self.node.obey(Order(epoch=epoch, command=command, gpus_per_node=(4,), addresses=addresses))
+
+    def swap(self, generation, failed="b", replacement="c", nodes="ac", restart_generation=1, **more):
+        fields = {"failed": failed, "replacement": replacement, "restart_generation": restart_generation}
+        return self.order(Swap, generation, nodes, **fields, **more)
+
+    def rank(self, job="j"):
+        self.node.settle()
+        return next((rank for rank in self.node.ranks() if rank.job == job), None)
+
+    def reach(self, phase, job="j"):
+        return wait_until(lambda: (rank := self.rank(job)) and rank.phase == phase and rank)
+
+    def started(self, count):
+        return wait_until(
+            lambda: self.rank() and len(found := starts(self.folder)) >= count and found[count - 1]
+        )
+
+    def gone(self, job="j"):
+        wait_until(lambda: self.rank(job) is None)
+
+    def log(self, job="j"):
+        return "".join(file.read_text() for file in sorted(self.node.folder_of(job).glob("*.log")))
+
+
+@pytest.fixture
+def bench(tmp_path):
+    bench = Bench(tmp_path)
+    yield bench
+    bench.node.close()
+    kill_ranks_under(tmp_path)
+
+
+def test_a_command_that_comes_twice_starts_one_rank_and_does_not_rerun_it(bench):
+    assert bench.order(Place, 1)
+    assert bench.order(Place, 1)
+    assert bench.started(1)["CUDA_VISIBLE_DEVICES"] == "0,1,2,3"
+    (bench.folder / "exit").write_text("3")
+    bench.reach("exited")
+    assert bench.order(Place, 1)
+    assert (bench.rank().phase, bench.rank().exit_code) == ("exited", 3)
+    assert len(starts(bench.folder)) == 1
+
+
+def test_nothing_starts_before_the_members_are_known(bench):
+    bench.order(Place, 1, start=False)
+    assert bench.rank().phase == "waiting"
+    assert not (bench.node.folder_of("j") / "fate.json").exists()
+    assert not list(bench.node.folder_of("j").glob("*.log"))
+
+
+def test_a_stop_that_overtook_its_place_is_remembered_across_a_restart(bench):
+    assert bench.order(Stop, 2)
+    bench.restart()
+    assert not bench.order(Place, 1)
+    assert bench.rank() is None
+    assert bench.order(Place, 3)
+    bench.reach("running")
+
+
+def test_a_late_stop_does_not_end_a_newer_run(bench):
+    bench.order(Place, 3)
+    pid = bench.reach("running").pid
+    assert not bench.order(Stop, 2)
+    assert (bench.rank().phase, bench.rank().pid) == ("running", pid)
+
+
+def test_a_rank_outlives_its_agent_and_its_exit_code_is_kept(bench):
+    bench.order(Place, 1)
+    pid = bench.started(1)["pid"]
+    bench.restart()
+    assert bench.reach("running").pid == pid
+    (bench.folder / "exit").write_text("7")
+    wait_until(lambda: not is_alive(pid))
+    bench.restart()
+    assert bench.reach("exited").exit_code == 7
+
+
+def test_a_swap_keeps_the_process_and_rewrites_the_members_file(bench):
+    bench.order(Place, 1)
+    first = bench.started(1)
+    bench.swap(2)
+    assert bench.reach("running").pid == first["pid"]
+    file = json.loads(Path(first["KEELRACK_MEMBERS_FILE"]).read_text())
+    assert (file["generation"], [each["address"] for each in file["members"]]) == (2, ["a.test", "c.test"])
+
+
+def test_a_swap_starts_a_rank_that_died(bench):
+    bench.order(Place, 1)
+    (bench.folder / "exit.0").write_text("1")
+    bench.reach("exited")
+    bench.swap(2)
+    assert bench.started(2)["SKYPILOT_NODE_IPS"] == "a.test\nc.test"
+
+
+@pytest.mark.parametrize(
+    "again",
+    [
+        pytest.param(lambda bench: bench.order(Relocate, 5), id="relocate"),
+        pytest.param(lambda bench: bench.swap(5, restart_generation=4), id="a swap after a missed relocate"),
+        pytest.param(lambda bench: bench.swap(5, "a", "a", "ab"), id="its own replacement"),
+        pytest.param(lambda bench: bench.order(Place, 1, epoch="new"), id="a new cluster of the same name"),
+    ],
+)
+def test_the_old_process_goes_before_the_rank_starts_again(bench, again):
+    bench.order(Place, 1)
+    old = bench.started(1)["pid"]
+    assert again(bench)
+    assert not bench.node.is_clear("j")
+    new = bench.started(2)["pid"]
+    assert not is_alive(old)
+    assert again(bench)
+    assert bench.reach("running").pid == new
+
+
+def test_a_restored_cluster_carries_on_with_the_rank_and_its_log(bench):
+    bench.order(Place, 1)
+    pid = bench.started(1)["pid"]
+    bench.swap(2, epoch="new")
+    assert bench.reach("running").pid == pid
+    assert [file.name[-7:] for file in bench.node.folder_of("j").glob("*.log")] == ["new.log"]
+
+
+def test_crashes_soon_after_a_swap_are_excused_twice(bench):
+    bench.order(Place, 1)
+    bench.started(1)
+    bench.swap(2)
+    (bench.folder / "exit").write_text("1")
+    assert bench.reach("exited").exit_code == 1
+    assert len(starts(bench.folder)) == 3
+    assert bench.log().count("soon after a swap") == 2
+
+
+def test_a_crash_long_after_a_swap_is_the_jobs_own(bench):
+    bench.restart(swap_grace_s=0)
+    bench.swap(2)
+    (bench.folder / "exit").write_text("1")
+    bench.reach("exited")
+    assert len(starts(bench.folder)) == 1
+
+
+def test_a_newer_job_evicts_a_stale_one_from_its_gpus_only(bench):
+    bench.order(Place, 1, "a", job="stale", gpus=(0, 1))
+    bench.order(Place, 2, "a", job="neighbour", gpus=(2, 3))
+    stale, neighbour = bench.reach("running", "stale").pid, bench.reach("running", "neighbour").pid
+    bench.order(Place, 9, "a", gpus=(1,))
+    bench.reach("running")
+    assert (is_alive(stale), is_alive(neighbour)) == (False, True)
+    assert not bench.order(Place, 1, "a", job="stale", gpus=(0, 1))
+    assert not bench.order(Place, 5, "a", job="late", gpus=(1,))
+
+
+STUBBORN = """
+import os, signal, subprocess, sys, time
+signal.signal(signal.SIGTERM, lambda *_: print("got SIGTERM"))
+sleeper = ["sh", "-c", "trap '' TERM; echo up; exec sleep 300"]
+subprocess.Popen(sleeper), subprocess.Popen(sleeper, start_new_session=True)
+time.sleep(300)
+"""
+
+
+def test_a_stop_is_sigterm_then_the_whole_tree_even_outside_the_group(bench):
+    bench.restart(stop_grace_s=1)
+    bench.run = Run(command=(sys.executable, "-c", STUBBORN))
+    bench.order(Place, 1)
+    rank = psutil.Process(bench.reach("running").pid)
+    wait_until(lambda: bench.log().count("up") == 2)
+    tree = [rank, *rank.children()]
+    bench.order(Stop, 2)
+    bench.gone()
+    assert "got SIGTERM" in bench.log()
+    assert [is_alive(process.pid) for process in tree] == [False] * 3
+
+
+def test_a_shells_child_has_the_grace_period_though_the_shell_dies_at_once(bench):
+    child = "trap 'sleep 0.5; echo saved; exit' TERM; echo up; while :; do sleep 0.05; done"
+    bench.run = Run(command=("sh", "-c", 'sh -c "$0"; true', child))
+    bench.order(Place, 1)
+    wait_until(lambda: bench.rank() and "up" in bench.log())
+    bench.order(Stop, 2)
+    bench.gone()
+    assert "saved" in bench.log()
+
+
+def test_what_a_finished_rank_left_behind_is_ended(bench):
+    bench.run = Run(command=("sh", "-c", "sleep 300 & echo $!"))
+    bench.order(Place, 1)
+    assert bench.reach("exited").exit_code == 0
+    assert not is_alive(int(bench.log()))
+
+
+def test_a_rank_whose_keeper_was_killed_runs_on_and_can_be_stopped(bench):
+    bench.order(Place, 1)
+    pid = bench.reach("running").pid
+    keeper = psutil.Process(pid).ppid()
+    os.kill(keeper, signal.SIGKILL)
+    wait_until(lambda: not is_alive(keeper))
+    assert bench.rank().phase == "running"
+    bench.order(Stop, 2)
+    bench.gone()
+    assert not is_alive(pid)
+
+
+def test_a_rank_that_went_down_with_the_machine_is_lost_not_failed(bench):
+    bench.order(Place, 1)
+    bench.reach("running")
+    kill_ranks_under(bench.folder)
+    bench.restart()
+    assert bench.reach("lost").exit_code is None
+
+
+@pytest.mark.parametrize(
+    ("run", "cause"),
+    [
+        (Run(command=("no-such-program",)), "no-such-program"),
+        (Run(command=("true",), workdir="/no/such/folder"), "/no/such/folder"),
+        (Run(command=("true", "a\0b")), "null byte"),
+        (Run(command=("true",), env={"A=B": "c"}), "variable name"),
+        (Run(command=("true",), secrets=("NOT_THERE",)), "NOT_THERE"),
+        (Run(image="trainer:1"), "no containers"),
+    ],
+)
+def test_a_rank_that_cannot_start_says_why(bench, run, cause):
+    bench.run = run
+    bench.order(Place, 1)
+    assert cause in bench.reach("refused").error
+    assert cause in bench.log()
+
+
+def test_a_job_with_no_command_holds_its_node(bench):
+    bench.run = None
+    bench.order(Place, 1)
+    assert bench.reach("running").pid is None
+
+
+def test_secrets_reach_the_rank_and_never_the_disk(bench):
+    bench.restart(variables={"HF_TOKEN": "hf-value", "OTHER": "other-value"})
+    bench.run = Run(command=obedient(bench.folder), secrets=("HF_TOKEN",))
+    bench.order(Place, 1)
+    env = bench.started(1)
+    assert (env["HF_TOKEN"], env.get("OTHER")) == ("hf-value", None)
+    files = [file for file in (bench.folder / "agent").rglob("*") if file.is_file()]
+    assert files
+    assert not [file for file in files if b"hf-value" in file.read_bytes()]
+
+
+@pytest.mark.parametrize("job", ["../../out", "..", "a b/$(touch x);*", "é" * 64])
+def test_names_and_arguments_stay_text(bench, job):
+    bench.run = Run(command=obedient(bench.folder, job, "$HOME"))
+    bench.order(Place, 1, job=job)
+    bench.reach("running", job)
+    (env,) = wait_until(lambda: starts(bench.folder))
+    assert (env["KEELRACK_JOB"], env["argv"]) == (job, [job, "$HOME"])
+    assert Path(env["KEELRACK_MEMBERS_FILE"]).resolve().parents[1] == bench.folder / "agent" / "jobs"
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can run ranks as another user")
+def test_a_rank_of_another_user_reads_its_members_but_not_the_agents_records():
+    with tempfile.TemporaryDirectory() as name:
+        os.chmod(name, 0o755)
+        bench = Bench(Path(name))
+        bench.restart(user="nobody")
+        script = 'id -u; cat "$KEELRACK_MEMBERS_FILE"; cat "${KEELRACK_MEMBERS_FILE%/*}/tenancy.json"'
+        bench.run = Run(command=("/bin/sh", "-c", script), workdir="/")
+        bench.order(Place, 1)
+        bench.reach("exited")
+        uid, members, refusal, _ = bench.log().splitlines()
+        bench.node.close()
+    assert (int(uid), json.loads(members)["job"]) == (pwd.getpwnam("nobody").pw_uid, "j")
+    assert "Permission denied" in refusal
+
+
+def test_only_jobs_that_have_left_are_pruned(bench):
+    bench.order(Stop, 1, job="old")
+    bench.order(Place, 2, start=False)
+    bench.node.prune(keep_s=3600)
+    assert bench.node.folder_of("old").exists()
+    bench.node.prune(keep_s=-1)
+    assert (bench.node.folder_of("old").exists(), bench.node.folder_of("j").exists()) == (False, True)
+
+
+def test_a_folder_serves_one_agent_of_one_node(tmp_path):
+    rules = Rules(host=Host(variables={}), stop_grace_s=1, swap_grace_s=1)
+    first = Node("a", "test", tmp_path, rules)
+    with pytest.raises(BadInput, match="another agent"):
+        Node("a", "test", tmp_path, rules)
+    first.close()
+    with pytest.raises(BadInput, match="belongs to 'node a"):
+        Node("b", "test", tmp_path, rules)

@@ -1,0 +1,122 @@
+"""A cluster of agents inside a test's event loop. The server and the ranks are real processes."""
+
+import asyncio
+import os
+from contextlib import suppress
+
+from keelrack.events.jetstream.cluster import connect
+from keelrack.events.jetstream.inbox import publish_events
+from keelrack.events.jetstream.queries import ask_job
+from keelrack.events.schema import BaseCommand, JobSubmitted, RackRegistered, Run, type_of
+from keelrack.workers.agent.environment import Host
+from keelrack.workers.agent.executor import open_agents
+from keelrack.workers.agent.service import AgentOptions, run_agent
+from keelrack.workers.agent.silence import Silence
+from keelrack.workers.agent.tenancy import Rules
+from keelrack.workers.executor.service import run_executor
+from keelrack.workers.launch import nodes_of
+from tests.support.ranks import kill_ranks_under, obedient, starts
+from tests.support.services import eventually, journal_records
+
+GRACE_S = 2
+
+
+class Site:
+    """`cluster` has a scheduler. Jobs run the obedient rank, which takes its cues from `folder`."""
+
+    def __init__(self, cluster, folder):
+        self.cluster, self.folder = cluster, folder
+        self._tasks = {}
+
+    async def open(self, grace_s=GRACE_S, **racks):
+        """Register racks, whose nodes are letters, and start an executor and every agent."""
+        for nodes in racks.values():
+            self.start_agents(nodes)
+        await self.publish(*(RackRegistered(rack=rack, nodes=tuple(nodes)) for rack, nodes in racks.items()))
+        self.start_executor(grace_s=grace_s)
+
+    def start_executor(self, name="executor", grace_s=GRACE_S):
+        async def serve(cluster):
+            async with open_agents(cluster, Silence(grace_s, 50)) as executor:
+                await run_executor(cluster, executor)
+
+        self._start(name, serve)
+
+    def start_agents(self, nodes, stop_grace_s=30):
+        for node in nodes:
+            rules = Rules(host=Host(variables=os.environ), stop_grace_s=stop_grace_s, swap_grace_s=900)
+            options = AgentOptions(
+                node=node,
+                folder=self.folder / "agents" / node,
+                address=f"{node}.test",
+                base_port=29500,
+                heartbeat_s=5,
+                keep_s=3600,
+                rules=rules,
+            )
+            self._start(node, lambda cluster, options=options: run_agent(cluster, options))
+
+    async def stop(self, *names):
+        """End agents or executors. Ranks run on."""
+        for task in [self._tasks.pop(name) for name in names]:
+            while not task.done():  # nats-py can swallow a cancellation
+                task.cancel()
+                await asyncio.wait([task], timeout=0.5)
+            with suppress(asyncio.CancelledError):
+                task.result()
+
+    async def power_off(self, node):
+        await self.stop(node)
+        kill_ranks_under(self.folder / "agents" / node)
+
+    async def close(self):
+        try:
+            await self.stop(*self._tasks)
+        finally:
+            kill_ranks_under(self.folder)
+
+    async def publish(self, *events):
+        await publish_events(self.cluster, events)
+
+    async def run_job(self, job="j", nodes=2, **fields):
+        """Submit a job, wait until all its ranks are up, and give its nodes."""
+        before = len(starts(self.folder))
+        await self.publish(
+            JobSubmitted(job=job, nodes=nodes, run=Run(command=obedient(self.folder)), **fields)
+        )
+        status = await self.job_when(job, state="running")
+        await self.started(before + nodes)
+        return nodes_of(status.slices)
+
+    async def started(self, count):
+        """The latest start of each rank, once there have been `count` starts in all."""
+        await eventually(lambda: len(starts(self.folder)) >= count)
+        return {int(env["KEELRACK_RANK"]): env for env in starts(self.folder)}
+
+    async def job_when(self, job="j", **wanted):
+        async def probe():
+            status = await ask_job(self.cluster, job)
+            return status and all(getattr(status, name) == value for name, value in wanted.items()) and status
+
+        return await eventually(probe)
+
+    def exit(self, code, rank=None):
+        (self.folder / ("exit" if rank is None else f"exit.{rank}")).write_text(str(code))
+
+    async def events(self, kind):
+        records = await journal_records(self.cluster)
+        return [record.event for record in records if record.event and type_of(record.event) == kind]
+
+    async def commands(self):
+        records = await journal_records(self.cluster)
+        return [each for record in records for each in record.decisions if isinstance(each, BaseCommand)]
+
+    async def command_types(self):
+        return [type_of(command) for command in await self.commands()]
+
+    def _start(self, name, serve):
+        async def connected():
+            async with connect(self.cluster.endpoint, patient=True) as cluster:
+                await serve(cluster)
+
+        self._tasks[name] = asyncio.create_task(connected())

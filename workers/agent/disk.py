@@ -1,0 +1,40 @@
+"""Files that must be right after a crash: whole writes, locks that die with their holder, and safe names."""
+
+import fcntl
+import hashlib
+import os
+import re
+from pathlib import Path
+
+
+def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
+    """A reader sees the old content or the new, even after a power failure."""
+    draft = path.with_name(f".{path.name}.new")
+    with open(draft, "wb") as file:
+        os.fchmod(file.fileno(), mode)
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def try_lock(path: Path) -> int | None:
+    """A descriptor that holds the lock until every process that has it closes it; None if it is taken."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        return None
+    return descriptor
+
+
+def folder_name(name: str) -> str:
+    """A name may be `..` or hold slashes. The readable part is for people; the digest keeps names apart."""
+    readable = re.sub(r"[^A-Za-z0-9_]+", "-", name).strip("-")[:48] or "x"
+    return f"{readable}-{hashlib.sha256(name.encode()).hexdigest()[:16]}"

@@ -1,0 +1,82 @@
+"""What a rank gets from its host: some of the agent's variables, and secrets. Never NATS credentials."""
+
+import pwd
+import re
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from msgspec import Struct
+
+from keelrack.events.errors import KeelrackError
+
+# A list of what passes, not of what is kept back: the agent's environment also holds other jobs' secrets.
+PASSED = (
+    "PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "LC_*", "TZ", "TMPDIR",
+    "LD_LIBRARY_PATH", "PYTHONPATH", "VIRTUAL_ENV", "CONDA_PREFIX",
+    "CUDA_*", "NCCL_*", "GLOO_*", "UCX_*", "FI_*",
+)  # fmt: skip
+_OURS = ("KEELRACK_", "NATS_")
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*\Z")
+
+
+class MissingSecret(KeelrackError):
+    """A job names a secret that this node cannot give it."""
+
+
+class Host(Struct, frozen=True, kw_only=True):
+    """`credentials` are the agent's own passwords and tokens: no variable that holds one reaches a job."""
+
+    variables: Mapping[str, str]
+    credentials: tuple[str, ...] = ()
+    passed: tuple[str, ...] = ()
+    secrets_dir: Path | None = None
+    user: str | None = None
+
+    def inherited(self) -> dict[str, str]:
+        found = {
+            name: value
+            for name, value in self.variables.items()
+            if any(fnmatchcase(name, pattern) for pattern in PASSED + self.passed)
+            and not self._is_ours(name, value)
+        }
+        if self.user is not None:
+            found |= {"USER": self.user, "LOGNAME": self.user, "HOME": pwd.getpwnam(self.user).pw_dir}
+        return {"PYTHONUNBUFFERED": "1"} | found  # or `keelrack logs` would lag by a buffer
+
+    def secrets(self, names: Sequence[str]) -> dict[str, str]:
+        return {name: self._secret(name) for name in names}
+
+    def _secret(self, name: str) -> str:
+        if not _VARIABLE.match(name):
+            raise MissingSecret(f"the secret {name!r} cannot be a variable; use letters, digits and _")
+        if self.secrets_dir is None:
+            value, remedy = self.variables.get(name), "set it in the agent's environment"
+        else:
+            value, remedy = _read(self.secrets_dir / name), f"put it in {self.secrets_dir / name}"
+        if self._is_ours(name, value or ""):
+            raise MissingSecret(f"the secret {name!r} is the agent's own, and no job may have it")
+        if value is None:
+            raise MissingSecret(f"the secret {name!r} is not on this node; {remedy}")
+        return value
+
+    def _is_ours(self, name: str, value: str) -> bool:
+        if name.upper().startswith(_OURS):
+            return True
+        # Whole words only, or the password "bin" would take PATH away.
+        return any(
+            re.search(rf"(?<![\w/.-]){re.escape(each)}(?![\w/.-])|//{re.escape(each)}@", value)
+            for each in self.credentials
+        )
+
+
+def _read(path: Path) -> str | None:
+    try:
+        content = path.read_bytes()
+        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except FileNotFoundError:
+        return None
+    except (OSError, UnicodeDecodeError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is not text in UTF-8"
+        raise MissingSecret(f"the secret in {path} cannot be read: {cause}") from None
+    return text.rstrip("\r\n")

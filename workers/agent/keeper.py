@@ -1,0 +1,138 @@
+"""The parent of one rank: a small process that outlives agents, so that the rank's exit code is never lost.
+
+It reads a `Launch` from standard input, which keeps secrets off the disk and out of argv. SIGTERM
+asks it to stop the rank. It exits only once every process that the rank started has gone.
+"""
+
+import ctypes
+import os
+import pwd
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import psutil
+from msgspec import Struct, structs
+
+from keelrack.workers.agent.disk import write_atomically
+
+_PR_SET_CHILD_SUBREAPER = 36
+_POLL_S = 0.05
+
+
+class Launch(Struct, frozen=True, kw_only=True):
+    argv: tuple[str, ...]
+    env: dict[str, str]
+    workdir: str | None
+    user: str | None
+    stop_grace_s: float
+
+
+class Fate(Struct, frozen=True, kw_only=True):
+    """What became of the rank, as far as its keeper knows. A negative `exit_code` is a signal."""
+
+    keeper: int
+    pid: int | None = None
+    created: float | None = None  # tells the rank from a later process with its id
+    error: str | None = None  # why it could not start
+    exit_code: int | None = None
+    stopped: bool = False
+
+
+class _Keeper:
+    def __init__(self, launch: Launch, path: Path) -> None:
+        self._launch, self._path = launch, path
+        self._fate = Fate(keeper=os.getpid())
+
+    def run(self) -> None:
+        try:
+            rank = self._spawn()
+        except (OSError, ValueError, KeyError) as error:
+            reason = f"cannot start {self._launch.argv[0]!r}: {error}"
+            self._note(error=reason)
+            print(f"keelrack: {reason}", flush=True)
+            return
+        # Blocked only now, as the rank would inherit the mask. No agent signals before it reads the pid.
+        awaited = {signal.SIGTERM, signal.SIGCHLD}
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+        try:
+            self._note(pid=rank.pid, created=psutil.Process(rank.pid).create_time())
+            while self._reap() and self._fate.exit_code is None and not self._fate.stopped:
+                if signal.sigwait(awaited) == signal.SIGTERM:
+                    self._note(stopped=True)
+        finally:
+            self._end_all(rank.pid)
+            self._note()
+        if (code := self._fate.exit_code) and not self._fate.stopped:
+            ending = f"exited with {code}" if code > 0 else f"was ended by signal {-code}"
+            print(f"keelrack: the rank {ending}", flush=True)
+
+    def _spawn(self) -> subprocess.Popen[bytes]:
+        if sys.platform == "linux":
+            # Orphans become ours. torchrun gives each worker a session of its own, outside the group.
+            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        identity: dict[str, Any] = {}
+        if self._launch.user is not None:
+            account = pwd.getpwnam(self._launch.user)
+            groups = os.getgrouplist(account.pw_name, account.pw_gid)
+            identity = {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": groups}
+        return subprocess.Popen(
+            self._launch.argv,
+            env=self._launch.env,
+            cwd=self._launch.workdir,
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+            **identity,
+        )
+
+    def _reap(self) -> bool:
+        """Collect the dead, and say whether any child is left."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if not pid:
+                return True
+            if pid == self._fate.pid and self._fate.exit_code is None:
+                self._fate = structs.replace(self._fate, exit_code=os.waitstatus_to_exitcode(status))
+
+    def _end_all(self, group: int) -> None:
+        """The grace period is the whole tree's: a shell dies at once, while its child may be saving."""
+        deadline = time.monotonic() + self._launch.stop_grace_s
+        _signal_group(group, signal.SIGTERM)
+        warned: set[int] = set()
+        while self._reap() and time.monotonic() < deadline:
+            for orphan in psutil.Process().children():  # a process with a living parent hears it from there
+                with suppress(ProcessLookupError):
+                    if orphan.pid not in warned and os.getpgid(orphan.pid) != group:
+                        warned.add(orphan.pid)
+                        os.kill(orphan.pid, signal.SIGTERM)
+            time.sleep(_POLL_S)
+        _signal_group(group, signal.SIGKILL)
+        while self._reap():
+            for process in psutil.Process().children(recursive=True):
+                with suppress(psutil.Error):
+                    process.kill()
+            time.sleep(_POLL_S)
+
+    def _note(self, **changes: Any) -> None:
+        self._fate = structs.replace(self._fate, **changes)
+        write_atomically(self._path, msgspec.json.encode(self._fate))
+
+
+def _signal_group(group: int, number: signal.Signals) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, number)
+
+
+if __name__ == "__main__":
+    # Empty if the agent died before writing. Nothing has started then, and its successor tries again.
+    if request := sys.stdin.buffer.read():
+        _Keeper(msgspec.json.decode(request, type=Launch), Path(sys.argv[1])).run()

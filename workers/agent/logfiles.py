@@ -1,0 +1,49 @@
+"""Ranks' output on the node's disk. A file's name says all there is to know of it."""
+
+import os
+import re
+from pathlib import Path
+from typing import BinaryIO
+
+from keelrack.workers.agent.protocol import Log
+
+CHUNK_BYTES = 256 * 1024
+_NAME = re.compile(r"start(\d+)-rank(\d+)of(\d+)-g(\d+)-(\w*)\.log\Z")
+
+
+def name_of(epoch: str, start: int, rank: int, ranks: int, since: int) -> str:
+    return f"start{start}-rank{rank}of{ranks}-g{since}-{epoch}.log"
+
+
+def open_for_append(path: Path) -> BinaryIO:
+    return open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600))
+
+
+def logs_in(folder: Path, node: str) -> list[Log]:
+    logs = []
+    for path in folder.glob("*.log"):
+        if found := _NAME.match(path.name):
+            start, rank, ranks, since = map(int, found.groups()[:4])
+            stat = path.stat()
+            logs.append(
+                Log(
+                    node=node,
+                    epoch=found[5],
+                    start=start,
+                    rank=rank,
+                    ranks=ranks,
+                    since=since,
+                    size=stat.st_size,
+                    written=stat.st_mtime,
+                )
+            )
+    return logs
+
+
+def read(folder: Path, log: Log, offset: int) -> bytes:
+    try:
+        with open(folder / name_of(log.epoch, log.start, log.rank, log.ranks, log.since), "rb") as file:
+            file.seek(offset)
+            return file.read(CHUNK_BYTES)
+    except FileNotFoundError:
+        return b""

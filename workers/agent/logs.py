@@ -1,0 +1,184 @@
+"""Fetches a job's output from the agents that hold it."""
+
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import anyio
+import msgspec
+import nats.errors
+
+from keelrack.events.codec import encode
+from keelrack.events.errors import KeelrackError
+from keelrack.events.jetstream.cluster import Cluster
+from keelrack.events.jetstream.errors import NoLeader
+from keelrack.events.jetstream.queries import ask_job
+from keelrack.events.schema.reports import JobStatus
+from keelrack.workers.agent.logfiles import CHUNK_BYTES
+from keelrack.workers.agent.protocol import FindLogs, Log, ReadLog, Subjects
+
+_FIND_WAIT_S = 2.0
+_STRAGGLER_WAIT_S = 0.3
+_READ_WAIT_S = 5.0
+_FOLLOW_PAUSE_S = 0.5
+
+_logs = msgspec.json.Decoder(list[Log])
+
+
+class Line(NamedTuple):
+    log: Log
+    text: str
+
+
+@dataclass(frozen=True)
+class Selection:
+    """`earlier` adds the runs before the job last started, and earlier jobs of its name."""
+
+    rank: int | None = None
+    earlier: bool = False
+    tail: int | None = None
+    follow: bool = False
+
+
+async def read_lines(
+    cluster: Cluster, job: str, selection: Selection, warn: Callable[[str], None]
+) -> AsyncIterator[Line]:
+    """The output rank by rank; when following, then as it comes until the job has ended."""
+    status = await _status(cluster, job, selection)
+    logs = _choose(await _find(cluster, job), status, selection)
+    following = selection.follow and status is not None and status.state != "ended"
+    if not logs and not following:
+        raise KeelrackError(_why_none(job, status, selection))
+    if logs and selection.rank is None and not following and (missing := _missing_ranks(logs)):
+        warn(f"no agent answers for {len(missing)} of {logs[-1].ranks} ranks; the first is rank {missing[0]}")
+
+    files: dict[Log, _File] = {}
+    tail = selection.tail
+    while True:
+        for log in logs:
+            file = files.setdefault(msgspec.structs.replace(log, size=0, written=0), _File(cluster, job, log))
+            try:
+                if tail is not None:
+                    await file.seek_to_last(tail, log.size)
+                async for line in file.read_to(log.size):
+                    yield line
+            except (nats.errors.Error, TimeoutError):
+                warn(f"the agent of node {log.node} stopped answering, so rank {log.rank} is cut short")
+            if not selection.follow and (rest := file.rest()):
+                yield rest
+        if not following:
+            break
+        tail = None
+        await anyio.sleep(_FOLLOW_PAUSE_S)
+        with suppress(NoLeader):  # the agents still answer
+            status = await ask_job(cluster, job)
+        following = status is not None and status.state != "ended"
+        logs = _choose(await _find(cluster, job), status, selection)
+    for file in files.values():
+        if rest := file.rest():
+            yield rest
+
+
+class _File:
+    """One log, read in chunks and handed out in whole lines."""
+
+    def __init__(self, cluster: Cluster, job: str, log: Log) -> None:
+        self._cluster, self._job, self._log = cluster, job, log
+        self._offset, self._unfinished = 0, b""
+
+    async def seek_to_last(self, lines: int, size: int) -> None:
+        end = size - 1  # the last line's own ending starts no line
+        self._offset = 0 if lines else size
+        while lines and end > 0:
+            start = max(0, end - CHUNK_BYTES)
+            chunk = (await self._read(start))[: end - start]
+            if (found := chunk.count(b"\n")) >= lines:
+                self._offset = start + len(chunk.rsplit(b"\n", lines)[0]) + 1
+                return
+            lines, end = lines - found, start
+
+    async def read_to(self, size: int) -> AsyncIterator[Line]:
+        while self._offset < size and (chunk := await self._read(self._offset)):
+            self._offset += len(chunk)
+            *lines, self._unfinished = (self._unfinished + chunk).split(b"\n")
+            for line in lines:
+                yield Line(self._log, line.decode(errors="replace"))
+            if len(self._unfinished) > 4 * CHUNK_BYTES and (
+                rest := self.rest()
+            ):  # a progress bar ends no line
+                yield rest
+
+    def rest(self) -> Line | None:
+        text, self._unfinished = self._unfinished.decode(errors="replace"), b""
+        return Line(self._log, text) if text else None
+
+    async def _read(self, offset: int) -> bytes:
+        subject = Subjects(self._cluster.name).of(self._log.node, "read")
+        request = encode(ReadLog(self._job, self._log, offset))
+        return (await self._cluster.nc.request(subject, request, timeout=_READ_WAIT_S)).data
+
+
+async def _status(cluster: Cluster, job: str, selection: Selection) -> JobStatus | None:
+    """Logs matter most when things are broken, so only following needs a scheduler."""
+    try:
+        return await ask_job(cluster, job)
+    except NoLeader:
+        if selection.follow:
+            raise
+        return None
+
+
+async def _find(cluster: Cluster, job: str) -> list[Log]:
+    """Every agent is asked: a job's output stays on nodes that it has long left."""
+    logs: list[Log] = []
+    started = time.monotonic()
+    with suppress(nats.errors.Error, TimeoutError):
+        replies = await cluster.nc.subscribe(cluster.nc.new_inbox())
+        try:
+            await cluster.nc.publish(Subjects(cluster.name).find_logs, encode(FindLogs(job)), replies.subject)
+            while True:
+                complete = bool(logs) and not replies.pending_msgs and not _missing_ranks(logs)
+                reply = await replies.next_msg(_STRAGGLER_WAIT_S if complete else _FIND_WAIT_S)
+                with suppress(msgspec.DecodeError):
+                    logs += _logs.decode(reply.data)
+        finally:
+            await replies.unsubscribe()
+    cluster.check_access(started)
+    return logs
+
+
+def _choose(logs: list[Log], status: JobStatus | None, selection: Selection) -> list[Log]:
+    if logs and not selection.earlier:
+        never_placed = status is not None and status.placed_ms is None and not status.generation
+        logs = [] if never_placed else _latest_run(logs)  # else they are an earlier job's of this name
+    written = {log.epoch: log.written for log in sorted(logs, key=lambda log: log.written)}
+    chosen = [log for log in logs if selection.rank in (None, log.rank)]
+    return sorted(chosen, key=lambda log: (written[log.epoch], log.start, log.rank, log.since))
+
+
+def _latest_run(logs: list[Log]) -> list[Log]:
+    epoch = max(logs, key=lambda log: log.written).epoch
+    start = max(log.start for log in logs if log.epoch == epoch)
+    return [log for log in logs if (log.epoch, log.start) == (epoch, start)]
+
+
+def _missing_ranks(logs: list[Log]) -> list[int]:
+    run = _latest_run(logs)
+    return sorted(set(range(run[0].ranks)) - {log.rank for log in run})
+
+
+def _why_none(job: str, status: JobStatus | None, selection: Selection) -> str:
+    if status is None:
+        return f"no job called {job!r} is known, and no agent has output of one"
+    if not status.generation:
+        return f"job {job!r} has not started, so it has no output" + (
+            "; --follow waits for it" if status.state != "ended" else ""
+        )
+    if selection.rank is not None and selection.rank >= status.nodes:
+        return f"job {job!r} has no rank {selection.rank}; its last is {status.nodes - 1}"
+    return (
+        f"no agent that answers has output of job {job!r}. Only agents keep output; "
+        "for pods use `kubectl logs`"
+    )

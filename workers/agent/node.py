@@ -1,0 +1,121 @@
+"""All the jobs of one node. Generations are checked here, where the work runs."""
+
+import os
+import shutil
+import time
+from pathlib import Path
+
+from keelrack.events.errors import BadInput
+from keelrack.events.schema import LayoutCommand
+from keelrack.workers import launch
+from keelrack.workers.agent.disk import folder_name, try_lock, write_atomically
+from keelrack.workers.agent.protocol import Order, RankReport
+from keelrack.workers.agent.tenancy import Rules, Seat, Tenancy, read_record, seat_of
+
+
+class Node:
+    """Takes over the folder, and with it the ranks that an earlier agent left running."""
+
+    def __init__(self, name: str, cluster: str, folder: Path, rules: Rules) -> None:
+        self.name, self._rules = name, rules
+        self._jobs = folder.resolve() / "jobs"
+        self._jobs.mkdir(parents=True, exist_ok=True)
+        self._lock = _claim(folder, f"node {name} of cluster {cluster}")
+        self._present: dict[str, Tenancy] = {}
+        for each in self._jobs.iterdir():
+            record = read_record(each) if each.is_dir() else None
+            if record is not None and (tenancy := Tenancy(each, record.job, rules)).present:
+                self._present[record.job] = tenancy
+
+    def close(self) -> None:
+        os.close(self._lock)
+
+    def folder_of(self, job: str) -> Path:
+        return self._jobs / folder_name(job)
+
+    def obey(self, order: Order) -> bool:
+        """Take an order, unless a newer one has come before. The work itself happens in `settle`."""
+        command = order.command
+        tenancy = self._present.get(command.job) or Tenancy(
+            self.folder_of(command.job), command.job, self._rules
+        )
+        seen = tenancy.record.generation if tenancy.record.epoch == order.epoch else 0
+        if command.generation < seen:
+            return False
+        seat = seat_of(order, self.name)
+        if seat is None:
+            if command.generation > seen or tenancy.record.seat is not None:
+                tenancy.leave(order.epoch, command.generation)
+            return True
+        if command.generation > seen:
+            if not self._evict_for(order, seat):
+                return False
+            self._present[command.job] = tenancy
+            tenancy.adopt(order, seat)
+        if order.addresses is not None and isinstance(command, LayoutCommand):
+            tenancy.introduce(launch.members_of(command, order.addresses, order.base_port))
+        return tenancy.record.seat is not None
+
+    def settle(self) -> None:
+        """Bring the processes a step closer to the orders. Never waits."""
+        for tenancy in self._present.values():
+            tenancy.end_what_must_go()
+        self._present = {job: tenancy for job, tenancy in self._present.items() if tenancy.present}
+        for job, tenancy in self._present.items():
+            if self.is_clear(job):
+                tenancy.start_if_due()
+
+    def is_clear(self, job: str) -> bool:
+        """Whether every process has gone that this job's latest order wants gone."""
+        if (tenancy := self._present.get(job)) is None:
+            return True
+        wanted = set(tenancy.record.seat.gpus if tenancy.record.seat else ())
+        in_the_way = any(wanted.intersection(other.record.ending) for other in self._present.values())
+        return not tenancy.record.ending and not in_the_way
+
+    def ranks(self) -> tuple[RankReport, ...]:
+        return tuple(tenancy.report() for tenancy in self._present.values() if tenancy.present)
+
+    def stuck_job(self) -> str | None:
+        return next((job for job, tenancy in self._present.items() if tenancy.stuck), None)
+
+    def check_disk(self) -> None:
+        """Raise OSError if orders could not be stored."""
+        write_atomically(self._jobs / "probe", bytes(4096))
+
+    def prune(self, keep_s: float) -> None:
+        """Forget jobs, logs and all, that left long ago."""
+        present = {self.folder_of(job) for job in self._present}
+        for folder in self._jobs.iterdir():
+            if folder not in present and folder.is_dir() and folder.stat().st_mtime < time.time() - keep_s:
+                shutil.rmtree(folder)
+
+    def _evict_for(self, order: Order, seat: Seat) -> bool:
+        """The scheduler books no GPU twice, so of two jobs on one GPU the older has missed its stop."""
+        rivals = [
+            tenancy
+            for job, tenancy in self._present.items()
+            if job != order.command.job
+            and tenancy.record.seat
+            and set(tenancy.record.seat.gpus) & set(seat.gpus)
+        ]
+        records = [rival.record for rival in rivals]
+        if any(each.epoch == order.epoch and each.generation > order.command.generation for each in records):
+            return False
+        for rival in rivals:
+            rival.leave(rival.record.epoch, rival.record.generation)
+        return True
+
+
+def _claim(folder: Path, owner: str) -> int:
+    """Ranks in another node's folder would be taken for stale ones of this node, and ended."""
+    lock = try_lock(folder / "agent.lock")
+    if lock is None:
+        raise BadInput(f"another agent is using {folder}; stop it, or give this one its own --dir")
+    label = folder / "owner"
+    if not label.exists():
+        write_atomically(label, owner.encode())
+    elif (found := label.read_text(errors="replace")) != owner:
+        os.close(lock)
+        raise BadInput(f"{folder} belongs to {found!r}, not to {owner!r}; give this agent its own --dir")
+    return lock

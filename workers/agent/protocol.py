@@ -1,0 +1,118 @@
+"""What agents, their executors and `keelrack logs` say to each other, over plain NATS with no stream.
+
+Agents are upgraded one by one, so readers ignore fields that they do not know.
+"""
+
+import re
+import zlib
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from keelrack.events.schema import Command
+
+Epoch = Annotated[str, Meta(pattern=r"\A[0-9A-Za-z]{1,64}\Z")]  # it becomes part of file names
+Phase = Literal["waiting", "running", "exited", "refused", "lost", "stopping"]
+
+
+class Subjects(Struct, frozen=True):
+    """A node's name is one token of the subject, so NATS permissions can tie an agent to its node."""
+
+    cluster: str
+
+    def of(self, node: str, verb: Literal["order", "ping", "report", "read"]) -> str:
+        token = re.sub(rb"[^A-Za-z0-9_-]", lambda found: b"%%%02X" % found[0][0], node.encode())
+        return f"keelrack.{self.cluster}.agents.{token.decode()}.{verb}"
+
+    @property
+    def reports(self) -> str:
+        return f"keelrack.{self.cluster}.agents.*.report"
+
+    @property
+    def find_logs(self) -> str:
+        return f"keelrack.{self.cluster}.agents.logs"
+
+
+class Order(Struct, frozen=True, kw_only=True):
+    """A command, the same for each of its nodes.
+
+    Without `addresses` an agent only makes way: it ends what must end. With them it also starts its rank.
+    `epoch` is the cluster's id: the generations of an earlier cluster of its name mean nothing now.
+    """
+
+    epoch: Epoch
+    command: Command
+    gpus_per_node: tuple[int, ...] = ()  # one for each slice
+    addresses: tuple[str, ...] | None = None  # one for each rank
+    base_port: int = 0
+
+
+class RankReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One job on one node, under the newest command that the node has seen for it."""
+
+    job: str
+    epoch: Epoch
+    generation: int
+    phase: Phase
+    pid: int | None = None
+    exit_code: int | None = None
+    error: str | None = None
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    """A heartbeat, and the answer to every order and ping. Jobs that have left the node are not in it.
+
+    `serial` orders the reports of one `life` of the agent. `fault` says why the node cannot take work.
+    """
+
+    node: str
+    life: str
+    serial: int
+    address: str
+    base_port: int
+    ranks: tuple[RankReport, ...]
+    fault: str | None = None
+
+    def rank_of(self, job: str) -> RankReport | None:
+        return next((rank for rank in self.ranks if rank.job == job), None)
+
+
+class Answer(Struct, frozen=True, kw_only=True):
+    """`superseded`: the node has seen a newer command. `clear`: all that had to end has ended."""
+
+    report: Report
+    superseded: bool = False
+    clear: bool = False
+
+
+class FindLogs(Struct, frozen=True):
+    job: str
+
+
+class Log(Struct, frozen=True, kw_only=True):
+    """One rank's output on one node. `start` is the generation at which the whole job last started."""
+
+    node: str
+    epoch: Epoch
+    start: int
+    rank: int
+    ranks: int
+    since: int  # the generation that brought the rank to this node
+    size: int
+    written: float
+
+
+class ReadLog(Struct, frozen=True):
+    job: str
+    log: Log
+    offset: Annotated[int, Meta(ge=0, le=2**62)]
+
+
+def pack(order: Order) -> bytes:
+    """Every node gets the whole layout, and node names and addresses shrink about tenfold."""
+    return zlib.compress(msgspec.json.encode(order))
+
+
+def unpack(body: bytes) -> Order:
+    return msgspec.json.decode(zlib.decompress(body), type=Order)

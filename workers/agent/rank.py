@@ -1,0 +1,138 @@
+"""A rank's processes as the agent sees them. All it knows is on disk, so a later agent knows it too."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+import psutil
+from msgspec import Struct
+
+from keelrack.workers.agent import keeper, logfiles
+from keelrack.workers.agent.disk import try_lock
+from keelrack.workers.agent.keeper import Fate, Launch
+
+# All that a keeper may need to find its code. The agent's credentials are not among them.
+_INTERPRETER_VARIABLES = (
+    "HOME",
+    "LANG",
+    "LC_ALL",
+    "LD_LIBRARY_PATH",
+    "PYTHONHOME",
+    "PYTHONPATH",
+    "PYTHONUSERBASE",
+)
+
+
+class Observation(Struct, frozen=True):
+    """`lost` is a rank that ended through no act of its own: the machine went down under it."""
+
+    phase: Literal["absent", "starting", "running", "exited", "refused", "lost"]
+    pid: int | None = None
+    exit_code: int | None = None
+    error: str | None = None
+
+    @property
+    def alive(self) -> bool:
+        return self.phase in ("starting", "running")
+
+
+class Rank:
+    """The one rank that a job can have on this node."""
+
+    def __init__(self, folder: Path) -> None:
+        self._fate_path = folder / "fate.json"
+        self._lock_path = folder / "keeper.lock"
+        self._child: subprocess.Popen[bytes] | None = None
+        self._kill_at: float | None = None
+
+    def start(self, launch: Launch, log: Path) -> None:
+        """The keeper inherits its lock, so a starting rank never looks absent, even if the agent dies."""
+        lock = try_lock(self._lock_path)
+        if lock is None:
+            return
+        try:
+            self.forget()
+            with logfiles.open_for_append(log) as output:
+                self._child = subprocess.Popen(
+                    [sys.executable, "-P", "-m", keeper.__name__, str(self._fate_path)],
+                    stdin=subprocess.PIPE,
+                    stdout=output,
+                    stderr=output,
+                    env={name: os.environ[name] for name in _INTERPRETER_VARIABLES if name in os.environ},
+                    pass_fds=[lock],
+                    start_new_session=True,
+                )
+        finally:
+            os.close(lock)
+        assert self._child.stdin is not None
+        with suppress(BrokenPipeError), self._child.stdin as pipe:
+            pipe.write(msgspec.json.encode(launch))
+
+    def observe(self) -> Observation:
+        kept = self._is_kept()  # first: a keeper that has let go of the lock has written all it will
+        fate = self._fate()
+        if fate is None:
+            if kept:
+                return Observation("starting")
+            if self._child is not None:
+                return Observation("refused", error="the rank's keeper died; its log may say why")
+            return Observation("absent")
+        if kept or _outlived_its_keeper(fate):
+            return Observation("running", fate.pid) if fate.pid else Observation("starting")
+        if fate.error is not None:
+            return Observation("refused", error=fate.error)
+        if fate.exit_code is None or fate.stopped:
+            return Observation("lost")
+        return Observation("exited", exit_code=fate.exit_code)
+
+    def stop(self, grace_s: float) -> None:
+        """Ask the rank to end. Call it until the rank is no longer alive."""
+        kept, fate = self._is_kept(), self._fate()
+        if fate is None or fate.pid is None:
+            return
+        with suppress(ProcessLookupError):
+            if kept:
+                os.kill(fate.keeper, signal.SIGTERM)
+            elif _outlived_its_keeper(fate):
+                if self._kill_at is None:
+                    self._kill_at = time.monotonic() + grace_s
+                    os.killpg(fate.pid, signal.SIGTERM)
+                elif time.monotonic() >= self._kill_at:
+                    os.killpg(fate.pid, signal.SIGKILL)
+
+    def forget(self) -> None:
+        """Make a rank that has ended absent."""
+        self._fate_path.unlink(missing_ok=True)
+        self._child = self._kill_at = None
+
+    def _is_kept(self) -> bool:
+        lock = try_lock(self._lock_path)
+        if lock is None:
+            return True
+        os.close(lock)
+        if self._child is not None:
+            self._child.wait()  # it has closed its files, so it is as good as gone
+        return False
+
+    def _fate(self) -> Fate | None:
+        try:
+            return msgspec.json.decode(self._fate_path.read_bytes(), type=Fate)
+        except FileNotFoundError:
+            return None
+
+
+def _outlived_its_keeper(fate: Fate) -> bool:
+    """Whether the rank still runs though someone killed its keeper."""
+    if fate.pid is None or fate.created is None or fate.exit_code is not None:
+        return False
+    try:
+        process = psutil.Process(fate.pid)
+        return abs(process.create_time() - fate.created) < 2 and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

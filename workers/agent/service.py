@@ -1,0 +1,226 @@
+"""`keelrack agent`: one node's jobs, tied to NATS. It takes orders, sends heartbeats and serves logs."""
+
+import socket
+import time
+import uuid
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import anyio
+import msgspec
+import nats.errors
+import structlog
+from nats.aio.msg import Msg
+
+from keelrack.events.codec import encode
+from keelrack.events.errors import KeelrackError
+from keelrack.events.jetstream.cluster import Cluster
+from keelrack.events.jetstream.endpoint import Endpoint
+from keelrack.events.jetstream.local import find_local_server
+from keelrack.workers.agent import logfiles
+from keelrack.workers.agent.node import Node
+from keelrack.workers.agent.protocol import Answer, FindLogs, RankReport, ReadLog, Report, Subjects, unpack
+from keelrack.workers.agent.tenancy import Rules
+from keelrack.workers.monitoring import readiness
+
+_BUSY_POLL_S = 0.05
+_IDLE_POLL_S = 0.25
+_FAULT_HOLD_S = 60.0  # or a nearly full disk would make the node flap
+_PRUNE_EVERY_S = 3600.0
+
+_log = structlog.get_logger()
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentOptions:
+    node: str
+    folder: Path
+    address: str | None
+    base_port: int
+    heartbeat_s: float
+    keep_s: float
+    rules: Rules
+
+
+async def run_agent(cluster: Cluster, options: AgentOptions) -> None:
+    """Serve until cancelled. Ranks are left running, for the next agent to take over."""
+    node = Node(options.node, cluster.name, options.folder, options.rules)
+    try:
+        with readiness("agent", lambda: cluster.nc.is_connected):
+            await _Agent(cluster, node, options).run()
+    finally:
+        node.close()
+
+
+def credentials_of(endpoint: Endpoint) -> tuple[str, ...]:
+    """Every password and token that the agent connects with, and the files that hold its keys."""
+    local = find_local_server(endpoint.url)
+    found = [endpoint.password, endpoint.token, local.token if local else None]
+    found += [str(path) for path in (endpoint.creds, endpoint.nkey, endpoint.tls_key) if path]
+    for server in endpoint.servers:
+        with suppress(ValueError):  # connecting says what is wrong with it
+            url = urlsplit(server if "://" in server else f"nats://{server}")
+            secret = url.password or url.username or ""
+            found += [secret, unquote(secret)]
+    return tuple(each for each in found if each)
+
+
+class _Agent:
+    def __init__(self, cluster: Cluster, node: Node, options: AgentOptions) -> None:
+        self._cluster, self._node, self._options = cluster, node, options
+        self._subjects = Subjects(cluster.name)
+        self._address = options.address or _own_address(cluster)
+        self._life, self._serials = uuid.uuid4().hex, count()
+        self._fault: tuple[float, str] | None = None
+        self._told: tuple[Any, ...] = ()
+
+    async def run(self) -> None:
+        name = self._node.name
+        started = time.monotonic()
+        await self._check_alone()
+        await self._answer(self._subjects.of(name, "order"), self._obey)
+        await self._answer(
+            self._subjects.of(name, "ping"),
+            lambda _: encode(self._report()),
+            self._subjects.of(name, "report"),
+        )
+        await self._answer(self._subjects.of(name, "read"), self._read_log)
+        await self._answer(self._subjects.find_logs, self._find_logs)
+        await self._tell(self._report())
+        await self._cluster.retry("greet the server", self._cluster.nc.flush)
+        self._cluster.check_access(started)
+        _log.info("agent ready", node=name, address=self._address, dir=str(self._options.folder))
+        await self._watch()
+
+    async def _check_alone(self) -> None:
+        """Two agents of one name would each run every rank of that node."""
+        try:
+            reply = await self._cluster.nc.request(self._subjects.of(self._node.name, "ping"), b"", timeout=1)
+        except nats.errors.Error:
+            return
+        other = msgspec.json.decode(reply.data, type=Report)
+        raise KeelrackError(
+            f"node {other.node!r} already has an agent, at {other.address}; "
+            "stop it, or give this one its own --node"
+        )
+
+    async def _watch(self) -> None:
+        beat_at = prune_at = 0.0
+        while True:
+            now = time.monotonic()
+            self._guarded(self._node.settle)
+            if self._fault and now - self._fault[0] > _FAULT_HOLD_S and self._guarded(self._node.check_disk):
+                self._fault = None
+            if now >= prune_at:
+                prune_at = now + _PRUNE_EVERY_S
+                with suppress(OSError):
+                    self._node.prune(self._options.keep_s)
+            report = self._report()
+            news = (report.ranks, report.fault, self._cluster.disconnects)
+            if (now >= beat_at or news != self._told) and await self._tell(report):
+                _log_changes(self._told[0] if self._told else (), report.ranks)
+                self._told, beat_at = news, now + self._options.heartbeat_s
+            busy = any(rank.phase in ("waiting", "stopping") for rank in report.ranks)
+            await anyio.sleep(min(_BUSY_POLL_S if busy else _IDLE_POLL_S, self._options.heartbeat_s))
+
+    def _guarded(self, action: Callable[[], object]) -> bool:
+        """A full disk or process table is the node's fault, to report rather than to die of."""
+        try:
+            action()
+        except OSError as error:
+            if self._fault is None:
+                _log.error("this node cannot take work", cause=str(error))
+            self._fault = (time.monotonic(), str(error))
+            return False
+        return True
+
+    def _report(self) -> Report:
+        stuck = self._node.stuck_job()
+        fault = f"a process of job {stuck!r} outlasts SIGKILL" if stuck else None
+        return Report(
+            node=self._node.name,
+            life=self._life,
+            serial=next(self._serials),
+            address=self._address,
+            base_port=self._options.base_port,
+            ranks=self._node.ranks(),
+            fault=self._fault[1] if self._fault else fault,
+        )
+
+    def _obey(self, body: bytes) -> bytes:
+        order = unpack(body)
+        taken: list[bool] = []
+        self._guarded(lambda: taken.append(self._node.obey(order)))
+        self._guarded(self._node.settle)
+        clear = bool(taken) and self._node.is_clear(order.command.job)
+        return encode(Answer(report=self._report(), superseded=taken == [False], clear=clear))
+
+    def _find_logs(self, body: bytes) -> bytes | None:
+        job = msgspec.json.decode(body, type=FindLogs).job
+        logs = logfiles.logs_in(self._node.folder_of(job), self._node.name)
+        return encode(logs) if logs else None
+
+    def _read_log(self, body: bytes) -> bytes:
+        request = msgspec.json.decode(body, type=ReadLog)
+        return logfiles.read(self._node.folder_of(request.job), request.log, request.offset)
+
+    async def _answer(self, subject: str, handle: Callable[[bytes], bytes | None], unasked: str = "") -> None:
+        """Handlers never wait, so each sees the node between steps. Replies go to `unasked` by default."""
+
+        async def receive(message: Msg) -> None:
+            try:
+                reply = handle(message.data)
+            except (
+                msgspec.DecodeError,
+                zlib.error,
+                ValueError,
+                LookupError,
+                OSError,
+                KeelrackError,
+            ) as error:
+                _log.warning("could not answer a request", subject=subject, cause=repr(error))
+                return
+            if reply is not None and (to := message.reply or unasked):
+                with suppress(nats.errors.Error):  # whoever asked will ask again
+                    await self._cluster.nc.publish(to, reply)
+
+        await self._cluster.nc.subscribe(subject, cb=receive)
+
+    async def _tell(self, report: Report) -> bool:
+        """Nothing is queued during an outage: an old heartbeat would pass for a sign of life."""
+        if self._cluster.nc.is_closed:
+            self._cluster.check_access(time.monotonic())
+        if self._cluster.nc.is_connected:
+            with suppress(nats.errors.Error):
+                await self._cluster.nc.publish(self._subjects.of(report.node, "report"), encode(report))
+                return True
+        return False
+
+
+def _log_changes(before: tuple[RankReport, ...], after: tuple[RankReport, ...]) -> None:
+    for rank in after:
+        if rank not in before:
+            facts = {"pid": rank.pid, "exit_code": rank.exit_code, "error": rank.error}
+            known = {name: value for name, value in facts.items() if value is not None}
+            _log.info(f"rank {rank.phase}", job=rank.job, generation=rank.generation, **known)
+    for job in sorted({rank.job for rank in before} - {rank.job for rank in after}):
+        _log.info("job left", job=job)
+
+
+def _own_address(cluster: Cluster) -> str:
+    """This machine's address on the route to NATS. Connecting a datagram socket sends nothing."""
+    url = cluster.nc.connected_url
+    if url is not None:
+        for family, kind, _, _, target in socket.getaddrinfo(
+            url.hostname, url.port or 4222, type=socket.SOCK_DGRAM
+        ):
+            with suppress(OSError), socket.socket(family, kind) as probe:
+                probe.connect(target)
+                return str(probe.getsockname()[0])
+    raise KeelrackError("cannot tell this node's address; give it with --address")

@@ -1,0 +1,258 @@
+"""One job's stay on one node: what was last ordered, kept on disk, and the rank that follows from it."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct, structs
+
+from keelrack.events.errors import BadInput
+from keelrack.events.schema import LayoutCommand, Run, Swap
+from keelrack.workers import launch
+from keelrack.workers.agent import logfiles
+from keelrack.workers.agent.disk import write_atomically
+from keelrack.workers.agent.environment import Host, MissingSecret
+from keelrack.workers.agent.keeper import Launch
+from keelrack.workers.agent.protocol import Order, Phase, RankReport
+from keelrack.workers.agent.rank import Rank
+
+VERSION = 1
+RECORD = "tenancy.json"
+
+# A rank may learn of a peer's death long after the swap, when a collective times out, and then it
+# may meet a peer that has yet to restart. A third crash is the job's own doing.
+_RESTARTS_AFTER_SWAP = 2
+_RESTART_PAUSE_S = 1.0
+_KILL_WAIT_S = 120.0  # freeing much pinned memory takes a while
+
+
+class Rules(Struct, frozen=True, kw_only=True):
+    host: Host
+    stop_grace_s: float
+    swap_grace_s: float
+
+
+class Seat(Struct, frozen=True, kw_only=True):
+    """A rank that belongs here. `start` is the generation at which the whole job last started."""
+
+    rank: int
+    ranks: int
+    gpus: tuple[int, ...]
+    start: int
+    since: int
+    run: Run
+
+
+class _Record(Struct, frozen=True, kw_only=True):
+    """With no `seat` the job has left, and the record stays to refuse its late commands."""
+
+    version: int = VERSION
+    job: str
+    epoch: str = ""
+    generation: int = 0
+    seat: Seat | None = None
+    ending: tuple[int, ...] = ()  # the GPUs of a process that has to go
+    env: dict[str, str] | None = None  # known once the members' addresses are; never holds secrets
+    error: str | None = None
+    restarts: int = 0
+    restarts_until: float = 0
+
+
+def seat_of(order: Order, node: str) -> Seat | None:
+    command = order.command
+    nodes = launch.nodes_of(command.slices)
+    if not isinstance(command, LayoutCommand) or node not in nodes:
+        return None
+    index = next(index for index, part in enumerate(command.slices) if node in part.nodes)
+    return Seat(
+        rank=nodes.index(node),
+        ranks=len(nodes),
+        gpus=command.slices[index].gpus or tuple(range(order.gpus_per_node[index])),
+        start=launch.restart_generation(command),
+        since=command.generation,
+        run=command.run or Run(),
+    )
+
+
+class Tenancy:
+    """Every change is on disk before any process is touched, so the agent may die at any line."""
+
+    def __init__(self, folder: Path, job: str, rules: Rules) -> None:
+        self._folder, self._rules = folder, rules
+        self._rank = Rank(folder)
+        self._start_at = 0.0
+        self._ending_since: float | None = None
+        self.record = read_record(folder) or _Record(job=job)
+
+    @property
+    def present(self) -> bool:
+        return self.record.seat is not None or bool(self.record.ending)
+
+    @property
+    def stuck(self) -> bool:
+        """Whether a process has outlasted SIGKILL, as one does that hangs in a GPU driver."""
+        since = self._ending_since
+        return since is not None and time.monotonic() - since > self._rules.stop_grace_s + _KILL_WAIT_S
+
+    def adopt(self, order: Order, seat: Seat) -> None:
+        """Take a newer layout. A running rank stays if its place has not changed."""
+        command, old = order.command, self.record
+        if old.seat is not None and self._is_same_rank(order, old.seat, seat):
+            seat = structs.replace(seat, start=old.seat.start, since=old.seat.since)
+            if order.epoch != old.epoch and (log := self._log(old.seat)).exists():
+                log.rename(self._log(seat, order.epoch))
+            stays = self._rank.observe().alive
+        else:
+            stays = False
+        self._change(
+            epoch=order.epoch,
+            generation=command.generation,
+            seat=seat,
+            ending=old.ending if stays else self._occupied(),
+            env=None,
+            error=None,
+            restarts=_RESTARTS_AFTER_SWAP if isinstance(command, Swap) else 0,
+            restarts_until=time.time() + self._rules.swap_grace_s,
+        )
+        if not stays:
+            self._secrets(seat)  # refuse now, before any rank of the job has started
+
+    def leave(self, epoch: str, generation: int) -> None:
+        self._change(
+            epoch=epoch, generation=generation, seat=None, ending=self._occupied(), env=None, error=None
+        )
+
+    def introduce(self, members: launch.Members) -> None:
+        """Tell the rank who its peers are, which also allows it to start."""
+        seat = self.record.seat
+        if seat is None or self.record.env is not None:
+            return
+        path = self._folder / "members.json"
+        write_atomically(path, launch.members_file(members), mode=0o644)
+        env = launch.rank_environment(
+            members, seat.rank, env=seat.run.env, gpus=seat.gpus, members_path=str(path)
+        )
+        self._change(env=env)
+
+    def end_what_must_go(self) -> None:
+        if not self.record.ending:
+            return
+        if self._rank.observe().alive:
+            self._ending_since = self._ending_since or time.monotonic()
+            self._rank.stop(self._rules.stop_grace_s)
+        else:
+            self._ending_since = None
+            self._rank.forget()
+            self._change(ending=())
+
+    def start_if_due(self) -> None:
+        record, seat = self.record, self.record.seat
+        if seat is None or record.ending or record.error:
+            return
+        seen = self._rank.observe()
+        if self._is_excused(seen.exit_code):
+            self._say(seat, "that was soon after a swap, so the rank starts again")
+            self._change(restarts=record.restarts - 1, ending=seat.gpus)
+            self._start_at = time.monotonic() + _RESTART_PAUSE_S
+        elif seen.phase == "absent" and record.env is not None and time.monotonic() >= self._start_at:
+            self._start(seat, record.env)
+
+    def report(self) -> RankReport:
+        record, seen = self.record, self._rank.observe()
+        phase: Phase
+        if record.ending:
+            phase = "stopping"
+        elif record.error:
+            phase = "refused"
+        elif record.seat is not None and record.env is not None and not record.seat.run.command:
+            phase = "running"  # the job only holds its nodes
+        elif seen.phase == "absent" or seen.phase == "starting" or self._is_excused(seen.exit_code):
+            phase = "waiting"
+        else:
+            phase = seen.phase
+        return RankReport(
+            job=record.job,
+            epoch=record.epoch,
+            generation=record.generation,
+            phase=phase,
+            pid=seen.pid,
+            exit_code=seen.exit_code if phase == "exited" else None,
+            error=record.error or seen.error,
+        )
+
+    def _is_same_rank(self, order: Order, old: Seat, new: Seat) -> bool:
+        command = order.command
+        node = launch.nodes_of(command.slices)[new.rank]
+        if isinstance(command, Swap) and command.failed == command.replacement == node:
+            return False
+        # Across epochs only a restored cluster carries on with a job, and it does so with a swap.
+        continues = order.epoch == self.record.epoch or isinstance(command, Swap)
+        return (
+            continues
+            and new.start <= old.start
+            and (old.rank, old.gpus, old.run) == (new.rank, new.gpus, new.run)
+        )
+
+    def _is_excused(self, exit_code: int | None) -> bool:
+        return bool(exit_code) and self.record.restarts > 0 and time.time() < self.record.restarts_until
+
+    def _occupied(self) -> tuple[int, ...]:
+        return self.record.ending or (self.record.seat.gpus if self.record.seat else ())
+
+    def _secrets(self, seat: Seat) -> dict[str, str] | None:
+        """The job's secrets; or None, with the rank refused, if it cannot run here."""
+        try:
+            if seat.run.command or not seat.run.image:
+                return self._rules.host.secrets(seat.run.secrets)
+            reason = "agents run no containers, so a job with `run.image` needs `run.command`"
+        except MissingSecret as error:
+            reason = str(error)
+        self._change(error=reason)
+        self._say(seat, reason)
+        return None
+
+    def _start(self, seat: Seat, env: dict[str, str]) -> None:
+        if not seat.run.command or (secrets := self._secrets(seat)) is None:
+            return
+        if seat.run.image:
+            self._say(seat, "agents run no containers, so `run.image` is ignored")
+        host = self._rules.host
+        order = Launch(
+            argv=seat.run.command,
+            env=host.inherited() | env | secrets,
+            workdir=seat.run.workdir,
+            user=host.user,
+            stop_grace_s=self._rules.stop_grace_s,
+        )
+        self._rank.start(order, self._log(seat))
+
+    def _log(self, seat: Seat, epoch: str | None = None) -> Path:
+        epoch = self.record.epoch if epoch is None else epoch
+        return self._folder / logfiles.name_of(epoch, seat.start, seat.rank, seat.ranks, seat.since)
+
+    def _say(self, seat: Seat, remark: str) -> None:
+        with logfiles.open_for_append(self._log(seat)) as log:
+            log.write(f"keelrack: {remark}\n".encode())
+
+    def _change(self, **changes: Any) -> None:
+        record = structs.replace(self.record, **changes)
+        self._folder.mkdir(exist_ok=True)
+        self._folder.chmod(0o711)  # a rank of another user must reach the members file
+        write_atomically(self._folder / RECORD, msgspec.json.encode(record))
+        self.record = record
+
+
+def read_record(folder: Path) -> _Record | None:
+    path = folder / RECORD
+    try:
+        record = msgspec.json.decode(path.read_bytes(), type=_Record)
+    except FileNotFoundError:
+        return None
+    except msgspec.DecodeError as error:
+        raise BadInput(
+            f"{path} is damaged ({error}); end that job's processes and remove its folder"
+        ) from None
+    if record.version != VERSION:
+        raise BadInput(f"{path} was written by a newer agent (version {record.version}); upgrade this one")
+    return record

@@ -1,0 +1,151 @@
+"""Turns what agents say, and their silence, into events; and ends the ranks that should not be running.
+
+It compares the reports with a replica of the scheduler's state, again and again. So it has nothing to
+lose in a crash, and any number of executors can do the same: what they publish twice changes nothing.
+"""
+
+import math
+import time
+from collections.abc import Iterator
+
+import anyio
+import structlog
+from prometheus_client import Gauge
+
+from keelrack.events.jetstream.cluster import Cluster
+from keelrack.events.jetstream.errors import Unavailable
+from keelrack.events.jetstream.streams import describe
+from keelrack.events.schema import NodeFailed
+from keelrack.workers.agent import verdicts
+from keelrack.workers.agent.protocol import Order, pack
+from keelrack.workers.agent.reporter import SOURCE, Finding, Reporter
+from keelrack.workers.agent.roll import Roll
+from keelrack.workers.agent.silence import Silence, Watched
+from keelrack.workers.launch import nodes_of
+from keelrack.workers.replica import Replica
+
+_SWEEP_S = 0.25
+_MOST_CPU = 0.2  # on a large fleet, sweeps are spaced out to take about this share at most
+_CRASH_SETTLE_S = 1.0
+
+_log = structlog.get_logger()
+_overdue = Gauge(
+    "keelrack_agents_overdue", "Nodes whose heartbeat is late, and that are not yet failed for it"
+)
+_mass_silence = Gauge(
+    "keelrack_agents_mass_silence", "1 while too many agents are silent for nodes to be failed"
+)
+
+
+class Watchdog:
+    def __init__(self, cluster: Cluster, replica: Replica, roll: Roll, silence: Silence, epoch: str) -> None:
+        self.epoch = epoch
+        self._cluster, self._replica, self._roll, self._silence = cluster, replica, roll, silence
+        self._reporter = Reporter(cluster)
+        self._nudged: dict[str, float] = {}
+        self._checked: set[str] = set()
+        self._crashes: dict[int, float] = {}
+        self._alarmed = False
+
+    async def run(self) -> None:
+        grace_s = self._silence.grace_s
+        disconnects, listening = self._cluster.disconnects, time.monotonic()
+        while True:
+            if disconnects != self._cluster.disconnects or not self._cluster.nc.is_connected:
+                self.epoch = (await describe(self._cluster)).id  # returns once the server is back
+                disconnects = self._cluster.disconnects
+                self._silence.start_over()
+            elif time.monotonic() - listening > grace_s / 2:  # this process was frozen, and heard nobody
+                self._silence.start_over()
+            cpu_s = time.process_time()
+            findings = [*await self._check_silence(), *await self._check_nodes(), *await self._check_jobs()]
+            await self._reporter.publish(findings, self._replica.seq)
+            listening = time.monotonic()
+            await anyio.sleep(min(max(_SWEEP_S, (time.process_time() - cpu_s) / _MOST_CPU), grace_s / 8))
+
+    async def _check_silence(self) -> list[Finding]:
+        now, grace_s = time.monotonic(), self._silence.grace_s
+        overdue, dead, alarm = self._silence.judge(self._watched(), now)
+        _overdue.set(len(overdue))
+        await self._set_alarm(alarm)
+        self._nudged = {node: self._nudged.get(node, -math.inf) for node in overdue}
+        for node, at in self._nudged.items():
+            if now - at > grace_s / 4:
+                self._nudged[node] = now
+                await self._roll.nudge(node)
+
+        self._checked.intersection_update(dead)
+        if unchecked := [node for node in dead if node not in self._checked]:
+            if not await self._ping_once_more(unchecked):
+                self._silence.start_over()
+                return []
+            self._checked.update(unchecked)
+        heard, reason = self._roll.heard, f"no word from its agent for {grace_s:g} s"
+        return [
+            NodeFailed(source=SOURCE, node=node, fault=verdicts.SILENT, reason=reason)
+            for node in dead
+            if node not in heard or heard[node].at < now
+        ]
+
+    async def _ping_once_more(self, nodes: list[str]) -> bool:
+        """False if the server does not answer either, and so the silence may be its own."""
+        cluster, disconnects = self._cluster, self._cluster.disconnects
+        try:
+            await cluster.once("check the server", lambda: cluster.js.stream_info(cluster.stream("JOURNAL")))
+        except Unavailable:
+            return False
+        async with anyio.create_task_group() as tasks:
+            for node in nodes:
+                tasks.start_soon(self._roll.ping, node)
+        return cluster.disconnects == disconnects
+
+    def _watched(self) -> Iterator[Watched]:
+        state, heard = self._replica.state, self._roll.heard
+        jobs = verdicts.jobs_on_nodes(state)
+        for name, node in state.nodes.items():
+            if verdicts.SILENT not in node.faults:
+                job, at = jobs.get(name), heard[name].at if name in heard else None
+                yield Watched(name, at, job is not None and job.announced, job is not None, bool(node.faults))
+
+    async def _check_nodes(self) -> list[Finding]:
+        """End stale ranks. A node that has any does not count as recovered."""
+        findings: list[Finding] = []
+        state, recently = self._replica.state, time.monotonic() - self._silence.grace_s / 2
+        for node, (report, at) in list(self._roll.heard.items()):
+            if at < recently:
+                continue
+            stale = False
+            for rank in report.ranks:
+                if (stop := verdicts.stop_for(state, self.epoch, node, rank)) is not None:
+                    stale = True
+                    if rank.phase != "stopping":
+                        await self._roll.tell(node, pack(Order(epoch=self.epoch, command=stop)))
+            findings += verdicts.health_of(state, report, stale=stale)
+        return findings
+
+    async def _check_jobs(self) -> list[Finding]:
+        state, heard, now = self._replica.state, self._roll.heard, time.monotonic()
+        ranks = (rank for each in heard.values() for rank in each.report.ranks)
+        findings: list[Finding] = []
+        crashes: dict[int, float] = {}
+        for name in sorted({rank.job for rank in ranks if rank.phase in ("exited", "refused")}):
+            if (job := state.jobs.get(name)) is None or (ending := verdicts.ending_of(job, heard)) is None:
+                continue
+            if ending.outcome == "failed":
+                # A crash may be the first sign of a peer's death. It counts once all have answered since.
+                since = crashes[job.generation] = self._crashes.get(job.generation, now + _CRASH_SETTLE_S)
+                if unheard := [node for node in nodes_of(job.layout) if heard[node].at < since]:
+                    for node in unheard if now >= since else ():
+                        await self._roll.nudge(node)
+                    continue
+            findings.append(ending)
+        self._crashes = crashes
+        return findings
+
+    async def _set_alarm(self, reason: str | None) -> None:
+        if reason is not None and not self._alarmed:
+            await self._reporter.alarm(reason, self._replica.seq)
+        elif reason is None and self._alarmed:
+            _log.info("the mass silence is over")
+        self._alarmed = reason is not None
+        _mass_silence.set(self._alarmed)
