@@ -1,7 +1,8 @@
 """Tells the kinds of health report apart by their content, and reads kernel logs."""
 
 import re
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from keelrack.events.errors import BadInput
@@ -15,6 +16,7 @@ _EXPECTED = "expected NVSentinel events, an Alertmanager webhook or a kernel log
 _KERNEL_LINE = re.compile(
     r"NVRM:|kernel:|^(?:<\d>)?\[[^\]\n]*\d\] |^\d+,\d+,\d+,|^-- |^\d{4}-\d\d-\d\dT", re.I | re.M
 )
+_REPEAT_S = 60
 _STAMPED = re.compile(r".{0,200}?\d[\d.:,]{4}.{0,200}?NVRM:", re.I)
 
 
@@ -62,6 +64,18 @@ def read_kernel_log(lines: Iterable[tuple[int, str]], name: str, rules: HealthRu
         )
     findings.found = list(faults.values())
     return findings
+
+
+def follow_kernel_log(lines: Iterable[tuple[int, str]], name: str, rules: HealthRules) -> Iterator[Findings]:
+    """The findings of each line as it comes. A broken GPU repeats itself, and gets a say once a minute."""
+    quiet_until: dict[tuple[str | None, str], float] = {}
+    for number, line in lines:
+        if (xid := read_xid(line)) is None:
+            continue
+        key = xid.host, f"{xid.fault} {rules.xids.verdict(xid.code, xid.text)}"
+        if time.monotonic() >= quiet_until.get(key, 0):
+            quiet_until[key] = time.monotonic() + _REPEAT_S
+            yield read_kernel_log([(number, line)], name, rules)
 
 
 def _read_report(report: Any, rules: HealthRules) -> Findings:

@@ -1,8 +1,10 @@
 """Tells the kinds of inventory file apart by their content, and checks the racks that come out."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+from msgspec.structs import replace
 
 from keelrack.events.codec import decode_event, encode
 from keelrack.events.errors import BadInput
@@ -22,10 +24,11 @@ def read_inventory(
     name: str,
     *,
     gpus_per_node: int = NVL72_GPUS_PER_NODE,
+    labels: Mapping[str, str] | None = None,
     topology: str | None = None,
     rack_label: str | None = None,
 ) -> Inventory:
-    """`name` is what messages call the file. Raises BadInput if it is no inventory or holds no rack."""
+    """`name` is what messages call the file, and `labels` go on every rack. A bad file raises BadInput."""
     is_json = json_start(text) is not None
     is_yaml = _YAML_KEY.search(text) is not None
     if not (is_json or is_yaml):
@@ -40,16 +43,17 @@ def read_inventory(
         if any(isinstance(item, dict) and "topology" in fold_keys(item) for item in items):
             inventory = racks_of(read_topology_yaml(items, name, topology), gpus_per_node)
         else:
-            labels = (rack_label,) if rack_label else kubernetes_nodes.DOMAIN_LABELS
-            inventory = _read_nodes(items, name, labels, gpus_per_node)
+            domains = (rack_label,) if rack_label else kubernetes_nodes.DOMAIN_LABELS
+            inventory = _read_nodes(items, name, domains, gpus_per_node)
     if not inventory.racks:
         raise BadInput(f"{name}: no block or switch holds a node, and so there are no racks")
-    for rack in inventory.racks:
+    racks = tuple(replace(rack, labels={**rack.labels, **(labels or {})}) for rack in inventory.racks)
+    for rack in racks:
         try:
             decode_event(encode(rack))
         except (BadInput, UnicodeError) as error:
             raise BadInput(f"{name}: rack {rack.rack[:140]!r}: {error}") from None
-    return inventory
+    return replace(inventory, racks=racks)
 
 
 def _items(documents: Sequence[Any], name: str) -> Iterator[Any]:

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from keelrack.events.errors import BadInput
 from keelrack.events.importers.racks import NVL72_GPUS_PER_NODE, Inventory
-from keelrack.events.schema import Event, NodeCordoned, NodeFailed, RackRegistered
+from keelrack.events.schema import NodeCordoned, NodeFailed, RackRegistered
 
 GPU_RESOURCE = "nvidia.com/gpu"
 CORDON_REASON = "kubernetes: the node is unschedulable"  # the executor lifts the cordons that say so
@@ -196,7 +196,7 @@ def natural_order(name: str) -> list[tuple[int, str]]:
     return [(len(part) if index % 2 else 0, part) for index, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
-def _health(node: Node, rack: RackRegistered) -> Iterable[Event]:
+def _health(node: Node, rack: RackRegistered) -> Iterable[NodeFailed | NodeCordoned]:
     for fault, reason in faults_in_rack(node, rack).items():
         yield NodeFailed(node=node.name, fault=fault, reason=reason)
     if node.cordoned:

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from keelrack.events.schema import Event, RackRegistered
+from keelrack.events.schema import NodeCordoned, NodeFailed, RackRegistered
 
 NVL72_GPUS_PER_NODE = 4
 
@@ -16,5 +16,5 @@ class Inventory(Struct, frozen=True, kw_only=True):
     racks: tuple[RackRegistered, ...]
     unplaced: dict[str, str] = {}
     levels: tuple[str, ...] = ()
-    health: tuple[Event, ...] = ()
+    health: tuple[NodeFailed | NodeCordoned, ...] = ()
     notes: tuple[str, ...] = ()

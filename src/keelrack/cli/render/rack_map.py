@@ -7,8 +7,9 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from keelrack.cli.render.words import node_list, print_columns, printable, say
+from keelrack.cli.render.terminal import print_columns, printable, say
 from keelrack.events.schema.reports import NodeStatus, RackStatus, Status
+from keelrack.events.words import node_list
 
 _LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWYZ"  # no X, which marks a node that is down
 _JOB_COLOURS = ("cyan", "green", "magenta", "blue", "bright_cyan", "bright_green", "bright_magenta")

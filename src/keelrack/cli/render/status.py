@@ -6,9 +6,10 @@ from rich.console import Console
 from rich.text import Text
 
 from keelrack.cli.render.rack_map import job_letters, letter_mark, print_problems, print_rack_map
-from keelrack.cli.render.words import count, duration, instant, job_size, listing, print_columns, say
+from keelrack.cli.render.terminal import print_columns, say
 from keelrack.events.importers.hostlist import compress
-from keelrack.events.schema.reports import JobStatus, Status, Totals
+from keelrack.events.schema.reports import JobStatus, Status, TeamStatus, Totals
+from keelrack.events.words import count, duration, instant, job_size, listing
 
 MOST_JOBS = 50
 
@@ -26,7 +27,9 @@ def print_status(console: Console, status: Status, most_jobs: int | None = MOST_
         say(console, "No racks yet. Register some with `keelrack inventory FILE --publish`.")
     _print_placed(console, status, most_jobs)
     _print_waiting(console, status, most_jobs)
-    _print_teams(console, status)
+    if limited := [team for team in status.teams if (team.quota_gpus, team.cap_gpus) != (None, None)]:
+        say(console)
+        print_teams(console, limited)
 
 
 def _print_totals(console: Console, totals: Totals, time_ms: int) -> None:
@@ -81,18 +84,15 @@ def _print_jobs(
         say(console)
         print_columns(console, header, rows)
     if total > len(rows):
-        say(console, f"and {total - len(rows):,} more; `keelrack status --all` lists them", "dim")
+        say(console, f"and {total - len(rows):,} more; --all lists them", "dim")
 
 
-def _print_teams(console: Console, status: Status) -> None:
+def print_teams(console: Console, teams: Sequence[TeamStatus]) -> None:
     rows = [
         [
             team.team,
             *("-" if n is None else f"{n:,}" for n in (team.gpus_used, team.quota_gpus, team.cap_gpus)),
         ]
-        for team in status.teams
-        if team.quota_gpus is not None or team.cap_gpus is not None
+        for team in teams
     ]
-    if rows:
-        say(console)
-        print_columns(console, ["TEAM", "GPUS USED", "QUOTA", "CAP"], rows)
+    print_columns(console, ["TEAM", "GPUS USED", "QUOTA", "CAP"], rows)

@@ -1,0 +1,18 @@
+"""The Python client: `Client` blocks, `AsyncClient` is for asyncio. docs/client.md is their manual."""
+
+from keelrack.events.client.asynchronous import AsyncClient
+from keelrack.events.client.blocking import Client
+from keelrack.events.client.results import Receipt, Rejected, Unanswered, UnknownJob, WaitTimeout
+from keelrack.events.errors import InvalidEvent, KeelrackError
+
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "InvalidEvent",
+    "KeelrackError",
+    "Receipt",
+    "Rejected",
+    "Unanswered",
+    "UnknownJob",
+    "WaitTimeout",
+]

@@ -1,0 +1,94 @@
+"""The keyword arguments of both clients, and the endpoint and events that are made of them."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypedDict, TypeVar, cast
+
+import msgspec
+
+from keelrack.events.codec import decode_event
+from keelrack.events.errors import InvalidEvent
+from keelrack.events.jetstream.endpoint import Endpoint
+from keelrack.events.jetstream.local import DEFAULT_URL
+from keelrack.events.schema import BaseEvent, JobSubmitted, Run, type_of
+
+E = TypeVar("E", bound=BaseEvent)
+
+_SECRETS = ("user", "password", "token")
+
+
+class Access(TypedDict, total=False):
+    """NATS credentials and TLS. Each defaults to the variable KEELRACK_<NAME>."""
+
+    user: str
+    password: str
+    token: str
+    creds: str | Path
+    nkey: str | Path
+    tls_ca: str | Path
+    tls_cert: str | Path
+    tls_key: str | Path
+
+
+class JobFields(TypedDict, total=False):
+    """The fields of `job.submitted`, with those of its `run` among them."""
+
+    nodes: int
+    gpus: int | None
+    slice_size: int | None
+    spares: int | None
+    priority: int
+    team: str
+    preemptible: bool
+    movable: bool | None
+    time_limit_s: int | None
+    checkpoint_interval_s: int | None
+    selector: Mapping[str, str]
+    same: str | None
+    spread: bool
+    command: Sequence[str]
+    env: Mapping[str, str]
+    secrets: Sequence[str]
+    image: str | None
+    workdir: str | None
+    id: str | None
+    metadata: Mapping[str, Any] | None
+
+
+def endpoint_of(url: str | None, cluster: str | None, access: Access) -> Endpoint:
+    given: dict[str, Any] = dict(access)
+    for name in Access.__annotations__:
+        value = given.get(name) or os.environ.get(f"KEELRACK_{name.upper()}") or None
+        given[name] = value if value is None or name in _SECRETS else Path(value)
+    return Endpoint(
+        url or os.environ.get("KEELRACK_URL") or DEFAULT_URL,
+        cluster or os.environ.get("KEELRACK_CLUSTER") or "default",
+        **given,
+    )
+
+
+def job_event(job: str, fields: Mapping[str, Any]) -> JobSubmitted:
+    run = {name: value for name, value in fields.items() if name in Run.__struct_fields__}
+    rest = {name: value for name, value in fields.items() if name not in run}
+    return make_event(JobSubmitted, {"job": job, "run": run or None} | rest)
+
+
+def make_event(kind: type[E], fields: Mapping[str, Any]) -> E:
+    """Constructors check nothing, so the event goes through the codec, as it will at the scheduler."""
+    return cast(E, checked({"type": type_of(kind), **fields}))
+
+
+def checked(event: object) -> Any:
+    try:
+        return decode_event(msgspec.json.encode(event, enc_hook=_plain))
+    except (TypeError, UnicodeError, RecursionError) as error:
+        raise InvalidEvent(f"the event cannot be written as JSON in UTF-8: {error}") from None
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    raise TypeError(f"it holds a {type(value).__name__}")

@@ -1,0 +1,204 @@
+"""The client for asyncio programs."""
+
+import uuid
+from collections import defaultdict, deque
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import AsyncExitStack, aclosing, suppress
+from typing import Literal, NoReturn, Self, Unpack
+
+import anyio
+from msgspec.structs import replace
+
+from keelrack.events.client.arguments import Access, JobFields, checked, endpoint_of, job_event
+from keelrack.events.client.feed import Listener, NoticeFeed
+from keelrack.events.client.results import Receipt, Rejected, Unanswered, UnknownJob, WaitTimeout
+from keelrack.events.errors import BadInput, KeelrackError
+from keelrack.events.jetstream import queries
+from keelrack.events.jetstream.cluster import Cluster, connect
+from keelrack.events.jetstream.errors import Unavailable
+from keelrack.events.jetstream.inbox import publish_events
+from keelrack.events.jetstream.notices import Heard
+from keelrack.events.schema import Accepted, Event, JobCancelled, JobEnded, Reject
+from keelrack.events.schema.reports import Explanation, JobStatus, Status
+
+ANSWER_S = 30.0
+_POLL_S = 1.0  # swaps and moves have no notice, so a watch also asks
+
+
+class AsyncClient:
+    """Use it in `async with`. Any number of tasks may share one.
+
+    `url` and `cluster` default to KEELRACK_URL and KEELRACK_CLUSTER. `source` names this program in
+    the journal, and `answer_s` is how long to wait for the scheduler's verdict on an event.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        cluster: str | None = None,
+        *,
+        source: str | None = None,
+        answer_s: float = ANSWER_S,
+        **access: Unpack[Access],
+    ) -> None:
+        self._target = url, cluster, access
+        self._source = source
+        self._answer_s = answer_s
+        self._stack = AsyncExitStack()
+        self._borrowed: Cluster | None = None
+        self._session: tuple[Cluster, NoticeFeed] | None = None
+
+    @classmethod
+    def over(cls, connection: Cluster, *, source: str | None = None, answer_s: float = ANSWER_S) -> Self:
+        """A client on a connection that is open already, and stays so. For Keelrack's own use."""
+        client = cls(source=source, answer_s=answer_s)
+        client._borrowed = connection
+        return client
+
+    async def __aenter__(self) -> Self:
+        connection = self._borrowed or await self._stack.enter_async_context(
+            connect(endpoint_of(*self._target))
+        )
+        feed = NoticeFeed(connection)
+        self._stack.push_async_callback(feed.close)
+        self._session = connection, feed
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._session = None
+        await self._stack.aclose()
+
+    @property
+    def connection(self) -> Cluster:
+        """For Keelrack's own use."""
+        return self._opened()[0]
+
+    async def submit(self, job: str, **fields: Unpack[JobFields]) -> Receipt:
+        """Return once the job is queued. With an `id` of your own, a repeated call submits it only once."""
+        return await self.send(job_event(job, fields))
+
+    async def cancel(self, job: str) -> Receipt:
+        """Return once the cancellation is recorded. `wait` tells when the job has left its nodes."""
+        return await self.send(JobCancelled(job=job))
+
+    async def send(self, event: Event) -> Receipt:
+        """Send any event. Raises Rejected with the scheduler's reason, or Unanswered if none decides."""
+        (receipt,) = await self.send_all([event])
+        if receipt.outcome == "rejected":
+            raise Rejected(receipt.reason or "")
+        if receipt.outcome == "stored":
+            raise Unanswered(
+                f"no scheduler of {self.connection} answered within {self._answer_s:g} s. The event is "
+                f"stored (id {receipt.id}) and takes effect when one runs; do not send it again",
+                receipt.id,
+            )
+        return receipt
+
+    async def send_all(self, events: Iterable[Event], *, wait: bool = True) -> list[Receipt]:
+        """Send events in order, and return a receipt for each. If one is invalid, none is sent."""
+        connection, feed = self._opened()
+        call = uuid.uuid4().hex
+        stamped: list[Event] = [
+            checked(replace(event, source=event.source or self._source, id=event.id or f"{call}-{index}"))
+            for index, event in enumerate(events)
+        ]
+        receipts = [Receipt(outcome="stored", id=event.id or "") for event in stamped]
+        waiting: dict[tuple[str, str | None], deque[int]] = defaultdict(deque)
+        if wait and stamped:
+            await feed.open()
+            for index, event in enumerate(stamped):
+                waiting[event.source or "", event.id].append(index)
+        with feed.listen(waiting) as verdicts:
+            await publish_events(connection, stamped)
+            seqs = set()  # a notice may come twice, and one id may be in the batch twice
+            while waiting and (heard := await verdicts.next(self._answer_s)):
+                key = heard.source or "", heard.id
+                if key in waiting and heard.seq not in seqs:
+                    seqs.add(heard.seq)
+                    receipts[waiting[key].popleft()] = _receipt(heard)
+                    if not waiting[key]:
+                        del waiting[key]
+        return receipts
+
+    async def wait(
+        self, job: str, until: Literal["running", "ended"] = "ended", timeout_s: float | None = None
+    ) -> JobStatus:
+        """The job's status once it is running, or has ended, whichever way: look at its `outcome`."""
+        if until not in ("running", "ended"):
+            raise BadInput(f"`until` is 'running' or 'ended', not {until!r}")
+        status = await self.job(job)
+        with anyio.move_on_after(timeout_s):
+            async with aclosing(self._follow(status)) as changes:
+                async for status in changes:
+                    if status.state in (until, "ended"):
+                        return status
+        if status.state in (until, "ended"):
+            return status
+        raise WaitTimeout(f"job {job!r} is still {status.state} after {timeout_s:g} s")
+
+    async def watch(self, job: str) -> AsyncGenerator[JobStatus, None]:
+        """The job's status now, and after each change that it sees, until the job has ended."""
+        async with aclosing(self._follow(await self.job(job))) as changes:
+            async for status in changes:
+                yield status
+
+    async def job(self, job: str) -> JobStatus:
+        return await queries.ask_job(self.connection, job) or self._unknown(job)
+
+    async def explain(self, job: str) -> Explanation:
+        return await queries.ask_explain(self.connection, job) or self._unknown(job)
+
+    async def dry_run(self, job: str, **fields: Unpack[JobFields]) -> Explanation:
+        """What would happen to the job if it were submitted now."""
+        event = job_event(job, fields)
+        try:
+            return await queries.ask_dry_run(self.connection, event)
+        except BadInput as error:
+            raise Rejected(str(error)) from None
+
+    async def status(self, most_waiting: int = 200) -> Status:
+        return await queries.ask_status(self.connection, most_waiting)
+
+    async def _follow(self, status: JobStatus) -> AsyncGenerator[JobStatus, None]:
+        connection, feed = self._opened()
+        with feed.listen([status.job]) as notices:
+            await feed.open()
+            yield status
+            heard = None
+            while status.state != "ended":
+                with suppress(Unavailable):  # the job outlives an outage of the scheduler, and so does this
+                    latest = await queries.ask_job(connection, status.job)
+                    if latest is None or latest.submitted_ms != status.submitted_ms:
+                        latest = await self._ending(status, heard, notices)
+                    if (latest.state, latest.generation) != (status.state, status.generation):
+                        status = latest
+                        yield status
+                if status.state != "ended":
+                    heard = await notices.next(_POLL_S) or heard
+
+    async def _ending(self, status: JobStatus, heard: Heard | None, notices: Listener) -> JobStatus:
+        """The name has gone to another job, so only the notice still knows how this one ended."""
+        while heard is None or not isinstance(heard.notice, JobEnded):
+            if (heard := await notices.next(self._answer_s)) is None:
+                raise UnknownJob(f"job {status.job!r} has ended, and its outcome is no longer remembered")
+        return replace(status, state="ended", slices=(), reason="", outcome=heard.notice.outcome)
+
+    def _unknown(self, job: str) -> NoReturn:
+        raise UnknownJob(f"no job is called {job!r} in {self.connection}")
+
+    def _opened(self) -> tuple[Cluster, NoticeFeed]:
+        if self._session is None:
+            raise KeelrackError(
+                "the client is not connected; use it in `async with AsyncClient() as client:`"
+            )
+        return self._session
+
+
+def _receipt(heard: Heard) -> Receipt:
+    event_id = heard.id or ""
+    if isinstance(heard.notice, Reject):
+        return Receipt(outcome="rejected", id=event_id, seq=heard.seq, reason=heard.notice.reason)
+    outcome: Literal["accepted", "duplicate"] = (
+        "accepted" if isinstance(heard.notice, Accepted) else "duplicate"
+    )
+    return Receipt(outcome=outcome, id=event_id, seq=heard.seq)

@@ -1,0 +1,104 @@
+"""One reader of the cluster's notices for a whole client, however many calls are waiting to hear."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+import anyio
+
+from keelrack.events.errors import KeelrackError
+from keelrack.events.jetstream.cluster import Cluster
+from keelrack.events.jetstream.errors import Unavailable
+from keelrack.events.jetstream.notices import Heard, follow_notices
+from keelrack.events.schema import Accepted, Duplicate, JobEnded, JobStarted, Reject
+
+
+class Listener:
+    """The notices that one call waits for."""
+
+    def __init__(self) -> None:
+        self.queue: asyncio.Queue[Heard | KeelrackError] = asyncio.Queue()
+
+    async def next(self, timeout_s: float) -> Heard | None:
+        """None if nothing came in time. Raises whatever ended the feed."""
+        heard = None
+        with anyio.move_on_after(timeout_s):
+            heard = await self.queue.get()
+        if isinstance(heard, KeelrackError):
+            raise heard
+        return heard
+
+
+class NoticeFeed:
+    """A verdict goes to those who listen for its `(source, id)`, a start or end to those for its job.
+
+    The reader is a task of its own and not part of a task group, which would wrap the errors of the
+    caller's `async with` block in an ExceptionGroup.
+    """
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._listeners: dict[Hashable, list[Listener]] = defaultdict(list)
+        self._task: asyncio.Task[None] | None = None
+        self._scope = anyio.CancelScope()
+        self._opened = asyncio.Event()
+        self._error: KeelrackError | None = None
+
+    async def open(self) -> None:
+        """Return once no later notice can be missed."""
+        if self._task is None or self._task.done():
+            self._scope, self._opened, self._error = anyio.CancelScope(), asyncio.Event(), None
+            self._task = asyncio.create_task(self._run())
+        await self._opened.wait()
+        if self._error:
+            raise self._error
+
+    async def close(self) -> None:
+        self._scope.cancel()
+        if self._task:
+            with anyio.CancelScope(shield=True):
+                await self._task
+
+    @contextmanager
+    def listen(self, keys: Iterable[Hashable]) -> Iterator[Listener]:
+        listener, distinct = Listener(), set(keys)
+        for key in distinct:
+            self._listeners[key].append(listener)
+        try:
+            yield listener
+        finally:
+            for key in distinct:
+                self._listeners[key].remove(listener)
+                if not self._listeners[key]:
+                    del self._listeners[key]
+
+    async def _run(self) -> None:
+        error = KeelrackError(f"the client of {self._cluster} is closed")
+        try:
+            with self._scope:
+                async with follow_notices(self._cluster) as notices:
+                    self._opened.set()
+                    while True:
+                        with suppress(Unavailable):  # the reader keeps its place through an outage
+                            for heard in await notices.read():
+                                self._deliver(heard)
+        except KeelrackError as raised:
+            error = raised
+        finally:
+            self._error = error
+            self._opened.set()
+            for listener in {each for listeners in self._listeners.values() for each in listeners}:
+                listener.queue.put_nowait(error)
+
+    def _deliver(self, heard: Heard) -> None:
+        key: Hashable
+        match heard.notice:
+            case Accepted() | Reject() | Duplicate():
+                key = (heard.source or "", heard.id)
+            case JobStarted(job=job) | JobEnded(job=job):
+                key = job
+            case _:
+                return
+        for listener in self._listeners.get(key, ()):
+            listener.queue.put_nowait(heard)

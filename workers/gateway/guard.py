@@ -1,0 +1,81 @@
+"""Who may do what. It stands in front of every route, the dashboard's too."""
+
+import base64
+import hmac
+import re
+
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from keelrack.workers.gateway.options import GatewayOptions, is_loopback
+
+WEBHOOKS = "/v1/webhooks/"
+
+_READS = ("GET", "HEAD")
+_HOST = re.compile(r"(?:\[(?P<v6>[^\]]*)\]|(?P<name>[^:]*))(?::[0-9]*)?")
+# Browsers cannot send a bearer token with a page load, but they will ask for a password.
+_CHALLENGE = {"WWW-Authenticate": 'Basic realm="keelrack", Bearer realm="keelrack"'}
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, options: GatewayOptions) -> None:
+        self._app = app
+        self._options = options
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await send({"type": "websocket.close"})
+        elif refusal := self._refusal(scope["method"], scope["path"], Headers(scope=scope)):
+            status, message = refusal
+            await JSONResponse({"error": message}, status, _CHALLENGE if status == 401 else None)(
+                scope, receive, send
+            )
+        else:
+            await self._app(scope, receive, send)
+
+    def _refusal(self, method: str, path: str, headers: Headers) -> tuple[int, str] | None:
+        options = self._options
+        if _is_cross_origin(method, headers):
+            return 403, "cross-origin requests are refused"
+        given = _token(headers.get("authorization", ""))
+        if _matches(given, options.token):
+            return None
+        if _matches(given, options.webhook_token):
+            return None if path.startswith(WEBHOOKS) else (403, f"this token is only for {WEBHOOKS}")
+        if method in _READS and is_loopback(options.host):
+            # A web page can point its own name at 127.0.0.1, and is then same-origin with us.
+            host = _HOST.fullmatch(headers.get("host", "localhost"))
+            if host and is_loopback(host["v6"] or host["name"] or ""):
+                return None
+            if not options.token:
+                return 403, "without a token, the Host header must be localhost or a loopback address"
+        if not (options.token or options.webhook_token):
+            return (
+                401,
+                "this gateway has no token and so takes no writes; start it with KEELRACK_GATEWAY_TOKEN",
+            )
+        return 401, "the token is wrong" if given else "send the token as `Authorization: Bearer TOKEN`"
+
+
+def _is_cross_origin(method: str, headers: Headers) -> bool:
+    origin, host = headers.get("origin"), headers.get("host", "").lower()
+    if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}"):
+        return True
+    follows_a_link = method in _READS and headers.get("sec-fetch-dest") == "document"
+    return headers.get("sec-fetch-site", "none") not in ("same-origin", "none") and not follows_a_link
+
+
+def _token(authorization: str) -> bytes:
+    """A bearer token, or the password of any user."""
+    scheme, _, value = authorization.partition(" ")
+    try:
+        if scheme.lower() == "basic":
+            return base64.b64decode(value).partition(b":")[2]
+    except ValueError:
+        return b""
+    return value.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+
+
+def _matches(given: bytes, token: str | None) -> bool:
+    return token is not None and hmac.compare_digest(given, token.encode())

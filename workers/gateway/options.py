@@ -1,0 +1,58 @@
+"""Where the gateway listens, and the tokens that it accepts."""
+
+import ipaddress
+import os
+import re
+import secrets
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from keelrack.events.errors import BadInput
+from keelrack.events.importers.findings import HealthRules
+from keelrack.events.textfile import read_text
+
+DEFAULT_PORT = 8472
+
+_TOKEN = re.compile(r"[!-~]+")
+
+
+@dataclass(frozen=True)
+class GatewayOptions:
+    """`token` allows everything, `webhook_token` only health reports. No `port`: the default, if free."""
+
+    host: str = "127.0.0.1"
+    port: int | None = None
+    token: str | None = field(default=None, repr=False)
+    webhook_token: str | None = field(default=None, repr=False)
+    health: HealthRules = field(default_factory=HealthRules)
+
+    def __post_init__(self) -> None:
+        for token in (self.token, self.webhook_token):
+            if token is not None and not _TOKEN.fullmatch(token):
+                raise BadInput("a gateway token is one word of printable ASCII; try `openssl rand -hex 32`")
+        if not is_loopback(self.host) and not (self.token or self.webhook_token):
+            raise BadInput(
+                f"listening on {self.host!r} needs a token, since whoever can submit a job can run code; "
+                "set KEELRACK_GATEWAY_TOKEN or give --gateway-token-file"
+            )
+
+
+def is_loopback(host: str) -> bool:
+    """No name but localhost counts: another might resolve differently the next time."""
+    try:
+        return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def stored_token(path: Path) -> str:
+    """The token in that file, which is first made, for its owner's eyes only, if it is not there."""
+    with (
+        suppress(FileExistsError),
+        open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as new,
+    ):
+        new.write(f"{secrets.token_urlsafe(32)}\n")
+    if not _TOKEN.fullmatch(token := read_text(path).strip()):
+        raise BadInput(f"{path} should hold one token, a word of printable ASCII; delete it to get a new one")
+    return token
