@@ -1,0 +1,67 @@
+# Everything that `keelrack executor --executor kubernetes` may do. The tests run it under this file.
+#
+# Jobs get a namespace apart from the executor's, because a job can read every Secret of its own namespace.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: keelrack
+---
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: keelrack-jobs
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: keelrack-executor
+  namespace: keelrack
+---
+# Across the cluster it only reads: nodes for racks and health, and pods to see who else holds GPUs.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: keelrack-executor
+rules:
+  - apiGroups: [""]
+    resources: [nodes, pods]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: keelrack-executor
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: keelrack-executor}
+subjects:
+  - {kind: ServiceAccount, name: keelrack-executor, namespace: keelrack}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: keelrack-executor
+  namespace: keelrack-jobs
+rules:
+  # `patch` tells surviving ranks of a swap, and takes a lost node's pod out of its job's service.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, create, patch, delete]
+  # One for each job: its newest command, and the members file that its pods mount.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [get, list, watch, create, update, delete]
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [list, create, delete]
+  # Used only with --compute-domain.
+  - apiGroups: [resource.nvidia.com]
+    resources: [computedomains]
+    verbs: [list, create, delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: keelrack-executor
+  namespace: keelrack-jobs
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: keelrack-executor}
+subjects:
+  - {kind: ServiceAccount, name: keelrack-executor, namespace: keelrack}

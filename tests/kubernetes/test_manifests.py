@@ -1,0 +1,122 @@
+"""Users' text stays text in what is sent to Kubernetes, and the site's template is merged or refused."""
+
+import itertools
+
+import pytest
+
+from keelrack.events.errors import BadInput
+from keelrack.events.schema import Place, Run, Slice
+from keelrack.workers.kubernetes import names
+from keelrack.workers.kubernetes.manifests import Blueprint, JobManifests, literal
+from keelrack.workers.kubernetes.options import KubernetesOptions
+from keelrack.workers.kubernetes.record import accept
+from keelrack.workers.kubernetes.template import load_template
+from tests.support.kubernetes import DEPLOY, environment, expand
+
+AWKWARD_NAMES = ["Train", "train", "train.", "7b", "---", "../a b/$(HOME)", "a,b=c!", "模型", "x" * 128]
+
+
+def manifests(run, nodes=1, template=None, **options):
+    layout = (Slice("rack", tuple(f"n{index}" for index in range(nodes))),)
+    place = Place(job="train", generation=1, reason="", slices=layout, run=run)
+    blueprint = Blueprint("default", KubernetesOptions(**options), load_template(template))
+    return JobManifests(blueprint, accept(None, place, "", (), 0))
+
+
+def container(pod):
+    return pod["spec"]["containers"][0]
+
+
+def test_every_short_string_comes_through_expansion_unchanged():
+    for length in range(7):
+        for text in map("".join, itertools.product("$()A", repeat=length)):
+            assert expand(literal(text), {"A": "expanded"}) == text
+    assert expand("$(A) $$", {"A": "expanded"}) == "expanded $"
+
+
+def test_the_names_of_stored_objects_do_not_change():
+    assert names.pod_name(names.key_of("default", "late"), 3, 12) == "late-6c1181e3e3e2-r3-g12"
+    assert names.key_of("other", "late") != names.key_of("default", "late")
+
+
+async def test_any_job_name_and_any_value_reach_the_pod_as_text(site, kube):
+    kube.add_rack("a", 3)
+    words = ("sh", "-c", "echo $(TOKEN) $$ $(PET_NNODES) $é; $HOME")
+    env = {"FIRST": "1", "SECOND": "$(FIRST) $(TOKEN)\n$$"}
+    async with site.executor():
+        for name in AWKWARD_NAMES:
+            await site.submit(name, gpus=1, run=Run(image="x", command=words, env=env, secrets=("TOKEN",)))
+        for name in AWKWARD_NAMES:
+            pod = (await site.ranks(name, 1))[0]
+            seen = environment(pod)
+            assert seen["KEELRACK_JOB"] == name and env.items() <= seen.items()
+            assert tuple(expand(word, {**seen, "TOKEN": "!"}) for word in container(pod)["command"]) == words
+            secret = {"secretKeyRef": {"name": "keelrack-secrets", "key": "TOKEN"}}
+            assert {"name": "TOKEN", "valueFrom": secret} in container(pod)["env"]
+        assert kube.ranks("Train")[0]["metadata"]["labels"]["keelrack/job"] == "Train"
+
+
+def test_neither_a_variable_nor_a_secret_can_misstate_the_layout():
+    run = Run(image="x", env={"PET_NNODES": "9"}, secrets=("PET_NODE_RANK",))
+    seen = environment(manifests(run, nodes=2).pod(1, 4))
+    assert (seen["PET_NNODES"], seen["PET_NODE_RANK"]) == ("2", "1")
+
+
+def test_a_large_jobs_addresses_are_stored_once_and_not_in_each_pod():
+    job = manifests(Run(image="x"), nodes=500)
+    [entry] = [entry for entry in container(job.pod(0, 4))["env"] if entry["name"] == "SKYPILOT_NODE_IPS"]
+    assert len(job.files()[entry["valueFrom"]["configMapKeyRef"]["key"]].splitlines()) == 500
+
+
+def test_a_template_is_merged_into_each_pod_and_is_not_changed_by_it(tmp_path):
+    (tmp_path / "pod.yaml").write_text("""
+        metadata: {labels: {team: research, keelrack/rank: "9"}, annotations: }
+        spec:
+          hostNetwork: true
+          volumes: [{name: shm, emptyDir: {}}]
+          containers:
+            - image: site
+              args: [--default]
+              env: [{name: NCCL_DEBUG, value: INFO}, {name: MODEL, value: small}]
+              resources: {limits: {rdma/ib: 1, nvidia.com/gpu: 1}}
+              volumeMounts: [{name: shm, mountPath: /dev/shm}]
+    """)
+    run = Run(command=("train",), env={"MODEL": "large"})
+    job = manifests(run, nodes=2, template=tmp_path / "pod.yaml", compute_domain=True)
+    job.pod(0, 4)
+    pod = job.pod(1, 4)
+    assert {"team": "research", "keelrack/rank": "1"}.items() <= pod["metadata"]["labels"].items()
+    assert container(pod)["image"] == "site" and "args" not in container(pod)
+    assert container(pod)["resources"]["limits"] == {"rdma/ib": 1, "nvidia.com/gpu": "4"}
+    assert len(container(pod)["resources"]["claims"]) == 1
+    assert {"NCCL_DEBUG": "INFO", "MODEL": "large"}.items() <= environment(pod).items()
+    assert [volume["name"] for volume in pod["spec"]["volumes"]] == ["shm", "keelrack"]
+    assert pod["spec"]["dnsPolicy"] == "ClusterFirstWithHostNet"
+    assert pod["spec"]["automountServiceAccountToken"] is False
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_template_saved_on_windows_reads_the_same(tmp_path, encoding):
+    clean = DEPLOY / "pod-template.yaml"
+    (tmp_path / "pod.yaml").write_text(clean.read_text(), encoding=encoding, newline="\r\n")
+    assert load_template(tmp_path / "pod.yaml") == load_template(clean)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("spec:\n  a: [", "line 2"),
+        ("", "Expected `object`"),
+        ("tolerations: []", "unknown field `tolerations`"),
+        ("kind: Deployment", "written as a Pod"),
+        ("spec: {containers: [{}, {}]}", "initContainers"),
+        ("spec: {restartPolicy: Always}", "must be Never"),
+        ("spec: {nodeName: n1}", "spec.nodeName"),
+        ("spec: {containers: [{env: {A: b}}]}", "containers[0].env"),
+    ],
+)
+def test_a_bad_template_is_refused_with_its_name_and_the_cause(tmp_path, text, words):
+    (tmp_path / "pod.yaml").write_text(text)
+    with pytest.raises(BadInput) as refusal:
+        load_template(tmp_path / "pod.yaml")
+    assert "pod.yaml" in str(refusal.value) and words in str(refusal.value)

@@ -1,0 +1,1 @@
+"""The Kubernetes executor: pods for commands, and node events from Node objects."""

@@ -1,0 +1,189 @@
+"""The connection to the API server: its configuration, retries, and errors in a person's words."""
+
+import os
+import re
+from collections.abc import Awaitable, Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import anyio
+import httpx2
+import msgspec
+import tenacity
+import yaml
+from lightkube import ApiError, AsyncClient, ConfigError, KubeConfig
+from lightkube.config.kubeconfig import SingleConfig
+from lightkube.generic_resource import Generic
+
+from keelrack.events.errors import BadInput, KeelrackError
+from keelrack.events.textfile import read_text
+from keelrack.workers.kubernetes.options import KubernetesOptions
+
+T = TypeVar("T")
+Manifest = dict[str, Any]
+
+NOT_FOUND, CONFLICT = 404, 409
+_PAGE = 500
+_REQUESTS_AT_ONCE = 16
+_ATTEMPTS = 4
+_RBAC_DENIAL = re.compile(r'User "[^"]*" cannot \w+ resource')
+
+
+class Unavailable(KeelrackError):
+    """The API server gave no usable answer, so a write may or may not have happened."""
+
+
+class Unauthorised(Unavailable):
+    """RBAC said no. A server that has just restarted says so to everybody, and no job is to blame anyway."""
+
+
+class Refused(KeelrackError):
+    """The API server said no, and would say so again."""
+
+    def __init__(self, message: str, code: int = 0) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def read_yaml(path: Path) -> Any:
+    try:
+        return yaml.safe_load(read_text(path))
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise BadInput(f"{path}{line}: not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise BadInput(f"{path}: not valid YAML: {error}") from None
+
+
+def load_config(options: KubernetesOptions) -> SingleConfig:
+    """The kubeconfig that was named, else the pod's service account.
+
+    ~/.kube/config is never assumed: its current context is wherever kubectl was last pointed.
+    """
+    path = options.kubeconfig
+    if path is None and not os.environ.get("KUBERNETES_SERVICE_HOST"):
+        raise BadInput("this is not a pod, so name the Kubernetes cluster with --kubeconfig or KUBECONFIG")
+    where = path or "the pod's service account"
+    try:
+        found = KubeConfig.from_dict(read_yaml(path), path) if path else KubeConfig.from_service_account()
+        config = found.get(options.context)
+    except ConfigError as error:
+        raise BadInput(f"{where}: {error}") from None
+    except KeyError as error:
+        raise BadInput(f"{where}: not a whole kubeconfig: it lacks {error}") from None
+    except (AttributeError, TypeError, msgspec.ValidationError) as error:
+        raise BadInput(f"{where}: not a kubeconfig: {error}") from None
+    if config is None or config.user is None:
+        raise BadInput(f"{where}: the context names no user")
+    return config
+
+
+class Api:
+    """lightkube's client for one namespace. Calls raise only Unavailable or Refused."""
+
+    def __init__(self, options: KubernetesOptions) -> None:
+        config = load_config(options)
+        self.server = config.cluster.server
+        self.namespace = options.namespace or config.namespace
+        if not re.fullmatch(r"[a-z0-9-]{1,63}", self.namespace):
+            raise BadInput(f"{self.namespace!r} is not a namespace: use lower-case letters, digits and '-'")
+        try:
+            self.client = AsyncClient(
+                config, self.namespace, httpx2.Timeout(30, connect=2), field_manager="keelrack"
+            )
+        except (ConfigError, OSError, ValueError, httpx2.InvalidURL) as error:
+            raise BadInput(f"the kubeconfig's entry for {self.server} cannot be used: {error}") from None
+        # The public methods have no way to send preconditions or to ask for strict validation.
+        self._raw: Any = self.client._client
+        self._limiter = anyio.Semaphore(_REQUESTS_AT_ONCE)
+
+    async def get(self, kind: Any, name: str) -> Any | None:
+        return await self._call(lambda: self.client.get(kind, name), NOT_FOUND)
+
+    async def list(
+        self, kind: Any, read: Callable[[Any], T], *, labels: Any = None, namespace: str | None = None
+    ) -> tuple[list[T], str]:
+        """What `read` makes of each object, and the version of the list. Only a page is held at a time."""
+
+        async def pages() -> tuple[list[T], str]:
+            listing = self.client.list(kind, namespace=namespace, labels=labels, chunk_size=_PAGE)
+            return [read(item) async for item in listing], listing.resourceVersion
+
+        listed: tuple[list[T], str] | None = await self._call(pages)
+        assert listed is not None
+        return listed
+
+    async def create(self, kind: Any, manifest: Manifest, *, dry_run: bool = False) -> Any | None:
+        """The new object, or None if its name is taken."""
+        params = {"fieldValidation": "Strict", "dryRun": "All" if dry_run else None}
+        body = Generic.from_dict(manifest)
+        return await self._call(lambda: self._raw.request("post", kind, body, params=params), CONFLICT)
+
+    async def replace(self, kind: Any, manifest: Manifest) -> Any | None:
+        """The new object, or None if it has changed or gone since the version that the manifest names."""
+        body = Generic.from_dict(manifest)
+        return await self._call(lambda: self._raw.request("put", kind, body), CONFLICT, NOT_FOUND)
+
+    async def patch_metadata(self, kind: Any, name: str, uid: str, **metadata: object) -> None:
+        """Does nothing to another object of the same name: the server refuses to change a uid."""
+        patch = {"metadata": {"uid": uid, **metadata}}
+        try:
+            await self._call(lambda: self.client.patch(kind, name, patch), CONFLICT, NOT_FOUND)
+        except Refused as refusal:
+            if "metadata.uid" not in str(refusal):
+                raise
+
+    async def delete(self, kind: Any, name: str, **preconditions: str) -> None:
+        """Deletes the object only if it has the given `uid` or `resourceVersion`."""
+        request = self._raw.prepare_request("delete", kind, name=name)
+        request.data = {"preconditions": preconditions}
+
+        async def send() -> None:
+            self._raw.raise_for_status(await self._raw.send(self._raw.build_adapter_request(request)))
+
+        await self._call(send, CONFLICT, NOT_FOUND)
+
+    async def _call(self, request: Callable[[], Awaitable[T]], *expected: int) -> T | None:
+        """None for an expected status."""
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(Unavailable),
+            stop=tenacity.stop_after_attempt(_ATTEMPTS) | tenacity.stop_after_delay(3),
+            wait=tenacity.wait_random_exponential(0.2),
+            reraise=True,
+        )
+        return await retrying(self._once, request, expected)
+
+    async def _once(self, request: Callable[[], Awaitable[T]], expected: tuple[int, ...]) -> T | None:
+        try:
+            async with self._limiter:
+                return await request()
+        except ApiError as error:
+            code = error.response.status_code
+            contended = code == CONFLICT and "resourcequotas" in str(error)  # not about the object itself
+            if code in expected and not contended:
+                return None
+            if code == 401 or (code == 403 and _RBAC_DENIAL.search(str(error))):
+                raise Unauthorised(f"the Kubernetes API at {self.server} denied access: {error}") from None
+            # 410 is a page of a list that has expired.
+            if contended or code >= 500 or code in (408, 410, 429):
+                raise Unavailable(f"the Kubernetes API at {self.server} answered {code}: {error}") from None
+            raise Refused(f"Kubernetes refused: {error}", code) from None
+        except (httpx2.HTTPError, ConfigError, OSError, msgspec.DecodeError) as error:
+            cause = str(error) or type(error).__name__
+            raise Unavailable(f"cannot reach the Kubernetes API at {self.server}: {cause}") from None
+
+
+async def for_each(items: Iterable[T], request: Callable[[T], Awaitable[object]]) -> None:
+    """Makes the requests several at a time, and raises the first error by itself."""
+    queue = iter(items)
+
+    async def work() -> None:
+        for item in queue:
+            await request(item)
+
+    try:
+        async with anyio.create_task_group() as workers:
+            for _ in range(_REQUESTS_AT_ONCE):
+                workers.start_soon(work)
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None

@@ -1,0 +1,114 @@
+"""Sends the scheduler what Kubernetes says of its nodes. Of several executors, one does this at a time."""
+
+from collections.abc import Mapping
+
+import anyio
+import structlog
+from msgspec.structs import replace
+from prometheus_client import Gauge
+
+from keelrack.events.errors import KeelrackError
+from keelrack.events.jetstream.cluster import Cluster
+from keelrack.events.jetstream.inbox import publish_events
+from keelrack.events.jetstream.lease import Lease
+from keelrack.events.jetstream.queries import ask_status
+from keelrack.events.schema import Event, JobCompleted
+from keelrack.events.schema.reports import Status
+from keelrack.workers.kubernetes import names
+from keelrack.workers.kubernetes.agenda import Bell
+from keelrack.workers.kubernetes.node_events import Difference, compare
+from keelrack.workers.kubernetes.options import KubernetesOptions
+from keelrack.workers.kubernetes.scheduler_link import SOURCE
+from keelrack.workers.kubernetes.store import Store
+from keelrack.workers.kubernetes.view import View
+from keelrack.workers.launch import nodes_of
+
+_RETRY_S = 1
+_REPEAT_S = 300
+
+DOUBTED = Gauge("keelrack_kubernetes_silent_nodes", "Nodes of a mass silence, cordoned and not failed.")
+UNPLACED = Gauge("keelrack_kubernetes_unplaced_nodes", "GPU nodes that have no NVLink-domain label.")
+
+log = structlog.get_logger()
+
+
+class NodeFeed:
+    def __init__(
+        self, cluster: Cluster, options: KubernetesOptions, view: View, store: Store, news: Bell
+    ) -> None:
+        self._cluster, self._options, self._view, self._news = cluster, options, view, news
+        self._store = store
+        self._failed: set[int] = set()
+        self._unheeded: tuple[Event, ...] = ()
+        self._sent_s = 0.0
+        self._doubted = 0
+        self._unplaced: Mapping[str, str] = {}
+
+    async def run(self) -> None:
+        while True:
+            try:
+                # Two feeds, one of them a moment behind, would fail and recover a node by turns.
+                async with Lease(self._cluster, "kubernetes").hold():
+                    log.info("feeding node events")
+                    await self._feed()
+            except* KeelrackError as errors:
+                log.warning("node feed interrupted", cause=str(errors.exceptions[0]))
+            self._failed.clear()
+            DOUBTED.set(0)
+            UNPLACED.set(0)
+            await anyio.sleep(_RETRY_S)
+
+    async def _feed(self) -> None:
+        while True:
+            began_s = anyio.current_time()
+            # The answer reflects every event sent before, so no comparison is made with a stale one.
+            status = await ask_status(self._cluster, most_waiting=0)
+            if not self._view.current:
+                await anyio.sleep(_RETRY_S)
+                continue
+            difference = compare(self._view.facts(), status.racks, self._options.register_racks)
+            self._observe(difference)
+            if not await self._send((*difference.events, *await self._vanished(status))):
+                # A cluster whose pods come and go without pause must not take all of the process's time.
+                gather_s = min(max(0.05, anyio.current_time() - began_s), 2)
+                await self._news.wait(self._options.recheck_nodes_s, gather_s)
+
+    async def _vanished(self, status: Status) -> list[Event]:
+        """Fails running jobs whose ConfigMap somebody has deleted, and with it their pods.
+
+        Where a job's nodes are missing or hold unknown pods, this executor may be looking in the wrong place.
+        """
+        events: list[Event] = []
+        for job in status.jobs:
+            key = names.key_of(self._cluster.name, job.job)
+            if job.state != "running" or self._view.has_record(key) or job.generation in self._failed:
+                continue
+            sites = map(self._view.site, nodes_of(job.slices))
+            if not any(site.lost or site.occupied for site in sites) and not await self._store.exists(key):
+                self._failed.add(job.generation)
+                failure = JobCompleted(job=job.job, outcome="failed", generation=job.generation)
+                events.append(replace(failure, metadata={"cause": f"ConfigMap {key} has been deleted"}))
+        return events
+
+    async def _send(self, events: tuple[Event, ...]) -> bool:
+        """Events that are due again right after being sent were rejected, and must not flood the journal."""
+        now_s = anyio.current_time()
+        if not events or (events == self._unheeded and now_s < self._sent_s + _REPEAT_S):
+            if events:
+                log.warning("the scheduler rejects node events; `keelrack export` shows why", first=events[0])
+            self._unheeded = events
+            return False
+        await publish_events(self._cluster, (replace(event, source=SOURCE) for event in events))
+        self._unheeded, self._sent_s = events, now_s
+        return True
+
+    def _observe(self, difference: Difference) -> None:
+        nodes = self._view.facts().nodes
+        unplaced = {name: why for name, why in difference.unplaced.items() if nodes[name].node.gpus}
+        for name in sorted(unplaced.keys() - self._unplaced.keys()):
+            log.warning("node is in no rack", node=name, cause=unplaced[name])
+        if difference.doubted and not self._doubted:
+            log.error("most nodes fell silent at once, and none is failed", nodes=len(difference.doubted))
+        self._unplaced, self._doubted = unplaced, len(difference.doubted)
+        DOUBTED.set(self._doubted)
+        UNPLACED.set(len(unplaced))

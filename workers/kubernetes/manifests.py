@@ -1,0 +1,184 @@
+"""The objects that a job's record stands for: its ConfigMap, its pods, its service and its ComputeDomain."""
+
+import re
+from functools import cached_property
+
+from msgspec import Struct
+
+from keelrack.events.importers.kubernetes_nodes import GPU_RESOURCE
+from keelrack.events.schema import LayoutCommand, Run
+from keelrack.workers import launch
+from keelrack.workers.kubernetes import names
+from keelrack.workers.kubernetes.api import Manifest, Refused
+from keelrack.workers.kubernetes.options import KubernetesOptions
+from keelrack.workers.kubernetes.pods import CONTAINER
+from keelrack.workers.kubernetes.record import JobRecord
+from keelrack.workers.kubernetes.template import PodTemplate
+
+_MOUNT = "/etc/keelrack"
+_MEMBERS = "members.json"
+_ADDRESSES = "SKYPILOT_NODE_IPS"
+_INLINE_BYTES = 4096  # a longer list of addresses is stored once, not in every pod
+_VARIABLE_BYTES = 128 * 1024 - 32  # Linux starts no process that has a longer variable
+_CLAIM = "compute-domain-channel"
+
+
+def literal(text: str) -> str:
+    """Kubernetes turns `$(NAME)` into a variable's value and `$$` into `$`. This survives both."""
+    return re.sub(r"\$(?![A-Za-z0-9_{])", "$$", text)
+
+
+class Blueprint(Struct, frozen=True):
+    """What is the same for every job."""
+
+    cluster: str
+    options: KubernetesOptions
+    template: PodTemplate
+
+
+class JobManifests:
+    """`owner_uid` is that of the job's ConfigMap, which owns the rest."""
+
+    def __init__(self, blueprint: Blueprint, record: JobRecord, owner_uid: str = "") -> None:
+        assert isinstance(record.command, LayoutCommand)
+        self._cluster, self._options, self._template = (
+            blueprint.cluster,
+            blueprint.options,
+            blueprint.template,
+        )
+        self._record, self._command, self._owner_uid = record, record.command, owner_uid
+        self._run = record.command.run or Run()
+        self._key = names.key_of(self._cluster, record.command.job)
+        self.service_name = names.service_name(self._key, record.restart)
+        self.has_compute_domain = self._options.compute_domain and len(record.starts) > 1
+
+    @cached_property
+    def _members(self) -> launch.Members:
+        # A pod's DNS search path completes these, whatever the cluster's domain is.
+        addresses = [
+            f"{names.hostname(rank)}.{self.service_name}" for rank in range(len(self._record.starts))
+        ]
+        return launch.members_of(self._command, addresses)
+
+    def files(self) -> dict[str, str]:
+        """The keys of the ConfigMap that pods read.
+
+        A pod mounts its own permit, and a kubelet starts no pod whose mount is missing. So one that a
+        slow executor creates after a newer command has withdrawn the permit never runs.
+        """
+        return {
+            _MEMBERS: launch.members_file(self._members).decode(),
+            _ADDRESSES: "\n".join(member.address for member in self._members.members),
+            **{names.permit_key(rank, start): "" for rank, start in enumerate(self._record.starts)},
+        }
+
+    def service(self) -> Manifest:
+        # Ranks look each other up before any of them is ready.
+        spec = {"clusterIP": "None", "publishNotReadyAddresses": True}
+        spec["selector"] = {names.SERVICE: self.service_name}
+        return {"apiVersion": "v1", "kind": "Service", "metadata": self._shared_metadata(), "spec": spec}
+
+    def compute_domain(self) -> Manifest:
+        channel = {"resourceClaimTemplate": {"name": self.service_name}, "allocationMode": "Single"}
+        return {
+            "apiVersion": "resource.nvidia.com/v1beta1",
+            "kind": "ComputeDomain",
+            "metadata": self._shared_metadata(),
+            "spec": {"numNodes": 0, "channel": channel},
+        }
+
+    def pod(self, rank: int, node_gpus: int) -> Manifest:
+        start, member = self._record.starts[rank], self._members.members[rank]
+        shared = self._command.slices[member.slice].gpus
+        metadata = self._metadata(names.pod_name(self._key, rank, start), start)
+        labels = {names.RANK: str(rank), names.SERVICE: self.service_name}
+        metadata["labels"] = {**self._template.labels, **metadata["labels"], **labels}
+        metadata["annotations"] = {
+            "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+            **self._template.annotations,
+            **metadata["annotations"],
+            names.MEMBERS: str(self._record.generation),
+        }
+        spec = {
+            "automountServiceAccountToken": False,
+            "enableServiceLinks": False,
+            **self._template.spec,
+            "nodeName": member.node,
+            "hostname": names.hostname(rank),
+            "subdomain": self.service_name,
+            "restartPolicy": "Never",
+            "containers": [self._container(rank, len(shared) if shared else node_gpus)],
+        }
+        if spec.get("hostNetwork"):  # or the ranks could not look each other up
+            spec.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
+        items = [
+            {"key": _MEMBERS, "path": _MEMBERS},
+            {"key": names.permit_key(rank, start), "path": "permit"},
+        ]
+        _mount(spec, _MOUNT, {"name": "keelrack", "configMap": {"name": self._key, "items": items}})
+        # NCCL and data loaders need far more than a container's default of 64 MB.
+        _mount(spec, "/dev/shm", {"name": "keelrack-shm", "emptyDir": {"medium": "Memory"}})
+        if self.has_compute_domain:
+            _append(spec, "resourceClaims", {"name": _CLAIM, "resourceClaimTemplateName": self.service_name})
+            _append(spec["containers"][0]["resources"], "claims", {"name": _CLAIM})
+        return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+    def _container(self, rank: int, gpus: int) -> Manifest:
+        container = {"terminationMessagePolicy": "FallbackToLogsOnError", **self._template.container}
+        image = self._run.image or self._options.image or container.get("image")
+        if not image:
+            raise Refused("the job names no image: give it `run.image`, or start the executor with --image")
+        resources = dict(container.get("resources", {}))
+        for bound in ("limits", "requests"):
+            resources[bound] = {**resources.get(bound, {}), GPU_RESOURCE: str(gpus)}
+        container.update(name=CONTAINER, image=image, resources=resources, env=self._environment(rank, gpus))
+        if self._run.command:
+            container.pop("args", None)
+            container["command"] = [literal(word) for word in self._run.command]
+        if self._run.workdir:
+            container["workingDir"] = self._run.workdir
+        return container
+
+    def _environment(self, rank: int, gpus: int) -> list[Manifest]:
+        # The device plugin picks the GPUs, and the container sees them numbered from 0.
+        values = launch.rank_environment(
+            self._members, rank, env=self._run.env, gpus=range(gpus), members_path=f"{_MOUNT}/{_MEMBERS}"
+        )
+        entries: dict[str, Manifest] = {name: {"value": literal(value)} for name, value in values.items()}
+        if len(values[_ADDRESSES]) > _VARIABLE_BYTES:
+            del entries[_ADDRESSES]
+        elif len(values[_ADDRESSES]) > _INLINE_BYTES:
+            entries[_ADDRESSES] = {"valueFrom": {"configMapKeyRef": {"name": self._key, "key": _ADDRESSES}}}
+        for name in self._run.secrets:
+            if name in self._run.env or name not in entries:
+                entries[name] = {"valueFrom": {"secretKeyRef": {"name": self._options.secret, "key": name}}}
+        site = [entry for entry in self._template.container.get("env", ()) if entry["name"] not in entries]
+        return [*site, *({"name": name, **entry} for name, entry in entries.items())]
+
+    def _shared_metadata(self) -> Manifest:
+        return self._metadata(self.service_name, self._record.restart)
+
+    def _metadata(self, name: str, generation: int) -> Manifest:
+        # A controller among its owners lets `kubectl drain` evict a pod without --force.
+        owner = {"apiVersion": "v1", "kind": "ConfigMap", "name": self._key, "controller": True}
+        return {
+            "name": name,
+            "labels": {
+                **names.job_labels(self._cluster, self._command.job),
+                names.GENERATION: str(generation),
+            },
+            "annotations": {names.JOB: self._command.job},
+            "ownerReferences": [{**owner, "uid": self._owner_uid}] if self._owner_uid else [],
+        }
+
+
+def _append(parent: Manifest, field: str, entry: Manifest) -> None:
+    """Makes a new list, since the old one may be the template's."""
+    parent[field] = [*parent.get(field, ()), entry]
+
+
+def _mount(spec: Manifest, path: str, volume: Manifest) -> None:
+    container = spec["containers"][0]
+    if all(mount["mountPath"] != path for mount in container.get("volumeMounts", ())):
+        _append(spec, "volumes", volume)
+        _append(container, "volumeMounts", {"name": volume["name"], "mountPath": path})

@@ -1,0 +1,31 @@
+"""What an operator can choose about the Kubernetes executor."""
+
+from pathlib import Path
+
+from msgspec import Struct
+
+
+class KubernetesOptions(Struct, frozen=True, kw_only=True):
+    """docs/kubernetes.md explains those that have a flag."""
+
+    kubeconfig: Path | None = None
+    context: str | None = None
+    namespace: str | None = None
+    image: str | None = None
+    pod_template: Path | None = None
+    secret: str = "keelrack-secrets"
+    compute_domain: bool = False
+    rack_labels: tuple[str, ...] = ()
+    register_racks: bool = True
+    start_timeout_s: float = 1800
+    keep_finished_s: float = 600
+
+    # A kubelet retries a failed pull after 10, 20 and 40 seconds, which outlasts a registry's hiccup.
+    stuck_start_s: float = 90
+    # How long past its grace period a pod may still run before its node gets the blame.
+    stuck_stop_s: float = 300
+    # A collective gives up on a dead peer after 10 minutes by default, long after the swap is done.
+    swap_fallout_s: float = 900
+    remember_s: float = 86_400
+    # Nothing announces a change that others make in the scheduler, such as a `keelrack uncordon`.
+    recheck_nodes_s: float = 10

@@ -1,0 +1,177 @@
+"""Compares a job's pods with its record, and says what follows. No I/O, and the time is an argument."""
+
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from keelrack.events.schema import Stop, Swap
+from keelrack.workers.kubernetes.options import KubernetesOptions
+from keelrack.workers.kubernetes.pods import RankPod
+from keelrack.workers.kubernetes.record import JobRecord
+
+# How long a pod may outlive its rank's container before an injected sidecar is taken to be the cause.
+_SIDECAR_S = 30
+
+
+class Site(Struct, frozen=True, kw_only=True):
+    """A node, as a place for a rank. `occupied`: somebody else's pod holds GPUs there."""
+
+    lost: bool = False
+    occupied: bool = False
+    unschedulable: bool = False
+
+
+class Failure(Struct, frozen=True):
+    reason: str
+    node: str | None = None
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    """What to do now, and how the record's command stands.
+
+    `leaving` are the pods that have yet to get off their nodes, and `starting` the ranks that do not run
+    yet. With neither, the command is in force.
+    """
+
+    delete: tuple[RankPod, ...] = ()
+    abandon: tuple[RankPod, ...] = ()
+    create: tuple[int, ...] = ()
+    tell: tuple[RankPod, ...] = ()
+    leaving: tuple[RankPod, ...] = ()
+    starting: tuple[int, ...] = ()
+    failure: Failure | None = None
+
+    @property
+    def in_force(self) -> bool:
+        return not self.leaving and not self.starting
+
+
+class Survey:
+    """One job's pods, as listed after its record was read."""
+
+    def __init__(
+        self,
+        key: str,
+        pods: Sequence[RankPod],
+        site: Callable[[str], Site],
+        options: KubernetesOptions,
+        now_s: float,
+    ) -> None:
+        self._key, self._site, self._options, self._now_s = key, site, options, now_s
+        self._pods = {pod.name: pod for pod in pods}
+
+    def revise(self, record: JobRecord) -> JobRecord:
+        """The record with what the pods have done since it was written."""
+        if isinstance(record.command, Stop) or record.outcome:
+            return record
+        record = self._restart_bystanders(record)
+        ranks = self._ranks(record)
+        done = {*record.done, *(rank for rank, pod in ranks.items() if pod.state == "succeeded")}
+        blocked = tuple(
+            node
+            for rank, node in enumerate(record.nodes)
+            if rank not in ranks and rank not in done and self._is_blocked(record, node)
+        )
+        record = replace(record, done=tuple(sorted(done)), blocked=blocked)
+        if not record.confirmed:
+            return record
+        if len(done) == len(record.starts):
+            return replace(record, outcome="succeeded", ended_s=self._now_s)
+        for pod in ranks.values():
+            if pod.state == "failed" or self._cannot_start(pod):
+                return replace(record, outcome="failed", cause=_describe(pod))
+        return record
+
+    def plan(self, record: JobRecord) -> Plan:
+        unwanted = self._unwanted(record)
+        lost = [pod for pod in unwanted if pod.abandoned or self._site(pod.node).lost]
+        left = {pod.name for pod in lost}
+        leaving = [pod for pod in unwanted if pod.name not in left and self._is_in_the_way(record, pod)]
+        plan = Plan(
+            delete=tuple(pod for pod in unwanted if pod.deadline_s is None),
+            abandon=tuple(pod for pod in lost if not pod.abandoned and not pod.released),
+            leaving=tuple(leaving),
+            failure=next(filter(None, map(self._failure_to_stop, leaving)), None),
+        )
+        if isinstance(record.command, Stop) or record.outcome:
+            return plan
+        ranks, done = self._ranks(record), set(record.done)
+        places = list(enumerate(zip(record.nodes, record.pod_names(self._key), strict=True)))
+        # Nothing starts while an old pod runs: it may hold the very GPUs, or answer to the same rank.
+        create = [
+            rank
+            for rank, (node, name) in places
+            if not leaving and name not in self._pods and rank not in done
+            if node not in record.blocked and not self._site(node).lost
+        ]
+        begun = done | {rank for rank, pod in ranks.items() if pod.state in ("running", "failed")}
+        hopeless = [pod for pod in ranks.values() if self._cannot_start(pod)]
+        return replace(
+            plan,
+            create=tuple(create),
+            tell=tuple(
+                pod for pod in ranks.values() if pod.members != str(record.generation) and not pod.ended
+            ),
+            starting=tuple(rank for rank, _ in places if rank not in begun),
+            failure=plan.failure or next(map(_failure_to_start, hopeless), None),
+        )
+
+    def _ranks(self, record: JobRecord) -> dict[int, RankPod]:
+        """A pod that is being deleted does not count: its exit code tells of SIGTERM, not of the job."""
+        found = (self._pods.get(name) for name in record.pod_names(self._key))
+        return {pod.rank: pod for pod in found if pod and pod.deadline_s is None}
+
+    def _restart_bystanders(self, record: JobRecord) -> JobRecord:
+        """A rank that crashes in the wake of a swap most likely lost its peer, so it gets one more start."""
+        recent = self._now_s < record.accepted_s + self._options.swap_fallout_s
+        if not (isinstance(record.command, Swap) and recent):
+            return record
+        crashed = {rank for rank, pod in self._ranks(record).items() if pod.state == "failed"}
+        starts = (record.generation if rank in crashed else old for rank, old in enumerate(record.starts))
+        return replace(record, starts=tuple(starts))
+
+    def _is_blocked(self, record: JobRecord, node: str) -> bool:
+        """A running job's pod that vanishes from a cordoned node was evicted, and must not come back."""
+        site = self._site(node)
+        return site.occupied or (site.unschedulable and (record.confirmed or node in record.blocked))
+
+    def _unwanted(self, record: JobRecord) -> list[RankPod]:
+        wanted = set(record.pod_names(self._key))
+        age_s = self._now_s - record.ended_s if record.ended_s is not None else None
+
+        def is_unwanted(pod: RankPod) -> bool:
+            if pod.name not in wanted:
+                # One that is no older than the record comes of a newer record, read by another executor.
+                return pod.generation < record.generation
+            if age_s is None:
+                return False
+            if pod.released:
+                return record.reported and age_s >= self._options.keep_finished_s
+            return age_s >= _SIDECAR_S
+
+        return list(filter(is_unwanted, self._pods.values()))
+
+    def _is_in_the_way(self, record: JobRecord, pod: RankPod) -> bool:
+        """A stop waits even for pods that have ended, unless somebody's finalizer keeps them for ever."""
+        return not pod.released or (isinstance(record.command, Stop) and not self._is_overdue(pod))
+
+    def _is_overdue(self, pod: RankPod) -> bool:
+        return pod.deadline_s is not None and self._now_s > pod.deadline_s + self._options.stuck_stop_s
+
+    def _failure_to_stop(self, pod: RankPod) -> Failure | None:
+        if not self._is_overdue(pod):
+            return None
+        return Failure(f"pod {pod.name} still runs long after its grace period", pod.node)
+
+    def _cannot_start(self, pod: RankPod) -> bool:
+        patience_over = self._now_s >= pod.created_s + self._options.stuck_start_s
+        return pod.state == "rejected" or (pod.state == "stuck" and patience_over)
+
+
+def _describe(pod: RankPod) -> str:
+    return f"rank {pod.rank} (pod {pod.name} on {pod.node}): {pod.detail}"
+
+
+def _failure_to_start(pod: RankPod) -> Failure:
+    return Failure(_describe(pod), pod.node if pod.node_at_fault else None)

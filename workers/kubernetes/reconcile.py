@@ -1,0 +1,173 @@
+"""One pass over one job: reads its record and its pods from the API server, and acts on the difference."""
+
+import time
+from typing import Any
+
+import structlog
+from lightkube.generic_resource import create_namespaced_resource
+from lightkube.resources.core_v1 import Pod, Service
+from msgspec import Struct
+from msgspec.structs import replace
+
+from keelrack.events.schema import Stop
+from keelrack.workers.kubernetes import names
+from keelrack.workers.kubernetes.api import Api, Refused, Unavailable, for_each
+from keelrack.workers.kubernetes.manifests import Blueprint, JobManifests
+from keelrack.workers.kubernetes.plan import Plan, Site, Survey
+from keelrack.workers.kubernetes.pods import RankPod, read_pod
+from keelrack.workers.kubernetes.record import JobRecord
+from keelrack.workers.kubernetes.scheduler_link import SchedulerLink
+from keelrack.workers.kubernetes.store import Store, Stored
+from keelrack.workers.kubernetes.view import View
+
+ComputeDomain = create_namespaced_resource(
+    "resource.nvidia.com", "v1beta1", "ComputeDomain", "computedomains"
+)
+
+# Watches wake a job when its pods change. These are for what they miss: nodes' health, and time itself.
+_WAITING_S = 1
+_STARTING_S = 10
+
+log = structlog.get_logger()
+
+
+class Pass(Struct, frozen=True):
+    """How the job stood. `again_s` says when to look again even if nothing is seen to change."""
+
+    stored: Stored
+    plan: Plan
+    again_s: float | None
+
+
+class Reconciler:
+    """Any number of these may work on one job at once, in any number of processes."""
+
+    def __init__(self, api: Api, blueprint: Blueprint, view: View, scheduler: SchedulerLink) -> None:
+        self.store = Store(api, blueprint)
+        self._api, self._blueprint, self._view, self._scheduler = api, blueprint, view, scheduler
+        self._options = blueprint.options
+
+    async def pods(self, key: str) -> list[RankPod]:
+        cluster, namespace = self._blueprint.cluster, self._api.namespace
+        found, _ = await self._api.list(
+            Pod, lambda pod: read_pod(pod, cluster, namespace), labels=self._of(key)
+        )
+        return [pod for pod in found if isinstance(pod, RankPod)]
+
+    async def run(self, key: str) -> Pass | None:
+        """None if the job has no record."""
+        if not self._view.current:
+            raise Unavailable(f"the watches on {self._api.server} are being renewed")
+        while stored := await self.store.read(key):
+            # The record first: a pod that is missing from this list was made too late to get its permit.
+            pods = await self.pods(key)
+            survey = Survey(key, pods, self._view.site, self._options, time.time())
+            if revised := await self._save(survey.revise(stored.record), stored):
+                return await self._act(revised, pods, survey)
+        return None
+
+    async def _act(self, stored: Stored, pods: list[RankPod], survey: Survey) -> Pass:
+        record, key = stored.record, stored.key
+        plan = survey.plan(record)
+        await for_each(plan.delete, lambda pod: self._api.delete(Pod, pod.name, uid=pod.uid))
+        if plan.leaving:
+            is_lost = await self._scheduler.lost_nodes()
+
+            def site(node: str) -> Site:
+                return Site(lost=True) if is_lost(node) else self._view.site(node)
+
+            plan = Survey(key, pods, site, self._options, time.time()).plan(record)
+        await for_each(plan.abandon, self._abandon)
+        if plan.create:
+            await self._create(stored, plan.create)
+        await for_each(plan.tell, lambda pod: self._tell(pod, record))
+        if record.ended_s is not None:
+            return await self._wind_up(stored, pods, plan, record.ended_s)
+        if record.outcome:
+            await self._report(stored, pods)
+        if plan.in_force:
+            return Pass(stored, plan, None)
+        only_pulling = not plan.leaving and {pod.rank for pod in pods} >= set(plan.starting)
+        return Pass(stored, plan, _STARTING_S if only_pulling else _WAITING_S)
+
+    async def _create(self, stored: Stored, ranks: tuple[int, ...]) -> None:
+        record, nodes = stored.record, stored.record.nodes
+        manifests = JobManifests(self._blueprint, record, stored.uid)
+        await self._drop_shared(stored.key, before=record.restart)
+        await self._api.create(Service, manifests.service())
+        if manifests.has_compute_domain:
+            await self._api.create(ComputeDomain, manifests.compute_domain())
+
+        async def create(rank: int) -> None:
+            manifest = manifests.pod(rank, self._view.gpus(nodes[rank]))
+            if await self._api.create(Pod, manifest) is None:
+                name = manifest["metadata"]["name"]
+                other = await self._api.get(Pod, name)
+                if other and not names.is_ours(self._blueprint.cluster, other.metadata.labels):
+                    raise Refused(f"pod {name} is not Keelrack's, and has the name that rank {rank} needs")
+
+        await for_each(ranks, create)
+        log.info("pods created", job=record.command.job, generation=record.generation, pods=len(ranks))
+
+    async def _abandon(self, pod: RankPod) -> None:
+        """Takes the pod's address from its rank's name, and marks it so that its node stays out.
+
+        It is not removed by force: while it exists, the kubelet has not confirmed that it has ended.
+        """
+        labels = {names.SERVICE: None, names.ABANDONED: "true"}
+        await self._api.patch_metadata(Pod, pod.name, pod.uid, labels=labels)
+
+    async def _tell(self, pod: RankPod, record: JobRecord) -> None:
+        """A kubelet refreshes the members file when the pod changes; left alone, it takes a minute or so."""
+        annotations = {names.MEMBERS: str(record.generation)}
+        await self._api.patch_metadata(Pod, pod.name, pod.uid, annotations=annotations)
+
+    async def _report(self, stored: Stored, pods: list[RankPod]) -> Stored:
+        record = stored.record
+        if record.reported or not record.confirmed:
+            return stored
+        await self._scheduler.report(record, stored.uid)
+        log.info("job completed", job=record.command.job, outcome=record.outcome, cause=record.cause)
+        # The stop that follows a failure deletes the pods, and their logs with them.
+        if crashed := next((pod for pod in pods if pod.last_words), None):
+            log.warning("rank failed", job=record.command.job, rank=crashed.rank, output=crashed.last_words)
+        return await self._save(replace(record, reported=True), stored) or stored
+
+    async def _wind_up(self, stored: Stored, pods: list[RankPod], plan: Plan, ended_s: float) -> Pass:
+        """After a stop or a success: report, clear up, and at last forget."""
+        record, age_s = stored.record, time.time() - ended_s
+        if plan.leaving:
+            return Pass(stored, plan, _WAITING_S)
+        if not isinstance(record.command, Stop):
+            # Success frees the nodes at once, so no pod may still hold their GPUs.
+            left = {pod.name for pod in plan.abandon}
+            if not all(pod.released or pod.abandoned or pod.name in left for pod in pods):
+                return Pass(stored, plan, _WAITING_S)
+            if not record.reported:
+                await self._drop_shared(stored.key, before=record.generation + 1)
+                return Pass(await self._report(stored, pods), plan, _WAITING_S)
+            if age_s < self._options.keep_finished_s or plan.delete:
+                return Pass(stored, plan, max(_WAITING_S, self._options.keep_finished_s - age_s))
+        if not record.cleared:
+            await self._drop_shared(stored.key, before=record.generation + 1)
+            stored = await self._save(replace(record, cleared=True), stored) or stored
+        elif age_s >= self._options.remember_s and not pods:
+            await self.store.forget(stored)
+            return Pass(stored, plan, None)
+        return Pass(stored, plan, max(_STARTING_S, self._options.remember_s - age_s))
+
+    async def _drop_shared(self, key: str, before: int) -> None:
+        """Deletes the job's services and ComputeDomains of older generations."""
+        kinds: list[Any] = [Service, ComputeDomain] if self._options.compute_domain else [Service]
+        for kind in kinds:
+            found, _ = await self._api.list(kind, lambda item: item.metadata, labels=self._of(key))
+            for meta in found:
+                generation = meta.labels.get(names.GENERATION, "")
+                if generation.isdecimal() and int(generation) < before:
+                    await self._api.delete(kind, meta.name, uid=meta.uid)
+
+    async def _save(self, record: JobRecord, old: Stored) -> Stored | None:
+        return old if record == old.record else await self.store.write(record, old)
+
+    def _of(self, key: str) -> dict[str, str]:
+        return {**names.cluster_labels(self._blueprint.cluster), names.KEY: key}

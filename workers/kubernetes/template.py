@@ -1,0 +1,122 @@
+"""The site's pod template: the volumes, tolerations and resources that every rank's pod starts from."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from keelrack.events.errors import BadInput
+from keelrack.events.importers.kubernetes_nodes import GPU_RESOURCE
+from keelrack.workers.kubernetes.api import Manifest, read_yaml
+
+DEDICATED_TAINT = "keelrack/dedicated"
+
+_TOLERATED = (
+    GPU_RESOURCE,
+    DEDICATED_TAINT,
+    "kubernetes.io/arch",  # GKE taints its Arm nodes, and Grace is Arm
+    # Else Kubernetes evicts after five minutes, and a control plane's outage would end every job.
+    "node.kubernetes.io/not-ready",
+    "node.kubernetes.io/unreachable",
+)
+_OURS = ("nodeName", "hostname", "subdomain", "schedulingGates")
+
+
+class Toleration(Struct, frozen=True):
+    key: str = ""
+    operator: str = "Equal"
+    value: str = ""
+    effect: str = ""
+
+    def covers(self, key: str, value: str, effect: str) -> bool:
+        matches = (
+            self.key in ("", key) if self.operator == "Exists" else (self.key, self.value) == (key, value)
+        )
+        return matches and self.effect in ("", effect)
+
+
+class PodTemplate(Struct, frozen=True):
+    """`container` is the rank's own, and `spec` the rest of the pod's."""
+
+    labels: dict[str, str]
+    annotations: dict[str, str]
+    spec: Manifest
+    container: Manifest
+    tolerations: tuple[Toleration, ...]
+
+
+# The parts that are merged with the executor's own. The API server checks the rest.
+class _Named(Struct):
+    name: str
+
+
+class _Mount(Struct):
+    mountPath: str
+
+
+class _Resources(Struct):
+    limits: dict[str, Any] = {}
+    requests: dict[str, Any] = {}
+    claims: tuple[_Named, ...] = ()
+
+
+class _Container(Struct):
+    env: tuple[_Named, ...] = ()
+    volumeMounts: tuple[_Mount, ...] = ()
+    resources: _Resources | None = None
+
+
+class _Spec(Struct):
+    containers: tuple[_Container, ...] = ()
+    tolerations: tuple[Toleration, ...] = ()
+    volumes: tuple[_Named, ...] = ()
+    resourceClaims: tuple[_Named, ...] = ()
+    restartPolicy: str = "Never"
+
+
+class _Metadata(Struct):
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+
+
+class _Pod(Struct, forbid_unknown_fields=True):
+    apiVersion: str = "v1"
+    kind: str = "Pod"
+    metadata: _Metadata = msgspec.field(default_factory=_Metadata)
+    spec: _Spec = msgspec.field(default_factory=_Spec)
+    status: Any = None
+
+
+def load_template(path: Path | None) -> PodTemplate:
+    raw = _without_nulls(read_yaml(path)) if path else {}
+    try:
+        pod = msgspec.convert(raw, _Pod)
+    except msgspec.ValidationError as error:
+        raise BadInput(f"{path}: not a pod's manifest: {error}") from None
+    spec = dict(raw.get("spec", {}))
+    if problem := _problem(pod, spec):
+        raise BadInput(f"{path}: {problem}")
+    container = (spec.pop("containers", None) or [{}])[0]
+    named = {toleration.key for toleration in pod.spec.tolerations}
+    ours = [{"key": key, "operator": "Exists"} for key in _TOLERATED if key not in named]
+    spec["tolerations"] = [*spec.get("tolerations", ()), *ours]
+    tolerations = msgspec.convert(spec["tolerations"], tuple[Toleration, ...])
+    return PodTemplate(pod.metadata.labels, pod.metadata.annotations, spec, container, tolerations)
+
+
+def _problem(pod: _Pod, spec: Manifest) -> str | None:
+    if pod.kind != "Pod":
+        return f"it is a {pod.kind}; a template is written as a Pod"
+    if len(pod.spec.containers) > 1:
+        return "it has several containers; make sidecars initContainers with restartPolicy: Always"
+    if pod.spec.restartPolicy != "Never":
+        return "restartPolicy must be Never, since a rank's exit is how a job ends"
+    return next((f"spec.{field} is Keelrack's to set; remove it" for field in _OURS if field in spec), None)
+
+
+def _without_nulls(value: Any) -> Any:
+    """To Kubernetes, a key with nothing under it is the same as no key."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
