@@ -76,14 +76,15 @@ async def scheduled(endpoint):
 @pytest.fixture
 async def simulated(endpoint):
     """A connection to a simulated cluster with a leading scheduler and the simulated executor."""
-    from keelrack.workers.executor.simulated import run_simulated_executor
+    from keelrack.workers.executor.service import serve_executor
+    from keelrack.workers.executor.simulated import open_simulated
     from keelrack.workers.scheduler.service import SchedulerOptions, run_scheduler
 
     async with (
         connect(endpoint) as connection,
         connect(endpoint, patient=True) as services,
         background(run_scheduler, services, SchedulerOptions(StreamOptions(simulated=True))),
-        background(run_simulated_executor, services),
+        background(serve_executor, services, open_simulated),
     ):
         yield connection
 

@@ -22,7 +22,7 @@ from keelrack.events.jetstream.errors import Denied, NoCluster, Unavailable
 from keelrack.events.jetstream.local import find_local_server
 from keelrack.events.jetstream.pipeline import Pipeline
 
-Stream = Literal["EVENTS", "JOURNAL", "COMMANDS", "NOTICES", "LEASE"]
+Stream = Literal["EVENTS", "JOURNAL", "COMMANDS", "NOTICES", "LEASES"]
 T = TypeVar("T")
 
 REQUEST_TIMEOUT_S = 2.0

@@ -3,6 +3,7 @@
 import re
 import uuid
 from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
 from urllib.parse import unquote
 
 import msgspec
@@ -10,12 +11,14 @@ import msgspec
 from keelrack.events.codec import decode_event, encode
 from keelrack.events.errors import InvalidEvent
 from keelrack.events.jetstream.cluster import Cluster
+from keelrack.events.jetstream.entries import InboxPosition
 from keelrack.events.jetstream.pipeline import Outgoing
 from keelrack.events.jetstream.publishing import store
 from keelrack.events.jetstream.reader import Stored
 from keelrack.events.schema import Event, SchedulerResumed, limits, type_of
 
 _CLOUD_ATTRIBUTES = ("specversion", "type", "source", "id", "time")
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _QUOTED_PAIR = re.compile(r"\\(.)")
 
 
@@ -67,6 +70,27 @@ def sender_of(message: Stored) -> Sender:
         return Sender()
     too_long = max(len(sender.source or ""), len(sender.id or "")) > limits.IDENTITY_BYTES
     return Sender() if too_long else sender
+
+
+async def resume_after(cluster: Cluster, last_read: InboxPosition) -> int:
+    """The number in the present inbox after which every message is unread.
+
+    It is `last_read.seq`, unless the inbox was made anew or lost its tail. Then its numbers have been
+    given out a second time, and only the messages' times can tell.
+    """
+    read_at = _EPOCH + timedelta(microseconds=last_read.time_ns // 1000)
+    if (same := await cluster.message("EVENTS", last_read.seq)) and same.time == read_at:
+        return last_read.seq
+    state = (await cluster.info("EVENTS")).state
+    low, high = max(state.first_seq - 1, 0), state.last_seq
+    while low < high:
+        middle = (low + high + 1) // 2
+        message = await cluster.message("EVENTS", middle)
+        if message and message.time and message.time > read_at:
+            high = middle - 1
+        else:
+            low = middle
+    return low
 
 
 def _structured(message: Stored) -> bytes:

@@ -13,12 +13,15 @@ from keelrack.events.jetstream.reader import Stored, StreamReader, read_stream
 class JournalReader:
     """`seq` is the last record handed out, and `position` the last message of the stream read."""
 
-    def __init__(self, cluster: Cluster, reader: StreamReader, after: int, position: int) -> None:
+    def __init__(
+        self, cluster: Cluster, reader: StreamReader, after: int, position: int, in_step: bool
+    ) -> None:
         self.seq = after
         self.position = position
         self._cluster = cluster
         self._reader = reader
         self._parts: list[bytes] = []
+        self._in_step = in_step  # else the first entry may begin with records that are not wanted
 
     @property
     def behind(self) -> int:
@@ -59,6 +62,9 @@ class JournalReader:
                 f"the journal of {self._cluster} goes on at record {head.first}, not {self.seq + 1}; "
                 "the records between were archived"
             )
+        if self._in_step and head.first <= self.seq:
+            raise JournalGap(f"the journal of {self._cluster} was started again by a restore")
+        self._in_step = head.last >= self.seq
         lines = b"".join(parts)
         if known := min(self.seq + 1 - head.first, head.count):
             lines = lines.split(b"\n", known)[known]
@@ -74,10 +80,11 @@ async def follow_journal(
 
     A caller that knows the `position` of the entry that ends with `after` saves a search.
     """
+    in_step = position is not None
     if position is None:
         position = await _position_before(cluster, after + 1) if after else 0
     async with read_stream(cluster, "JOURNAL", position + 1) as reader:
-        yield JournalReader(cluster, reader, after, position)
+        yield JournalReader(cluster, reader, after, position, in_step)
 
 
 async def head_at(cluster: Cluster, position: int) -> Head | None:

@@ -46,13 +46,16 @@ async def store(cluster: Cluster, stream: Stream, messages: Iterable[Outgoing]) 
     return last_seq
 
 
-async def store_after(cluster: Cluster, last_seq: int, message: Outgoing, timeout_s: float) -> Ack:
-    """Try once to store a message as the one that follows `last_seq` in its stream.
+async def store_after(
+    cluster: Cluster, last_seq: int, message: Outgoing, timeout_s: float, *, on_subject: bool = False
+) -> Ack:
+    """Try once to store a message as the one that follows `last_seq` in its stream, or on its subject.
 
     Never give it a message id: with one, the loser of a race can be told that it succeeded.
     """
     # Old servers take an expected sequence of 0 for no expectation, except in the form for subjects.
-    fence = "Nats-Expected-Last-Sequence" if last_seq else "Nats-Expected-Last-Subject-Sequence"
+    by_subject = on_subject or not last_seq
+    fence = "Nats-Expected-Last-Subject-Sequence" if by_subject else "Nats-Expected-Last-Sequence"
     fenced = message._replace(headers={**(message.headers or {}), fence: str(last_seq)})
     (reply,) = await cluster.pipeline.request([fenced], timeout_s)
     return read_ack(reply)

@@ -14,7 +14,7 @@ from keelrack.events.errors import BadInput, KeelrackError
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.errors import Denied, NoLeader, Unavailable
 from keelrack.events.schema import JobSubmitted, Settings, type_of
-from keelrack.events.schema.reports import Explanation, JobStatus, Plan, Status
+from keelrack.events.schema.reports import Explanation, JobStatus, Plan, RackStatus, Status
 
 T = TypeVar("T")
 
@@ -39,6 +39,11 @@ class JobQuery(_Query, frozen=True, tag="job"):
     job: str
 
 
+class RackQuery(_Query, frozen=True, tag="rack"):
+    rack: str | None = None
+    node: str | None = None
+
+
 class ExplainQuery(_Query, frozen=True, tag="explain"):
     job: str
 
@@ -51,7 +56,7 @@ class DefragQuery(_Query, frozen=True, tag="defrag"):
     pass
 
 
-Query = StatusQuery | SettingsQuery | JobQuery | ExplainQuery | DryRunQuery | DefragQuery
+Query = StatusQuery | SettingsQuery | JobQuery | RackQuery | ExplainQuery | DryRunQuery | DefragQuery
 
 
 class Answer(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -74,6 +79,12 @@ async def ask_settings(cluster: Cluster) -> Settings:
 async def ask_job(cluster: Cluster, job: str) -> JobStatus | None:
     decoder: msgspec.json.Decoder[JobStatus | None] = msgspec.json.Decoder(JobStatus | None)
     return await _ask(cluster, JobQuery(job), decoder)
+
+
+async def ask_rack(cluster: Cluster, rack: str | None = None, node: str | None = None) -> RackStatus | None:
+    """A rack, by its own name or by that of one of its nodes."""
+    decoder: msgspec.json.Decoder[RackStatus | None] = msgspec.json.Decoder(RackStatus | None)
+    return await _ask(cluster, RackQuery(rack, node), decoder)
 
 
 async def ask_explain(cluster: Cluster, job: str) -> Explanation | None:

@@ -24,7 +24,7 @@ from keelrack.events.schema import FORMAT_VERSION
 
 EXECUTORS = "executors"
 ACK_WAIT_S = 15
-INBOX_BYTES = 2**30
+INBOX_MIB = 1024
 
 _NOTICE_BYTES = 256 * 2**20
 _NOTICE_AGE_S = 86_400
@@ -49,7 +49,7 @@ class StreamOptions:
 
     simulated: bool = False
     replicas: int | None = None
-    inbox_bytes: int | None = None
+    inbox_mib: int | None = None
 
 
 async def describe(cluster: Cluster, stream: Stream = "JOURNAL") -> Description:
@@ -97,7 +97,7 @@ async def create_streams(cluster: Cluster, options: StreamOptions) -> Descriptio
     if options.simulated and not description.simulated:
         raise not_simulated(cluster)
 
-    await _ensure(cluster, replace(config("LEASE", "lease", description), max_msgs=1))
+    await _ensure(cluster, replace(config("LEASES", "leases.*", description), max_msgs_per_subject=1))
     for bucket, age_s in (("SNAPSHOTS", None), ("OVERFLOW", _OVERFLOW_AGE_S)):
         await _ensure_bucket(cluster, ObjectStoreConfig(cluster.stream(bucket), ttl=age_s, replicas=replicas))
     notices = config("NOTICES", "notices.>", description)
@@ -107,11 +107,17 @@ async def create_streams(cluster: Cluster, options: StreamOptions) -> Descriptio
     await cluster.retry("create the executors' consumer", partial(_ensure_consumer, cluster))
     # The inbox comes last: once a publisher is heard, all the rest is there.
     inbox = config("EVENTS", "events.>", description)
-    size = options.inbox_bytes or INBOX_BYTES
+    size = (options.inbox_mib or INBOX_MIB) * 2**20
     await _ensure(cluster, replace(inbox, discard=DiscardPolicy.NEW, max_bytes=size, deny_delete=True))
-    if options.inbox_bytes:
+    if options.inbox_mib:
         await _resize_inbox(cluster, size)
     return description
+
+
+async def purge_before(cluster: Cluster, stream: Stream, seq: int) -> None:
+    """Try once to remove the messages before `seq`."""
+    if seq > 1:  # to the server, 0 stands for everything
+        await cluster.js.purge_stream(cluster.stream(stream), seq=seq)
 
 
 def not_simulated(cluster: Cluster) -> KeelrackError:

@@ -1,8 +1,10 @@
 """What an executor owes the framework."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
+from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.schema import Command
 
 Progress = Callable[[], Awaitable[None]]
@@ -32,3 +34,7 @@ class Executor(Protocol):
         Call `progress` while there is real progress: it restarts the command's timeout. CommandError is
         reported at once as `command.failed`, and any other exception after a few more tries.
         """
+
+
+# Called with the cluster; the executor's own background tasks live as long as the context.
+OpenExecutor = Callable[[Cluster], AbstractAsyncContextManager[Executor]]

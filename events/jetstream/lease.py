@@ -1,0 +1,130 @@
+"""A lease chooses the one process that does a job. It gives liveness; safety needs a fence as well.
+
+The holder renews it twice a second. Another process takes it after watching it stand still for
+LEASE_S by its own clock, so no two machines' clocks are ever compared.
+"""
+
+import asyncio
+import math
+import os
+import socket
+import time
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+import anyio
+from nats.js.errors import NotFoundError
+
+from keelrack.events.errors import KeelrackError
+from keelrack.events.jetstream.cluster import Cluster
+from keelrack.events.jetstream.errors import Fenced
+from keelrack.events.jetstream.pipeline import Outgoing
+from keelrack.events.jetstream.publishing import check_refusal, store_after
+
+LEASE_S = 2.5
+_RENEW_S = 0.5
+_WATCH_S = 0.2
+_WRITE_TIMEOUT_S = 1.0
+_FREE = b"free"
+
+
+class Lease:
+    """`lapses` counts the times that this holder was out of touch for so long that it may have lost it."""
+
+    def __init__(self, cluster: Cluster, name: str) -> None:
+        self.lapses = 0
+        self._cluster = cluster
+        self._name = name
+        self._subject = cluster.subject("leases", name)
+        self._me = f"{socket.gethostname()} {os.getpid()} {uuid.uuid4().hex}".encode()
+        self._revision = 0
+        self._valid_until = -math.inf
+        self._renewed = asyncio.Event()
+
+    @property
+    def held(self) -> bool:
+        """Nobody who keeps the rules can have taken the lease yet."""
+        return time.monotonic() < self._valid_until
+
+    async def confirm(self) -> None:
+        """Return when `held` is true. If the lease is lost instead, `hold` cancels this."""
+        while not self.held:
+            self._renewed.clear()
+            await self._renewed.wait()
+
+    async def acquire(self, *, seize: bool = False) -> None:
+        """Wait until the lease is free or stale and take it; with `seize`, take it from its holder."""
+        seen, seen_since = -1, 0.0
+        while not self.held:
+            asked_at = time.monotonic()
+            revision, holder = await self._read()
+            now = time.monotonic()
+            if revision != seen or now - asked_at > LEASE_S:  # after an outage the holder gets its chance
+                seen, seen_since = revision, now
+            ours_to_take = seize or holder in (_FREE, self._me) or now - seen_since >= LEASE_S
+            if not (ours_to_take and await self._write(revision, self._me)):
+                await anyio.sleep(_WATCH_S)
+
+    @asynccontextmanager
+    async def hold(self, *, seize: bool = False) -> AsyncIterator[None]:
+        """Acquire the lease and keep it. If it is lost, the block is cancelled and Fenced is raised."""
+        await self.acquire(seize=seize)
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._keep)
+                yield
+                tasks.cancel_scope.cancel()
+        except ExceptionGroup as group:
+            if len(group.exceptions) == 1:
+                raise group.exceptions[0] from group.exceptions[0].__cause__
+            raise
+        finally:
+            await self._release()
+
+    async def _keep(self) -> None:
+        while True:
+            await anyio.sleep(_RENEW_S)
+            while not await self._write(self._revision, self._me):
+                self._revision, holder = await self._read()
+                if holder != self._me:
+                    self._valid_until = -math.inf
+                    raise Fenced(f"another process holds the {self._name} lease of {self._cluster}")
+                await anyio.sleep(0.05)
+
+    async def _release(self) -> None:
+        """Spare the next holder its wait."""
+        self._valid_until = -math.inf
+        with anyio.move_on_after(_WRITE_TIMEOUT_S, shield=True), suppress(KeelrackError):
+            if self._cluster.nc.is_connected:
+                revision, holder = await self._read()
+                if holder == self._me:
+                    await self._write(revision, _FREE)
+
+    async def _read(self) -> tuple[int, bytes]:
+        async def attempt() -> tuple[int, bytes]:
+            try:
+                message = await self._cluster.js.get_last_msg(self._cluster.stream("LEASES"), self._subject)
+            except NotFoundError:
+                await self._cluster.js.stream_info(self._cluster.stream("LEASES"))
+                return 0, _FREE
+            return message.seq or 0, message.data or _FREE
+
+        return await self._cluster.retry("read the lease", attempt)
+
+    async def _write(self, revision: int, holder: bytes) -> bool:
+        async def attempt() -> bool:
+            sent_at = time.monotonic()
+            message = Outgoing(self._subject, holder)
+            ack = await store_after(self._cluster, revision, message, _WRITE_TIMEOUT_S, on_subject=True)
+            if not ack.seq:
+                check_refusal(self._cluster, "LEASES", ack.error)
+                self._cluster.check_access(sent_at)
+                return False
+            if holder == self._me:
+                self.lapses += not self.held
+                self._revision, self._valid_until = ack.seq, sent_at + LEASE_S
+                self._renewed.set()
+            return True
+
+        return await self._cluster.retry("write the lease", attempt)

@@ -1,0 +1,192 @@
+"""Works the command queue for any executor: runs each command, reports its result, and only then acks."""
+
+import time
+from dataclasses import dataclass, field
+
+import anyio
+import anyio.abc
+import msgspec
+import structlog
+from prometheus_client import Counter, Gauge
+
+from keelrack.events.errors import KeelrackError
+from keelrack.events.jetstream.cluster import Cluster
+from keelrack.events.jetstream.commands import Delivery, open_queue
+from keelrack.events.jetstream.errors import Refused
+from keelrack.events.jetstream.inbox import publish_event
+from keelrack.events.jetstream.overflow import stubs
+from keelrack.events.jetstream.streams import ACK_WAIT_S, wait_for_cluster
+from keelrack.events.schema import Command, CommandFailed, CommandProgressed, CommandSucceeded, Event, type_of
+from keelrack.workers.executor.protocol import CommandError, Executor, OpenExecutor, Superseded
+from keelrack.workers.monitoring import readiness
+
+TRIES = 3
+MOST_DELIVERIES = 10  # beyond this, the command is taken to be what kills the executors
+_MOST_AT_ONCE = 10_000
+_PROGRESS_EVERY_S = 1.0
+_REASON_CHARACTERS = 2_000
+
+RESULTS = Counter("keelrack_executor_commands", "Commands that this executor finished with.", ["result"])
+IN_PROGRESS = Gauge("keelrack_executor_commands_in_progress", "Commands that this executor is working on.")
+
+log = structlog.get_logger()
+
+
+@dataclass
+class _Work:
+    generation: int
+    scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+    over: anyio.Event = field(default_factory=anyio.Event)
+
+
+async def serve_executor(
+    cluster: Cluster,
+    open_executor: OpenExecutor,
+    *,
+    task_status: anyio.abc.TaskStatus[None] = anyio.TASK_STATUS_IGNORED,
+) -> None:
+    async with open_executor(cluster) as executor:
+        await run_executor(cluster, executor, task_status=task_status)
+
+
+async def run_executor(
+    cluster: Cluster,
+    executor: Executor,
+    *,
+    task_status: anyio.abc.TaskStatus[None] = anyio.TASK_STATUS_IGNORED,
+) -> None:
+    """Run until cancelled. Unfinished commands then go back to the queue at once."""
+    await wait_for_cluster(cluster, "COMMANDS")
+    worker = _Worker(cluster, executor)
+    room = anyio.Semaphore(_MOST_AT_ONCE, fast_acquire=True)
+    try:
+        with readiness("executor", lambda: cluster.nc.is_connected):
+            async with anyio.create_task_group() as tasks, open_queue(cluster) as queue:
+                tasks.start_soon(worker.keep_deliveries)
+                log.info("executing", cluster=cluster.name)
+                task_status.started()
+                while True:
+                    deliveries = await queue.take()
+                    worker.deliveries.update(deliveries)
+                    for delivery in deliveries:
+                        await room.acquire()
+                        tasks.start_soon(worker.handle, delivery, room)
+    finally:
+        with anyio.move_on_after(1, shield=True):
+            for delivery in worker.deliveries:
+                await delivery.give_back()
+
+
+async def report(cluster: Cluster, event: Event) -> None:
+    """Publish what has happened. A full inbox is waited out, since the fact would otherwise be lost."""
+    while True:
+        try:
+            await publish_event(cluster, event)
+            return
+        except Refused as error:
+            log.warning("a report has to wait", cause=str(error))
+            await anyio.sleep(1)
+
+
+class _Worker:
+    def __init__(self, cluster: Cluster, executor: Executor) -> None:
+        self.deliveries: set[Delivery] = set()
+        self._cluster = cluster
+        self._executor = executor
+        self._newest: dict[str, _Work] = {}
+        IN_PROGRESS.set_function(self.deliveries.__len__)
+
+    async def keep_deliveries(self) -> None:
+        """Tell the queue that this process lives. The scheduler's timeout is another matter."""
+        while True:
+            await anyio.sleep(ACK_WAIT_S / 5)
+            for delivery in list(self.deliveries):
+                await delivery.still_working()
+
+    async def handle(self, delivery: Delivery, room: anyio.Semaphore) -> None:
+        try:
+            command = await delivery.command()
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, KeelrackError) as error:
+            result = await self._report_unreadable(delivery, error)
+        else:
+            result = await self._take_turn(command, delivery.count)
+        await delivery.done()
+        self.deliveries.discard(delivery)
+        room.release()
+        RESULTS.labels(result).inc()
+
+    async def _take_turn(self, command: Command, deliveries: int) -> str:
+        """For one job the highest generation wins, and only one call runs at a time."""
+        while (other := self._newest.get(command.job)) and other.generation == command.generation:
+            await other.over.wait()  # a repeat: its ack, too, must wait for a stored result
+            if not other.scope.cancel_called:
+                return "repeated"
+        if other and other.generation > command.generation:
+            return "superseded"
+        work = self._newest[command.job] = _Work(command.generation)
+        try:
+            if other:
+                other.scope.cancel()
+                await other.over.wait()
+            with work.scope:
+                await anyio.lowlevel.checkpoint_if_cancelled()
+                return await self._carry_out(command, deliveries)
+            return "superseded"
+        finally:
+            if self._newest.get(command.job) is work:
+                del self._newest[command.job]
+            work.over.set()
+
+    async def _carry_out(self, command: Command, deliveries: int) -> str:
+        job, generation = command.job, command.generation
+        try:
+            if deliveries > MOST_DELIVERIES:
+                raise CommandError(f"no executor finished the command in {MOST_DELIVERIES} deliveries")
+            await self._execute(command)
+        except Superseded:
+            return "superseded"
+        except CommandError as error:
+            await self._report_failure(job, generation, error.reason, error.node)
+            return "failed"
+        await report(self._cluster, CommandSucceeded(job=job, generation=generation))
+        log.debug("command carried out", type=type_of(command), job=job, generation=generation)
+        return "succeeded"
+
+    async def _execute(self, command: Command) -> None:
+        progressed_at = 0.0
+
+        async def progress() -> None:
+            nonlocal progressed_at
+            if time.monotonic() - progressed_at >= _PROGRESS_EVERY_S:
+                progressed_at = time.monotonic()
+                await report(self._cluster, CommandProgressed(job=command.job, generation=command.generation))
+
+        for tries in range(1, TRIES + 1):
+            try:
+                await self._executor.execute(command, progress)
+                return
+            except (CommandError, Superseded):
+                raise
+            except Exception as error:
+                log.exception("a command broke the executor", job=command.job, generation=command.generation)
+                if tries == TRIES:
+                    raise CommandError(f"{TRIES} tries failed, the last with {error!r}") from error
+            await anyio.sleep(0.25 * 2**tries)
+
+    async def _report_unreadable(self, delivery: Delivery, error: Exception) -> str:
+        try:
+            stub = stubs.decode(delivery.body)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            stub = None
+        if stub and stub.job and stub.generation:
+            await self._report_failure(
+                stub.job, stub.generation, f"the command cannot be read: {error}", None
+            )
+        else:
+            log.error("dropped a message that is no command", cause=str(error)[:_REASON_CHARACTERS])
+        return "unreadable"
+
+    async def _report_failure(self, job: str, generation: int, reason: str, node: str | None) -> None:
+        reason = reason[:_REASON_CHARACTERS].encode(errors="replace").decode()
+        log.warning("command failed", job=job, generation=generation, reason=reason, node=node)
+        await report(self._cluster, CommandFailed(job=job, generation=generation, reason=reason, node=node))

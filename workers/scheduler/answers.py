@@ -1,0 +1,103 @@
+"""Answering queries from the leader's state."""
+
+from contextlib import suppress
+from typing import assert_never
+
+import anyio
+import anyio.abc
+import anyio.to_thread
+import msgspec
+import nats.errors
+import structlog
+from nats.aio.msg import Msg
+
+from keelrack.core import State, views
+from keelrack.core.explain import defrag_plans, dry_run, explain
+from keelrack.events.codec import decode_event, encode
+from keelrack.events.errors import BadInput
+from keelrack.events.jetstream import queries
+from keelrack.events.jetstream.cluster import Cluster
+from keelrack.events.jetstream.lease import Lease
+from keelrack.events.jetstream.queries import Answer, Query
+from keelrack.events.schema import JobSubmitted, type_of
+from keelrack.workers.checkpoints import Checkpoint
+from keelrack.workers.scheduler.leader import Leader, now_ms
+
+_BACKLOG_WAIT_S = 3.0
+_MOST_OPEN = 256
+
+_queries: msgspec.json.Decoder[Query] = msgspec.json.Decoder(Query)
+log = structlog.get_logger()
+
+
+async def answer_queries(
+    cluster: Cluster, lease: Lease, leader: Leader, *, task_status: anyio.abc.TaskStatus[None]
+) -> None:
+    # One thread, so that however many ask, deciding keeps half of the interpreter.
+    thread = anyio.CapacityLimiter(1)
+    room = anyio.Semaphore(_MOST_OPEN)
+
+    async def serve(request: Msg) -> None:
+        with suppress(OSError, nats.errors.Error):  # the asker tries again
+            await queries.acknowledge(cluster, request)
+            with anyio.move_on_after(_BACKLOG_WAIT_S):
+                await leader.wait_for_backlog()
+            answer = await anyio.to_thread.run_sync(
+                _answer, leader.checkpoint, request, limiter=thread, abandon_on_cancel=True
+            )
+            await queries.send_answer(cluster, request, answer)
+        room.release()
+
+    requests = await cluster.nc.subscribe(cluster.subject("queries", "*"), pending_msgs_limit=4 * _MOST_OPEN)
+    try:
+        async with anyio.create_task_group() as tasks:
+            task_status.started()
+            while True:
+                await room.acquire()
+                request = await requests.next_msg(timeout=None)
+                # An answer goes out with the scheduler's rights, so never to one of a cluster's subjects.
+                if lease.held and request.reply.startswith("_INBOX"):
+                    tasks.start_soon(serve, request)
+                else:
+                    room.release()
+    finally:
+        with anyio.move_on_after(1, shield=True), suppress(OSError, nats.errors.Error):
+            await requests.unsubscribe()
+
+
+def _answer(checkpoint: Checkpoint, request: Msg) -> Answer:
+    try:
+        query = _queries.decode(request.data)
+        if not request.subject.endswith(f".{type_of(query)}"):
+            raise BadInput(f"the query's `type` is {type_of(query)}, which its subject does not say")
+        time_ms = max(now_ms(), checkpoint.state.now_ms)
+        return Answer(checkpoint.seq, msgspec.Raw(encode(_result(checkpoint.state, query, time_ms))))
+    except (BadInput, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        return Answer(checkpoint.seq, error=str(error)[:1000], bad_input=True)
+    except Exception as error:  # no question may stop the scheduler
+        log.exception("a query failed", subject=request.subject)
+        return Answer(checkpoint.seq, error=f"the scheduler could not answer: {error!r:.300}")
+
+
+def _result(state: State, query: Query, time_ms: int) -> object:
+    match query:
+        case queries.StatusQuery():
+            return views.status(state, time_ms, max(0, query.most_waiting))
+        case queries.SettingsQuery():
+            return state.settings
+        case queries.JobQuery():
+            return views.job_status(state, query.job)
+        case queries.RackQuery():
+            rack = query.rack or views.rack_of(state, query.node or "")
+            return views.rack_status(state, rack) if rack else None
+        case queries.ExplainQuery():
+            return explain(state, query.job, time_ms)
+        case queries.DryRunQuery():
+            event = decode_event(bytes(query.event))
+            if not isinstance(event, JobSubmitted):
+                raise BadInput(f"a dry run takes a job.submitted, not a {type_of(event)}")
+            return dry_run(state, event, time_ms)
+        case queries.DefragQuery():
+            return defrag_plans(state, time_ms)
+        case _:
+            assert_never(query)

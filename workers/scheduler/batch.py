@@ -1,0 +1,85 @@
+"""Deciding a run of inbox messages. Nothing here counts until the leader has stored it."""
+
+import time
+
+import structlog
+
+from keelrack.core import POLICY_VERSION, step
+from keelrack.events.codec import encode
+from keelrack.events.errors import InvalidEvent
+from keelrack.events.jetstream.entries import InboxPosition
+from keelrack.events.jetstream.inbox import read_event, sender_of
+from keelrack.events.jetstream.journal_writer import ENTRY_BYTES
+from keelrack.events.jetstream.reader import Stored
+from keelrack.events.schema import Alarm, Event, Record, Reject, format_time
+from keelrack.workers.checkpoints import Checkpoint
+from keelrack.workers.scheduler.metrics import STEP_SECONDS
+
+_EXCERPT_BYTES = 200
+_SUBJECT_CHARACTERS = 300
+_LONGEST_BATCH_S = 0.02  # the first event's commands wait for the last event's step
+
+log = structlog.get_logger()
+
+
+class Batch:
+    """The records of one journal entry. They share one time, which never runs backwards."""
+
+    def __init__(self, start: Checkpoint, now_ms: int) -> None:
+        self.state = start.state
+        self.first = start.seq + 1
+        self.inbox = start.head.inbox if start.head else InboxPosition()
+        self.time_ms = max(now_ms, start.head.time_ms if start.head else 0)
+        self.records: list[Record] = []
+        self.lines = bytearray()
+        self._time = format_time(self.time_ms)
+        self._closes_at = time.perf_counter() + _LONGEST_BATCH_S
+
+    @property
+    def full(self) -> bool:
+        return bool(self.records) and (
+            len(self.lines) >= ENTRY_BYTES or time.perf_counter() >= self._closes_at
+        )
+
+    def take(self, message: Stored) -> None:
+        self.inbox = InboxPosition(message.seq, message.time_ns)
+        try:
+            event = read_event(message)
+        except InvalidEvent as error:
+            self._refuse(message, str(error))
+        except Exception as error:  # this message would be first in line after every restart
+            log.exception("a message broke the decoder", inbox_seq=message.seq)
+            self._refuse(message, f"the event could not be decoded: {type(error).__name__}")
+        else:
+            self.decide(event)
+
+    def decide(self, event: Event) -> None:
+        seq, started = self.first + len(self.records), time.perf_counter()
+        try:
+            self.state, decisions = step(self.state, event, self.time_ms)
+        except Exception as error:  # `step` survives its policy; this is for a bug in its bookkeeping
+            log.exception("an event broke the reducer", seq=seq)
+            reason = f"the reducer broke on this event: {error!r:.300}"
+            decisions = (Reject(reason=reason), Alarm(reason=reason))
+        STEP_SECONDS.observe(time.perf_counter() - started)
+        self._add(Record(seq, self._time, event, decisions, POLICY_VERSION))
+
+    def _refuse(self, message: Stored, reason: str) -> None:
+        sender = sender_of(message)
+        record = Record(
+            self.first + len(self.records),
+            self._time,
+            None,
+            (Reject(reason=reason.encode(errors="replace").decode()),),
+            POLICY_VERSION,
+            subject=message.subject[:_SUBJECT_CHARACTERS],
+            excerpt=message.body[:_EXCERPT_BYTES].decode(errors="replace"),
+            source=sender.source,
+            id=sender.id,
+        )
+        self._add(record)
+
+    def _add(self, record: Record) -> None:
+        self.records.append(record)
+        self.lines += encode(record)
+        self.lines += b"\n"

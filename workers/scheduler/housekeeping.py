@@ -1,0 +1,88 @@
+"""The leader's chores beside its loop: saving snapshots, and trimming the inbox behind the journal."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import NoReturn
+
+import anyio
+import structlog
+
+from keelrack.events.jetstream.cluster import Cluster
+from keelrack.events.jetstream.errors import Unavailable
+from keelrack.events.jetstream.lease import Lease
+from keelrack.events.jetstream.streams import purge_before
+from keelrack.workers.checkpoints import Checkpoint, newest_snapshot_seq, prune_snapshots, save_snapshot
+from keelrack.workers.scheduler import metrics
+
+_SNAPSHOT_BYTES = 256 * 2**20  # of journal; large records slow a restart as many records do
+_TRIM_EVERY_S = 1.0
+# A server that does not sync each write can lose two minutes of journal with the power. The events
+# are then decided again, so they are kept for longer than that while there is room.
+_KEEP_EVENTS_S = 150.0
+_CROWDED = 0.25
+
+log = structlog.get_logger()
+
+
+class Snapshots:
+    """Saves one every so many records, off the loop's path: a state never changes once it is made."""
+
+    def __init__(self, cluster: Cluster, every: int) -> None:
+        self._cluster = cluster
+        self._every = every
+        self._saved_seq = 0
+        self._bytes = 0
+        self._latest: Checkpoint | None = None
+        self._due = asyncio.Event()
+
+    def offer(self, checkpoint: Checkpoint, written_bytes: int) -> None:
+        """Its notices must have gone out, since whoever starts from it will not see their records."""
+        self._latest = checkpoint
+        self._bytes += written_bytes
+        if self._is_due(checkpoint):
+            self._due.set()
+
+    async def run(self) -> NoReturn:
+        self._saved_seq = await newest_snapshot_seq(self._cluster)
+        metrics.SNAPSHOT_SEQ.set(self._saved_seq)
+        while True:
+            await self._due.wait()
+            self._due.clear()
+            if (checkpoint := self._latest) and self._is_due(checkpoint):
+                self._saved_seq, self._bytes = checkpoint.seq, 0
+                await self._save(checkpoint)
+
+    def _is_due(self, checkpoint: Checkpoint) -> bool:
+        return abs(checkpoint.seq - self._saved_seq) >= self._every or self._bytes >= _SNAPSHOT_BYTES
+
+    async def _save(self, checkpoint: Checkpoint) -> None:
+        try:
+            await prune_snapshots(self._cluster, await save_snapshot(self._cluster, checkpoint))
+        except Exception:  # scheduling goes on without; only the next start is slower
+            log.exception("snapshot failed", seq=checkpoint.seq)
+        else:
+            metrics.SNAPSHOT_SEQ.set(checkpoint.seq)
+            log.info("snapshot saved", seq=checkpoint.seq)
+
+
+async def trim_inbox(cluster: Cluster, lease: Lease, journaled_up_to: Callable[[], int]) -> NoReturn:
+    """The last message in the journal stays, because its time is how a leader knows the inbox again."""
+    marks: deque[tuple[float, int]] = deque()
+    disconnects = cluster.disconnects
+    while True:
+        await anyio.sleep(_TRIM_EVERY_S)
+        marks.append((time.monotonic(), journaled_up_to()))
+        info = await cluster.info("EVENTS")
+        fill = info.state.bytes / info.config.max_bytes if (info.config.max_bytes or 0) > 0 else 0.0
+        metrics.INBOX_FILL.set(fill)
+        keep_from = 0
+        while marks and (fill > _CROWDED or time.monotonic() - marks[0][0] > _KEEP_EVENTS_S):
+            _, keep_from = marks.popleft()
+        if keep_from > info.state.first_seq and lease.held and disconnects == cluster.disconnects:
+            # No retry: after an outage the same numbers may stand for other events.
+            with suppress(Unavailable):
+                await cluster.once("trim the inbox", partial(purge_before, cluster, "EVENTS", keep_from))

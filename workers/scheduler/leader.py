@@ -1,0 +1,205 @@
+"""The leader's loop: read the inbox, decide, store one fenced entry, and only then act on it."""
+
+import asyncio
+import math
+import time
+import uuid
+from collections import deque
+from typing import NamedTuple, NoReturn
+
+import anyio
+import structlog
+
+from keelrack.core import next_deadline_ms, views
+from keelrack.events.jetstream.cluster import Cluster
+from keelrack.events.jetstream.entries import Head, InboxPosition
+from keelrack.events.jetstream.inbox import resume_after
+from keelrack.events.jetstream.journal_writer import append
+from keelrack.events.jetstream.lease import LEASE_S, Lease
+from keelrack.events.jetstream.reader import Stored, StreamReader, read_stream
+from keelrack.events.schema import Alarm, ClockTicked, Record, Reject, SchedulerResumed, type_of
+from keelrack.workers.checkpoints import Checkpoint
+from keelrack.workers.scheduler import metrics
+from keelrack.workers.scheduler.batch import Batch
+from keelrack.workers.scheduler.housekeeping import Snapshots, trim_inbox
+from keelrack.workers.scheduler.outbox import commands_in, send_commands, send_notices
+
+_LONGEST_WAIT_S = 0.5
+_FRESH_BACKLOG_S = 5.0
+_BARREN_TICKS = 50  # after this many in a row that leave a deadline due, ticks come once a second
+
+log = structlog.get_logger()
+
+
+def now_ms() -> int:
+    return time.time_ns() // 1_000_000
+
+
+class _Backlog(NamedTuple):
+    """A due tick waits for the inbox up to `end`, where a confirmation may lie unread."""
+
+    end: int
+    asked_at: float
+
+
+class Leader:
+    """One term of office. `checkpoint` is always a state that the journal holds."""
+
+    def __init__(
+        self, cluster: Cluster, lease: Lease, start: Checkpoint, position: int, snapshots: Snapshots
+    ) -> None:
+        self.checkpoint = start
+        self.sent = start.head.sent if start.head else 0
+        self._cluster = cluster
+        self._lease = lease
+        self._position = position
+        self._snapshots = snapshots
+        self._unread: deque[Stored] = deque()
+        self._journaled_up_to = 0  # in the inbox
+        self._progress = asyncio.Event()
+        self._seen_outages: tuple[int, int] | None = None
+        self._clock_offset_s = time.time() - time.monotonic()
+        self._backlog: _Backlog | None = None
+        self._barren_ticks = 0
+        self._no_tick_before_ms = 0
+
+    async def take_over(self, unsent: list[Record]) -> None:
+        """Fence out every earlier leader with an entry, then send what they may not have."""
+        await self._write(Batch(self.checkpoint, now_ms()))
+        await self._lease.confirm()
+        await send_commands(self._cluster, views.open_commands(self.checkpoint.state))
+        await send_notices(self._cluster, unsent)
+        self.sent = self.checkpoint.seq
+        self._snapshots.offer(self.checkpoint, 0)
+
+    async def run(self) -> NoReturn:
+        """Lead until Fenced is raised."""
+        while True:
+            # The server on the other side of a reconnect may have lost its latest messages.
+            disconnects = self._cluster.disconnects
+            last_read = self.checkpoint.head.inbox if self.checkpoint.head else InboxPosition()
+            self._journaled_up_to = await resume_after(self._cluster, last_read)
+            self._unread.clear()
+            self._backlog = None
+            async with (
+                anyio.create_task_group() as tasks,
+                read_stream(self._cluster, "EVENTS", self._journaled_up_to + 1) as inbox,
+            ):
+                tasks.start_soon(trim_inbox, self._cluster, self._lease, lambda: self._journaled_up_to)
+                while disconnects == self._cluster.disconnects:
+                    await self._turn(inbox)
+                    if not self._unread:
+                        self._unread.extend(await inbox.read(self._time_to_wait_s()))
+                tasks.cancel_scope.cancel()
+
+    async def resign(self) -> None:
+        """Note that everything went out, which spares subscribers a repeat from the next leader."""
+        head = self.checkpoint.head
+        if head and head.sent < self.sent and self._lease.held and self._cluster.nc.is_connected:
+            await self._write(Batch(self.checkpoint, now_ms()))
+
+    async def wait_for_backlog(self) -> None:
+        """Return once the journal holds every event that the inbox holds now."""
+        end = await self._inbox_end()
+        while self._journaled_up_to < end:
+            await self._progress.wait()
+
+    async def _turn(self, inbox: StreamReader) -> None:
+        if self._backlog is None and self._next_tick_ms() <= now_ms():
+            asked_at = time.monotonic()
+            self._backlog = _Backlog(await self._inbox_end(), asked_at)
+        await self._lease.confirm()
+        # The time is read before the look for an outage, so that no freeze can come between unnoticed.
+        batch = Batch(self.checkpoint, now_ms())
+        if self._had_outage():
+            self._backlog = None
+            if next_deadline_ms(batch.state) is not None:
+                batch.decide(SchedulerResumed())
+        read_up_to, lag_s = self._journaled_up_to, 0.0
+        while self._unread and not batch.full:
+            message = self._unread.popleft()
+            batch.take(message)
+            read_up_to, lag_s = message.seq, max(0.0, batch.time_ms / 1e3 - message.time_ns / 1e9)
+        if self._backlog and time.monotonic() - self._backlog.asked_at > _FRESH_BACKLOG_S:
+            self._backlog = None  # more may have piled up behind it
+        elif self._backlog and read_up_to >= self._backlog.end:
+            self._backlog = None
+            self._tick(batch)
+        if batch.records:
+            await self._commit(batch, read_up_to)
+        metrics.LAG_EVENTS.set(len(self._unread) + inbox.behind)
+        metrics.LAG_SECONDS.set(lag_s)
+
+    async def _commit(self, batch: Batch, read_up_to: int) -> None:
+        await self._write(batch)
+        self._journaled_up_to = read_up_to
+        await self._lease.confirm()  # a leader that froze after its write leaves these to its successor
+        await send_commands(self._cluster, commands_in(batch.records))
+        await send_notices(self._cluster, batch.records)
+        self.sent = self.checkpoint.seq
+        self._progress.set()
+        self._progress = asyncio.Event()
+        self._snapshots.offer(self.checkpoint, len(batch.lines))
+        metrics.count(batch.records)
+        _log_decisions(batch.records)
+
+    async def _write(self, batch: Batch) -> None:
+        head = Head(
+            write=uuid.uuid4().hex,
+            first=batch.first,
+            count=len(batch.records),
+            time_ms=batch.time_ms,
+            inbox=batch.inbox,
+            sent=self.sent,
+        )
+        started = time.perf_counter()
+        self._position = await append(self._cluster, self._position, head, bytes(batch.lines))
+        metrics.WRITE_SECONDS.observe(time.perf_counter() - started)
+        self.checkpoint = Checkpoint(batch.state, head.last, self._position, head)
+
+    def _had_outage(self) -> bool:
+        """Since the last call, or on the first. A suspended machine shows only as a jump of the clock."""
+        outages = (self._lease.lapses, self._cluster.disconnects)
+        offset_s = time.time() - time.monotonic()
+        had = (
+            outages != self._seen_outages or offset_s - self._clock_offset_s > LEASE_S or not self._lease.held
+        )
+        self._seen_outages, self._clock_offset_s = outages, offset_s
+        return had
+
+    def _tick(self, batch: Batch) -> None:
+        if (deadline := next_deadline_ms(batch.state)) is None or deadline > batch.time_ms:
+            return
+        batch.decide(ClockTicked())
+        still_due = (deadline := next_deadline_ms(batch.state)) is not None and deadline <= batch.time_ms
+        barren = still_due and not commands_in(batch.records[-1:])
+        self._barren_ticks = self._barren_ticks + 1 if barren else 0
+        if self._barren_ticks >= _BARREN_TICKS:
+            self._no_tick_before_ms = now_ms() + 1000
+
+    def _next_tick_ms(self) -> float:
+        """By this machine's clock, which may be behind the journal's time."""
+        deadline = next_deadline_ms(self.checkpoint.state)
+        if deadline is None:
+            return math.inf
+        overdue = self.checkpoint.head and deadline <= self.checkpoint.head.time_ms
+        return max(0 if overdue else deadline, self._no_tick_before_ms)
+
+    def _time_to_wait_s(self) -> float:
+        if self._backlog:
+            return _LONGEST_WAIT_S
+        return min(_LONGEST_WAIT_S, (self._next_tick_ms() - now_ms()) / 1000)
+
+    async def _inbox_end(self) -> int:
+        stream = (await self._cluster.info("EVENTS")).state
+        return stream.last_seq if stream.messages else 0
+
+
+def _log_decisions(records: list[Record]) -> None:
+    for record in records:
+        for decision in record.decisions:
+            if isinstance(decision, Alarm):
+                cause = type_of(record.event) if record.event else None
+                log.error("alarm", seq=record.seq, event_type=cause, reason=decision.reason)
+            elif isinstance(decision, Reject):
+                log.debug("rejected", seq=record.seq, reason=decision.reason)

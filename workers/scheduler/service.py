@@ -1,0 +1,141 @@
+"""A scheduler's life: follow the journal on standby, lead while it has the lease, and stand by again."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import anyio
+import anyio.abc
+import structlog
+
+from keelrack.events.errors import KeelrackError
+from keelrack.events.jetstream.cluster import Cluster
+from keelrack.events.jetstream.errors import Fenced
+from keelrack.events.jetstream.lease import Lease
+from keelrack.events.jetstream.streams import StreamOptions, create_streams
+from keelrack.workers.checkpoints import Checkpoint
+from keelrack.workers.monitoring import readiness
+from keelrack.workers.replica import Replica
+from keelrack.workers.scheduler import metrics
+from keelrack.workers.scheduler.answers import answer_queries
+from keelrack.workers.scheduler.housekeeping import Snapshots
+from keelrack.workers.scheduler.leader import Leader
+
+SCHEDULER_LEASE = "scheduler"
+SNAPSHOT_EVERY = 50_000
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class SchedulerOptions:
+    streams: StreamOptions = field(default_factory=StreamOptions)
+    snapshot_every: int = SNAPSHOT_EVERY
+
+
+async def run_scheduler(
+    cluster: Cluster,
+    options: SchedulerOptions,
+    *,
+    task_status: anyio.abc.TaskStatus[None] = anyio.TASK_STATUS_IGNORED,
+) -> None:
+    """Run until cancelled. It has started once it leads, or has caught up with another that does."""
+    await _Scheduler(cluster, options, task_status.started).run()
+
+
+class _Scheduler:
+    def __init__(self, cluster: Cluster, options: SchedulerOptions, started: Callable[[], None]) -> None:
+        self._cluster = cluster
+        self._options = options
+        self._started = started
+        self._ready = False
+        self._lease = Lease(cluster, SCHEDULER_LEASE)
+        self._replica = Replica(cluster)
+        self._leader: Leader | None = None
+
+    async def run(self) -> None:
+        with readiness("scheduler", self._is_ready), metrics.reporting(self._checkpoint):
+            description = await create_streams(self._cluster, self._options.streams)
+            log.info("scheduler started", cluster=self._cluster.name, simulated=description.simulated)
+            while True:
+                async with self._replica:
+                    await self._stand_by()
+                    try:
+                        async with self._lease.hold():
+                            await self._lead()
+                    except* Fenced as lost:
+                        log.warning("no longer the leader", cause=_first_message(lost))
+                self._step_down()
+
+    async def _stand_by(self) -> None:
+        """Return with the lease."""
+        await self._replica.catch_up()
+        if self._restoring():
+            log.warning("waiting for a restore to finish; if it was interrupted, run it again")
+            self._announce()
+            while self._restoring():
+                await self._replica.advance()
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._follow)
+            await self._lease.acquire()
+            tasks.cancel_scope.cancel()
+
+    async def _follow(self) -> None:
+        await anyio.sleep(0.5)  # a free lease is taken sooner, and then this scheduler never stood by
+        log.info("standing by", seq=self._replica.seq)
+        self._announce()
+        await self._replica.follow()
+
+    async def _lead(self) -> None:
+        await self._replica.catch_up()
+        if self._restoring():
+            return
+        position, unsent = self._replica.position, self._replica.unsent
+        await self._replica.close()
+        snapshots = Snapshots(self._cluster, self._options.snapshot_every)
+        leader = self._leader = Leader(
+            self._cluster, self._lease, self._replica.checkpoint, position, snapshots
+        )
+        self._replica = Replica(self._cluster)  # lets go of a state that would only grow old
+        try:
+            await leader.take_over(unsent)
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(snapshots.run)
+                await tasks.start(answer_queries, self._cluster, self._lease, leader)
+                metrics.LEADER.set(1)
+                metrics.TAKEOVERS.inc()
+                log.info("leading", seq=leader.checkpoint.seq)
+                self._announce()
+                await leader.run()
+        finally:
+            metrics.LEADER.set(0)
+            with anyio.move_on_after(1, shield=True), suppress(KeelrackError):
+                await leader.resign()
+
+    def _step_down(self) -> None:
+        if leader := self._leader:
+            # Notices that it could not send are in records that a replica would have to read again.
+            all_sent = leader.sent == leader.checkpoint.seq
+            self._replica, self._leader = (
+                Replica(self._cluster, leader.checkpoint if all_sent else None),
+                None,
+            )
+
+    def _restoring(self) -> bool:
+        head = self._replica.checkpoint.head
+        return head is not None and head.restoring
+
+    def _announce(self) -> None:
+        if not self._ready:
+            self._ready = True
+            self._started()
+
+    def _is_ready(self) -> bool:
+        return self._ready and self._cluster.nc.is_connected and (self._leader is None or self._lease.held)
+
+    def _checkpoint(self) -> Checkpoint:
+        return (self._leader or self._replica).checkpoint
+
+
+def _first_message(error: BaseException) -> str:
+    return _first_message(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else str(error)

@@ -1,0 +1,1 @@
+"""The journal between a server and files: export, archive and restore."""

@@ -1,0 +1,117 @@
+"""Moving the old end of the journal from the server to compressed files.
+
+The server gives up nothing until the files are on disk and read back, and a snapshot at the cut has
+been stored and loaded again. An archive that is interrupted can simply be run again.
+"""
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+
+import anyio.to_thread
+import msgspec
+
+from keelrack.core import apply, snapshot
+from keelrack.events.errors import KeelrackError
+from keelrack.events.jetstream.cluster import Cluster
+from keelrack.events.jetstream.journal import follow_journal, last_head
+from keelrack.events.jetstream.streams import describe, purge_before
+from keelrack.replay.files import JournalWriter, read_journal, write_journal
+from keelrack.replay.rebuild import Until
+from keelrack.workers.checkpoints import (
+    Checkpoint,
+    drop_snapshots_before,
+    load_snapshot,
+    oldest_checkpoint,
+    save_snapshot,
+)
+
+SEGMENT_RECORDS = 1_000_000
+
+
+class Archived(msgspec.Struct, frozen=True):
+    """`records` went to `files`. The server goes on from `first_on_server`, and has `left` records."""
+
+    files: list[str]
+    records: int
+    first_on_server: int
+    left: int
+
+
+async def archive_journal(
+    cluster: Cluster,
+    directory: Path,
+    *,
+    keep: int,
+    before: Until | None = None,
+    segment_records: int = SEGMENT_RECORDS,
+) -> Archived:
+    """Archive whole entries, leaving at least the last `keep` records and any from `before` on."""
+    identity = (await describe(cluster)).id
+    end = await last_head(cluster)
+    if end and end.restoring:
+        raise KeelrackError(f"a restore of {cluster} is unfinished, so there is nothing to archive yet")
+    start = cut = await oldest_checkpoint(cluster)
+    # A new leader reads the records after `sent` to send their notices, so those stay too.
+    last = min(end.last - keep, end.sent) if end else 0
+    before_seq, before_ms = before or Until()
+    if before_seq is not None:
+        last = min(last, before_seq - 1)
+    segments: dict[Path, int] = {}
+    with ExitStack() as stack:
+        writer: JournalWriter | None = None
+        async with follow_journal(cluster, start.seq, position=start.position) as journal:
+            async for entry in journal.backlog():
+                if entry.head.last > last or (before_ms is not None and entry.head.time_ms >= before_ms):
+                    break
+                if not entry.lines:
+                    continue
+                if writer is None:
+                    path = directory / f"{cut.seq + 1:012d}-{identity[:8]}.jsonl.gz"
+                    writer, segments[path] = _begin(stack, path, cut), 0
+                writer.write(entry.lines[:-1])
+                state = cut.state
+                for record in entry.records():
+                    state = apply(state, record)
+                cut = Checkpoint(state, entry.head.last, entry.position, entry.head)
+                segments[path] += entry.head.count
+                if segments[path] >= segment_records:
+                    stack.close()
+                    writer = None
+    if segments:
+        await anyio.to_thread.run_sync(_check_files, directory, segments)
+        await _cut(cluster, cut)
+    left = end.last - cut.seq if end else 0
+    return Archived([str(path) for path in segments], cut.seq - start.seq, cut.seq + 1, left)
+
+
+def _begin(stack: ExitStack, path: Path, start: Checkpoint) -> JournalWriter:
+    """Each segment has its own snapshot, so it replays alone and older ones may be thrown away."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    dumped = snapshot.dump(start.state) if start.seq else None
+    return stack.enter_context(write_journal(path, after_seq=start.seq, snapshot=dumped))
+
+
+def _check_files(directory: Path, segments: dict[Path, int]) -> None:
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)  # or the files' names could be lost with the power
+    finally:
+        os.close(descriptor)
+    for path, expected in segments.items():
+        if (found := sum(1 for _ in read_journal(path).records)) != expected:
+            raise KeelrackError(
+                f"{path} reads back with {found} of {expected} records; the server keeps them"
+            )
+
+
+async def _cut(cluster: Cluster, cut: Checkpoint) -> None:
+    assert cut.head is not None
+    if await load_snapshot(cluster, await save_snapshot(cluster, cut, base=True)) is None:
+        raise KeelrackError(
+            f"the snapshot after record {cut.seq} does not load; the server keeps its records"
+        )
+    # The entry that ends at the cut stays, since it is what proves that the snapshot belongs here.
+    first_part = cut.position - cut.head.parts + 1
+    await cluster.retry("trim the journal", lambda: purge_before(cluster, "JOURNAL", first_part))
+    await drop_snapshots_before(cluster, cut.position)

@@ -1,0 +1,86 @@
+"""Writing the server's journal, or a stretch of it, as a journal file."""
+
+from contextlib import ExitStack
+
+import structlog
+
+from keelrack.core import State, apply, snapshot
+from keelrack.events.jetstream.cluster import Cluster
+from keelrack.events.jetstream.journal import follow_journal, head_at
+from keelrack.events.schema import Record
+from keelrack.events.textfile import FilePath
+from keelrack.replay.files import JournalWriter, write_journal
+from keelrack.replay.rebuild import Until
+from keelrack.replay.redact import redact_record, redact_state
+from keelrack.workers.checkpoints import Checkpoint, NoSoundSnapshot, newest_checkpoint, oldest_checkpoint
+
+log = structlog.get_logger()
+
+
+async def export_journal(
+    cluster: Cluster,
+    path: FilePath,
+    *,
+    since: Until | None = None,
+    until: Until | None = None,
+    redact: bool = False,
+) -> int:
+    """Write the records from `since` to `until`, both included, and return how many they were.
+
+    A file that does not start at record 1 starts with a snapshot, so that it replays by itself.
+    """
+    state, seq, position = await _starting_point(cluster, since)
+    written = 0
+    with ExitStack() as stack:
+
+        def begin() -> JournalWriter:
+            dumped = snapshot.dump(redact_state(state) if redact else state) if state and seq else None
+            return stack.enter_context(write_journal(path, after_seq=seq, snapshot=dumped))
+
+        writer = None if since else begin()
+        async with follow_journal(cluster, seq, position=position) as journal:
+            async for entry in journal.backlog():
+                if writer and entry.lines and not (redact or until):
+                    writer.write(entry.lines[:-1])  # the lines are in the file's form already
+                    written += entry.head.count
+                    continue
+                for record in entry.records():
+                    if until and _compare(record, until) > 0:
+                        writer = writer or begin()
+                        return written
+                    if writer is None and since and state and _compare(record, since) < 0:
+                        state, seq = apply(state, record), record.seq
+                        continue
+                    writer = writer or begin()
+                    writer.write(redact_record(record) if redact else record)
+                    written += 1
+        writer = writer or begin()
+    return written
+
+
+async def _starting_point(cluster: Cluster, since: Until | None) -> tuple[State | None, int, int]:
+    if since is None:
+        try:
+            return (await oldest_checkpoint(cluster))[:3]
+        except NoSoundSnapshot:
+            first = (await cluster.info("JOURNAL")).state.first_seq
+            if (head := await head_at(cluster, first)) is None:
+                raise
+            log.warning("no snapshot is sound, so this file can only be read together with the archive")
+            return None, head.first - 1, first - 1
+    at_most = None if since.seq is None else since.seq - 1
+    start = await newest_checkpoint(cluster, at_most, since.time_ms)
+    if _is_after(start, since):
+        log.warning("earlier records were archived", first_on_server=start.seq + 1)
+    return start[:3]
+
+
+def _is_after(start: Checkpoint, since: Until) -> bool:
+    if start.head is None:
+        return False
+    return start.seq >= since.seq if since.seq is not None else start.head.time_ms >= (since.time_ms or 0)
+
+
+def _compare(record: Record, point: Until) -> int:
+    """Negative if the record is before the point, and positive if after."""
+    return record.seq - point.seq if point.seq is not None else record.time_ms - (point.time_ms or 0)

@@ -1,0 +1,121 @@
+"""Bringing a journal file into an empty server, so that the cluster carries on from it."""
+
+import tempfile
+import time
+import uuid
+from functools import partial
+from typing import IO, NamedTuple
+
+import anyio.to_thread
+import msgspec
+
+from keelrack.core import POLICY_VERSION, State, step
+from keelrack.events.codec import encode
+from keelrack.events.errors import KeelrackError
+from keelrack.events.jetstream.cluster import Cluster
+from keelrack.events.jetstream.entries import Head, InboxPosition
+from keelrack.events.jetstream.errors import NoCluster
+from keelrack.events.jetstream.journal import last_head
+from keelrack.events.jetstream.journal_writer import ENTRY_BYTES, append
+from keelrack.events.jetstream.lease import Lease
+from keelrack.events.jetstream.streams import StreamOptions, create_streams, purge_before
+from keelrack.events.schema import Record, SchedulerResumed, format_time
+from keelrack.events.textfile import FilePath
+from keelrack.replay.files import read_journal
+from keelrack.replay.rebuild import applied
+from keelrack.workers.checkpoints import Checkpoint, drop_snapshots_before, save_snapshot
+from keelrack.workers.scheduler.service import SCHEDULER_LEASE
+
+_GENERATION_GAP = 1_000_000_000
+
+
+class Restored(msgspec.Struct, frozen=True):
+    """`records` came from the file, the last at `time`. New commands count on from `generation`."""
+
+    records: int
+    last_seq: int
+    time: str
+    generation: int
+
+
+class _Checked(NamedTuple):
+    """The states before and after a file's records, and the record that will follow them."""
+
+    start: State
+    after_seq: int
+    end: State
+    resumed: Record
+    restored: Restored
+
+
+async def restore_journal(cluster: Cluster, path: FilePath, options: StreamOptions) -> Restored:
+    """The whole file is checked before anything is written. Schedulers may be running, and wait."""
+    await _require_empty(cluster)
+    with tempfile.TemporaryFile() as spool:
+        checked = await anyio.to_thread.run_sync(_check, path, spool)
+        await create_streams(cluster, options)
+        async with Lease(cluster, SCHEDULER_LEASE).hold(seize=True):
+            position = (await cluster.info("JOURNAL")).state.last_seq
+            await _require_empty(cluster)
+            await _write(cluster, position, checked, spool)
+    return checked.restored
+
+
+async def _require_empty(cluster: Cluster) -> None:
+    try:
+        head = await last_head(cluster)
+    except NoCluster:
+        return
+    if head and head.last and not head.restoring:
+        raise KeelrackError(
+            f"{cluster} already has a journal, up to record {head.last:,}; "
+            "restore into an empty server, or under another --cluster"
+        )
+
+
+def _check(path: FilePath, spool: IO[bytes]) -> _Checked:
+    journal = read_journal(path)
+    start = state = journal.start_state()
+    last = None
+    for last in journal.records:
+        state = applied(journal, state, last)
+        spool.write(encode(last) + b"\n")
+    seq, then_ms = (last.seq, last.time_ms) if last else (journal.after_seq, state.now_ms)
+    now_ms = max(time.time_ns() // 1_000_000, then_ms)
+    # Workers remember generations that the lost cluster issued after this file was made. The clock
+    # is in it for the same file restored twice, where a fixed gap would give the same numbers again.
+    floor = max(state.generation + _GENERATION_GAP, now_ms)
+    event = SchedulerResumed(generation_floor=floor)
+    resumed = Record(seq + 1, format_time(now_ms), event, step(state, event, now_ms)[1], POLICY_VERSION)
+    restored = Restored(seq - journal.after_seq, seq, format_time(then_ms), floor)
+    return _Checked(start, journal.after_seq, state, resumed, restored)
+
+
+async def _write(cluster: Cluster, position: int, checked: _Checked, spool: IO[bytes]) -> None:
+    def head_of(first: int, count: int, time_ms: int) -> Head:
+        last = first + count - 1
+        return Head(
+            write=uuid.uuid4().hex,
+            first=first,
+            count=count,
+            time_ms=time_ms,
+            inbox=InboxPosition(),  # this server's inbox counts from 1, and none of it has been read
+            sent=min(last, checked.restored.last_seq),
+            restoring=last <= checked.restored.last_seq,
+        )
+
+    head = head_of(checked.after_seq + 1, 0, checked.start.now_ms)
+    if checked.after_seq:  # first, so that no reader ever finds the entry without its snapshot
+        await save_snapshot(cluster, Checkpoint(checked.start, head.last, position + 1, head), base=True)
+    position = await append(cluster, position, head, b"")
+    await cluster.retry("trim the journal", partial(purge_before, cluster, "JOURNAL", position))
+    await drop_snapshots_before(cluster, position)
+
+    spool.seek(0)
+    while lines := spool.readlines(ENTRY_BYTES):
+        head = head_of(head.last + 1, len(lines), msgspec.json.decode(lines[-1], type=Record).time_ms)
+        position = await append(cluster, position, head, b"".join(lines))
+    if checked.restored.records:
+        await save_snapshot(cluster, Checkpoint(checked.end, head.last, position, head))
+    resumed = checked.resumed
+    await append(cluster, position, head_of(resumed.seq, 1, resumed.time_ms), encode(resumed) + b"\n")
