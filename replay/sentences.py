@@ -1,0 +1,229 @@
+"""One event or one decision as a plain sentence."""
+
+from typing import assert_never
+
+from msgspec import structs
+
+from keelrack.core import State, views
+from keelrack.events.codec import encode
+from keelrack.events.schema import (
+    Accepted,
+    Alarm,
+    ClockTicked,
+    Command,
+    CommandFailed,
+    CommandProgressed,
+    CommandSucceeded,
+    Decision,
+    Defrag,
+    Duplicate,
+    Hold,
+    JobCancelled,
+    JobCheckpointed,
+    JobCompleted,
+    JobEnded,
+    JobStarted,
+    JobSubmitted,
+    JobUpdated,
+    NodeCordoned,
+    NodeFailed,
+    NodeRecovered,
+    NodeUncordoned,
+    Place,
+    PolicyChanged,
+    Quarantine,
+    RackRegistered,
+    Recheck,
+    Record,
+    Reject,
+    Release,
+    Relocate,
+    SchedulerResumed,
+    Slice,
+    Stop,
+    StopReason,
+    Swap,
+    TeamConfigured,
+    Unplaceable,
+)
+from keelrack.events.words import count, duration, instant, listing, node_list
+
+_LONGEST_REMARK = 300
+_STOPS: dict[StopReason, str] = {
+    "cancelled": "is stopped, having been cancelled",
+    "completed": "is stopped, having finished",
+    "failed": "is stopped, having failed",
+    "time_limit": "is stopped at its time limit",
+    "preempted": "is preempted and requeued",
+    "no_capacity": "cannot be repaired and is requeued",
+    "command_failed": "is requeued after a command failed",
+}
+
+
+def event_sentence(record: Record, before: State) -> str:
+    """What happened, or what was asked for. `before` is the state that the event met."""
+    match event := record.event:
+        case None:
+            return f"A message{f' on {record.subject}' if record.subject else ''} could not be read."
+        case RackRegistered():
+            nodes = f"{count(len(event.nodes), 'node')} of {count(event.gpus_per_node, 'GPU')}"
+            return f"Rack {event.rack} was registered with {nodes}."
+        case NodeFailed():
+            jobs = jobs_on(before, event.node)
+            under = f" under {'job' if len(jobs) == 1 else 'jobs'} {listing(jobs, 4)}" if jobs else ""
+            return _because(f"Node {event.node} failed{under}{_fault(event.fault)}", event.reason)
+        case NodeRecovered():
+            return f"Node {event.node} recovered{_fault(event.fault)}."
+        case NodeCordoned():
+            drain = " and set to drain" if event.drain else ""
+            return _because(f"{_node_or_rack(event)} was cordoned{drain}", event.reason)
+        case NodeUncordoned():
+            return f"{_node_or_rack(event)} was uncordoned."
+        case JobSubmitted():
+            return f"Job {event.job} was submitted: {_request(event)}."
+        case JobUpdated():
+            changes = [] if event.priority is None else [f"priority {event.priority}"]
+            changes += [f"a time limit of {duration(event.time_limit_s)}"] if event.time_limit_s else []
+            return f"Job {event.job} was given {' and '.join(changes)}."
+        case JobCheckpointed():
+            return f"Job {event.job} saved a checkpoint."
+        case JobCompleted():
+            return (
+                f"Job {event.job} {'finished' if event.outcome == 'succeeded' else 'exited with an error'}."
+            )
+        case JobCancelled():
+            return f"Job {event.job} was cancelled."
+        case CommandSucceeded():
+            return f"A worker confirmed command {event.generation} for job {event.job}."
+        case CommandProgressed():
+            return f"A worker is still busy with command {event.generation} for job {event.job}."
+        case CommandFailed():
+            where = f" on node {event.node}" if event.node else ""
+            return _because(f"Command {event.generation} for job {event.job} failed{where}", event.reason)
+        case PolicyChanged():
+            given = structs.asdict(event.settings).items()
+            changes = [f"{name}={encode(value).decode()}" for name, value in given if value is not None]
+            return f"The policy was changed: {', '.join(changes) or 'no setting was given'}."
+        case TeamConfigured():
+            quota = "no quota" if event.quota_gpus is None else f"a quota of {count(event.quota_gpus, 'GPU')}"
+            cap = "no cap" if event.cap_gpus is None else f"a cap of {count(event.cap_gpus, 'GPU')}"
+            return f"Team {event.team} was given {quota} and {cap}."
+        case ClockTicked():
+            return "A deadline came."
+        case SchedulerResumed():
+            return "A scheduler resumed work, so every timeout started again."
+        case _:
+            assert_never(event)
+
+
+def decision_sentence(decision: Decision, before: State, now_ms: int) -> str | None:
+    """What was decided and why, or None for the scheduler's notes to itself."""
+    match decision:
+        case Place() | Swap() | Relocate() | Defrag() | Stop():
+            return _command_sentence(decision, before, now_ms)
+        case Reject():
+            return _because("That was rejected and changed nothing", decision.reason)
+        case Duplicate():
+            return "That was a duplicate and changed nothing."
+        case Unplaceable():
+            return _because(f"Job {decision.job} cannot be placed as things stand", decision.reason)
+        case JobStarted():
+            return f"Job {decision.job} is running."
+        case JobEnded():
+            return f"Job {decision.job} has ended: {decision.outcome.replace('_', ' ')}."
+        case Quarantine():
+            return f"Node {decision.node} fails too often and is kept out until {instant(decision.until_ms)}."
+        case Hold():
+            return _hold_sentence(decision)
+        case Release():
+            return f"The nodes held for job {decision.job} are released."
+        case Alarm():
+            return _because("The policy broke and decided nothing", decision.reason)
+        case Recheck() | Accepted():
+            return None
+        case _:
+            assert_never(decision)
+
+
+def jobs_on(state: State, node: str) -> tuple[str, ...]:
+    """The jobs that are on a node, or not yet confirmed off it."""
+    name = views.rack_of(state, node)
+    rack = views.rack_status(state, name) if name else None
+    return next((each.jobs for each in rack.nodes if each.node == node), ()) if rack else ()
+
+
+def layout_of(state: State, job: str) -> tuple[Slice, ...]:
+    status = views.job_status(state, job)
+    return status.slices if status else ()
+
+
+def _command_sentence(command: Command, before: State, now_ms: int) -> str:
+    job, cause = f"Job {command.job}", command.reason
+    status = views.job_status(before, command.job)
+    old = status.slices if status else ()
+    match command:
+        case Place():
+            waited_ms = now_ms - status.submitted_ms if status and status.state != "ended" else 0
+            since = f", {duration(waited_ms / 1000)} after it was submitted" if waited_ms >= 1000 else ""
+            said = f"{job} is placed on {_where(command.slices)}{since}"
+        case Swap() if command.failed == command.replacement:
+            said = f"{job} restarts its rank on {command.failed}"
+        case Swap():
+            said = f"{job} takes {command.replacement} in place of {command.failed}"
+        case Relocate() | Defrag():
+            left = tuple(part for part in old if part not in command.slices)
+            taken = tuple(part for part in command.slices if part not in old)
+            said = f"{job} moves from {_where(left)} to {_where(taken)}" if left else f"{job} restarts"
+        case Stop():
+            said, cause = f"{job} {_STOPS[command.reason]}", command.detail
+            said += f", to sit out {duration(command.backoff_s)}" if command.backoff_s else ""
+        case _:
+            assert_never(command)
+    return _because(f"{said} (command {command.generation})", cause)
+
+
+def _hold_sentence(hold: Hold) -> str:
+    if hold.kind == "reservation":
+        start = f", to start by {instant(hold.start_by_ms)}" if hold.start_by_ms else ""
+        return f"Room on {_where(hold.slices)} is being saved up for job {hold.job}{start}."
+    movers = list(dict.fromkeys(move.job for move in hold.moves))
+    by = f", by moving {listing(movers, 4)}" if movers else ""
+    return f"Room on {_where(hold.slices)} is being made for job {hold.job}{by}."
+
+
+def _where(slices: tuple[Slice, ...]) -> str:
+    if len(slices) == 1:
+        (part,) = slices
+        return f"{count(len(part.gpus), 'GPU')} of {part.nodes[0]}" if part.gpus else node_list(part.nodes)
+    racks = dict.fromkeys(part.rack for part in slices)
+    nodes = count(sum(len(part.nodes) for part in slices), "node")
+    return f"{nodes} in {'rack' if len(racks) == 1 else 'racks'} {node_list(racks)}"
+
+
+def _request(job: JobSubmitted) -> str:
+    size = count(job.gpus, "GPU") if job.gpus else count(job.nodes, "node")
+    parts = [
+        f"{size} in slices of {job.slice_size}" if job.slice_size and job.slice_size < job.nodes else size,
+        f"team {job.team}" if job.team != "default" else "",
+        f"priority {job.priority}" if job.priority else "",
+        "preemptible" if job.preemptible else "",
+        f"for at most {duration(job.time_limit_s)}" if job.time_limit_s else "",
+        *(f"{label}={value}" for label, value in job.selector.items()),
+    ]
+    return ", ".join(filter(None, parts))
+
+
+def _node_or_rack(event: NodeCordoned | NodeUncordoned) -> str:
+    return f"Node {event.node}" if event.node else f"Rack {event.rack}"
+
+
+def _fault(fault: str) -> str:
+    return {"default": "", "*": " (all faults)"}.get(fault, f" (fault {fault})")
+
+
+def _because(fact: str, cause: str) -> str:
+    """A cause may be anybody's free text, of any length."""
+    cause = " ".join(cause[: _LONGEST_REMARK + 1].split()).removesuffix(".")
+    if len(cause) > _LONGEST_REMARK:
+        return f"{fact}: {cause[:_LONGEST_REMARK]}..."
+    return f"{fact}: {cause}." if cause else f"{fact}."

@@ -1,0 +1,168 @@
+"""The story of one job, node or rack: the records that concern it, each decision under its cause."""
+
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from keelrack.core import State, views
+from keelrack.events.schema import (
+    Alarm,
+    BaseCommand,
+    ClockTicked,
+    CommandFailed,
+    Decision,
+    Defrag,
+    Event,
+    Hold,
+    JobCancelled,
+    JobCompleted,
+    NodeCordoned,
+    NodeFailed,
+    NodeRecovered,
+    NodeUncordoned,
+    Quarantine,
+    RackRegistered,
+    Record,
+    Reject,
+    Relocate,
+    Slice,
+    Stop,
+    Swap,
+    Unplaceable,
+    type_of,
+)
+from keelrack.replay.sentences import decision_sentence, event_sentence, layout_of
+
+
+class Subject(NamedTuple):
+    kind: Literal["job", "node", "rack"]
+    name: str
+
+
+class Line(Struct, frozen=True):
+    """A decision in words."""
+
+    type: str
+    text: str
+
+
+class Entry(Struct, frozen=True, kw_only=True):
+    """A record in words. `type` is its event's, and `more` counts its commands that concern others."""
+
+    seq: int
+    time: str
+    type: str | None
+    text: str
+    decisions: tuple[Line, ...]
+    more: int
+    incident: bool
+
+
+def tell(before: State, record: Record, subject: Subject | None = None) -> Entry | None:
+    """The record as far as it concerns the subject, or None if it does not. No subject: all of it."""
+    concerned = subject is None or (record.event is not None and _in_event(subject, record.event, before))
+    # A decision that is about nothing in particular, such as a reject, belongs to its event.
+    chosen = [
+        each
+        for each in record.decisions
+        if subject is None or _in_decision(subject, each, before) or (concerned and _is_answer(each))
+    ]
+    if not concerned and not chosen:
+        return None
+    now_ms = record.time_ms
+    lines = tuple(
+        Line(type_of(each), text) for each in chosen if (text := decision_sentence(each, before, now_ms))
+    )
+    if not lines and isinstance(record.event, ClockTicked):
+        return None
+    commands = [sum(isinstance(each, BaseCommand) for each in some) for some in (record.decisions, chosen)]
+    return Entry(
+        seq=record.seq,
+        time=record.time,
+        type=type_of(record.event) if record.event else None,
+        text=event_sentence(record, before),
+        decisions=lines,
+        more=commands[0] - commands[1],
+        incident=(concerned and _is_trouble(record.event)) or any(map(_is_upset, chosen)),
+    )
+
+
+def is_incident(record: Record) -> bool:
+    """Whether a record is more than the routine of jobs coming and going."""
+    return _is_trouble(record.event) or any(map(_is_upset, record.decisions))
+
+
+def reach(before: State, event: Event | None) -> tuple[list[str], list[str]]:
+    """The racks and the jobs whose stories may hold an event that neither names them nor changes them."""
+    if isinstance(event, JobCompleted | JobCancelled):
+        return [part.rack for part in layout_of(before, event.job)], []
+    node = getattr(event, "node", None)
+    name = views.rack_of(before, node) if node else getattr(event, "rack", None)
+    if name is None or (rack := views.rack_status(before, name)) is None:
+        return [], []
+    return [name], [job for each in rack.nodes for job in each.jobs]
+
+
+def _is_trouble(event: Event | None) -> bool:
+    if isinstance(event, JobCompleted):
+        return event.outcome == "failed"
+    return isinstance(event, NodeFailed | NodeRecovered | NodeCordoned | NodeUncordoned | CommandFailed)
+
+
+def _is_upset(decision: Decision) -> bool:
+    if isinstance(decision, Stop):
+        return decision.reason in ("failed", "no_capacity", "command_failed")
+    return isinstance(decision, Swap | Relocate | Defrag | Quarantine | Unplaceable | Reject | Alarm)
+
+
+def _is_answer(decision: Decision) -> bool:
+    return not hasattr(decision, "job") and not isinstance(decision, Quarantine)
+
+
+def _in_event(subject: Subject, event: Event, before: State) -> bool:
+    kind, name = subject
+    if getattr(event, kind, None) == name:
+        return True
+    node, rack = getattr(event, "node", None), getattr(event, "rack", None)
+    if kind == "job":
+        layout = layout_of(before, name) if node or rack else ()
+        if isinstance(event, RackRegistered):  # it matters if it takes a node of the job's away
+            ours = ((part.rack == rack, each) for part in layout for each in part.nodes)
+            return any(here != (each in event.nodes) for here, each in ours)
+        return any(part.rack == rack or node in part.nodes for part in layout)
+    if isinstance(event, JobCompleted | JobCancelled):
+        return _in_slices(subject, layout_of(before, event.job))
+    named = event.nodes if isinstance(event, RackRegistered) else (node,) if node else ()
+    if kind == "node":
+        return name in named or (rack is not None and views.rack_of(before, name) == rack)
+    return any(views.rack_of(before, each) == name for each in named)
+
+
+def _in_decision(subject: Subject, decision: Decision, before: State) -> bool:
+    kind, name = subject
+    if kind == "job":
+        moved = [move.job for move in decision.moves] if isinstance(decision, Hold) else []
+        return name in (getattr(decision, "job", None), getattr(decision, "for_job", None), *moved)
+    match decision:
+        case Quarantine(node=node):
+            return name == (node if kind == "node" else views.rack_of(before, node))
+        case Swap() if decision.failed == decision.replacement:
+            return name == (decision.failed if kind == "node" else views.rack_of(before, decision.failed))
+        case BaseCommand():
+            # A big job's command concerns only the places that it gains or gives up.
+            old, new = (_places(subject, each) for each in (layout_of(before, decision.job), decision.slices))
+            return old != new
+        case Hold():
+            return _in_slices(subject, decision.slices)
+    return False
+
+
+def _places(subject: Subject, slices: tuple[Slice, ...]) -> set[str]:
+    """The subject's nodes among the slices'."""
+    if subject.kind == "rack":
+        return {node for part in slices if part.rack == subject.name for node in part.nodes}
+    return {subject.name for part in slices if subject.name in part.nodes}
+
+
+def _in_slices(subject: Subject, slices: tuple[Slice, ...]) -> bool:
+    return bool(_places(subject, slices))

@@ -1,0 +1,153 @@
+"""Stories, changes and verifications as text."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+import click
+from rich.console import Console
+
+from keelrack.cli.render.terminal import print_columns, printable, say
+from keelrack.events.codec import encode
+from keelrack.events.schema import Decision
+from keelrack.events.schema.reports import JobStatus, NodeStatus, TeamStatus
+from keelrack.events.words import count, listing, node_list
+from keelrack.replay.changes import Change, Changes, RackFacts
+from keelrack.replay.story import Entry
+from keelrack.replay.verify import Verification
+
+MOST_ROWS = 40
+_LONGEST_JSON = 2_000
+
+
+def print_entry(entry: Entry) -> None:
+    """Through click, since a story may run to many thousands of lines and rich takes its time over each."""
+    stamp = f"{entry.time[:19]}{'Z' if entry.time.endswith('Z') else entry.time[-6:]} {entry.seq:>7} "
+    mark = click.style("!", fg="red", bold=True) if entry.incident else " "
+    lines = [f"{click.style(stamp, dim=True)}{mark} {printable(entry.text)}"]
+    lines += [f"{' ' * len(stamp)}  -> {printable(line.text)}" for line in entry.decisions]
+    click.echo("\n".join(lines))
+
+
+def tally(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{number:,} {name}" for name, number in counts.items()) or "none"
+
+
+def print_verification(console: Console, result: Verification) -> None:
+    if difference := result.difference:
+        say(console, f"Record {difference.seq} differs ({difference.where}, {difference.time}).", "bold red")
+        say(console, f"  event     {_json(difference.event)}")
+        _print_decisions(console, "recorded", difference.recorded, difference.replayed)
+        _print_decisions(console, "replayed", difference.replayed, difference.recorded)
+        say(console, f"{count(result.passed, 'record')} passed before it.")
+    elif result.passed:
+        say(
+            console,
+            f"Verified {count(result.passed, 'record')}: the policy decides each as recorded.",
+            "bold",
+        )
+    else:
+        say(console, "No record could be checked.", "bold yellow")
+    if result.skipped:
+        others = ", ".join(map(str, result.other_policies))
+        skipped = f"{count(result.skipped, 'record')} skipped"
+        say(console, f"{skipped}: decided by policy version {others}; this is version {result.policy}.")
+
+
+def _print_decisions(
+    console: Console, side: str, ours: Sequence[Decision], theirs: Sequence[Decision]
+) -> None:
+    """From the first one that differs."""
+    same = next((i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), None)
+    same = min(len(ours), len(theirs)) if same is None else same
+    for decision in ours[same : same + 3]:
+        say(console, f"  {side}  {_json(decision)}")
+    if len(ours) <= same:
+        say(console, f"  {side}  nothing{' more' if same else ''}")
+
+
+def _json(value: object) -> str:
+    text = encode(value).decode()
+    return text if len(text) <= _LONGEST_JSON else f"{text[:_LONGEST_JSON]}... (--json has all of it)"
+
+
+def print_changes(console: Console, changes: Changes, most_rows: int | None = MOST_ROWS) -> None:
+    start, end = changes.start, changes.end
+    if start.seq == end.seq:
+        say(console, f"Nothing changed: no record lies in that stretch. The last before it is {end.seq}.")
+        return
+    say(console, f"What records {start.seq + 1} to {end.seq} changed, up to {end.time}", "bold")
+    say(console, f"Events: {tally(changes.events)}")
+    say(console, f"Decisions: {tally(changes.decisions)}")
+    tables = {
+        "SETTING": [[each.name, _json(each.before), _json(each.after)] for each in changes.settings],
+        "TOTAL": [
+            [_total(each.name), f"{each.before or 0:,}", f"{each.after or 0:,}"] for each in changes.totals
+        ],
+        "RACK": [[each.name, _rack(each.before), _rack(each.after)] for each in changes.racks],
+        "NODES": _node_rows(changes.nodes),
+        "JOB": [
+            [each.name, _job(each.before, each.after), _job(each.after, each.before)] for each in changes.jobs
+        ],
+        "TEAM": [[each.name, _team(each.before), _team(each.after)] for each in changes.teams],
+    }
+    for title, rows in tables.items():
+        if rows:
+            say(console)
+            print_columns(console, [title, "BEFORE", "AFTER"], rows[:most_rows])
+        if most_rows and len(rows) > most_rows:
+            say(console, f"and {len(rows) - most_rows:,} more; --all lists them", "dim")
+
+
+def _total(name: str) -> str:
+    return name.replace("_", " ").replace("gpus", "GPUs")
+
+
+def _rack(rack: RackFacts | None) -> str:
+    if rack is None:
+        return "-"
+    parts = [f"{count(len(rack.nodes), 'node')} of {count(rack.gpus_per_node, 'GPU')}"]
+    parts += [f"{label}={value}" for label, value in rack.labels.items()]
+    return ", ".join(parts + ["cordoned"] * rack.cordoned)
+
+
+def _node_rows(changes: Iterable[Change[NodeStatus]]) -> list[list[str]]:
+    """Nodes that changed alike share a row, and those that went down or came back go first."""
+    groups = defaultdict(list)
+    for each in changes:
+        groups[_node(each.before), _node(each.after)].append(each.name)
+    order = sorted(groups, key=lambda pair: not any(side.startswith("down") for side in pair))
+    return [[node_list(groups[pair]), *pair] for pair in order]
+
+
+def _node(node: NodeStatus | None) -> str:
+    if node is None:
+        return "-"
+    faults = f" ({', '.join(node.faults)})" if node.faults else ""
+    cordoned = ", cordoned" if node.cordoned and node.state != "cordoned" else ""
+    return f"{node.state}{faults}{cordoned}{': ' if node.jobs else ''}{listing(node.jobs, 4)}"
+
+
+def _job(job: JobStatus | None, other: JobStatus | None) -> str:
+    """Its state, and whatever tells it from the other side."""
+    if job is None:
+        return "-"
+    theirs = {node for part in other.slices for node in part.nodes} if other else set()
+    ours = [node for part in job.slices for node in part.nodes]
+    own = [node for node in ours if node not in theirs]
+    text = f"ended: {job.outcome}" if job.state == "ended" else job.state
+    if own:
+        text += f"{' on' if own == ours else ', with'} {node_list(own)}"
+    if other and other.priority != job.priority:
+        text += f", priority {job.priority}"
+    if other and other.generation != job.generation and other.slices == job.slices:
+        text += f", command {job.generation}"
+    return text
+
+
+def _team(team: TeamStatus | None) -> str:
+    if team is None:
+        return "-"
+    limits = [
+        f"{name} {n:,}" for name, n in (("quota", team.quota_gpus), ("cap", team.cap_gpus)) if n is not None
+    ]
+    return ", ".join([f"{count(team.gpus_used, 'GPU')} in use", *limits])

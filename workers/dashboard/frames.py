@@ -1,0 +1,78 @@
+"""One moment of the cluster, in a form that is quick enough to send at every step of a slider.
+
+`views.status` makes an object for every node and job. A frame goes by racks' bit masks instead.
+"""
+
+import zlib
+from functools import lru_cache
+
+from msgspec import Struct
+
+from keelrack.core import views
+from keelrack.core.bits import members
+from keelrack.events.codec import encode
+from keelrack.events.schema.reports import JobStatus, Totals
+from keelrack.replay.timeline import Moment
+
+MOST_WAITING = 50
+
+Tenant = tuple[str, int, tuple[int, ...]]
+"""A job, its GPUs on each node (0: all of them), and those nodes by their place in the rack."""
+
+
+class RackLayout(Struct, frozen=True):
+    rack: str
+    gpus_per_node: int
+    labels: dict[str, str]
+    nodes: tuple[str, ...]
+
+
+class Frame(Struct, frozen=True, kw_only=True):
+    """`states` and `tenants` have an item for each rack; a node's state is given by its first letter.
+
+    `racks` is null where the page has that `layout` already.
+    """
+
+    seq: int
+    time_ms: int
+    paused: bool
+    totals: Totals
+    layout: str
+    racks: list[RackLayout] | None
+    states: list[str]
+    tenants: list[list[Tenant]]
+    faults: list[tuple[str, tuple[str, ...]]]
+    queue: list[JobStatus]
+
+
+def frame(moment: Moment, known_layout: str | None) -> Frame:
+    state = moment.state
+    racks = [state.rack_named(name) for name in views.rack_names(state)]
+    layouts = [RackLayout(rack.name, rack.gpus, rack.labels, rack.nodes) for rack in racks]
+    layout = str(zlib.crc32(encode(layouts)))
+    down = [rack.nodes[at] for rack in racks if rack.down for at in members(rack.down)]
+    return Frame(
+        seq=moment.seq,
+        time_ms=moment.time_ms,
+        paused=state.settings.paused,
+        totals=views.totals(state),
+        layout=layout,
+        racks=None if layout == known_layout else layouts,
+        states=[_letters(tuple(views.node_masks(state, rack).items())) for rack in racks],
+        tenants=[
+            [(stay.job, stay.gpus.bit_count(), _places(stay.nodes)) for stay in rack.stays] for rack in racks
+        ],
+        faults=[(node, state.nodes[node].faults) for node in down],
+        queue=[job for job in views.status(state, 0, MOST_WAITING).jobs if job.state == "waiting"],
+    )
+
+
+@lru_cache(maxsize=8_192)
+def _letters(masks: tuple[tuple[str, int], ...]) -> str:
+    letters = {at: state[0] for state, mask in masks for at in members(mask)}
+    return "".join(letters[at] for at in range(len(letters)))
+
+
+@lru_cache(maxsize=8_192)
+def _places(mask: int) -> tuple[int, ...]:
+    return tuple(members(mask))

@@ -1,0 +1,61 @@
+// Talks to the server, without ever letting requests pile up behind a moving slider.
+
+import { STATES } from "./paint.js";
+
+/** The server's own refusal, as opposed to its silence. */
+export class Refusal extends Error {}
+
+export async function get(route, query = {}) {
+  const given = Object.entries(query).filter(([, value]) => value !== null && value !== undefined);
+  // Built from the origin, because fetch refuses an address that inherits a password from the page's.
+  const address = new URL(`data/${route}?${new URLSearchParams(given)}`, location.origin + location.pathname);
+  const response = await fetch(address, { signal: AbortSignal.timeout(60e3) });
+  if (response.status === 400) throw new Refusal((await response.json()).error);
+  if (!response.ok) throw new Error(`status ${response.status}`);
+  return response.json();
+}
+
+/** Wrap `task` so that calls made while it runs become one more run. Its errors go to `failed`. */
+export function coalesced(task, failed) {
+  let [running, wanted] = [false, false];
+  return async () => {
+    wanted = true;
+    if (running) return;
+    running = true;
+    while (wanted) {
+      wanted = false;
+      await task().catch(failed);
+    }
+    running = false;
+  };
+}
+
+const STATE_OF = Object.fromEntries(STATES.map((state) => [state[0], state]));
+const NOBODY = [];
+let layout = { id: null, racks: [], nodes: 0 };
+
+/** The cluster at a record or a time. Names of racks and nodes travel only when they have changed.
+ *
+ * Nodes are numbered through all racks, from each rack's `first`; `states`, `jobs` and `gpus` go by that.
+ */
+export async function getFrame(at) {
+  const frame = await get("frame", { at, layout: layout.id });
+  if (frame.racks) {
+    layout = { id: frame.layout, racks: frame.racks, nodes: 0 };
+    for (const rack of frame.racks) [rack.first, layout.nodes] = [layout.nodes, layout.nodes + rack.nodes.length];
+  }
+  const jobs = new Array(layout.nodes).fill(NOBODY);
+  const gpus = new Uint8Array(layout.nodes);
+  layout.racks.forEach(({ first, gpus_per_node: all }, number) => {
+    for (const [job, each, places] of frame.tenants[number]) {
+      const alone = [job];
+      for (const place of places) {
+        const at = first + place;
+        jobs[at] = jobs[at] === NOBODY ? alone : [...jobs[at], job];
+        gpus[at] = Math.min(all, gpus[at] + (each || all));
+      }
+    }
+  });
+  const states = Array.from(frame.states.join(""), (letter) => STATE_OF[letter]);
+  return { ...frame, racks: layout.racks, states, jobs, gpus, faults: new Map(frame.faults) };
+}

@@ -1,0 +1,83 @@
+// The look of a node. Each state has a shape as well as a colour, so that hue is never the only cue.
+
+import { element } from "./text.js";
+
+/** In the order in which the chart stacks them, from the bottom. */
+export const STATES = ["busy", "lent", "spare", "held", "free", "cordoned", "quarantined", "down"];
+/** Below this many pixels a shape is mush, and nodes are plain squares. */
+export const SMALLEST_SHAPE = 7;
+
+const SURFACES = ["panel", "card", "line", "text", "muted", "accent", "ink"];
+const sprites = new Map();
+export const theme = {};
+
+export function readTheme() {
+  const style = getComputedStyle(document.body);
+  for (const name of [...STATES, ...SURFACES]) theme[name] = style.getPropertyValue(`--${name}`).trim();
+  theme.jobs = style.getPropertyValue("--jobs").trim().split(/\s+/);
+  theme.font = style.fontFamily;
+  sprites.clear();
+}
+
+/** By name alone, so that a job keeps its colour as time moves. */
+export function jobColour(name) {
+  let hash = 0x811c9dc5;
+  for (let i = 0; i < name.length; i++) hash = Math.imul(hash ^ name.charCodeAt(i), 0x01000193);
+  return theme.jobs[((hash ^ (hash >>> 15)) >>> 0) % theme.jobs.length];
+}
+
+/** Give a canvas this size in CSS pixels, and return its cleared context, sharp on any screen. */
+export function prepare(canvas, width, height) {
+  const [across, down] = [width, height].map((length) => Math.round(length * devicePixelRatio));
+  if (canvas.width !== across || canvas.height !== down) Object.assign(canvas, { width: across, height: down });
+  const pen = canvas.getContext("2d");
+  pen.setTransform(devicePixelRatio, 0, 0, devicePixelRatio, 0, 0);
+  pen.clearRect(0, 0, width, height);
+  return pen;
+}
+
+/** A node's picture, to be copied. `share` is the part of its GPUs that is in use. */
+export function sprite(state, colour, size, share) {
+  const key = `${state} ${colour} ${size} ${share} ${devicePixelRatio}`;
+  if (!sprites.has(key)) sprites.set(key, picture(state, colour, size, share));
+  return sprites.get(key);
+}
+
+export const swatch = (state) => picture(state, theme[state], 14, 1);
+
+function picture(state, colour, size, share) {
+  const canvas = element("canvas");
+  const pen = prepare(canvas, size, size);
+  pen.scale(size, size);
+  pen.roundRect(0, 0, 1, 1, Math.min(0.2, 5 / size));
+  pen.clip();
+  const solid = ["busy", "lent", "down"].includes(state);
+  pen.fillStyle = theme.free;
+  pen.fillRect(0, 0, 1, 1);
+  if (state === "free") return canvas;
+  pen.fillStyle = colour;
+  pen.globalAlpha = 0.2;
+  pen.fillRect(0, 0, 1, 1);
+  pen.globalAlpha = 1;
+  if (solid) pen.fillRect(0, 1 - share, 1, share);
+  pen.fillStyle = pen.strokeStyle = solid ? theme.ink : colour;
+  pen.lineWidth = Math.max(0.09, 1.6 / size);
+  pen.lineCap = "round";
+  SHAPES[state]?.(pen);
+  return canvas;
+}
+
+function circle(radius) {
+  const path = new Path2D();
+  path.arc(0.5, 0.5, radius, 0, 2 * Math.PI);
+  return path;
+}
+
+const SHAPES = {
+  lent: (pen) => pen.fill(circle(0.17)),
+  spare: (pen) => pen.stroke(circle(0.23)),
+  held: (pen) => pen.fill(new Path2D("M.28 .26h.16v.48h-.16z M.56 .26h.16v.48h-.16z")),
+  cordoned: (pen) => pen.stroke(new Path2D("M0 .5L.5 0 M0 1L1 0 M.5 1L1 .5")),
+  quarantined: (pen) => pen.fill(new Path2D("M.5 .22L.8 .74H.2z")),
+  down: (pen) => pen.stroke(new Path2D("M.3 .3L.7 .7 M.7 .3L.3 .7")),
+};

@@ -1,0 +1,222 @@
+// The racks as a grid of nodes, on one canvas. Only the rows in view are drawn, however many there are.
+
+import { SMALLEST_SHAPE, jobColour, prepare, sprite, swatch, theme } from "./paint.js";
+import { byId, count, element, tooltip } from "./text.js";
+
+/** Pixels from one node to the next, largest first. */
+const PITCHES = [52, 46, 40, 36, 32, 28, 26, 24, 22, 20, 18, 16, 14, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3];
+const SMALLEST_LABELLED = 9;
+const FADED = 0.25;
+
+/** Lay racks out in rows, as cards of about twice as many nodes across as down. */
+function arrange(racks, pitch, width) {
+  const gap = pitch > 20 ? 4 : pitch > 11 ? 2 : 1;
+  const pad = pitch < 6 ? 0 : Math.min(10, Math.floor(pitch / 2) - 1);
+  const label = pitch < SMALLEST_LABELLED ? 0 : pitch > 20 ? 20 : 14;
+  const margin = pitch > 20 ? 10 : pitch > 11 ? 6 : 3;
+  const widest = Math.max(1, Math.floor((width - 2 * pad) / pitch));
+  const cards = [];
+  let [x, y, right, bottom] = [0, 0, 0, 0];
+  for (const rack of racks) {
+    const across = Math.min(widest, Math.max(3, Math.ceil(Math.sqrt(2 * rack.nodes.length))));
+    const w = across * pitch - gap + 2 * pad;
+    const h = Math.max(1, Math.ceil(rack.nodes.length / across)) * pitch - gap + 2 * pad + label;
+    if (x && x + w > width) [x, y] = [0, bottom + margin];
+    cards.push({ rack, x, y, w, h, across });
+    [x, right, bottom] = [x + w + margin, Math.max(right, x + w), Math.max(bottom, y + h)];
+  }
+  const indent = Math.max(0, Math.floor((width - right) / 2));
+  for (const card of cards) card.x += indent;
+  return { cards, pitch, size: pitch - gap, pad, label, height: bottom };
+}
+
+export class RackMap {
+  #canvas = byId("racks");
+  #scroller = byId("scroller");
+  #zoom = 0;
+  #plan;
+  #scene;
+
+  /** `select` is called with the node or rack that was clicked, or with null for the background. */
+  constructor(select) {
+    new ResizeObserver(() => this.#rearrange()).observe(this.#scroller);
+    this.#scroller.onscroll = () => this.#draw();
+    this.#canvas.onpointermove = (event) => this.#hover(event);
+    this.#canvas.onpointerleave = (event) => tooltip(event, null);
+    this.#canvas.onclick = (event) => {
+      const { rack, index } = this.#under(event);
+      if (index === undefined) select(rack ? { kind: "rack", name: rack.rack } : null);
+      else select({ kind: "node", name: rack.nodes[index] });
+    };
+  }
+
+  show(frame, selection, byJob) {
+    const before = this.#scene;
+    this.#scene = { frame, selection, byJob };
+    const { racks, nodes } = frame.totals;
+    const states = Object.entries(nodes).filter(([, n]) => n).map(([state, n]) => `${n} ${state}`);
+    this.#canvas.setAttribute("aria-label", `${count(racks, "rack")}; nodes: ${states.join(", ") || "none"}`);
+    if (frame.racks === before?.frame.racks) this.#draw();
+    else this.#rearrange();
+    if (selection !== before?.selection) this.#reveal();
+  }
+
+  /** Step from the size at which all racks fit to a larger one, or back. */
+  zoom(steps) {
+    this.#zoom = Math.max(0, this.#zoom + 3 * steps);
+    this.#rearrange();
+    this.#reveal();
+  }
+
+  #rearrange() {
+    if (!this.#scene) return;
+    const { racks } = this.#scene.frame;
+    const { clientWidth: width, clientHeight: height } = this.#scroller;
+    const fits = (pitch) => pitch === PITCHES.at(-1) || arrange(racks, pitch, width).height <= height;
+    const fitting = PITCHES.findIndex(fits);
+    this.#zoom = Math.min(this.#zoom, fitting);
+    this.#plan = arrange(racks, PITCHES[fitting - this.#zoom], width);
+    byId("smaller").disabled = this.#zoom === 0;
+    byId("larger").disabled = this.#zoom === fitting;
+    byId("extent").style.height = `${Math.max(height, this.#plan.height)}px`;
+    this.#draw();
+  }
+
+  /** Whether a node is part of what is selected. */
+  #chosen(rack, index) {
+    const { frame, selection } = this.#scene;
+    if (selection.kind === "rack") return rack.rack === selection.name;
+    if (selection.kind === "node") return rack.nodes[index] === selection.name;
+    return frame.jobs[rack.first + index].includes(selection.name);
+  }
+
+  #reveal() {
+    if (!this.#scene?.selection) return;
+    const card = this.#plan.cards.find(({ rack }) => rack.nodes.some((_, index) => this.#chosen(rack, index)));
+    const { scrollTop, clientHeight } = this.#scroller;
+    if (card && (card.y < scrollTop || card.y + card.h > scrollTop + clientHeight)) {
+      this.#scroller.scrollTop = card.y - clientHeight / 3;
+    }
+  }
+
+  #draw() {
+    if (!this.#plan) return;
+    const { scrollTop: top, clientWidth: width, clientHeight: height } = this.#scroller;
+    Object.assign(this.#canvas.style, { width: `${width}px`, height: `${height}px` });
+    const pen = prepare(this.#canvas, width, height);
+    if (!this.#plan.cards.length) {
+      Object.assign(pen, { fillStyle: theme.muted, font: `13px ${theme.font}`, textAlign: "center" });
+      pen.fillText("No rack is registered yet.", width / 2, height / 2);
+      return;
+    }
+    pen.translate(0, -Math.round(top));
+    const cards = this.#plan.cards.filter((card) => card.y + card.h >= top && card.y <= top + height);
+    if (this.#plan.pad) for (const card of cards) this.#drawCard(pen, card);
+    this.#drawNodes(pen, cards);
+    for (const card of cards) this.#drawMarks(pen, card);
+  }
+
+  #drawCard(pen, { rack, x, y, w, h }) {
+    const { pad, label } = this.#plan;
+    pen.fillStyle = theme.card;
+    pen.beginPath();
+    pen.roundRect(x, y, w, h, pad * 0.8);
+    pen.fill();
+    if (!label) return;
+    Object.assign(pen, { fillStyle: theme.muted, textAlign: "left", textBaseline: "top" });
+    pen.font = `500 ${label > 14 ? 12 : 10}px ${theme.font}`;
+    // Racks' names tend to differ at the end, so a long one loses its beginning.
+    let name = rack.rack;
+    for (let cut = 1; name.length > 2 && pen.measureText(name).width > w - 2 * pad; cut++) {
+      name = `…${rack.rack.slice(cut)}`;
+    }
+    pen.fillText(name, x + pad, y + pad);
+  }
+
+  #corner({ x, y, across }, index) {
+    const { pad, label, pitch } = this.#plan;
+    return [x + pad + (index % across) * pitch, y + pad + label + Math.floor(index / across) * pitch];
+  }
+
+  #drawNodes(pen, cards) {
+    const { frame, selection, byJob } = this.#scene;
+    const { size } = this.#plan;
+    // A job that is on no node would fade the whole map.
+    const spotlight = selection?.kind === "job" && frame.jobs.some((jobs) => jobs.includes(selection.name));
+    let [lastColour, lastAlpha] = [null, 1];
+    for (const card of cards) {
+      const { rack } = card;
+      for (let index = 0; index < rack.nodes.length; index++) {
+        const at = rack.first + index;
+        const state = frame.states[at];
+        const working = state === "busy" || state === "lent";
+        const colour = byJob && working ? jobColour(frame.jobs[at][0] ?? "") : theme[state];
+        const alpha = spotlight && !this.#chosen(rack, index) ? FADED : 1;
+        const [x, y] = this.#corner(card, index);
+        // Setting these costs more than drawing a square, and neighbours are mostly alike.
+        if (alpha !== lastAlpha) pen.globalAlpha = lastAlpha = alpha;
+        if (size >= SMALLEST_SHAPE) {
+          const share = working ? frame.gpus[at] / rack.gpus_per_node : 1;
+          pen.drawImage(sprite(state, colour, size, share), x, y, size, size);
+        } else {
+          if (colour !== lastColour) pen.fillStyle = lastColour = colour;
+          pen.fillRect(x, y, size, size);
+        }
+      }
+    }
+    pen.globalAlpha = 1;
+  }
+
+  /** The selection's outline, and a cross over each node that is down and too small to hold one. */
+  #drawMarks(pen, card) {
+    const { frame, selection } = this.#scene;
+    const { size, pad } = this.#plan;
+    const { rack } = card;
+    const outline = (x, y, w, h, radius) => {
+      Object.assign(pen, { strokeStyle: theme.text, lineWidth: 2 });
+      pen.beginPath();
+      pen.roundRect(x, y, w, h, radius);
+      pen.stroke();
+    };
+    if (selection?.kind === "rack" && selection.name === rack.rack) {
+      outline(card.x + 1, card.y + 1, card.w - 2, card.h - 2, pad * 0.8);
+    }
+    rack.nodes.forEach((node, index) => {
+      if (size < SMALLEST_SHAPE && frame.states[rack.first + index] === "down") {
+        const [x, y] = this.#corner(card, index);
+        Object.assign(pen, { strokeStyle: theme.down, lineWidth: 1.5 });
+        const reach = size + 2;
+        pen.stroke(new Path2D(`M${x - 1} ${y - 1}l${reach} ${reach}m0 ${-reach}l${-reach} ${reach}`));
+      }
+      if (selection?.kind === "node" && selection.name === node) {
+        const [x, y] = this.#corner(card, index);
+        outline(x - 2, y - 2, size + 4, size + 4, Math.min(7, size / 3));
+      }
+    });
+  }
+
+  #under({ offsetX: x, offsetY }) {
+    const y = offsetY + this.#scroller.scrollTop;
+    const card = this.#plan?.cards.find((c) => x >= c.x && x < c.x + c.w && y >= c.y && y < c.y + c.h);
+    if (!card) return {};
+    const [left, top] = this.#corner(card, 0);
+    const [column, row] = [x - left, y - top].map((offset) => Math.floor(offset / this.#plan.pitch));
+    const index = row * card.across + column;
+    const onNode = row >= 0 && column >= 0 && column < card.across && index < card.rack.nodes.length;
+    return { rack: card.rack, index: onNode ? index : undefined };
+  }
+
+  #hover(event) {
+    const { rack, index } = this.#under(event);
+    this.#canvas.style.cursor = rack ? "pointer" : "";
+    if (index === undefined) return tooltip(event, rack && [[element("b", {}, rack.rack)]]);
+    const { frame } = this.#scene;
+    const at = rack.first + index;
+    tooltip(event, [
+      [element("b", {}, rack.nodes[index]), element("span", { className: "muted" }, rack.rack)],
+      [swatch(frame.states[at]), `${frame.states[at]}, ${frame.gpus[at]} of ${rack.gpus_per_node} GPUs in use`],
+      ...frame.jobs[at].map((job) => [`Job ${job}`]),
+      ...(frame.faults.get(rack.nodes[index]) ?? []).map((fault) => [`Fault ${fault}`]),
+    ]);
+  }
+}
