@@ -36,14 +36,17 @@ class Result:
     rows: Iterator[tuple[Any, ...]]
 
 
-def attach(connection: DuckDBPyConnection, database: Path, name: str) -> None:
-    """Open a file read-only. Unlike `duckdb.connect`, this never gets an older copy that the process has open."""
+def is_duckdb(path: Path) -> bool:
     try:
-        with database.open("rb") as file:
-            is_duckdb = file.read(12)[8:] == _MAGIC
+        with path.open("rb") as file:
+            return file.read(12)[8:] == _MAGIC
     except OSError as error:
-        raise BadInput(f"{database}: cannot be read: {error.strerror}") from None
-    if not is_duckdb:
+        raise BadInput(f"{path}: cannot be read: {error.strerror}") from None
+
+
+def attach(connection: DuckDBPyConnection, database: Path, name: str) -> None:
+    """Open a file read-only. `duckdb.connect` would hand out an older copy that the process has open."""
+    if not is_duckdb(database):
         raise BadInput(f"{database}: not a DuckDB file; for a journal or an event file, use --journal")
     try:
         connection.execute(f"ATTACH {quoted(database.absolute())} AS {name} (READ_ONLY)")
@@ -52,7 +55,9 @@ def attach(connection: DuckDBPyConnection, database: Path, name: str) -> None:
             raise KeelrackError(
                 f"{database}: another program has it open for writing; open it read-only there ({error})"
             ) from None
-        raise BadInput(f"{database}: the file is damaged; build it again from the journal ({error})") from None
+        raise BadInput(
+            f"{database}: the file is damaged; build it again from the journal ({error})"
+        ) from None
 
 
 class Sandbox:

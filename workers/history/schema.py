@@ -7,6 +7,16 @@ from duckdb import DuckDBPyConnection
 
 VERSION = 1
 
+TABLES_QUERY = """
+    SELECT table_name AS name, 'table' AS kind, comment FROM duckdb_tables() WHERE database_name = 'history'
+    UNION ALL
+    SELECT view_name, 'view', comment FROM duckdb_views() WHERE database_name = 'history' AND NOT internal
+    UNION ALL
+    SELECT function_name || '(' || array_to_string(parameters, ', ') || ')', 'macro', comment
+    FROM duckdb_functions() WHERE database_name = 'history'
+    ORDER BY kind DESC, name
+"""
+
 _HOURS = """(
     SELECT *, least(to_ms, (hour + 1) * 3600000) - greatest(from_ms, hour * 3600000) AS ms
     FROM (
@@ -60,6 +70,16 @@ def create_schema(connection: DuckDBPyConnection) -> None:
         ]
     connection.execute("\n".join(statements))
     connection.execute("INSERT INTO coverage VALUES (?, 1, 0, NULL, NULL)", [VERSION])
+
+
+def columns_query(table: str) -> str:
+    """The join makes a name that is no table's an error, with DuckDB's guess at what was meant."""
+    return f"""
+        SELECT column_name AS name, replace(data_type, 'TIMESTAMP WITH TIME ZONE', 'TIMESTAMPTZ') AS type, comment
+        FROM duckdb_columns() SEMI JOIN (DESCRIBE FROM query_table({quoted(table)})) USING (column_name)
+        WHERE database_name = 'history' AND table_name = lower({quoted(table)})
+        ORDER BY column_index
+    """
 
 
 def quoted(text: object) -> str:

@@ -136,8 +136,8 @@ CREATE TABLE capacity_history (
     free_racks INTEGER,  -- Racks with usable nodes and no job.
     slices_fit INTEGER,  -- Slices of slice_size that the free nodes would hold, each in one rack.
     slice_size INTEGER,  -- The policy's slice_size.
-    placed_jobs INTEGER,  -- Jobs that have nodes.
-    waiting_jobs INTEGER,  -- Jobs in the queue.
+    placed_jobs INTEGER,  -- Jobs that have a layout.
+    waiting_jobs INTEGER,  -- Jobs with no layout: those in the queue, and those being stopped.
     <stretch>
 );
 

@@ -56,7 +56,7 @@ CREATE VIEW fragmentation (
     slices_if_packed,  -- Slices that they would hold if racks did not matter.
     stranded_nodes,  -- Free nodes that are part of no such slice.
     free_racks,  -- Racks with usable nodes and no job.
-    waiting_jobs  -- Jobs in the queue.
+    waiting_jobs  -- Jobs with no layout.
 ) AS
     SELECT
         to_timestamp(hour * 3600),
@@ -115,7 +115,7 @@ CREATE VIEW waits (
         GROUP BY job_id
     ) USING (job_id);
 
--- What each disruption cost. No second of a job's life is counted twice.
+-- What each disruption cost.
 CREATE VIEW disruption_costs (
     job_id,  -- The job's id.
     job,  -- The job's name.
@@ -159,11 +159,12 @@ CREATE VIEW failures (
     LEFT JOIN (
         SELECT
             seq AS from_seq,
+            node,
             list(job ORDER BY lost_gpu_hours DESC, job_id) AS jobs,
             first(remedy ORDER BY lost_gpu_hours DESC, job_id) AS remedy,
             sum(lost_gpu_hours) AS lost
-        FROM disruption_costs WHERE cause = 'failure' GROUP BY seq
-    ) USING (from_seq);
+        FROM disruption_costs WHERE cause = 'failure' GROUP BY seq, node
+    ) USING (from_seq, node);
 
 -- Each node's outages. Faults that overlap are one outage.
 CREATE VIEW node_reliability (

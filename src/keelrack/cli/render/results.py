@@ -11,12 +11,11 @@ from typing import Any, TextIO
 import msgspec
 from rich.cells import cell_len
 
+from keelrack.cli.render.terminal import printable
 from keelrack.workers.history.query import Result
 
 # Spreadsheets skip leading blanks, and some take the full-width signs for the plain ones.
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
-# Control characters, and the marks that turn the direction of the text after them.
-_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _NUMBERS = (int, float, Decimal)
 
 _encoder = msgspec.json.Encoder(decimal_format="number", enc_hook=str)
@@ -75,8 +74,7 @@ def write_table(result: Result, out: TextIO, *, most_rows: int | None = None) ->
 
 
 def _shown(value: object) -> str:
-    text = f"{value:.12g}" if isinstance(value, float) else _text(value)
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+    return printable(f"{value:.12g}" if isinstance(value, float) else _text(value))
 
 
 def _text(value: object) -> str:

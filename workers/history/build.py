@@ -1,0 +1,48 @@
+"""Builds a history from a journal file, with no server."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from keelrack.events.errors import BadInput
+from keelrack.replay.files import Journal, read_journal
+from keelrack.workers.history.projection import Projection
+from keelrack.workers.history.store import Store, open_store
+
+BATCH_ROWS = 200_000  # bounds memory
+
+_RECORDS_BETWEEN_LOOKS = 256
+
+
+def build_database(journal: Path, database: Path, progress: Callable[[int], None] | None = None) -> int:
+    """Read a journal file, an event file or an archive, and return its last seq.
+
+    The database takes its name only once it is whole, so a failure leaves an older one intact.
+    """
+    if not database.parent.is_dir():
+        raise BadInput(f"{database}: cannot be written: there is no directory {database.parent}")
+    with tempfile.TemporaryDirectory(dir=database.parent, prefix=f".{database.name}-") as scratch:
+        partial = Path(scratch, "partial.duckdb")
+        with open_store(partial, create=True) as store:
+            projection = project_journal(read_journal(journal), store, progress)
+        partial.replace(database)
+    return projection.seq
+
+
+def project_journal(
+    journal: Journal, store: Store, progress: Callable[[int], None] | None = None
+) -> Projection:
+    """Fill an empty store. The projection that is returned can go on with later records."""
+    projection = Projection(journal.start_state(), journal.after_seq)
+    for record in journal.records:
+        try:
+            projection.add(record)
+        except BadInput as error:
+            raise BadInput(f"{journal.where}: {error}") from None
+        if record.seq % _RECORDS_BETWEEN_LOOKS == 0:
+            if progress:
+                progress(record.seq)
+            if projection.pending_rows >= BATCH_ROWS:
+                store.write(projection.take())
+    store.write(projection.take())
+    return projection

@@ -1,0 +1,83 @@
+"""Follows racks and nodes in the core's books: their states, their faults and the cluster's totals."""
+
+from collections.abc import Iterable
+from operator import add, attrgetter, itemgetter, sub
+from typing import NamedTuple
+
+from keelrack.core import State, views
+from keelrack.core.bits import select
+from keelrack.core.books.racks import Rack
+from keelrack.events.schema.reports import NodeState
+from keelrack.workers.history.changes import Changes, OpenRows, Timeline
+from keelrack.workers.history.rows import Capacity, Fault, NodeStretch, RackStretch
+
+# In the order of the fields of RackStretch and Capacity.
+_STATES: tuple[NodeState, ...] = ("down", "busy", "lent", "cordoned", "quarantined", "held", "spare", "free")
+_in_order = itemgetter(*_STATES)
+
+
+class _Seen(NamedTuple):
+    """A rack when it was last looked at: its nodes in each state, and its part of Capacity's sums."""
+
+    nodes: tuple[str, ...] = ()
+    gpus: int = 0
+    masks: tuple[int, ...] = (0,) * len(_STATES)
+    share: tuple[int, ...] = (0,) * Capacity.__struct_fields__.index("slice_size")
+
+
+_UNSEEN = _Seen()
+
+
+class Fleet:
+    def __init__(self, changes: Changes, open_rows: OpenRows) -> None:
+        self._nodes = Timeline(changes, open_rows, "node_history", NodeStretch, attrgetter("node"))
+        self._racks = Timeline(changes, open_rows, "rack_history", RackStretch, attrgetter("rack"))
+        self._faults = Timeline(changes, open_rows, "faults", Fault, attrgetter("node", "fault"))
+        self._capacity = Timeline(changes, open_rows, "capacity_history", Capacity, lambda _: None)
+        self._seen: dict[str, _Seen] = {}
+        self._sums = _UNSEEN.share
+
+    def follow_racks(self, state: State, names: Iterable[str]) -> None:
+        for name in names:
+            self._follow_rack(state, state.rack_named(name))
+        capacity = (
+            *self._sums,
+            state.settings.slice_size,
+            len(state.racks),
+            state.empty_racks.bit_count(),
+            state.placed_jobs,
+            views.waiting_jobs(state),
+        )
+        self._capacity.set(Capacity(*capacity))
+
+    def _follow_rack(self, state: State, rack: Rack) -> None:
+        seen = self._seen.get(rack.name, _UNSEEN)
+        masks = _in_order(views.node_masks(state, rack))
+        # Bits mean the same nodes only for as long as the rack has the same members.
+        reshaped = seen.nodes != rack.nodes or seen.gpus != rack.gpus
+        if reshaped:
+            for node in seen.nodes:
+                if node not in state.nodes:
+                    self._nodes.end(node)
+        for kind, mask, old in zip(_STATES, masks, (_UNSEEN if reshaped else seen).masks, strict=True):
+            if entered := mask & ~old:
+                for node in select(rack.nodes, entered):
+                    self._nodes.set(NodeStretch(node, rack.name, kind, rack.gpus))
+
+        counts = [*map(int.bit_count, masks), len(rack.nodes)]
+        is_free, used = bool(state.empty_racks >> rack.number & 1), rack.gpus_used()
+        self._racks.set(RackStretch(rack.name, rack.labels, rack.gpus, is_free, used, *counts))
+        slices = counts[_STATES.index("free")] // state.settings.slice_size
+        share = (*counts, *[count * rack.gpus for count in counts], used, slices)
+        self._sums = tuple(map(add, self._sums, map(sub, share, seen.share)))
+        self._seen[rack.name] = _Seen(rack.nodes, rack.gpus, masks, share)
+
+    def follow_faults(self, before: State, after: State, nodes: Iterable[str], reason: str = "") -> None:
+        for name in nodes:
+            old, new = before.nodes.get(name), after.nodes.get(name)
+            for fault in old.faults if old else ():
+                if new is None or fault not in new.faults:
+                    self._faults.end((name, fault))
+            for fault in new.faults if new else ():
+                if new and self._faults.get((name, fault)) is None:
+                    self._faults.set(Fault(name, fault, after.racks[new.rack].name, reason))

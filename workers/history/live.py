@@ -1,0 +1,45 @@
+"""Finds a live cluster's history: the projector's copy if it is on this machine, else the journal itself."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import anyio
+
+from keelrack.events.jetstream.cluster import connect
+from keelrack.events.jetstream.endpoint import Endpoint
+from keelrack.events.jetstream.journal import last_head
+from keelrack.events.jetstream.local import find_local_server
+from keelrack.events.jetstream.streams import describe
+from keelrack.workers.history import DATABASE
+from keelrack.workers.history.status import read_status
+from keelrack.workers.transfer.export import export_journal
+
+_CATCH_UP_S = 5.0
+
+
+class LiveCopy(NamedTuple):
+    """`end` is the journal's last record at the time of asking."""
+
+    database: Path
+    end: int
+
+
+async def find_copy(endpoint: Endpoint, directory: Path, journal: Path) -> LiveCopy | None:
+    """Give the projector a moment to catch up. If there is no copy, export the records to `journal`."""
+    local = find_local_server(endpoint.url)
+    async with connect(endpoint) as cluster:
+        identity, head = (await describe(cluster)).id, await last_head(cluster)
+        end = head.last if head else 0
+        for database in (Path(each, DATABASE) for each in (local and local.directory, directory) if each):
+            if (status := read_status(database)) and status.journal == identity:
+                with anyio.move_on_after(_CATCH_UP_S):
+                    while not _holds(database, end):  # noqa: ASYNC110 (another process writes the file)
+                        await anyio.sleep(0.05)
+                return LiveCopy(database, end)
+        await export_journal(cluster, journal)
+    return None
+
+
+def _holds(database: Path, seq: int) -> bool:
+    status = read_status(database)
+    return status is not None and status.last_seq >= seq and database.exists()

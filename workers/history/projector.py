@@ -1,0 +1,158 @@
+"""The projector service: follows the journal, and publishes a fresh copy of the history every second."""
+
+import time
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+import anyio
+import structlog
+from anyio.to_thread import run_sync
+from prometheus_client import Gauge
+
+from keelrack.events.errors import BadInput, KeelrackError
+from keelrack.events.jetstream.cluster import Cluster
+from keelrack.events.jetstream.entries import Entry
+from keelrack.events.jetstream.errors import JournalGap, NoCluster
+from keelrack.events.jetstream.journal import JournalReader, follow_journal, last_head
+from keelrack.events.jetstream.streams import describe, wait_for_cluster
+from keelrack.workers.history.build import BATCH_ROWS
+from keelrack.workers.history.copies import Copies, own_copies
+from keelrack.workers.history.projection import Projection
+from keelrack.workers.history.starting import take_up
+from keelrack.workers.history.status import CopyStatus, write_status
+from keelrack.workers.history.store import Unusable
+from keelrack.workers.monitoring import readiness
+
+_LAST_READ_S = 3.0
+_RECORDS_AT_ONCE = 16  # under `keelrack up`, the scheduler waits its turn on the same event loop
+
+_SEQ = Gauge("keelrack_projector_seq", "The last record in the published copy.")
+_LAG = Gauge("keelrack_projector_lag_records", "Records that the published copy lacked when it was made.")
+_AS_OF = Gauge("keelrack_projector_as_of_timestamp_seconds", "The copy has every record up to this time.")
+_PUBLISH = Gauge("keelrack_projector_publish_seconds", "Time taken to write and publish the latest copy.")
+
+log = structlog.get_logger()
+
+
+class _Interrupted(KeelrackError):
+    """The journal may no longer be the one that was being read."""
+
+
+async def run_projector(
+    cluster: Cluster, database: Path, *, archive: Path | None = None, interval_s: float = 1.0
+) -> NoReturn:
+    """Keep `database` until cancelled, and then publish what the journal holds one last time."""
+    run: _Run | None = None
+    with (
+        own_copies(database) as copies,
+        readiness("projector", lambda: bool(run and cluster.nc.is_connected)),
+    ):
+        while True:
+            try:
+                identity, disconnects = (await wait_for_cluster(cluster)).id, cluster.disconnects
+                projection = await take_up(cluster, copies, archive)
+                log.info("projecting", database=str(database), after_seq=projection.seq)
+                async with follow_journal(cluster, projection.seq) as journal:
+                    run = _Run(cluster, (identity, disconnects), journal, projection, copies)
+                    await run.keep(interval_s)
+            except (_Interrupted, JournalGap, NoCluster, Unusable) as error:
+                run = None
+                log.warning("checking the history against the journal", cause=str(error))
+                await anyio.sleep(0.25)
+
+
+class _Run:
+    """Following one journal over one connection. Reading and writing take turns."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        source: tuple[str, int],
+        journal: JournalReader,
+        projection: Projection,
+        copies: Copies,
+    ) -> None:
+        self._cluster = cluster
+        self._identity, self._disconnects = source
+        self._journal = journal
+        self._projection = projection
+        self._copies = copies
+        self._unread: deque[Entry] = deque()
+        self._published: int | None = None
+        self._publish_s = 0.0
+
+    async def keep(self, interval_s: float) -> None:
+        try:
+            await self._read(0)
+            while True:
+                await self._publish(*await self._look())
+                # A large file takes longer to copy. Reading gets at least half of the time.
+                await self._read(max(interval_s, self._publish_s))
+        except anyio.get_cancelled_exc_class():
+            with anyio.CancelScope(shield=True), suppress(Unusable):
+                await self._finish()
+            raise
+
+    async def _read(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        while self._projection.pending_rows < BATCH_ROWS:
+            if self._unread:
+                await anyio.lowlevel.checkpoint()
+                await self._add(self._unread.popleft())
+            else:
+                entries = await self._journal.read(max(0, until - time.monotonic()))
+                if self._cluster.disconnects != self._disconnects:  # the server may have lost its last writes
+                    raise _Interrupted("the connection was lost")
+                self._unread.extend(entries)
+            if time.monotonic() >= until:
+                return
+
+    async def _add(self, entry: Entry) -> None:
+        for count, record in enumerate(entry.records(), 1):
+            try:
+                self._projection.add(record)
+            except BadInput as error:
+                await self._look()
+                raise KeelrackError(f"the journal of {self._cluster} is damaged: {error}") from error
+            if count % _RECORDS_AT_ONCE == 0:
+                await anyio.lowlevel.cancel_shielded_checkpoint()
+
+    async def _look(self) -> tuple[int, int]:
+        """The journal's last record, and a time up to which that is all."""
+        now_ms = time.time_ns() // 10**6
+        head = await last_head(self._cluster)
+        if (await describe(self._cluster)).id != self._identity:
+            raise _Interrupted("the journal was replaced")
+        return head.last if head else 0, now_ms
+
+    async def _publish(self, end: int, end_ms: int) -> None:
+        batch, copies = self._projection.take(), self._copies
+        seq = batch.coverage.last_seq
+        as_of_ms = end_ms if seq >= end else batch.coverage.ends_at or 0
+
+        def publish() -> None:
+            began = time.monotonic()
+            if seq != self._published:
+                copies.write(batch)
+            if seq != self._published or not copies.public.exists():
+                copies.publish()
+                self._published, self._publish_s = seq, time.monotonic() - began
+            write_status(copies.public, CopyStatus(self._identity, seq, as_of_ms))
+
+        with anyio.CancelScope(shield=True):  # the batch has been taken, and must not be dropped
+            await run_sync(publish)
+        _SEQ.set(seq)
+        _LAG.set(max(0, end - seq))
+        _AS_OF.set(as_of_ms / 1000)
+        _PUBLISH.set(self._publish_s)
+
+    async def _finish(self) -> None:
+        end, end_ms = self._projection.seq + 1, 0  # with no server to ask, there may be more
+        with anyio.move_on_after(_LAST_READ_S), suppress(JournalGap, NoCluster, _Interrupted):
+            if self._cluster.nc.is_connected:
+                end, end_ms = await self._look()
+                while self._projection.seq < end and self._projection.pending_rows < BATCH_ROWS:
+                    await self._read(0.05)
+        await self._publish(end, end_ms)

@@ -1,0 +1,88 @@
+"""Finds where the projector goes on: from its own file if the journal bears it out, else from the start."""
+
+from pathlib import Path
+
+import anyio
+import structlog
+from anyio.to_thread import run_sync
+
+from keelrack.core import State, apply
+from keelrack.events.errors import BadInput
+from keelrack.events.jetstream.cluster import Cluster
+from keelrack.events.jetstream.journal import follow_journal, last_head
+from keelrack.events.schema import Record, type_of
+from keelrack.workers.checkpoints import newest_checkpoint, oldest_checkpoint
+from keelrack.workers.history.build import build_database
+from keelrack.workers.history.copies import Copies
+from keelrack.workers.history.projection import Projection
+from keelrack.workers.history.store import Stored, Unusable
+
+log = structlog.get_logger()
+
+
+class _Parted(Unusable):
+    """The file is sound, but the journal does not go on from it."""
+
+
+async def take_up(cluster: Cluster, copies: Copies, archive: Path | None) -> Projection:
+    """A projection whose next batch can be written to `copies`."""
+    try:
+        return await _resume(cluster, copies)
+    except Unusable as error:
+        cause = error
+    oldest = await oldest_checkpoint(cluster)
+    if copies.public.exists() or copies.private.exists():
+        kept = await run_sync(copies.set_aside) if oldest.seq or isinstance(cause, _Parted) else None
+        log.warning("building the history again", cause=str(cause), old_copy=kept and str(kept))
+    if oldest.seq and archive is not None:
+        copies.discard()
+        try:
+            await run_sync(
+                build_database, archive, copies.private, lambda _: anyio.from_thread.check_cancelled()
+            )
+            return await _resume(cluster, copies)
+        except (BadInput, Unusable) as error:
+            log.warning("archive passed over", archive=str(archive), cause=str(error))
+    if oldest.seq:
+        log.warning("earlier records are not on the server; --archive adds them", first_seq=oldest.seq + 1)
+    await run_sync(copies.create)
+    return Projection(oldest.state, oldest.seq)
+
+
+async def _resume(cluster: Cluster, copies: Copies) -> Projection:
+    """The core's state holds jobs' environments, so it is never stored here, and is rebuilt instead."""
+    stored = await run_sync(copies.load)
+    seq = stored.coverage.last_seq
+    # A server that is empty, or being restored, may yet get the journal that the file is of.
+    while (head := await last_head(cluster)) is None or head.restoring:
+        if not seq:
+            break
+        await anyio.sleep(0.25)
+    state, last = await _state_after(cluster, seq)
+    projection = Projection(state, seq, stored.coverage, stored.open_rows)
+    if not projection.in_step or (last is not None and not _is_last_of(stored, last)):
+        raise _Parted(f"the journal up to record {seq} is not the one that the history was made from")
+    return projection
+
+
+async def _state_after(cluster: Cluster, seq: int) -> tuple[State, Record | None]:
+    """Also record `seq` itself, unless the server's journal starts just after it."""
+    start = await newest_checkpoint(cluster, at_most=seq - 1)
+    if start.seq > seq:
+        raise _Parted(f"records {seq + 1} to {start.seq} left the server before they were read")
+    state = start.state
+    if start.seq == seq:
+        return state, None
+    async with follow_journal(cluster, start.seq, position=start.position) as journal:
+        async for entry in journal.backlog():
+            for record in entry.records():
+                state = apply(state, record)
+                if record.seq == seq:
+                    return state, record
+            await anyio.lowlevel.checkpoint()
+    raise _Parted(f"the history goes up to record {seq}, and the journal only to {journal.seq}")
+
+
+def _is_last_of(stored: Stored, record: Record) -> bool:
+    mark = (record.time_ms, None if record.event is None else type_of(record.event))
+    return all((row["time"], row["type"]) == mark for row in stored.open_rows["events"])

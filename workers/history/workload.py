@@ -1,0 +1,133 @@
+"""Follows jobs in the core's books: where each stands, the nodes that it is on, and its team's use."""
+
+from operator import attrgetter
+from typing import TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from keelrack.core import State, views
+from keelrack.core.bits import select
+from keelrack.core.books.jobs import Job
+from keelrack.core.books.racks import Stay
+from keelrack.events.schema import Event, JobSubmitted, Outcome
+from keelrack.workers.history.changes import Changes, OpenRows, Timeline
+from keelrack.workers.history.rows import Allocation, JobRow, JobStretch, TeamStretch
+
+_Event = TypeVar("_Event", bound=Event | None)
+
+
+def without_env(event: _Event) -> _Event:
+    """Environments hold passwords more often than they should, and analysts get the whole database."""
+    if isinstance(event, JobSubmitted) and event.run is not None and event.run.env:
+        return replace(event, run=replace(event.run, env={}))
+    return event
+
+
+class Workload:
+    """`jobs` has the row of each job that has not ended, by name."""
+
+    def __init__(self, changes: Changes, open_rows: OpenRows) -> None:
+        self.jobs = {row.job: row for row in msgspec.convert(open_rows.get("jobs", []), list[JobRow])}
+        self._changes = changes
+        self._states = Timeline(changes, open_rows, "job_history", JobStretch, attrgetter("job_id"))
+        self._stays = Timeline(changes, open_rows, "allocations", Allocation, attrgetter("job_id", "node"))
+        self._teams = Timeline(changes, open_rows, "team_history", TeamStretch, attrgetter("team"))
+
+    def id_of(self, name: str | None) -> int | None:
+        row = self.jobs.get(name) if name else None
+        return None if row is None else row.job_id
+
+    def admit(self, job: Job, job_id: int) -> None:
+        spec = without_env(job.spec)
+        row = JobRow(
+            job_id=job_id,
+            job=job.name,
+            team=spec.team,
+            priority=spec.priority,
+            nodes=spec.nodes,
+            gpus=spec.gpus,
+            slice_size=spec.slice_size,
+            spares=spec.spares,
+            preemptible=spec.preemptible,
+            movable=spec.movable,
+            time_limit_s=spec.time_limit_s,
+            checkpoint_interval_s=spec.checkpoint_interval_s,
+            selector=spec.selector,
+            same=spec.same,
+            spread=spec.spread,
+            run=spec.run,
+            submitted_at=job.submitted_ms,
+        )
+        self._put(row)
+
+    def follow(self, before: State, after: State, old: Job | None, new: Job, *, reshaped: bool) -> None:
+        """With `reshaped`, racks have changed members, so equal masks need not mean the same nodes."""
+        row = self.jobs[new.name]
+        latest = replace(
+            row,
+            state=views.job_state(new),
+            priority=new.spec.priority,
+            time_limit_s=new.spec.time_limit_s,
+            placed_at=new.placed_ms if row.placed_at is None and new.issued else row.placed_at,
+            started_at=new.working_ms if row.started_at is None and new.announced else row.started_at,
+        )
+        if latest != row:
+            self._put(latest)
+        self._states.set(JobStretch(row.job_id, row.job, latest.state))
+        self._move(row, before, after, old.stays if old else (), new.stays, reshaped)
+        if new.gpus != (old.gpus if old else 0):
+            self.follow_team(after, row.team)
+
+    def end(self, before: State, after: State, old: Job, outcome: Outcome) -> None:
+        row = self.jobs[old.name]
+        self._put(replace(row, state="ended", outcome=outcome, ended_at=self._changes.now_ms))
+        del self.jobs[old.name]
+        self._states.end(row.job_id)
+        self._move(row, before, after, old.stays, (), reshaped=False)
+        self.follow_team(after, row.team)
+
+    def follow_team(self, state: State, team: str) -> None:
+        used = state.team_gpus.get((team, False), 0) + state.team_gpus.get((team, True), 0)
+        if (limits := state.teams.get(team)) is not None:
+            self._teams.set(TeamStretch(team, used, limits.quota_gpus, limits.cap_gpus))
+        elif used:
+            self._teams.set(TeamStretch(team, used, None, None))
+        else:
+            self._teams.end(team)
+
+    def _put(self, row: JobRow) -> None:
+        self.jobs[row.job] = self._changes.tables["jobs"][row.job_id] = row
+
+    def _move(
+        self,
+        row: JobRow,
+        before: State,
+        after: State,
+        old: tuple[Stay, ...],
+        new: tuple[Stay, ...],
+        reshaped: bool,
+    ) -> None:
+        if not reshaped:
+            if old == new:
+                return
+            if old and new:  # a swap in a job of 200 racks is a matter of one of them
+                racks = {stay.rack for stay in set(old).symmetric_difference(new)}
+                old, new = (tuple(stay for stay in each if stay.rack in racks) for each in (old, new))
+        now_on = _nodes_of(after, new)
+        for node in _nodes_of(before, old):
+            if node not in now_on:
+                self._stays.end((row.job_id, node))
+        for node, (rack, gpus) in now_on.items():
+            self._stays.set(Allocation(row.job_id, row.job, row.team, node, rack, gpus.bit_count()))
+
+
+def _nodes_of(state: State, stays: tuple[Stay, ...]) -> dict[str, tuple[str, int]]:
+    """Each node's rack, and the set of its GPUs that the stays have."""
+    nodes: dict[str, tuple[str, int]] = {}
+    for stay in stays:
+        rack = state.racks[stay.rack]
+        gpus = stay.gpus or (1 << rack.gpus) - 1
+        for node in select(rack.nodes, stay.nodes):
+            nodes[node] = rack.name, gpus | nodes[node][1] if node in nodes else gpus
+    return nodes
