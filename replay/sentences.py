@@ -49,6 +49,7 @@ from keelrack.events.schema import (
 from keelrack.events.words import count, duration, instant, listing, node_list
 
 _LONGEST_REMARK = 300
+_TASKS = {Place: "start", Swap: "swap", Relocate: "relocation", Defrag: "move", Stop: "stop"}
 _STOPS: dict[StopReason, str] = {
     "cancelled": "is stopped, having been cancelled",
     "completed": "is stopped, having finished",
@@ -94,12 +95,12 @@ def event_sentence(record: Record, before: State) -> str:
         case JobCancelled():
             return f"Job {event.job} was cancelled."
         case CommandSucceeded():
-            return f"A worker confirmed command {event.generation} for job {event.job}."
+            return f"A worker confirmed {_task(event, before)}."
         case CommandProgressed():
-            return f"A worker is still busy with command {event.generation} for job {event.job}."
+            return f"A worker is still busy with {_task(event, before)}."
         case CommandFailed():
-            where = f" on node {event.node}" if event.node else ""
-            return _because(f"Command {event.generation} for job {event.job} failed{where}", event.reason)
+            where = f", blaming node {event.node}" if event.node else ""
+            return _because(f"A worker gave up on {_task(event, before)}{where}", event.reason)
         case PolicyChanged():
             given = structs.asdict(event.settings).items()
             changes = [f"{name}={encode(value).decode()}" for name, value in given if value is not None]
@@ -180,6 +181,14 @@ def _command_sentence(command: Command, before: State, now_ms: int) -> str:
         case _:
             assert_never(command)
     return _because(f"{said} (command {command.generation})", cause)
+
+
+def _task(report: CommandSucceeded | CommandProgressed | CommandFailed, before: State) -> str:
+    """Only a job's newest command is remembered, so an older one goes by its number alone."""
+    job = before.jobs.get(report.job)
+    if job is None or job.command is None or job.command.generation != report.generation:
+        return f"command {report.generation} for job {report.job}"
+    return f"the {_TASKS[type(job.command)]} of job {report.job} (command {report.generation})"
 
 
 def _hold_sentence(hold: Hold) -> str:

@@ -1,7 +1,8 @@
 """A journal held in memory so that any moment of it is quick to reach: the dashboard's time machine.
 
 Records are kept in compressed chunks. States share their structure, so keeping the state before a
-chunk is cheap, and reaching a moment replays only from the nearest such checkpoint.
+chunk is cheap, and reaching a moment replays only from the nearest such checkpoint. States at even steps
+of time are kept too, so that a chart of the whole journal replays nothing.
 """
 
 import zlib
@@ -16,7 +17,7 @@ import msgspec
 from keelrack.core import State, apply
 from keelrack.core.reducer import trace
 from keelrack.events.codec import encode
-from keelrack.events.schema import Record
+from keelrack.events.schema import NodeFailed, Record
 from keelrack.replay.rebuild import Until
 from keelrack.replay.redact import redact_record
 from keelrack.replay.story import is_incident, reach
@@ -35,6 +36,16 @@ class Moment(NamedTuple):
     time_ms: int
 
 
+class Still(NamedTuple):
+    """A moment that lasted until the next record, at `until_ms`."""
+
+    moment: Moment
+    until_ms: int
+
+    def spans_a_multiple_of(self, step_ms: int) -> bool:
+        return (self.until_ms - 1) // step_ms * step_ms >= self.moment.time_ms
+
+
 @dataclass(frozen=True, eq=False)
 class Chunk:
     """Consecutive records. `racks` and `jobs` are those that they may concern, to spare a search."""
@@ -45,6 +56,7 @@ class Chunk:
     racks: frozenset[str]
     jobs: frozenset[str]
     has_incident: bool
+    failures_ms: tuple[int, ...]
     before: Moment | None
 
     def mentions(self, name: str) -> bool:
@@ -67,6 +79,7 @@ class Timeline:
     start: Moment
     end: Moment
     chunks: tuple[Chunk, ...]
+    stills: tuple[Still, ...]
 
     @property
     def first_ms(self) -> int:
@@ -79,10 +92,15 @@ class Timeline:
             return bisect_right(self.chunks, at.seq, key=lambda chunk: chunk.first_seq) - 1
         return bisect_right(self.chunks, at.time_ms or 0, key=lambda chunk: chunk.first_ms) - 1
 
-    def checkpoint(self, at: Until) -> Moment:
+    def _checkpoint(self, at: Until) -> Moment:
         """The latest moment up to `at` that can be had without replaying anything."""
         earlier = (self.chunks[index].before for index in range(self.chunk_at(at), -1, -1))
-        return next(filter(None, earlier), self.start)
+        moment = next(filter(None, earlier), self.start)
+        if at.time_ms is None:
+            index = bisect_right(self.stills, at.seq or 0, key=lambda still: still.moment.seq)
+        else:
+            index = bisect_right(self.stills, at.time_ms, key=lambda still: still.moment.time_ms)
+        return max(moment, self.stills[index - 1].moment, key=lambda each: each.seq) if index else moment
 
     def at(self, at: Until, near: Moment | None = None) -> Moment:
         """The moment at `at`, or the nearest end. `near` is an earlier one that may be a shorter way."""
@@ -90,7 +108,7 @@ class Timeline:
             return self.end
         if self.chunk_at(at) < 0:
             return self.start._replace(time_ms=self.first_ms)
-        moment = self.checkpoint(at)
+        moment = self._checkpoint(at)
         state, seq, time_ms = near if near and near.seq > moment.seq else moment
         last = None
         for record in self._records_after(seq):
@@ -124,6 +142,8 @@ class Recorder:
         self._state = state
         self._open_start = Moment(state, after_seq, state.now_ms)
         self._open: list[Record] = []
+        self._stills: list[Still] = []
+        self._still_step_ms = 1
         self._racks: set[str] = set()
         self._jobs: set[str] = set()
 
@@ -131,7 +151,10 @@ class Recorder:
         """Raises BadInput, and keeps nothing of it, if the record does not fit the state."""
         record = redact_record(record)  # nothing here shows what it drops, which may be most of its bytes
         racks, jobs = reach(self._state, record.event)
+        still = Still(self._end(), record.time_ms)
         self._state, touched = trace(self._state, record)
+        if still.moment.seq and still.spans_a_multiple_of(self._still_step_ms):
+            self._keep(still)
         self._open.append(record)
         self._racks.update(touched.racks, racks)
         self._jobs.update(touched.jobs, jobs)
@@ -141,7 +164,13 @@ class Recorder:
     def timeline(self) -> Timeline:
         chunks = (*self._chunks, self._open_chunk()) if self._open else tuple(self._chunks)
         start = chunks[0].before if chunks else None
-        return Timeline(start or self._open_start, self._end(), chunks)
+        return Timeline(start or self._open_start, self._end(), chunks, tuple(self._stills))
+
+    def _keep(self, still: Still) -> None:
+        self._stills.append(still)
+        while len(self._stills) > MOST_CHECKPOINTS:
+            self._still_step_ms *= 2
+            self._stills = [each for each in self._stills if each.spans_a_multiple_of(self._still_step_ms)]
 
     def _end(self) -> Moment:
         if not self._open:
@@ -156,6 +185,7 @@ class Recorder:
             racks=frozenset(self._racks),
             jobs=frozenset(self._jobs),
             has_incident=any(map(is_incident, self._open)),
+            failures_ms=tuple(each.time_ms for each in self._open if isinstance(each.event, NodeFailed)),
             before=self._open_start,
         )
 
@@ -166,6 +196,7 @@ class Recorder:
         self._open_start, self._open, self._racks, self._jobs = self._end(), [], set(), set()
         if self._most_records and (len(chunks) - self._spacing) * CHUNK_RECORDS >= self._most_records:
             del chunks[: self._spacing]
+            self._stills = [each for each in self._stills if each.moment.seq >= chunks[0].first_seq]
         if len(chunks) > MOST_CHECKPOINTS * self._spacing:
             # A long journal gives up some speed, so that its states' memory stays bounded.
             for index in range(self._spacing, len(chunks), 2 * self._spacing):

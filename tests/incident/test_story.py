@@ -66,6 +66,7 @@ def test_a_jobs_story(replay, incident, journal):
     node = incident.nodes[0]
     assert first["text"] == f"Node {node} failed under job train (fault xid79): GPU fell off the bus."
     assert first["decisions"][0]["text"].startswith(f"Job train takes {incident.spare} in place of {node}")
+    assert "A worker confirmed the relocation of job train (command " in entries[-2]["text"]
     assert f" to {incident.new_rack}-n[" in third["decisions"][0]["text"]
 
 
@@ -170,7 +171,7 @@ def test_a_terminal_is_not_handed_escape_codes(replay, tmp_path):
         ({"type": "job.completed", "job": "a", "outcome": "failed"}, "Job a exited with an error."),
         (
             {"type": "command.failed", "job": "a", "generation": 3, "node": "n", "reason": "no disk"},
-            "Command 3 for job a failed on node n: no disk.",
+            "A worker gave up on command 3 for job a, blaming node n: no disk.",
         ),
         (
             {"type": "policy.changed", "settings": {"spares": 0, "paused": True}},

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from keelrack.core import initial_state, views
+from keelrack.events.schema import NodeFailed
 from keelrack.replay import timeline as module
 from keelrack.replay.rebuild import Until
 from keelrack.replay.story import Subject, tell
@@ -93,6 +94,9 @@ def test_the_charts_samples_are_the_totals_at_their_times(storm, recorded):
     for _ in range(2):  # the second time from memory
         sampled = series(timeline, START_MS, START_MS + 1_500_000)
         assert len(sampled.times) > 250
+        assert sampled.failures == [
+            each.time_ms for each in storm.records if isinstance(each.event, NodeFailed)
+        ]
         for time_ms, totals in zip(sampled.times, sampled.totals, strict=True):
             assert totals == views.totals(
                 storm.states[sum(each.time_ms <= time_ms for each in storm.records)]

@@ -12,7 +12,7 @@ from keelrack.events.jetstream.entries import Entry
 from keelrack.events.jetstream.journal import follow_journal, last_head
 from keelrack.events.jetstream.streams import describe
 from keelrack.replay.timeline import Recorder, Timeline
-from keelrack.workers.checkpoints import newest_checkpoint
+from keelrack.workers.checkpoints import checkpoint_from, newest_checkpoint
 from keelrack.workers.dashboard.app import Showing, dashboard_app
 
 MOST_RECORDS = 500_000
@@ -73,7 +73,7 @@ class LiveDashboard:
         last = head.last if (head := await last_head(cluster)) else 0
         start = await newest_checkpoint(cluster, at_most=last - MOST_RECORDS)
         if last - start.seq > _LONGEST_READ:
-            start = await newest_checkpoint(cluster)
+            start = await checkpoint_from(cluster, last - _LONGEST_READ)
         recorder = Recorder(start.state, start.seq, MOST_RECORDS)
         self._timeline = recorder.timeline()
         async with follow_journal(cluster, start.seq, position=start.position) as journal:

@@ -57,7 +57,7 @@ export class Charts {
   #draw() {
     if (!this.#series) return;
     const { clientWidth: width, clientHeight: height } = this.#canvas;
-    const { times, totals } = this.#series;
+    const { times, totals, failures } = this.#series;
     const pen = prepare(this.#canvas, width, height);
     Object.assign(pen, { font: `11px ${theme.font}`, textBaseline: "top" });
     const x = (time) => (width * (time - times[0])) / Math.max(1, times.at(-1) - times[0]);
@@ -65,6 +65,7 @@ export class Charts {
     const upper = { pen, width, xs: times.map(x), top: CAPTION, height: Math.round(room * 0.68) };
     const lower = { ...upper, top: upper.height + 2 * CAPTION + 4, height: room - upper.height - 4 };
     drawStates(upper, totals);
+    drawFailures(upper, failures.map(x));
     drawQueue(lower, totals);
     drawAxis(pen, x, times[0], times.at(-1), width, height - AXIS + 4);
     if (this.#cursor === undefined) return;
@@ -103,6 +104,17 @@ function drawStates(area, totals) {
     area.pen.fill(steps(area, values, most, true));
   }
   caption(area, `Nodes by state, of ${number(most)}`, theme.muted, "left");
+}
+
+function drawFailures(area, xs) {
+  const { pen, top } = area;
+  Object.assign(pen, { fillStyle: theme.down, strokeStyle: theme.panel, lineWidth: 1 });
+  for (const x of xs) {
+    const mark = new Path2D(`M${x - 3.5} ${top - 2}h7l-3.5 7z`);
+    pen.stroke(mark);
+    pen.fill(mark);
+  }
+  if (xs.length) caption(area, "▾ a node failed", theme.down, "right");
 }
 
 function drawQueue(area, totals) {

@@ -69,7 +69,8 @@ function showBanner() {
 }
 
 const loadFrame = coalesced(async () => {
-  frame = await getFrame(view.at);
+  const { at } = view;
+  frame = { ...(await getFrame(at)), at };
   showFrame();
   loadSide();
   if (moveRange()) loadSeries();
@@ -78,7 +79,7 @@ const loadFrame = coalesced(async () => {
 
 const loadSide = coalesced(async () => {
   const [asked, { selection, filter }] = [frame, view];
-  const job = selection?.kind === "job" && get("job", { at: view.at ?? asked.seq, name: selection.name });
+  const job = selection?.kind === "job" && get("job", { at: asked.at, name: selection.name });
   const entries = get("feed", { at: asked.seq, filter, ...selection });
   const explanation = (await Promise.all([job, entries]))[0];
   feed = await entries;
@@ -127,7 +128,7 @@ function showSlider() {
     ? (frame.seq - span.first_seq) / Math.max(1, span.last_seq - span.first_seq)
     : (frame.time_ms - range.from) / (range.to - range.from);
   // An answer that is already out of date must not pull the thumb back.
-  if (!dragging) slider.value = share * slider.max;
+  if (!dragging && frame.at === view.at) slider.value = share * slider.max;
   slider.setAttribute("aria-valuetext", byId("clock").textContent);
   charts.point(frame.time_ms);
 }
@@ -198,8 +199,8 @@ const racks = new RackMap(select);
 const charts = new Charts(seek);
 
 slider.oninput = () => seek(slider.value / slider.max);
-slider.onpointerdown = () => (dragging = true);
-onpointerup = onpointercancel = () => (dragging = false);
+slider.addEventListener("pointerdown", () => (dragging = true));
+for (const end of ["pointerup", "pointercancel"]) addEventListener(end, () => (dragging = false));
 byId("previous").onclick = () => go(feed.previous);
 byId("next").onclick = () => go(feed.next);
 byId("play").onclick = () => play(playing === null);
@@ -222,7 +223,7 @@ document.querySelector("aside").onclick = ({ target }) => {
   if (seq) go(seq);
   if (kind) select({ kind, name });
 };
-onkeydown = ({ key }) => key === "Escape" && select(null);
+addEventListener("keydown", ({ key }) => key === "Escape" && select(null));
 onhashchange = () => {
   readAddress();
   change({});

@@ -99,12 +99,12 @@ function jobFacts(name, frame, explanation) {
   const request = [size(job), `team ${job.team}`, `priority ${job.priority}`, job.preemptible && "preemptible"];
   return {
     State: [job.outcome ? `${job.state}: ${job.outcome}` : job.state],
-    Why: [job.reason],
+    [job.state === "waiting" ? "Why" : "Latest cause"]: [job.reason],
     Request: [request.filter(Boolean).join(", ")],
     Submitted: [timestamp(job.submitted_ms)],
     Racks: links("rack", [...new Set(job.slices.map((slice) => slice.rack))]),
     "Ruled out": [Object.entries(explanation.racks).map(([why, n]) => `${count(n, "rack")}: ${why}`).join("; ")],
-    Nearest: explanation.nearest.flatMap((near) => [`${near.free} of ${near.needed} free in `, link("rack", near.rack)]),
+    Nearest: explanation.nearest.map((near) => element("div", {}, `${near.free} of ${near.needed} free in `, link("rack", near.rack))),
     Remedy: [explanation.remedy],
     "Starts by": [explanation.expected_start_ms && timestamp(explanation.expected_start_ms)],
   };

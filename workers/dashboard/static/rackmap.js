@@ -3,8 +3,8 @@
 import { SMALLEST_SHAPE, jobColour, prepare, sprite, swatch, theme } from "./paint.js";
 import { byId, count, element, tooltip } from "./text.js";
 
-/** Pixels from one node to the next, largest first. */
-const PITCHES = [52, 46, 40, 36, 32, 28, 26, 24, 22, 20, 18, 16, 14, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3];
+/** Pixels from one node to the next. */
+const PITCH = { least: 3, most: 52, zoom: 1.45 };
 const SMALLEST_LABELLED = 9;
 const FADED = 0.25;
 
@@ -63,7 +63,7 @@ export class RackMap {
 
   /** Step from the size at which all racks fit to a larger one, or back. */
   zoom(steps) {
-    this.#zoom = Math.max(0, this.#zoom + 3 * steps);
+    this.#zoom = Math.max(0, this.#zoom + steps);
     this.#rearrange();
     this.#reveal();
   }
@@ -72,12 +72,12 @@ export class RackMap {
     if (!this.#scene) return;
     const { racks } = this.#scene.frame;
     const { clientWidth: width, clientHeight: height } = this.#scroller;
-    const fits = (pitch) => pitch === PITCHES.at(-1) || arrange(racks, pitch, width).height <= height;
-    const fitting = PITCHES.findIndex(fits);
-    this.#zoom = Math.min(this.#zoom, fitting);
-    this.#plan = arrange(racks, PITCHES[fitting - this.#zoom], width);
+    let fitting = PITCH.most;
+    while (fitting > PITCH.least && arrange(racks, fitting, width).height > height) fitting--;
+    const pitch = Math.min(PITCH.most, Math.round(fitting * PITCH.zoom ** this.#zoom));
+    this.#plan = arrange(racks, pitch, width);
     byId("smaller").disabled = this.#zoom === 0;
-    byId("larger").disabled = this.#zoom === fitting;
+    byId("larger").disabled = pitch === PITCH.most;
     byId("extent").style.height = `${Math.max(height, this.#plan.height)}px`;
     this.#draw();
   }

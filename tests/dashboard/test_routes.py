@@ -1,0 +1,93 @@
+"""The dashboard's server side: what it refuses, what it keeps back, and how it follows a live journal."""
+
+import httpx
+import pytest
+from starlette.applications import Starlette
+from starlette.routing import Mount
+
+from keelrack.events.jetstream.inbox import publish_event
+from keelrack.events.schema import RackRegistered
+from keelrack.replay.files import read_journal
+from keelrack.workers.dashboard import LiveDashboard, live
+from keelrack.workers.dashboard.recorded import record_journal, recorded_dashboard
+from tests.support.incident import SECRETS, START_MS, incident
+from tests.support.services import background, eventually
+
+
+def client_of(app, base_url="http://127.0.0.1"):
+    return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url=base_url)
+
+
+@pytest.fixture
+def app(tmp_path):
+    journal = read_journal(incident().script.write(tmp_path / "j.jsonl"))
+    return recorded_dashboard(record_journal(journal), "j.jsonl")
+
+
+async def test_it_only_reads_and_only_for_loopback_names(app):
+    async with client_of(app) as client:
+        assert "default-src 'self'" in (await client.get("/")).headers["content-security-policy"]
+        assert (await client.post("/data/frame")).status_code == 405
+        assert (await client.get("/static/%2e%2e/app.py")).status_code == 404
+        assert (await client.get("/data/frame", headers={"host": "rebound.example"})).status_code == 400
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["frame?at=soon", "feed?kind=team&name=x", "series?from=2&to=1", "series?from=x", f"series?to={2**70}"],
+)
+async def test_a_bad_question_gets_its_reason(app, path):
+    async with client_of(app) as client:
+        response = await client.get(f"/data/{path}")
+    assert response.status_code == 400 and response.json()["error"]
+
+
+async def test_a_moment_outside_the_journal_is_its_nearest_end(app):
+    async with client_of(app) as client:
+        early, late = [
+            (await client.get(f"/data/frame?at={at}")).json() for at in ("1999-01-01", "2999-01-01")
+        ]
+    assert (early["seq"], early["time_ms"], early["racks"]) == (0, START_MS, [])
+    assert late["time_ms"] == START_MS + 700_000
+
+
+async def test_names_of_nodes_are_sent_only_when_they_have_changed(app):
+    async with client_of(app) as client:
+        layout = (await client.get("/data/frame?at=3")).json()["layout"]
+        later, earlier = [(await client.get(f"/data/frame?at={at}&layout={layout}")).json() for at in (9, 2)]
+    assert later["racks"] is None and len(later["states"]) == 3
+    assert len(earlier["racks"]) == 2
+
+
+async def test_no_route_gives_out_commands_or_metadata(app):
+    async with client_of(app) as client:
+        for path in ("frame?at=9", "feed?at=9", "job?at=9&name=train"):
+            text = (await client.get(f"/data/{path}")).text
+            assert "train" in text and not any(secret in text for secret in SECRETS)
+
+
+async def test_a_live_journal_is_followed_only_while_somebody_looks(scheduled, monkeypatch):
+    async def readers():
+        return (await scheduled.info("JOURNAL")).state.consumer_count
+
+    async def has_rack():
+        return (await client.get("/anywhere/data/frame")).json()["totals"]["racks"] == 1
+
+    async def has_let_go():
+        return await readers() == before
+
+    async def run(task_status):
+        task_status.started()
+        await dashboard.run()
+
+    await publish_event(scheduled, RackRegistered(rack="r", nodes=("n",)))
+    dashboard = LiveDashboard(scheduled)
+    app = Starlette(routes=[Mount("/anywhere", dashboard.app)])
+    async with client_of(app) as client, background(run):
+        before = await readers()
+        await eventually(has_rack)
+        assert await readers() == before + 1
+        monkeypatch.setattr(live, "IDLE_S", 0)
+        await eventually(has_let_go)
+        monkeypatch.undo()
+        await eventually(has_rack)
