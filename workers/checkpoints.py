@@ -76,7 +76,7 @@ async def oldest_checkpoint(cluster: Cluster) -> Checkpoint:
     """The empty state, or after an archive or a restore the snapshot that the journal goes on from."""
     stream = (await cluster.info("JOURNAL")).state
     head = await head_at(cluster, stream.first_seq)
-    if stream.first_seq <= 1 or (head and head.first == 1):
+    if head.first == 1 if head else stream.first_seq <= 1:
         return Checkpoint(initial_state())
     if checkpoint := await _first_sound(cluster, await _labels(cluster)):
         return checkpoint

@@ -21,9 +21,14 @@ class _Server(uvicorn.Server):
 def listen(host: str, port: int) -> socket.socket:
     """Bind now, so that a port in use is reported at the start. Port 0 picks a free one."""
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
     except OSError as error:
         raise KeelrackError(f"cannot listen on {host}:{port}: {error.strerror or error}") from None
+    # Connections inherit it. asyncio would set it itself, but not on a socket made this way.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 async def serve_http(app: ASGIApp, listener: socket.socket) -> None:

@@ -7,20 +7,20 @@ import ssl
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import anyio
 import nats.errors
-from nats.aio.client import Client
 from nats.js.api import RawStreamMsg, StreamInfo
 from nats.js.errors import APIError, NoStreamResponseError, NotFoundError
 from tenacity import AsyncRetrying, retry_if_exception, stop_after_delay, wait_exponential
 
 from keelrack.events.errors import BadInput, KeelrackError
+from keelrack.events.jetstream.access import access_options
 from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.jetstream.errors import Denied, NoCluster, Unavailable
-from keelrack.events.jetstream.local import find_local_server
 from keelrack.events.jetstream.pipeline import Pipeline
+from keelrack.events.jetstream.tolerant import TolerantClient
 
 Stream = Literal["EVENTS", "JOURNAL", "COMMANDS", "NOTICES", "LEASES"]
 T = TypeVar("T")
@@ -43,7 +43,7 @@ class Cluster:
         self.endpoint = endpoint
         self.name = endpoint.cluster
         self.patience_s = patience_s
-        self.nc = Client()
+        self.nc = TolerantClient()
         self.js = self.nc.jetstream(timeout=REQUEST_TIMEOUT_S)
         self.pipeline = Pipeline(self.nc)
         self.disconnects = 0
@@ -63,6 +63,10 @@ class Cluster:
     def most_bytes(self) -> int:
         """The largest body that is safe to publish. A server set to allow more may be replaced."""
         return min(self.nc.max_payload, 2**20) - _HEADER_ROOM
+
+    @property
+    def clustered(self) -> bool:
+        return bool(self.nc._server_info.get("cluster"))
 
     async def retry(self, what: str, attempt: Callable[[], Awaitable[T]]) -> T:
         """Repeat an idempotent call through outages, for as long as this connection's patience lasts.
@@ -94,7 +98,9 @@ class Cluster:
                 raise self.missing() from None
             if error.code is not None and error.code != 503:
                 raise KeelrackError(f"could not {what} of {self}: {error.description}") from error
-            cause = error.description or "JetStream does not answer; is it enabled?"
+            cause = error.description or "JetStream does not answer"
+            if not self.clustered:  # in a cluster, another server may have it
+                self._require_jetstream()
         except (TimeoutError, OSError, nats.errors.Error, NoStreamResponseError) as error:
             cause = str(error).removeprefix("nats: ") or "no answer in time"
         self.check_access(started)
@@ -109,6 +115,12 @@ class Cluster:
         denied_at, action = self._denial
         if denied_at >= since:
             raise Denied(f"the NATS user may not {action} on {self.endpoint.address}; see docs/nats.md")
+
+    def _require_jetstream(self) -> None:
+        if not self.nc._server_info.get("jetstream"):
+            raise KeelrackError(
+                f"the NATS server at {self.endpoint.address} has no JetStream; start it with -js"
+            )
 
     def missing(self) -> NoCluster:
         return NoCluster(
@@ -132,13 +144,12 @@ class Cluster:
         return await self.retry(f"read the {kind.lower()}", get) if seq > 0 else None
 
     async def _open(self) -> None:
-        options = _credentials(self.endpoint)
+        options = access_options(self.endpoint)
         try:
             with anyio.fail_after(_CONNECT_TIMEOUT_S):
                 await self.nc.connect(
                     self.endpoint.servers,
                     name="keelrack",
-                    tls=_tls_context(self.endpoint),
                     error_cb=self._on_error,
                     disconnected_cb=self._on_disconnect,
                     max_reconnect_attempts=1,
@@ -177,35 +188,6 @@ async def connect(endpoint: Endpoint, *, patient: bool = False) -> AsyncIterator
     finally:
         with anyio.move_on_after(2, shield=True), suppress(OSError, nats.errors.Error, AssertionError):
             await cluster.nc.close()
-
-
-def _credentials(endpoint: Endpoint) -> dict[str, Any]:
-    if not endpoint.has_credentials and (local := find_local_server(endpoint.url)):
-        return {"token": local.token}
-    if endpoint.creds and b"BEGIN USER NKEY SEED" not in endpoint.creds.read_bytes():
-        raise BadInput(f"{endpoint.creds} is not a NATS credentials file: it has no user seed")
-    if endpoint.nkey and not endpoint.nkey.read_bytes().strip().startswith(b"SU"):
-        raise BadInput(f"{endpoint.nkey} is not a NATS user seed, which starts with SU")
-    return {
-        "user": endpoint.user,
-        "password": endpoint.password,
-        "token": endpoint.token,
-        "user_credentials": endpoint.creds,
-        "nkeys_seed": endpoint.nkey and str(endpoint.nkey),
-    }
-
-
-def _tls_context(endpoint: Endpoint) -> ssl.SSLContext | None:
-    if not (endpoint.tls_ca or endpoint.tls_cert):
-        return None
-    path = endpoint.tls_ca
-    try:
-        context = ssl.create_default_context(cafile=path)
-        if path := endpoint.tls_cert:
-            context.load_cert_chain(path, endpoint.tls_key)
-    except OSError as error:
-        raise BadInput(f"{path} is not a usable PEM certificate, or its key is not: {error}") from None
-    return context
 
 
 def _explain(endpoint: Endpoint, error: Exception) -> KeelrackError:

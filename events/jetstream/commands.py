@@ -50,7 +50,8 @@ class Delivery:
         await self._answer(b"+WPI")
 
     async def give_back(self) -> None:
-        await self._answer(b"-NAK")
+        # Once this worker's last pull has expired: 2.9 loses count of a command that it offers to a dead one.
+        await self._answer(b'-NAK {"delay": %d}' % (1.1 * _PULL_S * 1e9))
 
     async def _answer(self, word: bytes) -> None:
         with suppress(OSError, nats.errors.Error):

@@ -9,7 +9,7 @@ from keelrack.events.jetstream.local import DEFAULT_URL
 
 # The name becomes a token of subjects and part of the server's file names.
 _CLUSTER_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
-_USER_INFO = re.compile(r"(^|://).*@")
+_USER_INFO = re.compile(r"^(\w+://)?.*@")
 
 
 @dataclass(frozen=True)

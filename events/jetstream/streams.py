@@ -79,8 +79,7 @@ async def wait_for_cluster(cluster: Cluster, stream: Stream = "JOURNAL") -> Desc
 
 async def create_streams(cluster: Cluster, options: StreamOptions) -> Description:
     """Create whatever is missing. What exists keeps its settings, but for an inbox size that is given."""
-    replicas = options.replicas or (3 if cluster.nc._server_info.get("cluster") else 1)
-    await _check_jetstream(cluster)
+    replicas = options.replicas or (3 if cluster.clustered else 1)
 
     def config(kind: Stream, subject: str, description: Description) -> StreamConfig:
         return StreamConfig(
@@ -125,13 +124,6 @@ def not_simulated(cluster: Cluster) -> KeelrackError:
         f"{cluster} was not created as simulated, and a simulated executor would confirm work that never "
         "ran. Choose a real --executor, or another --cluster or --dir."
     )
-
-
-async def _check_jetstream(cluster: Cluster) -> None:
-    if not cluster.nc._server_info.get("jetstream"):
-        raise KeelrackError(
-            f"the NATS server at {cluster.endpoint.address} has no JetStream; start it with -js"
-        )
 
 
 async def _ensure(cluster: Cluster, config: StreamConfig) -> None:

@@ -92,19 +92,25 @@ async def test_whatever_is_no_event_is_rejected_and_the_loop_goes_on(scheduled):
 
 async def test_bytes_that_only_a_raw_client_can_send_do_not_stop_the_loop(scheduled, nats_server):
     body = json.dumps(rack("odd")).encode()
-    head = b"NATS/1.0 408 Request Timeout\r\nX: \xff\r\n\r\n"
-    subject = b"keelrack.default.events.rack.registered"
+    subjects = (b"\xff\xfe", b"a\x0cb", b"a\x0b")
+    heads = (b"NATS/1.0 408 Request Timeout\r\nX: \xff\r\n\r\n", b"NATS/1.0 503 \xff\r\n\r\n", b"x")
     async with await anyio.connect_tcp("127.0.0.1", nats_server.port) as raw:
         await raw.receive()
-        await raw.send(
-            b'CONNECT {"verbose":false,"headers":true}\r\nPUB keelrack.default.events.\xff\xfe 2\r\n{}\r\n'
-        )
-        await raw.send(
-            b"HPUB %b %d %d\r\n%b%b\r\nPING\r\n" % (subject, len(head), len(head) + len(body), head, body)
-        )
+        await raw.send(b'CONNECT {"verbose":false,"headers":true}\r\n')
+        for subject in subjects:
+            await raw.send(b"PUB keelrack.default.events.%b 2\r\n{}\r\n" % subject)
+        for head in heads:
+            sizes = b"%d %d" % (len(head), len(head + body))
+            await raw.send(
+                b"HPUB keelrack.default.events.rack.registered %b\r\n%b\r\n" % (sizes, head + body)
+            )
+        await raw.send(b"PING\r\n")
         await raw.receive()
-    await send(scheduled, rack())
-    assert kinds(await records(scheduled, 3)) == [None, "rack.registered", "rack.registered"]
+    await send(scheduled, job("a"))
+    await record_of(scheduled, "place")
+    *odd, last = kinds(await journal_records(scheduled))
+    # Newer servers drop some of those subjects themselves.
+    assert [kind for kind in odd if kind] == ["rack.registered"] * 3 and last == "job.submitted"
 
 
 async def test_cloud_events_are_read_in_both_modes(scheduled):

@@ -8,7 +8,7 @@ import anyio
 
 from keelrack.events.jetstream.journal import follow_journal
 
-PATIENCE_S = 60
+PATIENCE_S = 45
 
 
 @asynccontextmanager

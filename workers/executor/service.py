@@ -55,7 +55,7 @@ async def run_executor(
     *,
     task_status: anyio.abc.TaskStatus[None] = anyio.TASK_STATUS_IGNORED,
 ) -> None:
-    """Run until cancelled. Unfinished commands then go back to the queue at once."""
+    """Run until cancelled. Unfinished commands then go back to the queue."""
     await wait_for_cluster(cluster, "COMMANDS")
     worker = _Worker(cluster, executor)
     room = anyio.Semaphore(_MOST_AT_ONCE, fast_acquire=True)

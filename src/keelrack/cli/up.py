@@ -88,9 +88,10 @@ def up(
 
     from keelrack.events.jetstream.streams import StreamOptions
     from keelrack.workers.gateway import GatewayOptions, serve, stored_token
+    from keelrack.workers.history import DATABASE
     from keelrack.workers.scheduler.service import SchedulerOptions
     from keelrack.workers.service import run_service
-    from keelrack.workers.stack import DATABASE, run_stack, running
+    from keelrack.workers.stack import run_stack, running
 
     if url is not None and (port is not None or secure):
         raise click.UsageError("--port and --secure are for the embedded server, which --url replaces")

@@ -1,0 +1,57 @@
+"""An endpoint's credentials and certificates, as the options of nats-py's `connect`."""
+
+import re
+import ssl
+from pathlib import Path
+from typing import Any
+
+from nats.aio.client import RawCredentials
+
+from keelrack.events.errors import BadInput
+from keelrack.events.jetstream.endpoint import Endpoint
+from keelrack.events.jetstream.local import find_local_server
+from keelrack.events.textfile import read_text
+
+_SEED = re.compile(r"\bSU[A-Z2-7]{56}\b")
+_JWT = re.compile(r"\beyJ[\w-]+\.[\w-]+\.[\w-]+")
+
+
+def access_options(endpoint: Endpoint) -> dict[str, Any]:
+    return {**_credentials(endpoint), "tls": _tls_context(endpoint)}
+
+
+def _credentials(endpoint: Endpoint) -> dict[str, Any]:
+    if not endpoint.has_credentials and (local := find_local_server(endpoint.url)):
+        return {"token": local.token}
+    return {
+        "user": endpoint.user,
+        "password": endpoint.password,
+        "token": endpoint.token,
+        "user_credentials": endpoint.creds and _read_creds(endpoint.creds),
+        "nkeys_seed_str": endpoint.nkey and _find(_SEED, endpoint.nkey, "a user seed, which starts with SU"),
+    }
+
+
+def _read_creds(path: Path) -> RawCredentials:
+    """Written out afresh, since nats-py reads only one spelling: no CRLF, no blank lines."""
+    token, seed = _find(_JWT, path, "a user JWT"), _find(_SEED, path, "a user seed")
+    return RawCredentials(f"BEGIN NATS USER JWT\n{token}\nBEGIN USER NKEY SEED\n{seed}\n")
+
+
+def _find(pattern: re.Pattern[str], path: Path, what: str) -> str:
+    if found := pattern.search(read_text(path)):
+        return found[0]
+    raise BadInput(f"{path} should hold {what}, and does not")
+
+
+def _tls_context(endpoint: Endpoint) -> ssl.SSLContext | None:
+    if not (endpoint.tls_ca or endpoint.tls_cert):
+        return None
+    path = endpoint.tls_ca
+    try:
+        context = ssl.create_default_context(cafile=path)
+        if path := endpoint.tls_cert:
+            context.load_cert_chain(path, endpoint.tls_key)
+    except OSError as error:
+        raise BadInput(f"{path} is not a usable PEM certificate, or its key is not: {error}") from None
+    return context

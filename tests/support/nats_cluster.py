@@ -1,0 +1,61 @@
+"""Real nats-servers from a configuration of the test's own: one alone, or three as a cluster."""
+
+import socket
+from contextlib import ExitStack, contextmanager, suppress
+
+from keelrack.workers.embedded.binary import find_nats_server
+from keelrack.workers.embedded.server import start_tethered, stop_tethered
+from tests.support.processes import free_port, wait_until
+
+
+class Server:
+    """`process` may be killed, and `start` called again."""
+
+    def __init__(self, directory, settings=""):
+        directory.mkdir()
+        self.directory = directory
+        self.port = free_port()
+        self.url = f"nats://127.0.0.1:{self.port}"
+        self.process = None
+        (directory / "server.conf").write_text(f'listen: "127.0.0.1:{self.port}"\n{settings}\n')
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        stop_tethered(self.process)
+
+    def start(self):
+        if self.process:
+            stop_tethered(self.process)
+        with (self.directory / "server.log").open("ab") as log:
+            self.process = start_tethered(
+                [find_nats_server(), "-c", "server.conf"], self.directory, log.fileno()
+            )
+        wait_until(self._listens)
+
+    def _listens(self):
+        assert self.process.poll() is None, (self.directory / "server.log").read_text()
+        with suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
+            return True
+        return False
+
+
+JETSTREAM = 'jetstream { store_dir: "store" }'
+
+
+@contextmanager
+def three_servers(directory):
+    """By name: n0, n1 and n2."""
+    ports = [free_port() for _ in range(3)]
+    routes = ", ".join(f'"nats://127.0.0.1:{port}"' for port in ports)
+    with ExitStack() as stack:
+        servers = {}
+        for number, port in enumerate(ports):
+            name = f"n{number}"
+            cluster = f'cluster {{ name: test, listen: "127.0.0.1:{port}", routes: [{routes}] }}'
+            servers[name] = stack.enter_context(
+                Server(directory / name, f"server_name: {name}\n{JETSTREAM}\n{cluster}")
+            )
+        yield servers
