@@ -118,6 +118,8 @@ class AsyncClient:
                     receipts[waiting[key].popleft()] = _receipt(heard)
                     if not waiting[key]:
                         del waiting[key]
+        if waiting:
+            feed.doubt()
         return receipts
 
     async def wait(

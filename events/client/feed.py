@@ -44,15 +44,25 @@ class NoticeFeed:
         self._scope = anyio.CancelScope()
         self._opened = asyncio.Event()
         self._error: KeelrackError | None = None
+        self._opening = asyncio.Lock()
+        self._doubted = False
 
     async def open(self) -> None:
         """Return once no later notice can be missed."""
-        if self._task is None or self._task.done():
-            self._scope, self._opened, self._error = anyio.CancelScope(), asyncio.Event(), None
-            self._task = asyncio.create_task(self._run())
+        async with self._opening:
+            if self._doubted and not self._listeners:
+                self._doubted = False
+                await self.close()
+            if self._task is None or self._task.done():
+                self._scope, self._opened, self._error = anyio.CancelScope(), asyncio.Event(), None
+                self._task = asyncio.create_task(self._run())
         await self._opened.wait()
         if self._error:
             raise self._error
+
+    def doubt(self) -> None:
+        """Start afresh when possible: a restored cluster counts its notices from 1, behind the reader."""
+        self._doubted = True
 
     async def close(self) -> None:
         self._scope.cancel()

@@ -8,6 +8,7 @@ from keelrack.events.client.asynchronous import AsyncClient
 from keelrack.events.client.results import Receipt
 from keelrack.events.importers.findings import Finding, node_events
 from keelrack.events.jetstream.errors import Unavailable
+from keelrack.events.jetstream.queries import ask_rack
 from keelrack.events.schema import NodeFailed, NodeRecovered
 
 
@@ -20,9 +21,9 @@ async def send_findings(client: AsyncClient, findings: Sequence[Finding]) -> lis
     """An all-clear names no fault, so the scheduler is asked which ones its node has."""
     open_faults = {}
     try:
-        if any(each.all_below and each.reason is None for each in findings):
-            racks = (await client.status(0)).racks
-            open_faults = {node.node: node.faults for rack in racks for node in rack.nodes if node.faults}
+        for name in dict.fromkeys(each.node for each in findings if each.all_below and each.reason is None):
+            if rack := await ask_rack(client.connection, node=name):
+                open_faults[name] = next(node.faults for node in rack.nodes if node.node == name)
     except Unavailable:
         # The report must be sent again for its all-clears, but its faults should not wait for that.
         await client.send_all(node_events(each for each in findings if each.reason is not None), wait=False)

@@ -6,7 +6,15 @@ from typing import Any
 from msgspec import Struct
 
 from keelrack.events.importers.documents import convert, fold_keys
-from keelrack.events.importers.findings import Finding, Findings, HealthRules, digest, fault_name, read_time
+from keelrack.events.importers.findings import (
+    Finding,
+    Findings,
+    HealthRules,
+    digest,
+    fault_name,
+    occurrence_at,
+    read_time,
+)
 from keelrack.events.importers.xid import describe
 
 SOURCE = "alertmanager"
@@ -72,7 +80,7 @@ def read_webhook(document: dict[str, Any], rules: HealthRules) -> Findings:
                 node=node,
                 fault=fault_name("alert", name, alert.fingerprint or digest(sorted(labels.items()))),
                 reason=reason if status == "firing" else None,
-                occurrence=alert.startsat,
+                occurrence=occurrence_at(alert.startsat),
                 time=read_time(alert.startsat if status == "firing" else alert.endsat),
             )
             findings.found.append(finding)
@@ -97,7 +105,7 @@ def _why_ignored(name: str, labels: dict[str, str], text: str, rules: HealthRule
 
 def _xid(name: str, labels: dict[str, str]) -> int | None:
     """`err_code` is a common label, and holds an Xid only on dcgm-exporter's series."""
-    from_dcgm = re.search("xid|gpu|dcgm", name, re.I) or labels.keys() & {"gpu", "pcibusid"}
+    from_dcgm = re.search("xid|gpu|dcgm", name, re.I) or labels.keys() & {"gpu", "pcibusid", "modelname"}
     code = labels.get("xid") or (labels.get("errcode", "") if from_dcgm else "")
     return int(code) if re.fullmatch(r"[0-9]{1,4}", code) else None
 

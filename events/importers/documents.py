@@ -12,6 +12,7 @@ from keelrack.events.errors import BadInput
 
 # A kernel log's lines begin with "[" too, so an array counts only if an object or its end follows.
 _JSON_START = re.compile(r"^[ \t]*(?:\{|\[\s*[{\]])", re.MULTILINE)
+_FENCE = re.compile(r"\A(\s*)```\w*$(.*)^```\s*\Z", re.MULTILINE | re.DOTALL)
 _SPACE = re.compile(r"\s*")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -31,6 +32,7 @@ def json_start(text: str) -> int | None:
 
 def json_documents(text: str, name: str) -> Iterator[tuple[int, Any]]:
     """Each document with its first line: one, one a line, or several printed one after another."""
+    text = _unfenced(text)
     decoder, at = json.JSONDecoder(), json_start(text) or 0
     line, counted = 1, 0
     while (at := _skip_space(text, at)) < len(text):
@@ -79,10 +81,12 @@ class _TextLoader(yaml.BaseLoader):
 def yaml_documents(text: str, name: str) -> list[Any]:
     """The documents that are not empty. Scalars are strings or None."""
     try:
-        return [document for document in yaml.load_all(text, _TextLoader) if document is not None]
+        return [document for document in yaml.load_all(_unfenced(text), _TextLoader) if document is not None]
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "; YAML is indented with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        if not hint and "\u00a0" in text:
+            hint = "; the file holds no-break spaces, which YAML does not take for spaces"
         raise BadInput(f"{name}{line}: not valid YAML: {error.problem}{hint}") from None
     except yaml.YAMLError as error:
         raise BadInput(f"{name}: not valid YAML: {str(error).splitlines()[0]}") from None
@@ -101,6 +105,11 @@ def convert(document: Any, kind: Any, what: str) -> Any:
         return msgspec.convert(document, kind, strict=False)
     except msgspec.ValidationError as error:
         raise BadInput(f"{what}: {str(error)[:300]}") from None
+
+
+def _unfenced(text: str) -> str:
+    """Without the Markdown fence that it may have been pasted with. Lines keep their numbers."""
+    return _FENCE.sub(r"\1\2", text)
 
 
 def _skip_space(text: str, at: int) -> int:

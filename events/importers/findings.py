@@ -105,6 +105,11 @@ def read_time(value: object) -> datetime | None:
         return None
 
 
+def occurrence_at(value: object) -> str | None:
+    """The same for every spelling of one instant, and None where a report has no time."""
+    return str(read_time(value) or value) if value and not str(value).startswith("0001-") else None
+
+
 def _name_part(text: str) -> str:
     clean = _CONTROL.sub(" ", text)
     if len(clean.encode()) <= _PART_BYTES:

@@ -17,7 +17,7 @@ _KERNEL_LINE = re.compile(
     r"NVRM:|kernel:|^(?:<\d>)?\[[^\]\n]*\d\] |^\d+,\d+,\d+,|^-- |^\d{4}-\d\d-\d\dT", re.I | re.M
 )
 _REPEAT_S = 60
-_STAMPED = re.compile(r".{0,200}?\d[\d.:,]{4}.{0,200}?NVRM:", re.I)
+_STAMPED = re.compile(r"(.{0,200}?\d[\d.:,]{3}.{0,200}?)NVRM:", re.I)
 
 
 def read_health(text: str, name: str, rules: HealthRules) -> Findings:
@@ -59,8 +59,8 @@ def read_kernel_log(lines: Iterable[tuple[int, str]], name: str, rules: HealthRu
             node=node,
             fault=xid.fault,
             reason=first.reason if first else xid.reason,
-            # The newest line, so that a log which is read again counts only if the fault has come back.
-            occurrence=line.strip() if _STAMPED.match(line) else None,
+            # The newest line's time, so that a log which is read again counts only if the fault has come back.
+            occurrence=" ".join(stamp[1].split()) if (stamp := _STAMPED.match(line)) else None,
         )
     findings.found = list(faults.values())
     return findings

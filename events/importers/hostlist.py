@@ -52,6 +52,11 @@ def compress(names: Iterable[str]) -> list[str]:
     return patterns
 
 
+def natural_order(name: str) -> list[tuple[int, str]]:
+    """A sort key under which n2 comes before n10."""
+    return [(len(part) if index % 2 else 0, part) for index, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
 def _split_number(name: str) -> tuple[str, str]:
     found = _NUMBERED.fullmatch(name)
     return (found[1], found[2]) if found else (name, "")

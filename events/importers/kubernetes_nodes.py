@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from keelrack.events.errors import BadInput
+from keelrack.events.importers.hostlist import natural_order
 from keelrack.events.importers.racks import NVL72_GPUS_PER_NODE, Inventory
 from keelrack.events.schema import NodeCordoned, NodeFailed, RackRegistered
 
@@ -189,11 +190,6 @@ def faults_in_rack(node: Node, rack: RackRegistered) -> dict[str, str]:
     if node.gpus and node.gpus < rack.gpus_per_node:
         return {"kubernetes/GpusMissing": f"it has {node.gpus} of {rack.gpus_per_node} GPUs", **node.faults}
     return node.faults
-
-
-def natural_order(name: str) -> list[tuple[int, str]]:
-    """A sort key under which n2 comes before n10."""
-    return [(len(part) if index % 2 else 0, part) for index, part in enumerate(re.split(r"([0-9]+)", name))]
 
 
 def _health(node: Node, rack: RackRegistered) -> Iterable[NodeFailed | NodeCordoned]:

@@ -6,7 +6,14 @@ from msgspec import Struct
 
 from keelrack.events.errors import BadInput
 from keelrack.events.importers.documents import convert, fold_keys
-from keelrack.events.importers.findings import Finding, Findings, HealthRules, fault_name, read_time
+from keelrack.events.importers.findings import (
+    Finding,
+    Findings,
+    HealthRules,
+    fault_name,
+    occurrence_at,
+    read_time,
+)
 
 SOURCE = "nvsentinel"
 
@@ -69,7 +76,7 @@ def read_health_event(raw: Any, rules: HealthRules) -> Findings:
             fault=fault,
             reason=None if event.ishealthy else _reason(event),
             all_below=not faults,
-            occurrence=str(event.generatedtimestamp) if event.generatedtimestamp else None,
+            occurrence=occurrence_at(event.generatedtimestamp),
             time=read_time(event.generatedtimestamp),
         )
         for fault in faults or [fault_name(SOURCE, event.checkname)]

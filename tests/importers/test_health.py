@@ -115,8 +115,9 @@ def test_long_and_odd_text_still_gives_a_valid_event():
 
 
 def test_an_alert_opens_and_closes_one_fault():
-    fired, resent, resolved, again = events(
-        *(webhook(status, err_code="79") for status in ("firing", "firing", "resolved")),
+    fired, resolved, resent, again = events(
+        *(webhook(status, err_code="79") for status in ("firing", "resolved")),
+        webhook(starts="2026-01-05T10:00:00+01:00", err_code="79"),
         webhook(starts="2026-01-06T09:00:00Z", err_code="79"),
     )
     assert [type_of(event) for event in (fired, resolved)] == ["node.failed", "node.recovered"]

@@ -82,7 +82,8 @@ def test_faults_and_cordons_come_apart_from_racks():
 def test_yaml_a_single_node_and_a_pasted_prompt():
     one = node("a", {CLIQUE_LABEL: "u"})
     listed = {"apiVersion": "v1", "items": [one]}
-    for text in yaml.dump(listed), json.dumps(one), f"$ kubectl get nodes -o json\n{json.dumps(listed)}":
+    pasted = f"$ kubectl get nodes -o json\n{json.dumps(listed)}", f"```yaml\n{yaml.dump(listed)}```\n"
+    for text in yaml.dump(listed), json.dumps(one), *pasted:
         assert members(read_inventory(text, "f")) == {"u": "a"}
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -17,6 +17,11 @@ from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.schema import NodeFailed
 from keelrack.events.textfile import file_name, read_lines, read_text
 from keelrack.events.words import count
+
+if TYPE_CHECKING:
+    from keelrack.events.client.health import HealthChange
+
+_REMARKS = {"duplicate": " (reported before)", "stored": " (stored until a scheduler runs)"}
 
 
 def health_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -62,30 +67,51 @@ def health(
     """
     from keelrack.events.importers.health import follow_kernel_log, read_health
 
-    def act(findings: Findings) -> None:
+    def act(findings: Findings) -> int:
         for reason, times in findings.ignored.items():
             note(f"ignored {count(times, 'report')}: {reason}")
         if publish:
-            _publish(findings, endpoint, as_json)
-        else:
-            events = node_events(findings.found)
-            for result in [events] if as_json else events:
-                print_json(result)
+            return _report(_send(findings, endpoint, patient=follow), as_json)
+        events = node_events(findings.found)
+        for result in [events] if as_json else events:
+            print_json(result)
+        return 0
 
     if follow:
-        for findings in follow_kernel_log(read_lines(file), file_name(file), rules):
-            act(findings)
-        return
-    findings = read_health(read_text(file), file_name(file), rules)
-    act(findings)
-    if not findings.found:
-        note(f"no node fault in {file_name(file)}")
+        if rules.node is None:
+            note("without --node, a fault on a line that has no host name ends this with an error")
+        rejected = sum(map(act, follow_kernel_log(read_lines(file), file_name(file), rules)))
+    else:
+        rejected = act(findings := read_health(read_text(file), file_name(file), rules))
+        if not findings.found:
+            note(f"no node fault in {file_name(file)}")
+    if rejected:
+        raise KeelrackError(f"the scheduler rejected {count(rejected, 'event')}")
 
 
-def _publish(findings: Findings, endpoint: Endpoint, as_json: bool) -> None:
+def _send(findings: Findings, endpoint: Endpoint, patient: bool) -> "list[HealthChange]":
+    """A log that is being followed is not read again, so its faults wait for the server to come back."""
+    from tenacity import Retrying, retry_if_exception, wait_exponential
+
     from keelrack.events.client.health import send_findings
+    from keelrack.events.jetstream.errors import Refused, Unavailable
 
-    changes = call(endpoint, lambda client: send_findings(client, findings.found)) if findings.found else []
+    retrying = Retrying(
+        retry=retry_if_exception(lambda error: patient and isinstance(error, Unavailable | Refused)),
+        wait=wait_exponential(max=30),
+        before_sleep=lambda attempt: note(
+            f"will try again: {attempt.outcome and attempt.outcome.exception()}"
+        ),
+    )
+    return (
+        retrying(call, endpoint, lambda client: send_findings(client, findings.found))
+        if findings.found
+        else []
+    )
+
+
+def _report(changes: "list[HealthChange]", as_json: bool) -> int:
+    """Returns how many were rejected."""
     if as_json:
         print_json(changes)
     rejections = []
@@ -95,8 +121,6 @@ def _publish(findings: Findings, endpoint: Endpoint, as_json: bool) -> None:
             rejections.append(f"rejected: {change.receipt.reason}")
         elif not as_json:
             what = "failed" if isinstance(event, NodeFailed) else "is clear of"
-            remark = {"duplicate": " (reported before)", "stored": " (stored until a scheduler runs)"}
-            say(console(), f"{event.node} {what}: {event.fault}{remark.get(outcome, '')}")
-    if rejections:
-        note_rejections(rejections)
-        raise KeelrackError(f"the scheduler rejected {len(rejections):,} of {count(len(changes), 'event')}")
+            say(console(), f"{event.node} {what}: {event.fault}{_REMARKS.get(outcome, '')}")
+    note_rejections(rejections)
+    return len(rejections)

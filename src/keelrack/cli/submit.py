@@ -18,6 +18,7 @@ from keelrack.cli.render import print_explanation
 from keelrack.cli.render.terminal import say
 from keelrack.cli.values import parse_duration, parse_pairs
 from keelrack.events.errors import BadInput, KeelrackError
+from keelrack.events.importers.findings import digest
 from keelrack.events.importers.racks import NVL72_GPUS_PER_NODE
 from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.schema.reports import JobStatus
@@ -96,7 +97,7 @@ def submit(
     task = _read_task(task_files, given.pop("env", {})) if task_files else None
     fields = _task_fields(task, given) if task else given
     if name is None:
-        name = (task and task.name) or _made_up_name(given.get("command") or task_files)
+        name = (task and task.name) or _made_up_name(given.get("command") or task_files, given.get("id"))
     job_event(name, fields)  # a mistake is reported without a server
     if task and task.ignored:
         note(f"ignored in {file_name(task_files[0])}: {'; '.join(task.ignored)}")
@@ -159,9 +160,11 @@ def _task_fields(task: "Task", given: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def _made_up_name(words: tuple[str, ...]) -> str:
+def _made_up_name(words: tuple[str, ...], event_id: str | None) -> str:
+    """A submission that is repeated under its id gets the same name, and so finds its job."""
+    suffix = secrets.token_hex(3) if event_id is None else digest(event_id)[:6]
     stem = re.sub(r"[^A-Za-z0-9]+", "-", PurePath(words[0]).stem)[:40].strip("-") if words else ""
-    return f"{stem or 'job'}-{secrets.token_hex(3)}"
+    return f"{stem or 'job'}-{suffix}"
 
 
 async def _share_of_a_node(client: "AsyncClient", wanted: int, nodes: int) -> int | None:

@@ -19,7 +19,7 @@ _SOURCE = "demo"
 _QUERY = """\
 SELECT job, count(DISTINCT rack) AS racks_used, count(DISTINCT node) AS nodes_used,
        count(*) FILTER (valid_to IS NULL) AS nodes_now
-FROM allocations JOIN jobs USING (job_id)
+FROM allocations
 GROUP BY job HAVING nodes_now > 0 ORDER BY nodes_used DESC, job"""
 
 
@@ -80,20 +80,37 @@ async def _perform(scratch: Path, journal: Path, narrator: "Narrator") -> dict[s
     from keelrack.cli.demo.stage import Stage
     from keelrack.cli.demo.story import tell
     from keelrack.events.client import AsyncClient
-    from keelrack.workers.executor.simulated import open_simulated
     from keelrack.workers.service import configure_logs
-    from keelrack.workers.stack import run_stack
+    from keelrack.workers.stack import DATABASE, run_stack
     from keelrack.workers.transfer.export import export_journal
 
-    configure_logs("warning", "text")
+    configure_logs("error", "text")
     async with (
-        run_stack(scratch, executor=open_simulated) as cluster,
+        run_stack(scratch) as cluster,
         AsyncClient.over(cluster, source=_SOURCE) as client,
     ):
         stage = Stage(client, narrator)
         await tell(stage)
-        await export_journal(cluster, journal)
+        await _await_history(scratch / DATABASE, await export_journal(cluster, journal))
     return stage.commands
+
+
+async def _await_history(database: Path, last_seq: int) -> None:
+    import anyio
+
+    from keelrack.cli.demo.stage import PATIENCE_S
+    from keelrack.workers.history.query import fetch
+
+    def is_complete() -> bool:
+        return (
+            database.exists() and fetch(database, "SELECT last_seq FROM coverage")[0]["last_seq"] >= last_seq
+        )
+
+    with anyio.move_on_after(PATIENCE_S):
+        while not await anyio.to_thread.run_sync(is_complete):  # noqa: ASYNC110 (a file cannot be awaited)
+            await anyio.sleep(0.2)
+        return
+    raise KeelrackError(f"the projector did not reach record {last_seq} within {PATIENCE_S:g} s")
 
 
 def _query(database: Path, narrator: "Narrator") -> list[dict[str, Any]]:

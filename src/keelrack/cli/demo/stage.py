@@ -17,7 +17,7 @@ from keelrack.events.schema.reports import JobStatus
 from keelrack.events.words import count, node_list, slice_words
 
 _READING_S = 1.5
-_PATIENCE_S = 30.0
+PATIENCE_S = 30.0
 
 
 class Narrator:
@@ -58,7 +58,7 @@ class Stage:
 
     async def settle(self, job: str) -> JobStatus:
         """Wait until the job runs under its newest command."""
-        return await self.client.wait(job, "running", _PATIENCE_S)
+        return await self.client.wait(job, "running", PATIENCE_S)
 
     async def report(self, expected: type[Command]) -> None:
         """Print the commands since the last report. The story cannot go on without the `expected` one."""

@@ -30,7 +30,7 @@ def print_explanation(
     if explanation.racks:
         say(console)
         print_columns(
-            console, ["RACKS", "RULED OUT BY"], [[f"{n:,}", why] for why, n in explanation.racks.items()]
+            console, ["RACKS", "FOR THIS JOB"], [[f"{n:,}", why] for why, n in explanation.racks.items()]
         )
     if explanation.nearest:
         say(console)

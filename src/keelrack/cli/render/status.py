@@ -7,7 +7,7 @@ from rich.text import Text
 
 from keelrack.cli.render.rack_map import job_letters, letter_mark, print_problems, print_rack_map
 from keelrack.cli.render.terminal import print_columns, say
-from keelrack.events.importers.hostlist import compress
+from keelrack.events.importers.hostlist import compress, natural_order
 from keelrack.events.schema.reports import JobStatus, Status, TeamStatus, Totals
 from keelrack.events.words import count, duration, instant, job_size, listing
 
@@ -36,7 +36,7 @@ def _print_totals(console: Console, totals: Totals, time_ms: int) -> None:
     share = f" ({totals.gpus_used / totals.gpus:.0%})" if totals.gpus else ""
     states = ", ".join(f"{number:,} {state}" for state, number in totals.nodes.items() if number)
     say(console, f"As of {instant(time_ms)}", "dim")
-    say(console, f"{count(totals.racks, 'rack')}, {totals.free_racks:,} free", "bold")
+    say(console, f"{count(totals.racks, 'rack')}, {totals.free_racks:,} empty", "bold")
     say(console, f"{count(sum(totals.nodes.values()), 'node')}{': ' if states else ''}{states}")
     say(console, f"{count(totals.gpus, 'GPU')}, {totals.gpus_used:,} in use{share}")
     say(console, f"{count(totals.placed_jobs, 'job')} placed, {totals.waiting_jobs:,} waiting")
@@ -55,7 +55,7 @@ def _print_placed(console: Console, status: Status, most: int | None) -> None:
             job.state,
             *_request(job),
             duration((status.time_ms - job.placed_ms) / 1000) if job.placed_ms is not None else "",
-            listing(compress(dict.fromkeys(part.rack for part in job.slices)), 4),
+            listing(compress(sorted({part.rack for part in job.slices}, key=natural_order)), 4),
         ]
         for job in placed[:most]
     ]

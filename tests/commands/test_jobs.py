@@ -1,0 +1,114 @@
+import json
+
+import pytest
+
+from keelrack.events.schema import JobSubmitted, Run
+from tests.support.command_line import rack
+
+
+def submitted(keelrack):
+    return [record.event for record in keelrack.journal() if isinstance(record.event, JobSubmitted)]
+
+
+def test_a_command_reaches_the_journal_word_for_word(keelrack):
+    argv = ["echo", "--nodes", "$(id)", "a b", "--", "--json"]
+    options = ["--nodes", 2, "--time-limit", "1h30m", "-e", "A=b=c", "-e", "HERE", "--secret", "KEY"]
+    result = keelrack.json("submit", *options, "--selector", "gpu=x", "--", *argv, env={"HERE": "1"})
+    (event,) = submitted(keelrack)
+    assert (event.job, event.nodes, event.time_limit_s, event.selector) == (
+        result["job"],
+        2,
+        5400,
+        {"gpu": "x"},
+    )
+    assert event.run == Run(command=tuple(argv), env={"A": "b=c", "HERE": "1"}, secrets=("KEY",))
+    assert event.job.startswith("echo-")
+    assert result["status"]["state"] == "waiting"
+
+
+def test_options_override_a_task_and_what_is_ignored_is_named(keelrack):
+    task = "{name: t, num_nodes: 4, resources: {gpus: 'GB200:4', priority: 7}, setup: x, envs: {A: }, run: y}"
+    result = keelrack("submit", "-", "--nodes", 2, "--env", "A=1", input=task)
+    (event,) = submitted(keelrack)
+    assert (event.job, event.nodes, event.gpus, event.priority) == ("t", 2, None, 7)
+    assert event.run == Run(command=("bash", "-c", "y"), env={"A": "1"})
+    assert "setup" in result.stderr
+
+
+def test_a_task_shares_a_node_only_if_it_needs_part_of_one(keelrack, client):
+    client.send(rack("r1", gpus_per_node=8))
+    for number in 4, 8:
+        keelrack("submit", "-", input=f"resources: {{accelerators: 'H100:{number}'}}")
+    assert [event.gpus for event in submitted(keelrack)] == [4, None]
+
+
+def test_waiting_for_the_outcome(keelrack, client):
+    client.send(rack("r1"))
+    assert "has ended: succeeded" in keelrack("submit", "--wait", "--", "sleep", "0.1").stdout
+    assert keelrack.json("submit", "--wait", "--time-limit", 1, code=1)["status"]["outcome"] == "time_limit"
+
+
+def test_a_repeat_is_rejected_unless_it_has_the_same_id(keelrack):
+    keelrack("submit", "--name", "a", "--id", "run-7")
+    assert "Submitted a before" in keelrack("submit", "--name", "a", "--id", "run-7").stdout
+    assert "in use" in keelrack("submit", "--name", "a", code=1).stderr
+
+
+def test_a_repeat_with_the_same_id_makes_up_the_same_name(keelrack):
+    first, second = (keelrack.json("submit", "--id", "run-8", "--", "train") for _ in range(2))
+    assert (first["job"], second["outcome"]) == (second["job"], "duplicate")
+
+
+def test_a_dry_run_answers_and_submits_nothing(keelrack, client):
+    client.send(rack("r1"))
+    client.submit("tenant", nodes=1)
+    assert "would start at once" in keelrack("submit", "--nodes", 1, "--dry-run").stdout
+    refusal = keelrack("submit", "--nodes", 4, "--dry-run").stdout
+    assert "would wait" in refusal
+    assert "tenant (1 node)" in refusal
+    assert len(submitted(keelrack)) == 1
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ([], "give a task file"),
+        (["python", "train.py"], "goes after `--`"),
+        (["missing.yaml"], "missing.yaml: no such task file"),
+        (["--nodes", 0], "nodes"),
+        (["--nodes", 6, "--slice-size", 4], "must divide"),
+        (["--time-limit", "30:00"], "not a duration"),
+        (["--name", "a\nb"], "control character"),
+        (["--name", "\udcff"], "UTF-8"),
+        (["--selector", "gpu"], "NAME=VALUE"),
+        (["--secret", "KEY=value"], "only a name"),
+    ],
+)
+def test_mistakes_are_reported_without_a_server(offline, args, message):
+    assert message in offline("submit", *args, code=2).stderr
+
+
+def test_cancel_goes_on_past_a_name_that_is_unknown(keelrack, client):
+    client.send(rack("r1"))
+    client.submit("a")
+    result = keelrack("cancel", "ghost", "a", "--wait", code=1)
+    assert (result.stdout, "'ghost'" in result.stderr) == ("Cancelled a\n", True)
+    assert client.job("a").outcome == "cancelled"
+
+
+def test_publish_names_the_line_of_each_rejection(keelrack):
+    job = {"type": "job.submitted", "job": "a", "id": "1"}
+    lines = [job, job, {"type": "node.failed", "node": "ghost"}]
+    result = keelrack.json("publish", "-", input="\n\n".join(map(json.dumps, lines)), code=1)
+    assert [result[outcome] for outcome in ("accepted", "duplicate", "rejected")] == [1, 1, 1]
+    assert result["rejections"] == [{"line": 5, "reason": "no registered rack has a node 'ghost'"}]
+
+
+def test_one_bad_line_publishes_nothing(keelrack):
+    lines = '{"type": "job.submitted", "job": "a"}\n{"type": "job.submitted", "jbo": "b"}\n'
+    assert "standard input, line 2" in keelrack("publish", "-", input=lines, code=2).stderr
+    assert keelrack.json("status")["jobs"] == []
+
+
+def test_an_unreachable_server_is_named(offline):
+    assert offline.url in offline("status", code=1).stderr
