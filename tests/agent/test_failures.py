@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -81,11 +82,14 @@ async def test_a_returning_node_ends_its_stale_rank_before_it_is_recovered(site)
     assert (recovery.node, recovery.fault) == (node, "silent")
 
 
-async def test_a_reboot_within_the_grace_period_is_repaired_like_any_failure(site):
+@pytest.mark.parametrize("disk", ["kept", "wiped"])
+async def test_a_reboot_within_the_grace_period_is_repaired_like_any_failure(site, disk):
     await site.open(grace_s=600, r1="ab")
     nodes = await site.run_job()
     before = await site.started(2)
     await site.power_off(nodes[1])
+    if disk == "wiped":
+        shutil.rmtree(site.folder / "agents" / nodes[1])
     site.start_agents(nodes[1])
     after = await site.started(3)
     _, swap = await site.commands()
@@ -110,6 +114,8 @@ async def test_a_job_is_steered_off_a_node_that_has_no_agent(site):
     site.start_executor()
     await site.publish(JobSubmitted(job="j", run=Run(command=obedient(site.folder))))
     assert (await site.started(1))[0]["KEELRACK_NODE"] == "d"
+    status = await site.job_when(state="running")
+    assert [event.generation for event in await site.events("command.succeeded")] == [status.generation]
 
 
 async def test_an_agents_restart_disturbs_nothing_and_loses_no_exit_code(site):

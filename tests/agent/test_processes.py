@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import signal
 import socket
 import subprocess
@@ -203,11 +202,19 @@ def test_a_command_is_finished_by_another_executor_when_the_first_is_killed_in_t
     assert (len(starts(processes.directory)), len(operator.decisions("place"))) == (2, 1)
 
 
-@pytest.mark.skipif(not shutil.which("torchrun"), reason="PyTorch is not installed")
+# Asked for by name, because PyTorch is large and its rendezvous listens on every interface.
+@pytest.mark.skipif("TORCHRUN" not in os.environ, reason="set TORCHRUN to the path of torchrun")
 def test_the_torchrun_example_resumes_after_its_master_dies(operator, processes):
     operator.up()
     operator.start_agents("abc", "--master-port", free_port())
-    command = ["torchrun", EXAMPLES / "torchrun_train.py", "--checkpoint", "line.pt", "--steps", 150]
+    command = [
+        os.environ["TORCHRUN"],
+        EXAMPLES / "torchrun_train.py",
+        "--checkpoint",
+        "line.pt",
+        "--steps",
+        150,
+    ]
     env = {"GLOO_SOCKET_IFNAME": "lo"}
     operator.publish(rack("r1", "abc", gpus_per_node=1), job(command, 2, {"env": env}))
     wait_until(lambda: "step 20," in operator.output(), 120)

@@ -9,7 +9,7 @@ from msgspec import structs
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.journal import last_head
 from keelrack.events.jetstream.streams import wait_for_cluster
-from keelrack.events.schema import Command, Stop
+from keelrack.events.schema import Command, Place, Stop
 from keelrack.workers.agent import verdicts
 from keelrack.workers.agent.protocol import Answer, Order, pack
 from keelrack.workers.agent.roll import Roll
@@ -80,17 +80,25 @@ class AgentsExecutor:
         members = set(nodes_of(command.slices))
         errors: list[Exception] = []
         pending = set(nodes)
+        # A job that lacks a rank has not started. The command that repairs it will take this one's place.
+        needs_all = isinstance(command, Place) and order.addresses is not None
+
+        async def try_once(node: str) -> bool:
+            self._check_current(command)
+            if verdicts.counts_as_left(self._replica.state, node):
+                return not needs_all
+            if (answer := await self._roll.order(node, packed)) is None:
+                return False
+            if answer.error is not None:
+                raise CommandError(f"on node {node}: {answer.error}")
+            if node in members:
+                _check_taken(answer, command)
+            return is_done(answer)
 
         async def drive(node: str) -> None:
             pause_s = _FIRST_PAUSE_S
             try:
-                while not verdicts.counts_as_left(self._replica.state, node):
-                    self._check_current(command)
-                    if (answer := await self._roll.order(node, packed)) is not None:
-                        if node in members:
-                            _check_taken(answer, command)
-                        if is_done(answer):
-                            break
+                while not await try_once(node):
                     await anyio.sleep(pause_s)
                     pause_s = min(1.5 * pause_s, _LONGEST_PAUSE_S)
             except (CommandError, Superseded) as error:  # kept from the task group, which would wrap it

@@ -151,11 +151,19 @@ async def _find(cluster: Cluster, job: str) -> list[Log]:
 
 def _choose(logs: list[Log], status: JobStatus | None, selection: Selection) -> list[Log]:
     if logs and not selection.earlier:
-        never_placed = status is not None and status.placed_ms is None and not status.generation
-        logs = [] if never_placed else _latest_run(logs)  # else they are an earlier job's of this name
+        logs = _latest_run(logs)
+        if status is not None and _predates(logs, status):
+            return []
     written = {log.epoch: log.written for log in sorted(logs, key=lambda log: log.written)}
     chosen = [log for log in logs if selection.rank in (None, log.rank)]
     return sorted(chosen, key=lambda log: (written[log.epoch], log.start, log.rank, log.since))
+
+
+def _predates(run: list[Log], status: JobStatus) -> bool:
+    """Whether the output is that of an earlier job of the name, or of the run before the one now starting."""
+    if status.state == "starting":
+        return 1000 * max(log.written for log in run) < (status.placed_ms or 0)
+    return not status.generation
 
 
 def _latest_run(logs: list[Log]) -> list[Log]:
@@ -172,7 +180,7 @@ def _missing_ranks(logs: list[Log]) -> list[int]:
 def _why_none(job: str, status: JobStatus | None, selection: Selection) -> str:
     if status is None:
         return f"no job called {job!r} is known, and no agent has output of one"
-    if not status.generation:
+    if not status.generation or status.state == "starting":
         return f"job {job!r} has not started, so it has no output" + (
             "; --follow waits for it" if status.state != "ended" else ""
         )

@@ -85,10 +85,15 @@ class Node:
 
     def prune(self, keep_s: float) -> None:
         """Forget jobs, logs and all, that left long ago."""
-        present = {self.folder_of(job) for job in self._present}
-        for folder in self._jobs.iterdir():
-            if folder not in present and folder.is_dir() and folder.stat().st_mtime < time.time() - keep_s:
+        present = {self.folder_of(job): tenancy.log for job, tenancy in self._present.items()}
+        before = time.time() - keep_s
+        for folder in filter(Path.is_dir, self._jobs.iterdir()):
+            if folder not in present and folder.stat().st_mtime < before:
                 shutil.rmtree(folder)
+                continue
+            for log in folder.glob("*.log"):  # a name that is used every day never leaves for long
+                if log != present.get(folder) and log.stat().st_mtime < before:
+                    log.unlink()
 
     def _evict_for(self, order: Order, seat: Seat) -> bool:
         """The scheduler books no GPU twice, so of two jobs on one GPU the older has missed its stop."""

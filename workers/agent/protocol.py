@@ -21,7 +21,7 @@ class Subjects(Struct, frozen=True):
 
     cluster: str
 
-    def of(self, node: str, verb: Literal["order", "ping", "report", "read"]) -> str:
+    def of(self, node: str, verb: Literal["order", "ping", "report", "read", "twin"]) -> str:
         token = re.sub(rb"[^A-Za-z0-9_-]", lambda found: b"%%%02X" % found[0][0], node.encode())
         return f"keelrack.{self.cluster}.agents.{token.decode()}.{verb}"
 
@@ -84,6 +84,7 @@ class Answer(Struct, frozen=True, kw_only=True):
     report: Report
     superseded: bool = False
     clear: bool = False
+    error: str | None = None  # why the order could not be understood
 
 
 class FindLogs(Struct, frozen=True):

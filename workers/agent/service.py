@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import anyio
@@ -78,12 +77,16 @@ class _Agent:
         self._address = options.address or _own_address(cluster)
         self._life, self._serials = uuid.uuid4().hex, count()
         self._fault: tuple[float, str] | None = None
-        self._told: tuple[Any, ...] = ()
+        self._ranks: tuple[RankReport, ...] = ()
 
     async def run(self) -> None:
         name = self._node.name
-        started = time.monotonic()
-        await self._check_alone()
+        if (twin := await self._ping_own_name()) is not None:  # each would run every rank of the node
+            raise KeelrackError(
+                f"node {name!r} already has an agent, at {twin.address}; "
+                "stop it, or give this one its own --node"
+            )
+        started = time.monotonic()  # by now the server has refused inboxes, if it does; none is needed
         await self._answer(self._subjects.of(name, "order"), self._obey)
         await self._answer(
             self._subjects.of(name, "ping"),
@@ -93,25 +96,26 @@ class _Agent:
         await self._answer(self._subjects.of(name, "read"), self._read_log)
         await self._answer(self._subjects.find_logs, self._find_logs)
         await self._tell(self._report())
-        await self._cluster.retry("greet the server", self._cluster.nc.flush)
+        await self._ping_own_name()  # a round trip, after which a missing permission is known
         self._cluster.check_access(started)
         _log.info("agent ready", node=name, address=self._address, dir=str(self._options.folder))
         await self._watch()
 
-    async def _check_alone(self) -> None:
-        """Two agents of one name would each run every rank of that node."""
+    async def _ping_own_name(self) -> Report | None:
+        nc, name = self._cluster.nc, self._node.name
+        # Not an inbox: a user that may subscribe to inboxes can read the replies meant for everyone else.
+        replies = await nc.subscribe(self._subjects.of(name, "twin"))
         try:
-            reply = await self._cluster.nc.request(self._subjects.of(self._node.name, "ping"), b"", timeout=1)
-        except nats.errors.Error:
-            return
-        other = msgspec.json.decode(reply.data, type=Report)
-        raise KeelrackError(
-            f"node {other.node!r} already has an agent, at {other.address}; "
-            "stop it, or give this one its own --node"
-        )
+            await nc.publish(self._subjects.of(name, "ping"), b"", replies.subject)
+            return msgspec.json.decode((await replies.next_msg(timeout=1)).data, type=Report)
+        except (nats.errors.Error, msgspec.DecodeError):  # an empty reply says that nobody listens
+            return None
+        finally:
+            await replies.unsubscribe()
 
     async def _watch(self) -> None:
         beat_at = prune_at = 0.0
+        told: tuple[tuple[RankReport, ...], str | None, int] = ((), None, 0)
         while True:
             now = time.monotonic()
             self._guarded(self._node.settle)
@@ -123,9 +127,9 @@ class _Agent:
                     self._node.prune(self._options.keep_s)
             report = self._report()
             news = (report.ranks, report.fault, self._cluster.disconnects)
-            if (now >= beat_at or news != self._told) and await self._tell(report):
-                _log_changes(self._told[0] if self._told else (), report.ranks)
-                self._told, beat_at = news, now + self._options.heartbeat_s
+            if (now >= beat_at or news != told) and await self._tell(report):
+                _log_changes(told[0], report.ranks)
+                told, beat_at = news, now + self._options.heartbeat_s
             busy = any(rank.phase in ("waiting", "stopping") for rank in report.ranks)
             await anyio.sleep(min(_BUSY_POLL_S if busy else _IDLE_POLL_S, self._options.heartbeat_s))
 
@@ -140,7 +144,11 @@ class _Agent:
             return False
         return True
 
+    def _look_at_ranks(self) -> None:
+        self._ranks = self._node.ranks()
+
     def _report(self) -> Report:
+        self._guarded(self._look_at_ranks)
         stuck = self._node.stuck_job()
         fault = f"a process of job {stuck!r} outlasts SIGKILL" if stuck else None
         return Report(
@@ -149,14 +157,18 @@ class _Agent:
             serial=next(self._serials),
             address=self._address,
             base_port=self._options.base_port,
-            ranks=self._node.ranks(),
+            ranks=self._ranks,
             fault=self._fault[1] if self._fault else fault,
         )
 
     def _obey(self, body: bytes) -> bytes:
-        order = unpack(body)
         taken: list[bool] = []
-        self._guarded(lambda: taken.append(self._node.obey(order)))
+        try:
+            order = unpack(body)
+            self._guarded(lambda: taken.append(self._node.obey(order)))
+        except (msgspec.DecodeError, zlib.error, ValueError, LookupError) as error:
+            cause = f"its agent cannot take the order ({error}); is it older than the executor?"
+            return encode(Answer(report=self._report(), error=cause))
         self._guarded(self._node.settle)
         clear = bool(taken) and self._node.is_clear(order.command.job)
         return encode(Answer(report=self._report(), superseded=taken == [False], clear=clear))
@@ -176,14 +188,7 @@ class _Agent:
         async def receive(message: Msg) -> None:
             try:
                 reply = handle(message.data)
-            except (
-                msgspec.DecodeError,
-                zlib.error,
-                ValueError,
-                LookupError,
-                OSError,
-                KeelrackError,
-            ) as error:
+            except (msgspec.DecodeError, OSError) as error:
                 _log.warning("could not answer a request", subject=subject, cause=repr(error))
                 return
             if reply is not None and (to := message.reply or unasked):

@@ -60,7 +60,7 @@ class Silence:
         # Most nodes have no agent yet. Jobs are steered to those that do, and the rest are left alone.
         somewhere = len(quiet) < len(fleet)
         dead = [each.node for each in silent if _had_an_agent(each) or (each.wanted and somewhere)]
-        return Judgement(overdue, dead, _alarm(len(quiet), len(fleet)) if silent else None)
+        return Judgement(overdue, dead, _no_agents(len(quiet), len(fleet)) if silent else None)
 
     def _is_mass(self, count: int, among: int) -> bool:
         return count >= 2 and 100 * count > self._mass_percent * among
@@ -75,3 +75,7 @@ def _alarm(quiet: int, fleet: int) -> str:
         f"mass silence: the agents of {quiet} of {fleet} nodes do not answer, so the nodes are not failed. "
         "Check the network and the agents; publish node.failed for nodes that are really down."
     )
+
+
+def _no_agents(quiet: int, fleet: int) -> str:
+    return f"mass silence: {quiet} of {fleet} nodes have no agent. Start `keelrack agent` on each."

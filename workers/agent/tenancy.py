@@ -1,6 +1,8 @@
 """One job's stay on one node: what was last ordered, kept on disk, and the rank that follows from it."""
 
+import os
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -95,6 +97,10 @@ class Tenancy:
         since = self._ending_since
         return since is not None and time.monotonic() - since > self._rules.stop_grace_s + _KILL_WAIT_S
 
+    @property
+    def log(self) -> Path | None:
+        return self._log(self.record.seat) if self.record.seat else None
+
     def adopt(self, order: Order, seat: Seat) -> None:
         """Take a newer layout. A running rank stays if its place has not changed."""
         command, old = order.command, self.record
@@ -119,8 +125,12 @@ class Tenancy:
             self._secrets(seat)  # refuse now, before any rank of the job has started
 
     def leave(self, epoch: str, generation: int) -> None:
-        self._change(
-            epoch=epoch, generation=generation, seat=None, ending=self._occupied(), env=None, error=None
+        if self.log is not None:
+            with suppress(OSError):
+                os.utime(self.log)  # output is kept from now on, however long ago it was written
+        ending = self._occupied()
+        self._change_anyway(
+            epoch=epoch, generation=generation, seat=None, ending=ending, env=None, error=None
         )
 
     def introduce(self, members: launch.Members) -> None:
@@ -144,7 +154,7 @@ class Tenancy:
         else:
             self._ending_since = None
             self._rank.forget()
-            self._change(ending=())
+            self._change_anyway(ending=())
 
     def start_if_due(self) -> None:
         record, seat = self.record, self.record.seat
@@ -234,6 +244,11 @@ class Tenancy:
     def _say(self, seat: Seat, remark: str) -> None:
         with logfiles.open_for_append(self._log(seat)) as log:
             log.write(f"keelrack: {remark}\n".encode())
+
+    def _change_anyway(self, **changes: Any) -> None:
+        """Endings take effect even if they cannot be stored: it may be this rank that fills the disk."""
+        self.record = structs.replace(self.record, **changes)
+        self._change()
 
     def _change(self, **changes: Any) -> None:
         record = structs.replace(self.record, **changes)

@@ -17,11 +17,10 @@ _LONGEST_REASON = 500
 _MOST_CRASHES = 8
 
 
-def jobs_on_nodes(state: State) -> dict[str, Job]:
-    """A job for each node in a layout. It goes by racks, because the queue may be far longer."""
+def placed_jobs(state: State) -> list[Job]:
+    """Found by way of the racks, because the queue may be far longer. Those that have started come last."""
     names = {stay.job for rack in state.racks.values() for stay in rack.stays}
-    jobs = sorted((state.jobs[name] for name in names), key=lambda job: job.announced)
-    return {node: job for job in jobs for node in nodes_of(job.layout)}
+    return sorted((state.jobs[name] for name in names), key=lambda job: (job.announced, job.number))
 
 
 def counts_as_left(state: State, node: str) -> bool:
@@ -48,11 +47,26 @@ def stop_for(state: State, epoch: str, node: str, rank: RankReport) -> Stop | No
     return Stop(job=rank.job, generation=generation, reason="cancelled", slices=(), detail="it is stale here")
 
 
-def health_of(state: State, report: Report, *, stale: bool) -> list[NodeFailed | NodeRecovered]:
-    """What the scheduler has yet to be told of a node whose agent answers."""
+def vanished_from(job: Job, heard: Mapping[str, Heard]) -> list[str]:
+    """The nodes that the scheduler believes to run a rank of the job, and whose last report has none."""
+    if not job.running or job.unconfirmed:
+        return []
+    lost = dict(job.lost)
+    ranks = ((node, heard[node].report.rank_of(job.name)) for node in nodes_of(job.layout) if node in heard)
+    return [
+        node
+        for node, rank in ranks
+        if (rank is None or rank.phase == "lost" or rank.generation < job.generation) and node not in lost
+    ]
+
+
+def health_of(
+    state: State, report: Report, reason: str | None, *, stale: bool
+) -> list[NodeFailed | NodeRecovered]:
+    """What the scheduler has yet to be told of a node whose agent answers. `reason` is one to fail it."""
     if (node := state.nodes.get(report.node)) is None:
         return []
-    if (reason := _fault_of(state, report)) is not None:
+    if reason is not None:
         failure = NodeFailed(source=SOURCE, node=report.node, fault=BROKEN, reason=reason[:_LONGEST_REASON])
         return [] if BROKEN in node.faults else [failure]
     closed = [] if stale else [fault for fault in node.faults if fault in (SILENT, BROKEN)]
@@ -90,19 +104,7 @@ def ending_of(job: Job, heard: Mapping[str, Heard]) -> JobCompleted | None:
     )
 
 
-def _fault_of(state: State, report: Report) -> str | None:
-    if report.fault is not None:
-        return report.fault
-    for rank in report.ranks:
-        if rank.phase != "lost" or (job := state.jobs.get(rank.job)) is None:
-            continue
-        is_news = job.running and rank.generation >= job.generation and report.node not in dict(job.lost)
-        if is_news and report.node in nodes_of(job.layout):
-            return f"the rank of job {rank.job!r} vanished, as after a reboot"
-    return None
-
-
 def _belongs(job: Job, epoch: str, node: str, rank: RankReport) -> bool:
-    if job.layout and (rank.epoch, rank.generation) == (epoch, job.generation):
+    if job.layout and rank.phase != "stopping" and (rank.epoch, rank.generation) == (epoch, job.generation):
         return True  # the usual case, without a search through thousands of nodes
     return any(node in part.nodes for part in job.layout)

@@ -6,7 +6,7 @@ lose in a crash, and any number of executors can do the same: what they publish 
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 import anyio
 import structlog
@@ -26,7 +26,7 @@ from keelrack.workers.replica import Replica
 
 _SWEEP_S = 0.25
 _MOST_CPU = 0.2  # on a large fleet, sweeps are spaced out to take about this share at most
-_CRASH_SETTLE_S = 1.0
+_SETTLE_S = 1.0
 
 _log = structlog.get_logger()
 _overdue = Gauge(
@@ -44,7 +44,8 @@ class Watchdog:
         self._reporter = Reporter(cluster)
         self._nudged: dict[str, float] = {}
         self._checked: set[str] = set()
-        self._crashes: dict[int, float] = {}
+        self._suspected: dict[Hashable, float] = {}
+        self._suspected_before: dict[Hashable, float] = {}
         self._alarmed = False
 
     async def run(self) -> None:
@@ -58,6 +59,7 @@ class Watchdog:
             elif time.monotonic() - listening > grace_s / 2:  # this process was frozen, and heard nobody
                 self._silence.start_over()
             cpu_s = time.process_time()
+            self._suspected_before, self._suspected = self._suspected, {}
             findings = [*await self._check_silence(), *await self._check_nodes(), *await self._check_jobs()]
             await self._reporter.publish(findings, self._replica.seq)
             listening = time.monotonic()
@@ -101,7 +103,7 @@ class Watchdog:
 
     def _watched(self) -> Iterator[Watched]:
         state, heard = self._replica.state, self._roll.heard
-        jobs = verdicts.jobs_on_nodes(state)
+        jobs = {node: job for job in verdicts.placed_jobs(state) for node in nodes_of(job.layout)}
         for name, node in state.nodes.items():
             if verdicts.SILENT not in node.faults:
                 job, at = jobs.get(name), heard[name].at if name in heard else None
@@ -111,6 +113,12 @@ class Watchdog:
         """End stale ranks. A node that has any does not count as recovered."""
         findings: list[Finding] = []
         state, recently = self._replica.state, time.monotonic() - self._silence.grace_s / 2
+        vanished = {
+            node: f"the rank of job {job.name!r} has vanished, as after a reboot"
+            for job in verdicts.placed_jobs(state)
+            for node in verdicts.vanished_from(job, self._roll.heard)
+            if await self._holds((job.generation, node), [node])  # a report may be older than the command
+        }
         for node, (report, at) in list(self._roll.heard.items()):
             if at < recently:
                 continue
@@ -120,27 +128,29 @@ class Watchdog:
                     stale = True
                     if rank.phase != "stopping":
                         await self._roll.tell(node, pack(Order(epoch=self.epoch, command=stop)))
-            findings += verdicts.health_of(state, report, stale=stale)
+            findings += verdicts.health_of(state, report, report.fault or vanished.get(node), stale=stale)
         return findings
 
     async def _check_jobs(self) -> list[Finding]:
-        state, heard, now = self._replica.state, self._roll.heard, time.monotonic()
+        state, heard = self._replica.state, self._roll.heard
         ranks = (rank for each in heard.values() for rank in each.report.ranks)
         findings: list[Finding] = []
-        crashes: dict[int, float] = {}
         for name in sorted({rank.job for rank in ranks if rank.phase in ("exited", "refused")}):
             if (job := state.jobs.get(name)) is None or (ending := verdicts.ending_of(job, heard)) is None:
                 continue
-            if ending.outcome == "failed":
-                # A crash may be the first sign of a peer's death. It counts once all have answered since.
-                since = crashes[job.generation] = self._crashes.get(job.generation, now + _CRASH_SETTLE_S)
-                if unheard := [node for node in nodes_of(job.layout) if heard[node].at < since]:
-                    for node in unheard if now >= since else ():
-                        await self._roll.nudge(node)
-                    continue
-            findings.append(ending)
-        self._crashes = crashes
+            # A crash may be the first sign of a peer's death, so it counts once all have answered since.
+            if ending.outcome == "succeeded" or await self._holds(job.generation, nodes_of(job.layout)):
+                findings.append(ending)
         return findings
+
+    async def _holds(self, suspicion: Hashable, nodes: list[str]) -> bool:
+        """Whether these nodes have reported anew, with the suspicion standing in every sweep meanwhile."""
+        now = time.monotonic()
+        since = self._suspected[suspicion] = self._suspected_before.get(suspicion, now + _SETTLE_S)
+        unheard = [node for node in nodes if self._roll.heard[node].at < since]
+        for node in unheard if now >= since else ():
+            await self._roll.nudge(node)
+        return not unheard
 
     async def _set_alarm(self, reason: str | None) -> None:
         if reason is not None and not self._alarmed:

@@ -16,6 +16,7 @@ from keelrack.cli.service_options import service_options
 from keelrack.events.errors import BadInput
 from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.validation import check_name
+from keelrack.workers.launch import MASTER_PORT
 
 if TYPE_CHECKING:
     from keelrack.events.jetstream.cluster import Cluster
@@ -85,7 +86,7 @@ def open_executor(
 @click.option(
     "--master-port",
     type=click.IntRange(1, 65_000),
-    default=29_500,
+    default=MASTER_PORT,
     help="The rendezvous port of jobs whose rank 0 is here.",
 )
 @click.option("--run-as", metavar="USER", help="Run ranks as this user. The agent must be root.")
@@ -190,7 +191,7 @@ def logs(
     """Show the output of a job that agents run or ran. With --json, each line is one object."""
     import anyio
 
-    from keelrack.cli.render.words import printable
+    from keelrack.cli.render.terminal import printable
     from keelrack.events.jetstream.cluster import connect
     from keelrack.workers.agent.logs import Selection, read_lines
 
