@@ -16,7 +16,7 @@ class Workload(NamedTuple):
     fleet: Fleet
     jobs: JobTrace | None = None
     faults: FaultTrace | None = None
-    days: float = 14
+    days: float = 7
     load: float = 1
     time_limits: bool = True
 

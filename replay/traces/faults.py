@@ -66,11 +66,17 @@ class FaultTrace(NamedTuple):
 
 
 def _shifted(outages: list[Outage], node: str, by_ms: int) -> list[Outage]:
-    moved = (
-        Outage(node, each.start_ms + by_ms, each.end_ms and each.end_ms + by_ms, each.fault, each.reason)
+    return [
+        Outage(
+            node,
+            each.start_ms + by_ms,
+            None if each.end_ms is None else each.end_ms + by_ms,
+            each.fault,
+            each.reason,
+        )
         for each in outages
-    )
-    return [each for each in moved if each.end_ms is None or each.end_ms >= 0]
+        if each.end_ms is None or each.end_ms + by_ms >= 0
+    ]
 
 
 def read_faults(path: FilePath, servers: int | None = None) -> FaultTrace:

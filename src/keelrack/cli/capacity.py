@@ -7,7 +7,7 @@ import click
 import msgspec
 
 from keelrack.cli.output import console, json_option, print_json
-from keelrack.cli.planning import RACK_SIZE, RACKS, Number, Share, check_fleet, progress_bar
+from keelrack.cli.planning import RACK_SIZE, RACKS, Number, check_fleet, progress_bar, share
 from keelrack.events.errors import BadInput
 from keelrack.replay.capacity import model
 from keelrack.replay.capacity.chart import chart as draw
@@ -22,7 +22,7 @@ _MOST_ROWS = 24
 @click.command()
 @click.option("--racks", type=RACKS, help="How many racks.  [default: 128]")
 @click.option("--rack-size", type=RACK_SIZE, help="Nodes in a rack.  [default: 18]")
-@click.option("--unavailable", type=Share(), help="Share of nodes that are down: 0.02 or 2%.  [default: 2%]")
+@click.option("--unavailable", type=share, help="Share of nodes that are down: 0.02 or 2%.  [default: 2%]")
 @click.option("--slice-size", type=RACK_SIZE, help="Nodes in a slice.  [default: the best]")
 @click.option(
     "--min-slice-size",
@@ -153,15 +153,15 @@ def _show_sizes(plan: model.Capacity) -> None:
     table.add_column(no_wrap=True)
     named = (plan.slice_size, plan.best_slice_size, plan.best_of_any_size)
     for row in reversed(plan.slice_sizes):
-        size, share = row.slice_size, row.usable_nodes / plan.nodes
+        size, part = row.slice_size, row.usable_nodes / plan.nodes
         if (
             plan.rack_size <= _MOST_ROWS
             or size in named
             or size.bit_count() == 1
             or plan.rack_size % size == 0
         ):
-            bar = ("#" if out.options.ascii_only else "█") * round(40 * share) + " <" * (
+            bar = ("#" if out.options.ascii_only else "█") * round(40 * part) + " <" * (
                 size == plan.slice_size
             )
-            table.add_row(str(size), f"{row.usable_nodes:,.0f}", f"{share:.1%}", bar)
+            table.add_row(str(size), f"{row.usable_nodes:,.0f}", f"{part:.1%}", bar)
     out.print(table)

@@ -27,20 +27,16 @@ class Number(click.FloatRange):
         return float(number)
 
 
-class Share(click.ParamType):
-    """0.02 or 2%."""
-
-    name = "share"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        text = str(value).strip()
-        try:
-            share = float(text[:-1]) / 100 if text.endswith("%") else float(text)
-        except ValueError:
-            share = -1
-        if not 0 <= share <= 1:
-            self.fail(f"{text!r} is not a share from 0 to 1; write two percent as 0.02 or 2%.", param, ctx)
-        return share
+def share(given: str | float) -> float:
+    """An option's type: 0.02 or 2%."""
+    text = str(given).strip()
+    try:
+        value = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        value = -1
+    if not 0 <= value <= 1:
+        raise click.BadParameter(f"{text!r} is not a share from 0 to 1; write two percent as 0.02 or 2%.")
+    return value
 
 
 def check_fleet(racks: int, rack_size: int) -> None:

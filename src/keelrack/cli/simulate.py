@@ -4,17 +4,16 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from difflib import get_close_matches
 from typing import TYPE_CHECKING
 
 import click
 import msgspec
 
 from keelrack.cli.output import console, json_option, print_json
-from keelrack.cli.planning import RACK_SIZE, RACKS, Number, Share, check_fleet, progress_bar
-from keelrack.events.codec import decode_event, encode
-from keelrack.events.errors import BadInput, InvalidEvent
-from keelrack.events.schema import PolicyChanged, Record, SettingsChange, limits
+from keelrack.cli.planning import RACK_SIZE, RACKS, Number, check_fleet, progress_bar, share
+from keelrack.cli.values import parse_settings
+from keelrack.events.errors import BadInput
+from keelrack.events.schema import Record, SettingsChange, limits
 from keelrack.replay.simulator.baselines import RULES, SCATTER_PENALTY
 from keelrack.replay.simulator.figures import Figures, average, measure
 from keelrack.replay.simulator.ledger import Ledger
@@ -28,46 +27,18 @@ _PLAIN_PROGRESS_S = 5
 _DEFAULTS = "defaults"
 
 
-def _parse_settings(
-    _context: click.Context, _option: click.Parameter, pairs: tuple[str, ...]
-) -> SettingsChange | None:
-    names = SettingsChange.__struct_fields__
-    values: dict[str, object] = {}
-    for pair in pairs:
-        name, equals, text = (part.strip() for part in pair.partition("="))
-        name = name.replace("-", "_").lower()
-        if not equals or name not in names:
-            near = get_close_matches(name, names, n=1)
-            known = f"Did you mean {near[0]}=VALUE?" if near else f"The settings are {', '.join(names)}."
-            raise click.BadParameter(f"{pair!r} is not SETTING=VALUE. {known}")
-        if name == "levels" and not text.startswith("["):
-            values[name] = [level.strip() for level in text.split(",") if level.strip()]
-            continue
-        try:
-            values[name] = msgspec.json.decode(text if name == "levels" else text.lower())
-        except (msgspec.DecodeError, RecursionError):
-            values[name] = None
-        if values[name] is None:
-            raise click.BadParameter(f"{pair!r}: the value is not a whole number, true, false or a list.")
-    try:
-        event = decode_event(encode({"type": "policy.changed", "settings": values}))
-    except InvalidEvent as error:
-        raise click.BadParameter(str(error)) from None
-    return event.settings if isinstance(event, PolicyChanged) and values else None
-
-
 set_option = click.option(
     "--set",
     "settings",
     metavar="SETTING=VALUE",
     multiple=True,
-    callback=_parse_settings,
+    callback=lambda _context, _option, pairs: parse_settings(pairs) if pairs else None,
     help="Change a policy setting, such as spares=0. May be repeated.",
 )
 
 
 @click.command()
-@click.option("--racks", type=RACKS, default=32, show_default=True, help="How many racks.")
+@click.option("--racks", type=RACKS, default=16, show_default=True, help="How many racks.")
 @click.option("--rack-size", type=RACK_SIZE, default=18, show_default=True, help="Nodes in a rack.")
 @click.option("--gpus-per-node", type=click.IntRange(1, limits.NODE_GPUS), default=4, show_default=True)
 @click.option(
@@ -87,7 +58,9 @@ set_option = click.option(
     help="How many servers the fault trace watched, counting those that never failed.",
 )
 @click.option(
-    "--days", type=Number(0, 3660, min_open=True), help="Days of synthetic arrivals.  [default: 14]"
+    "--days",
+    type=Number(0, 3660, min_open=True),
+    help="Days of synthetic arrivals.  [default: 7, or 2 on over 32 racks]",
 )
 @click.option(
     "--load", type=Number(0, 10, min_open=True), help="Synthetic demand over capacity.  [default: 1]"
@@ -103,7 +76,7 @@ set_option = click.option(
 @click.option("--compare", is_flag=True, help="Also run models of naive, Kueue's and Slurm's rules.")
 @click.option(
     "--scatter-penalty",
-    type=Share(),
+    type=share,
     default=SCATTER_PENALTY,
     help=f"How much slower a job steps if a slice crosses racks.  [default: {SCATTER_PENALTY:.1%}]",
 )
@@ -146,7 +119,7 @@ def simulate(
         Fleet(racks, rack_size, gpus_per_node),
         read_jobs(jobs, gpus_per_node) if jobs else None,
         None if faults is None else read_faults(faults, fault_servers),
-        days=days or 14,
+        days=days or (7 if racks <= 32 else 2),
         load=load or 1,
         time_limits=not no_time_limits,
     )
@@ -227,7 +200,7 @@ def _report(
     compared = len(figures) > 1
     large = {rule: large_job(rule, scatter_penalty) for rule in (KEELRACK, "naive") if compared}
     if as_json:
-        inputs = msgspec.structs.asdict(workload.fleet) | {
+        inputs: dict[str, object] = msgspec.structs.asdict(workload.fleet) | {
             "workload": workload.describe(),
             "seeds": list(seeds),
             "settings": settings or {},

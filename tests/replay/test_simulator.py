@@ -1,0 +1,195 @@
+"""The simulator's workers and figures, against answers worked out on paper, and the models' rules."""
+
+from collections import Counter
+
+import pytest
+
+from keelrack.events.schema import BaseCommand, CommandSucceeded, JobEnded, JobSubmitted, SettingsChange
+from keelrack.replay.simulator.baselines import RULES
+from keelrack.replay.simulator.compare import large_job, run
+from keelrack.replay.simulator.figures import average, measure
+from keelrack.replay.simulator.scenario import (
+    DAY_MS,
+    HOUR_MS,
+    START_MS,
+    Arrival,
+    Fleet,
+    Outage,
+    Work,
+    assemble,
+)
+from keelrack.replay.simulator.synthetic import synthetic_jobs, synthetic_outages
+from keelrack.replay.simulator.workload import Workload
+
+EVERY_RULE = ["keelrack", *RULES]
+
+
+def job(name, nodes, run_s, at_s=0, **fields):
+    return Arrival(START_MS + at_s * 1000, JobSubmitted(job=name, nodes=nodes, **fields), Work(run_s * 1000))
+
+
+def down(node, at_s, until_s=None):
+    return Outage(node, at_s * 1000, until_s and until_s * 1000)
+
+
+def simulate(rule, racks, jobs, outages=(), **options):
+    return run(assemble(Fleet(racks), jobs, list(outages)), rule, **options)
+
+
+def seconds(ledger, field):
+    return {each.spec.job: (getattr(each, field) - START_MS) / 1000 for each in ledger.jobs}
+
+
+@pytest.mark.parametrize("rule", EVERY_RULE)
+def test_two_jobs_take_turns_on_one_rack(rule):
+    figures = measure(simulate(rule, 1, [job("a", 16, 3570), job("b", 16, 3570)]))
+    assert (figures.succeeded, figures.wait_mean_s, figures.wait_max_s) == (2, 1800, 3600)
+    assert (figures.gpu_hours_healthy, figures.gpu_hours_held, figures.utilisation) == (144, 128, 0.8889)
+    assert figures.gpu_hours_lost == pytest.approx(2 * 64 * 30 / 3600, abs=0.01)
+    assert figures.priced(2.5).cost_held == 320
+
+
+@pytest.mark.parametrize(
+    ("rule", "lost_s", "swaps", "requeues"),
+    [
+        ("keelrack", 30 + 60, 1, 0),
+        ("kueue", 30 + 60, 1, 0),
+        ("slurm", 30 + 30 + 300 + 200, 0, 1),  # the stop, the place, the restart, the work since 1,800 s
+        ("naive", 30 + 30 + 300 + 200, 0, 1),
+    ],
+)
+def test_what_a_fault_costs(rule, lost_s, swaps, requeues):
+    ledger = simulate(rule, 1, [job("a", 16, 7200)], [down("r01-n05", 2030)])
+    figures = measure(ledger)
+    assert seconds(ledger, "ended_ms") == {"a": 30 + 7200 + lost_s}
+    assert figures.minutes_per_fault == pytest.approx(lost_s / 60, abs=0.001)
+    assert (figures.faults, figures.interruptions, figures.swaps, figures.requeues) == (1, 1, swaps, requeues)
+    assert figures.gpu_hours_useful == 128
+
+
+def test_keelrack_relocates_where_the_kueue_model_requeues():
+    jobs, outages = [job("a", 18, 7200)], [down("r01-n05", 2030)]
+    ours, theirs = (measure(simulate(rule, 2, jobs, outages)) for rule in ("keelrack", "kueue"))
+    assert (ours.relocations, ours.requeues, theirs.relocations, theirs.requeues) == (1, 0, 0, 1)
+
+
+@pytest.mark.parametrize("rule", EVERY_RULE)
+def test_small_jobs_share_nodes(rule):
+    figures = measure(simulate(rule, 1, [job(f"j{n}", 1, 600, gpus=2) for n in range(36)]))
+    assert (figures.succeeded, figures.wait_max_s) == (36, 0)
+
+
+@pytest.mark.parametrize("rule", EVERY_RULE)
+def test_a_time_limit_ends_a_job(rule):
+    ledger = simulate(rule, 1, [job("a", 1, 7200, time_limit_s=600)])
+    assert (ledger.jobs[0].outcome, seconds(ledger, "ended_ms")) == ("time_limit", {"a": 630})
+
+
+@pytest.mark.parametrize("rule", EVERY_RULE)
+def test_a_job_too_large_for_the_fleet_does_not_hold_up_the_run(rule):
+    ledger = simulate(rule, 1, [job("huge", 64, 60), job("a", 1, 60)], [down("r01-n18", 10**6)])
+    assert (list(ledger.live), ledger.now_ms) == (["huge"], START_MS + 90_000)
+
+
+def test_a_paused_scheduler_ends_the_run():
+    figures = measure(simulate("keelrack", 1, [job("a", 1, 60)], settings=SettingsChange(paused=True)))
+    assert (figures.jobs, figures.unfinished) == (1, 1)
+
+
+def test_only_the_slurm_model_reserves_and_backfills():
+    jobs = [
+        job("first", 10, 3570, time_limit_s=4000),
+        job("big", 18, 570, at_s=1, time_limit_s=1000),
+        job("long", 4, 8970, at_s=2, time_limit_s=10_000),
+        job("short", 4, 570, at_s=3, time_limit_s=1000),
+    ]
+    assert seconds(simulate("slurm", 1, jobs), "first_placed_ms") == {
+        "first": 0,
+        "big": 3600,
+        "long": 4200,
+        "short": 3,
+    }
+    assert seconds(simulate("kueue", 1, jobs), "first_placed_ms")["big"] == 9002
+
+
+@pytest.mark.parametrize(("rule", "preemptions"), [("kueue", 2), ("slurm", 2), ("naive", 0)])
+def test_the_models_preempt_no_more_than_they_must(rule, preemptions):
+    fillers = [job(f"f{n}", 1, 7200, preemptible=True) for n in range(22)]
+    ledger = simulate(rule, 2, [*fillers, job("big", 16, 600, at_s=100, priority=1)])
+    assert measure(ledger).preemptions == preemptions
+
+
+def test_the_models_choose_the_tightest_rack_and_naive_scatters():
+    jobs = [job("a", 10, 600), job("b", 12, 1000), job("c", 6, 600)]
+    layouts = {}
+
+    def watch(record, _):
+        layouts.update({each.job: each.slices for each in record.decisions if isinstance(each, BaseCommand)})
+
+    simulate("kueue", 2, jobs, watch=watch)
+    assert [layouts[name][0].rack for name in "abc"] == ["r01", "r02", "r02"]
+    assert seconds(simulate("naive", 2, jobs, watch=watch), "ended_ms")["b"] == 30 + 1144
+    assert [len(part.nodes) for part in layouts["b"]] == [8, 4]
+
+
+@pytest.mark.parametrize("time_limits", [True, False])
+@pytest.mark.parametrize("rule", EVERY_RULE)
+def test_every_rule_does_the_same_work_and_books_no_node_twice(rule, time_limits):
+    scenario = Workload(Fleet(4), days=3, time_limits=time_limits).scenario(seed=3)
+    owners, newest = {}, {}
+
+    def watch(record, ledger):
+        leave = [each.job for each in record.decisions if isinstance(each, JobEnded)]
+        if (
+            isinstance(event := record.event, CommandSucceeded)
+            and event.generation == newest[event.job].generation
+        ):
+            for node in newest[event.job].leaving:
+                owners.pop(node, None)
+        for node in [node for node, name in owners.items() if name in leave]:
+            del owners[node]
+        for command in (each for each in record.decisions if isinstance(each, BaseCommand)):
+            newest[command.job] = command
+            for node in (node for part in command.slices for node in part.nodes):
+                assert node in owners or ledger.hardware.is_up(node)
+                assert owners.setdefault(node, command.job) == command.job
+
+    figures = measure(run(scenario, rule, watch=watch))
+    jobs = [event for _, event in scenario.events if isinstance(event, JobSubmitted)]
+    work_hours = sum(each.nodes * 4 * scenario.work[each.job].run_ms for each in jobs) / HOUR_MS
+    assert (figures.succeeded, figures.alarms) == (len(jobs), 0)
+    assert figures.gpu_hours_useful == pytest.approx(work_hours, abs=0.1)
+    assert {each.time_limit_s is not None for each in jobs} == {time_limits}
+
+
+def test_the_large_job_lands_on_eight_racks_and_naive_pays_the_stated_penalty():
+    ours, naive = large_job("keelrack"), large_job("naive", scatter_penalty=0.5)
+    assert (ours.racks, ours.step_time) == (8, 1)
+    assert naive.racks > 8
+    assert naive.hours == pytest.approx(36, abs=0.1)
+
+
+def test_synthetic_jobs_offer_the_load_asked_for():
+    fleet = Fleet(32)
+    arrivals = synthetic_jobs(fleet, days=100, seed=1, load=0.8)
+    shares = Counter()
+    for each in arrivals:
+        shares[each.job.priority] += each.job.nodes * each.work.run_ms / (576 * 100 * DAY_MS * 0.8)
+    assert shares == pytest.approx({2: 0.45, 1: 0.30, 0: 0.25}, rel=0.15)
+    assert max(each.job.nodes for each in arrivals) == 128
+    assert (
+        synthetic_jobs(fleet, 1, seed=1)
+        == synthetic_jobs(fleet, 1, seed=1)
+        != synthetic_jobs(fleet, 1, seed=2)
+    )
+
+
+def test_synthetic_faults_keep_about_two_percent_down_from_the_first_day():
+    outages = synthetic_outages(Fleet(500), days=1, seed=1)
+    assert 0.015 < sum(each.start_ms <= 0 for each in outages) / 9000 < 0.03
+
+
+def test_an_average_leaves_out_runs_that_lack_the_figure():
+    small, large = (measure(simulate("kueue", 1, [job("a", n, 570), job("b", n, 570)])) for n in (1, 16))
+    mean = average([small, large])
+    assert (mean.wait_mean_s, mean.rack_scale_wait_mean_s, mean.minutes_per_fault) == (150, 300, None)
