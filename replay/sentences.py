@@ -154,18 +154,18 @@ def jobs_on(state: State, node: str) -> tuple[str, ...]:
 
 
 def layout_of(state: State, job: str) -> tuple[Slice, ...]:
-    status = views.job_status(state, job)
-    return status.slices if status else ()
+    known = state.jobs.get(job)
+    return known.layout if known else ()
 
 
 def _command_sentence(command: Command, before: State, now_ms: int) -> str:
     job, cause = f"Job {command.job}", command.reason
-    status = views.job_status(before, command.job)
-    old = status.slices if status else ()
+    known = before.jobs.get(command.job)
+    old = known.layout if known else ()
     match command:
         case Place():
-            waited_ms = now_ms - status.submitted_ms if status and status.state != "ended" else 0
-            since = f", {duration(waited_ms / 1000)} after it was submitted" if waited_ms >= 1000 else ""
+            waited_ms = now_ms - known.queued_ms if known and views.job_state(known) == "waiting" else 0
+            since = f" after waiting {duration(waited_ms / 1000)}" if waited_ms >= 1000 else ""
             said = f"{job} is placed on {_where(command.slices)}{since}"
         case Swap() if command.failed == command.replacement:
             said = f"{job} restarts its rank on {command.failed}"

@@ -135,6 +135,17 @@ def test_a_job_hears_of_a_failure_that_nothing_could_be_done_about_and_of_a_node
     assert told(script, Subject("node", "r-n02"))[-1].seq == removal.seq
 
 
+def test_a_placement_says_how_long_the_job_waited():
+    script = Script()
+    script.at(0, "job.submitted", job="a")
+    script.at(90, "rack.registered", rack="r", nodes=["n"])
+    assert (
+        told(script, Subject("job", "a"))[1]
+        .decisions[0]
+        .text.startswith("Job a is placed on n after waiting 1m30s")
+    )
+
+
 def test_rejects_and_duplicates_stand_under_their_event():
     script = Script()
     script.at(0, "job.cancelled", job="ghost")
@@ -202,7 +213,7 @@ def test_every_kind_of_decision_has_words_unless_it_is_a_note_to_self():
     there = (Slice("s", ("s1", "s2")),)
     layout = {"job": "a", "generation": 7, "reason": "a cause", "slices": there}
     expected = [
-        (Place(**layout), "Job a is placed on s[1-2], 1m after it was submitted (command 7): a cause."),
+        (Place(**layout), "Job a is placed on s[1-2] (command 7): a cause."),
         (Swap(**layout, failed="n", replacement="n"), "Job a restarts its rank on n (command 7): a cause."),
         (Relocate(**layout), "Job a moves from r-n01 to s[1-2] (command 7): a cause."),
         (Defrag(**layout), "Job a moves from r-n01 to s[1-2] (command 7): a cause."),
