@@ -10,8 +10,20 @@ import anyio
 import pytest
 
 from keelrack.events.jetstream.notices import follow_notices
-from keelrack.events.schema import JobSubmitted, PolicyChanged, RackRegistered, Run, SettingsChange
+from keelrack.events.jetstream.streams import describe
+from keelrack.events.schema import (
+    JobCancelled,
+    JobSubmitted,
+    PolicyChanged,
+    RackRegistered,
+    Run,
+    SettingsChange,
+)
 from keelrack.workers.agent.disk import folder_name
+from keelrack.workers.agent.roll import Roll
+from keelrack.workers.agent.silence import Silence
+from keelrack.workers.agent.watchdog import Watchdog
+from keelrack.workers.replica import Replica
 from tests.support.agents import GRACE_S
 from tests.support.ranks import is_alive, obedient, starts
 from tests.support.services import eventually
@@ -155,3 +167,19 @@ async def test_a_frozen_server_fails_no_node_even_in_a_cluster_of_one(site, nats
         os.kill(nats_server.process.pid, signal.SIGCONT)
     await anyio.sleep(1)
     await assert_undisturbed(site, 1)
+
+
+async def test_an_executor_that_lags_behind_the_journal_does_not_take_a_stopped_rank_for_a_lost_one(site):
+    await site.open(grace_s=600, r1="a")
+    await site.run_job(nodes=1)
+    roll = Roll(site.cluster)
+    await roll.listen()
+    async with Replica(site.cluster) as replica, anyio.create_task_group() as tasks:
+        await replica.catch_up()  # and no further
+        epoch = (await describe(site.cluster)).id
+        tasks.start_soon(Watchdog(site.cluster, replica, roll, Silence(600, 50), epoch).run)
+        await site.publish(JobCancelled(job="j"))
+        await site.job_when(state="ended")
+        await anyio.sleep(3)
+        tasks.cancel_scope.cancel()
+    assert await site.events("node.failed") == []

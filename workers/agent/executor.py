@@ -7,14 +7,13 @@ import anyio
 from msgspec import structs
 
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.events.jetstream.journal import last_head
 from keelrack.events.jetstream.streams import wait_for_cluster
 from keelrack.events.schema import Command, Place, Stop
 from keelrack.workers.agent import verdicts
 from keelrack.workers.agent.protocol import Answer, Order, pack
 from keelrack.workers.agent.roll import Roll
 from keelrack.workers.agent.silence import Silence
-from keelrack.workers.agent.watchdog import Watchdog
+from keelrack.workers.agent.watchdog import Watchdog, reach_journal_end
 from keelrack.workers.executor.protocol import CommandError, Progress, Superseded
 from keelrack.workers.launch import MASTER_PORT, nodes_of
 from keelrack.workers.replica import Replica
@@ -118,13 +117,8 @@ class AgentsExecutor:
 
     async def _catch_up(self, command: Command) -> None:
         """The replica must know of the command, or a node that has since recovered might be passed over."""
-        with anyio.move_on_after(_LONGEST_PAUSE_S):
-            while self._replica.state.generation < command.generation:  # noqa: ASYNC110 (it has no event)
-                await anyio.sleep(0.005)
-            return
-        head = await last_head(self._cluster)
-        while head is not None and self._replica.seq < head.last:  # noqa: ASYNC110
-            await anyio.sleep(_FIRST_PAUSE_S)
+        if self._replica.state.generation < command.generation:
+            await reach_journal_end(self._cluster, self._replica)
         if self._replica.state.generation < command.generation:
             raise CommandError(f"the journal holds no command of generation {command.generation}")
 

@@ -14,6 +14,7 @@ from prometheus_client import Gauge
 
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.errors import Unavailable
+from keelrack.events.jetstream.journal import last_head
 from keelrack.events.jetstream.streams import describe
 from keelrack.events.schema import NodeFailed
 from keelrack.workers.agent import verdicts
@@ -35,6 +36,13 @@ _overdue = Gauge(
 _mass_silence = Gauge(
     "keelrack_agents_mass_silence", "1 while too many agents are silent for nodes to be failed"
 )
+
+
+async def reach_journal_end(cluster: Cluster, replica: Replica) -> None:
+    """Wait until a replica that another task keeps current has all that the journal holds now."""
+    head = await last_head(cluster)
+    while head is not None and replica.seq < head.last:  # noqa: ASYNC110 (a replica has no event)
+        await anyio.sleep(0.01)
 
 
 class Watchdog:
@@ -112,13 +120,8 @@ class Watchdog:
     async def _check_nodes(self) -> list[Finding]:
         """End stale ranks. A node that has any does not count as recovered."""
         findings: list[Finding] = []
+        vanished = await self._find_vanished()
         state, recently = self._replica.state, time.monotonic() - self._silence.grace_s / 2
-        vanished = {
-            node: f"the rank of job {job.name!r} has vanished, as after a reboot"
-            for job in verdicts.placed_jobs(state)
-            for node in verdicts.vanished_from(job, self._roll.heard)
-            if await self._holds((job.generation, node), [node])  # a report may be older than the command
-        }
         for node, (report, at) in list(self._roll.heard.items()):
             if at < recently:
                 continue
@@ -130,6 +133,24 @@ class Watchdog:
                         await self._roll.tell(node, pack(Order(epoch=self.epoch, command=stop)))
             findings += verdicts.health_of(state, report, report.fault or vanished.get(node), stale=stale)
         return findings
+
+    async def _find_vanished(self) -> dict[str, str]:
+        """Nodes that have lost a rank, with the reason. Neither the report nor the replica may be behind."""
+        suspects = [
+            (job, node)
+            for job in verdicts.placed_jobs(self._replica.state)
+            for node in verdicts.vanished_from(job, self._roll.heard)
+            if await self._holds((job.generation, node), [node])
+        ]
+        if not suspects:
+            return {}
+        await reach_journal_end(self._cluster, self._replica)  # another executor may have stopped the job
+        jobs = self._replica.state.jobs
+        return {
+            node: f"the rank of job {job.name!r} has vanished, as after a reboot"
+            for job, node in suspects
+            if jobs.get(job.name) is job
+        }
 
     async def _check_jobs(self) -> list[Finding]:
         state, heard = self._replica.state, self._roll.heard
