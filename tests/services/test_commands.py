@@ -16,12 +16,13 @@ from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.workers.history.query import fetch
 from tests.services.support import job, rack, record_of, records, send
 from tests.support.processes import KEELRACK, free_port
+from tests.support.services import eventually
 
 
 def start_up(processes, *flags):
     process = processes.start("up", "--dir", "data", "--port", 0, "--gateway-port", 0, "--json", *flags)
-    process.wait_for('{"url"')
-    return process, json.loads(re.search(r'\{"url".*', process.output)[0])
+    process.wait_for('"database":"')
+    return process, json.loads(re.search(r'\{"url":"nats.*', process.output)[0])
 
 
 async def test_up_serves_a_plain_client_and_carries_on_after_a_restart(processes, tmp_path):
@@ -35,8 +36,12 @@ async def test_up_serves_a_plain_client_and_carries_on_after_a_restart(processes
 
         assert (await http.get(running["gateway"])).is_success
         assert (await http.get(f"http://127.0.0.1:{port}/healthz")).is_success
-        ready = (await http.get(f"http://127.0.0.1:{port}/readyz")).json()
-        assert ready["ready"] and ready["services"].keys() == {
+
+        async def when_ready():
+            response = await http.get(f"http://127.0.0.1:{port}/readyz")
+            return response.is_success and response.json()
+
+        assert (await eventually(when_ready))["services"].keys() == {
             "scheduler",
             "executor",
             "projector",

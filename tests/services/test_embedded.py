@@ -33,7 +33,8 @@ case "$*" in
 esac
 """
 DPKG = """#!/bin/sh
-/bin/mkdir -p "$3/usr/sbin" && echo unpacked > "$3/usr/sbin/nats-server" && /bin/chmod +x "$3/usr/sbin/nats-server"
+/bin/mkdir -p "$3/usr/sbin"
+echo unpacked > "$3/usr/sbin/nats-server" && /bin/chmod +x "$3/usr/sbin/nats-server"
 """
 
 

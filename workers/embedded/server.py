@@ -56,7 +56,18 @@ def embedded_server(directory: Path, port: int = 0, *, secured: bool = False) ->
         for stale in home.glob("*.ports"):
             stale.unlink()
         log = home / "server.log"
-        argv = [program, "-c", "server.conf", "-js", "-sd", home, "-a", "127.0.0.1", "-p", str(port or -1)]
+        argv: list[str | Path] = [
+            program,
+            "-c",
+            "server.conf",
+            "-js",
+            "-sd",
+            home,
+            "-a",
+            "127.0.0.1",
+            "-p",
+            str(port or -1),
+        ]
         with log.open("wb") as output:
             process = start_tethered([*argv, "--ports_file_dir", "."], home, output.fileno(), lock.fileno())
         stack.callback(stop_tethered, process)

@@ -12,12 +12,11 @@ from prometheus_client import Counter, Gauge
 from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.commands import Delivery, open_queue
-from keelrack.events.jetstream.errors import Refused
-from keelrack.events.jetstream.inbox import publish_event
 from keelrack.events.jetstream.overflow import stubs
 from keelrack.events.jetstream.streams import ACK_WAIT_S, wait_for_cluster
-from keelrack.events.schema import Command, CommandFailed, CommandProgressed, CommandSucceeded, Event, type_of
+from keelrack.events.schema import Command, CommandFailed, CommandProgressed, CommandSucceeded, type_of
 from keelrack.workers.executor.protocol import CommandError, Executor, OpenExecutor, Superseded
+from keelrack.workers.executor.reports import Reporter
 from keelrack.workers.monitoring import readiness
 
 TRIES = 3
@@ -63,6 +62,7 @@ async def run_executor(
         with readiness("executor", lambda: cluster.nc.is_connected):
             async with anyio.create_task_group() as tasks, open_queue(cluster) as queue:
                 tasks.start_soon(worker.keep_deliveries)
+                tasks.start_soon(worker.reporter.run)
                 log.info("executing", cluster=cluster.name)
                 task_status.started()
                 while True:
@@ -77,21 +77,10 @@ async def run_executor(
                 await delivery.give_back()
 
 
-async def report(cluster: Cluster, event: Event) -> None:
-    """Publish what has happened. A full inbox is waited out, since the fact would otherwise be lost."""
-    while True:
-        try:
-            await publish_event(cluster, event)
-            return
-        except Refused as error:
-            log.warning("a report has to wait", cause=str(error))
-            await anyio.sleep(1)
-
-
 class _Worker:
     def __init__(self, cluster: Cluster, executor: Executor) -> None:
         self.deliveries: set[Delivery] = set()
-        self._cluster = cluster
+        self.reporter = Reporter(cluster)
         self._executor = executor
         self._newest: dict[str, _Work] = {}
         IN_PROGRESS.set_function(self.deliveries.__len__)
@@ -148,7 +137,7 @@ class _Worker:
         except CommandError as error:
             await self._report_failure(job, generation, error.reason, error.node)
             return "failed"
-        await report(self._cluster, CommandSucceeded(job=job, generation=generation))
+        await self.reporter.report(CommandSucceeded(job=job, generation=generation))
         log.debug("command carried out", type=type_of(command), job=job, generation=generation)
         return "succeeded"
 
@@ -159,7 +148,7 @@ class _Worker:
             nonlocal progressed_at
             if time.monotonic() - progressed_at >= _PROGRESS_EVERY_S:
                 progressed_at = time.monotonic()
-                await report(self._cluster, CommandProgressed(job=command.job, generation=command.generation))
+                await self.reporter.report(CommandProgressed(job=command.job, generation=command.generation))
 
         for tries in range(1, TRIES + 1):
             try:
@@ -189,4 +178,4 @@ class _Worker:
     async def _report_failure(self, job: str, generation: int, reason: str, node: str | None) -> None:
         reason = reason[:_REASON_CHARACTERS].encode(errors="replace").decode()
         log.warning("command failed", job=job, generation=generation, reason=reason, node=node)
-        await report(self._cluster, CommandFailed(job=job, generation=generation, reason=reason, node=node))
+        await self.reporter.report(CommandFailed(job=job, generation=generation, reason=reason, node=node))

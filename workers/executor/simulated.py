@@ -16,7 +16,7 @@ from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.streams import not_simulated, wait_for_cluster
 from keelrack.events.schema import Command, JobCompleted, Stop, Swap
 from keelrack.workers.executor.protocol import Executor, Progress
-from keelrack.workers.executor.service import report
+from keelrack.workers.executor.reports import report
 
 _SLEEP = re.compile(r"sleep (\d{1,9}(?:\.\d+)?)([smhd]?)")
 _UNIT_S = {"": 1, "s": 1, "m": 60, "h": 3_600, "d": 86_400}

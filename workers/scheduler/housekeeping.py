@@ -77,7 +77,8 @@ async def trim_inbox(cluster: Cluster, lease: Lease, journaled_up_to: Callable[[
         await anyio.sleep(_TRIM_EVERY_S)
         marks.append((time.monotonic(), journaled_up_to()))
         info = await cluster.info("EVENTS")
-        fill = info.state.bytes / info.config.max_bytes if (info.config.max_bytes or 0) > 0 else 0.0
+        size = info.config.max_bytes or 0
+        fill = info.state.bytes / size if size > 0 else 0.0
         metrics.INBOX_FILL.set(fill)
         keep_from = 0
         while marks and (fill > _CROWDED or time.monotonic() - marks[0][0] > _KEEP_EVENTS_S):

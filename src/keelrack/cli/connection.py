@@ -11,7 +11,7 @@ from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.jetstream.local import DEFAULT_URL
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_ACCESS: dict[str, tuple[click.ParamType, str]] = {
+_ACCESS: dict[str, tuple[Any, str]] = {
     "user": (click.STRING, "NATS user."),
     "password": (click.STRING, "That user's password; safer in the environment."),
     "token": (click.STRING, "NATS token; safer in the environment."),

@@ -1,0 +1,165 @@
+"""Writes the fixtures of the current format: `python -m tests.stored.generate`.
+
+Run it once, when a format is introduced. The files of a released format never change.
+"""
+
+import base64
+import json
+import tempfile
+from pathlib import Path
+from typing import get_args
+
+import anyio
+
+from keelrack.core import next_deadline_ms, snapshot, views
+from keelrack.events import decode_event
+from keelrack.events.jetstream.cluster import connect
+from keelrack.events.jetstream.endpoint import Endpoint
+from keelrack.events.jetstream.entries import HEAD_HEADER
+from keelrack.events.jetstream.objects import get_object, list_objects
+from keelrack.events.jetstream.streams import StreamOptions
+from keelrack.events.schema import EVENT_TYPES, FORMAT_VERSION, Decision, type_of
+from keelrack.replay.decide import Decider
+from keelrack.replay.files import read_journal, write_journal
+from keelrack.replay.rebuild import Until, rebuild
+from keelrack.workers.embedded.server import embedded_server
+from keelrack.workers.transfer.export import export_journal
+from keelrack.workers.transfer.restore import restore_journal
+from tests.services.support import job, rack, records, scheduler, send, settings
+from tests.stored.facts import facts_of
+
+START_MS = 1_767_225_600_000  # 2026-01-01
+
+
+class Story:
+    """A small cluster that meets every type of event."""
+
+    def __init__(self):
+        self.decider = Decider()
+        self.now_ms = START_MS
+        self.records = []
+
+    def tell(self, *events):
+        for event in events:
+            self.now_ms += 1_000
+            self.records.append(self.decider.decide(decode_event(json.dumps(event)), self.now_ms))
+
+    def confirm(self):
+        while commands := views.open_commands(self.decider.state):
+            self.answer("command.succeeded", commands[0].job)
+
+    def answer(self, kind, name, **fields):
+        generation = views.job_status(self.decider.state, name).generation
+        self.tell({"type": kind, "job": name, "generation": generation, **fields})
+
+    def wait(self, seconds):
+        until_ms = self.now_ms + seconds * 1_000
+        while (deadline := next_deadline_ms(self.decider.state)) is not None and deadline <= until_ms:
+            self.now_ms = max(self.now_ms, deadline)
+            self.tell({"type": "clock.ticked"})
+            self.confirm()
+
+    def fail(self, name, **fields):
+        node = views.job_status(self.decider.state, name).slices[0].nodes[0]
+        self.tell({"type": "node.failed", "node": node, **fields})
+        self.confirm()
+        return node
+
+
+def story():
+    told = Story()
+    told.tell(settings(min_run_s=0, quarantine_failures=2, quarantine_max_percent=100, levels=["spine"]))
+    told.tell(*({**rack(f"r{n}", 6), "labels": {"spine": f"s{n % 2}"}} for n in range(3)))
+    told.tell({"type": "team.configured", "team": "vision", "quota_gpus": 48, "cap_gpus": 64})
+    told.tell(*(job(f"small-{n}", 3, movable=True, checkpoint_interval_s=60) for n in range(6)))
+    told.confirm()
+    told.tell(*({"type": "job.completed", "job": f"small-{n}"} for n in (0, 2, 4)))
+    run = {
+        "command": ["train"],
+        "env": {"LR": "0.1"},
+        "secrets": ["TOKEN"],
+        "image": "trainer",
+        "workdir": "/w",
+    }
+    large = job("größer", 5, spares=1, team="vision", run=run, source="/ci", id="1", metadata={"by": [1]})
+    told.tell(large, large, {"type": "job.checkpointed", "job": "small-1"})
+    told.wait(120)
+    told.tell(
+        *({"type": "job.cancelled", "job": name} for name in ("small-1", "small-3", "small-5", "nobody"))
+    )
+    told.confirm()
+    node = told.fail("größer", fault="xid79", reason="fell off the bus")
+    told.tell({"type": "node.recovered", "node": node, "fault": "*"})
+    told.now_ms += 3_600_000
+    told.tell({"type": "node.failed", "node": node})
+    told.fail("größer")
+    told.tell(job("shared", gpus=2, preemptible=True), job("flaky", time_limit_s=86_400))
+    told.answer("command.progressed", "shared")
+    told.answer("command.failed", "flaky", reason="no image")
+    told.confirm()
+    told.tell(job("too large", 64), {"type": "job.updated", "job": "too large", "priority": 5})
+    told.tell(job("given up", 12, slice_size=6), {"type": "job.cancelled", "job": "given up"})
+    told.tell(
+        {"type": "node.cordoned", "rack": "r0", "reason": "cooling"},
+        {"type": "node.uncordoned", "rack": "r0"},
+    )
+    told.tell({"type": "node.cordoned", "node": "r1-n5", "drain": True}, job("waits", 12, slice_size=6))
+    told.wait(60)
+    told.tell(settings(paused=True))  # so that no timeout is due whenever the fixture is opened
+    return told.records
+
+
+async def generate(folder, scratch):
+    with write_journal(scratch / "story.jsonl") as writer:
+        for record in (told := story()):
+            writer.write(record)
+    with embedded_server(scratch) as server:
+        async with connect(endpoint := Endpoint(server.url)) as cluster:
+            await restore_journal(cluster, scratch / "story.jsonl", StreamOptions())
+            async with scheduler(endpoint):
+                await send(cluster, job("unreadable", -1, source="/ci", id="2"), job("last", id="3"))
+                await records(cluster, len(told) + 3)
+            await export_journal(cluster, folder / "journal.jsonl")
+            await export_journal(cluster, folder / "since.jsonl", since=Until(seq=len(told) - 8))
+            (folder / "server.json").write_text(json.dumps(await _dump(cluster), indent=1) + "\n")
+
+    state = rebuild(read_journal(folder / "journal.jsonl")).state
+    (folder / "snapshot.json").write_bytes(snapshot.dump(state) + b"\n")
+    (folder / "facts.json").write_text(
+        json.dumps(facts_of(views.status(state, state.now_ms)), indent=1) + "\n"
+    )
+
+
+async def _dump(cluster):
+    """The journal's messages and the snapshots, as the server holds them."""
+    info = await cluster.info("JOURNAL")
+    messages = [await cluster.message("JOURNAL", seq) for seq in range(1, info.state.last_seq + 1)]
+    return {
+        "description": info.config.description,
+        "journal": [
+            {"head": each.headers[HEAD_HEADER], "body": (each.data or b"").decode()} for each in messages
+        ],
+        "snapshots": [
+            {
+                "name": each.name,
+                "description": each.description,
+                "base64": base64.b64encode(await get_object(cluster, "SNAPSHOTS", each.name)).decode(),
+            }
+            for each in await list_objects(cluster, "SNAPSHOTS")
+        ],
+    }
+
+
+def main():
+    folder = Path(__file__).with_name(f"format-{FORMAT_VERSION}")
+    folder.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        anyio.run(generate, folder, Path(scratch))
+    found = read_journal(folder / "journal.jsonl").records
+    met = {type_of(each) for record in found for each in (record.event, *record.decisions) if each}
+    missing = {*EVENT_TYPES, *map(type_of, get_args(Decision))} - met - {"accepted", "alarm"}
+    print(f"Wrote {folder}. Types that it lacks: {', '.join(sorted(missing)) or 'none'}.")
+
+
+if __name__ == "__main__":
+    main()

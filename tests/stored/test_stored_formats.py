@@ -1,0 +1,51 @@
+"""Whatever a released version has stored, every later one opens."""
+
+import base64
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from keelrack.core import snapshot, views
+from keelrack.events.jetstream.objects import put_object
+from keelrack.events.jetstream.queries import ask_status
+from keelrack.events.schema import FORMAT_VERSION
+from keelrack.replay.files import read_journal
+from keelrack.replay.rebuild import rebuild
+from keelrack.workers.checkpoints import newest_checkpoint
+from tests.services.support import scheduler
+from tests.stored.facts import facts_of
+
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+def folder(request):
+    return Path(__file__).with_name(f"format-{request.param}")
+
+
+def read_json(path):
+    return json.loads(path.read_bytes())
+
+
+def test_the_files_all_give_the_same_cluster(folder):
+    state = rebuild(read_journal(folder / "journal.jsonl")).state
+    assert facts_of(views.status(state, state.now_ms)) == read_json(folder / "facts.json")
+    assert rebuild(read_journal(folder / "since.jsonl")).state == state
+    assert snapshot.load((folder / "snapshot.json").read_bytes()) == state
+
+
+async def test_a_scheduler_carries_on_from_what_a_server_holds(folder, cluster):
+    stored = read_json(folder / "server.json")
+    config = (await cluster.info("JOURNAL")).config
+    await cluster.js.update_stream(replace(config, description=stored["description"]))
+    for message in stored["journal"]:
+        headers = {"Keelrack-Entry": message["head"]}
+        await cluster.js.publish("keelrack.default.journal", message["body"].encode(), headers=headers)
+    for each in stored["snapshots"]:
+        await put_object(
+            cluster, "SNAPSHOTS", each["name"], base64.b64decode(each["base64"]), each["description"]
+        )
+
+    assert (await newest_checkpoint(cluster)).seq == json.loads(stored["snapshots"][-1]["description"])["seq"]
+    async with scheduler(cluster.endpoint):
+        assert facts_of(await ask_status(cluster)) == read_json(folder / "facts.json")

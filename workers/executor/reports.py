@@ -1,0 +1,49 @@
+"""Publishing what has happened. A full inbox is waited out, since the fact would otherwise be lost."""
+
+import asyncio
+from typing import NoReturn
+
+import anyio
+import structlog
+
+from keelrack.events.jetstream.cluster import Cluster
+from keelrack.events.jetstream.errors import Refused
+from keelrack.events.jetstream.inbox import publish_events
+from keelrack.events.schema import Event
+
+_MOST_TOGETHER = 256
+
+log = structlog.get_logger()
+
+
+async def report(cluster: Cluster, *events: Event) -> None:
+    while True:
+        try:
+            await publish_events(cluster, events)
+            return
+        except Refused as error:
+            log.warning("a report has to wait", cause=str(error))
+            await anyio.sleep(1)
+
+
+class Reporter:
+    """Sends the reports of many tasks together, which costs far less than a round trip for each."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._waiting: asyncio.Queue[tuple[Event, asyncio.Event]] = asyncio.Queue()
+
+    async def report(self, event: Event) -> None:
+        """Return once the event is stored."""
+        stored = asyncio.Event()
+        self._waiting.put_nowait((event, stored))
+        await stored.wait()
+
+    async def run(self) -> NoReturn:
+        while True:
+            together = [await self._waiting.get()]
+            while len(together) < _MOST_TOGETHER and not self._waiting.empty():
+                together.append(self._waiting.get_nowait())
+            await report(self._cluster, *(event for event, _ in together))
+            for _, stored in together:
+                stored.set()
