@@ -16,7 +16,7 @@ FilePath = str | os.PathLike[str]
 
 # A snapshot of the largest cluster is one line, so the bound is generous. It only stops a file with
 # no line ends from filling the memory.
-_LONGEST_LINE = 1 << 30
+_LONGEST_LINE = 1 << 29
 _HEAD_BYTES = 8
 _GZIP = b"\x1f\x8b"
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
@@ -59,8 +59,11 @@ def read_lines(path: FilePath, *, strict: bool = False) -> Iterator[tuple[int, s
             text = _open(path, stack)
             while line := text.readline(_LONGEST_LINE):
                 number += 1
+                if len(line) == _LONGEST_LINE:
+                    raise BadInput(f"{name}, line {number}: the line is over {_LONGEST_LINE >> 20} MiB")
                 if "\0" in line and line[-1] == "\n":
-                    raise BadInput(f"{name}, line {number}: binary data where text was expected")
+                    what = "a tar archive; unpack it" if line[257:262] == "ustar" else "binary data, not text"
+                    raise BadInput(f"{name}, line {number}: this is {what}")
                 yield number, line if line.isascii() else _mend(line, strict, f"{name}, line {number}")
     except EOFError:
         raise BadInput(f"{name}, line {number + 1}: the gzip file is cut off; copy it again") from None

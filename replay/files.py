@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, BinaryIO, get_args
@@ -17,12 +17,13 @@ from keelrack.core import State, initial_state, snapshot
 from keelrack.events.codec import encode
 from keelrack.events.errors import BadInput
 from keelrack.events.eventfile import Warn, decode_events, is_cut_off, json_lines, warn_on_stderr
-from keelrack.events.schema import EVENT_TYPES, FORMAT_VERSION, Decision, Record, type_of
+from keelrack.events.schema import EVENT_TYPES, FORMAT_VERSION, Decision, Event, Record, to_ms, type_of
 from keelrack.events.textfile import FilePath, file_name
 from keelrack.replay.decide import decide_events
 
 _SEGMENT_SUFFIXES = (".jsonl", ".jsonl.gz")
 _DECISION_TYPES = tuple(type_of(kind) for kind in get_args(Decision))
+_YEAR_9000_MS = to_ms(datetime(9000, 1, 1, tzinfo=UTC))
 _NO_SNAPSHOT = msgspec.Raw()
 _Lines = Iterator[tuple[int, str]]
 
@@ -84,13 +85,21 @@ def read_journal(path: FilePath, warn: Warn = warn_on_stderr) -> Journal:
     else:
         first, rest = _open_segment(path), map(_open_segment, ())
     if first.first_seq is None:
-        journal.records = decide_events([event for _, event in decode_events(first.name, first.lines, warn)])
+        journal.records = decide_events(list(_timed_events(first, warn)))
         journal.decided = True
         return journal
     if first.header and first.header.snapshot:
         journal.after_seq, journal.snapshot = first.header.after, bytes(first.header.snapshot)
     journal.records = _read_records(journal, chain([first], rest), warn)
     return journal
+
+
+def _timed_events(file: _Segment, warn: Warn) -> Iterator[Event]:
+    """Here `time` is the clock, so it has to be one that a record can have."""
+    for number, event in decode_events(file.name, file.lines, warn):
+        if event.time and not 0 <= to_ms(event.time) < _YEAR_9000_MS:
+            raise BadInput(f"{file.name}, line {number}: `time` must be in the years 1970 to 8999")
+        yield event
 
 
 def _segments_in(directory: Path) -> list[Path]:
@@ -114,7 +123,7 @@ def _open_segment(path: FilePath) -> _Segment:
     if not head:
         raise BadInput(f"{name}: the file is empty; expected a journal or an event file")
     first, *second = (_fields(line) for _, line in head)
-    if "keelrack_journal" in first:
+    if "keelrack_journal" in first or head[0][1].startswith('{"keelrack_journal"'):  # whole or not
         header = _decode_header(f"{name}, line {head[0][0]}", head[0][1])
         return _Segment(name, chain(head[1:], lines), header, header.after + 1)
     if "seq" in first:
@@ -143,7 +152,7 @@ def _seq(fields: dict[str, msgspec.Raw]) -> int:
 def _decode_header(where: str, line: str) -> _Header:
     try:
         header = msgspec.json.decode(line, type=_Header)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, RecursionError) as error:
         raise BadInput(f"{where}: the header is damaged: {error}") from None
     if header.keelrack_journal > FORMAT_VERSION:
         raise BadInput(

@@ -113,7 +113,8 @@ def _describe(fault_type: dict[str, Any] | str | None) -> tuple[str, str]:
     """A fault's name, which has to be short and printable, and its reason."""
     parts = fault_type if isinstance(fault_type, dict) else {"class": fault_type or ""}
     fields = {
-        name.lower(): " ".join(filter(str.isprintable, str(text).split())) for name, text in parts.items()
+        name.lower(): " ".join(filter(str.isprintable, str(text or "").split()))
+        for name, text in parts.items()
     }
     reason = ": ".join(filter(None, (fields.get(name) for name in ("level", "class", "desc"))))
     return fields.get("class", "")[:30].strip("* ") or "default", reason[:500]

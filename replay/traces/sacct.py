@@ -50,7 +50,8 @@ def read_sacct(table: Table, remarks: Counter[str]) -> Iterator[Entry]:
         ("AllocTRES", "ReqTRES", "NNodes", "AllocNodes"),
         advice=f". Export with: {EXPORT}",
     )
-    for row in _rows(table) if table.delimiter.startswith("|") else table.rows():
+    as_written = table.delimiter.startswith("|") and not table.quoted  # else a spreadsheet saved it
+    for row in _rows(table) if as_written else table.rows():
         name = row.text("JobID") or row.text("JobIDRaw") or ""
         if "." in name:
             remarks["job steps left out"] += 1
@@ -141,7 +142,7 @@ def _joined(table: Table, may_break: bool) -> list[tuple[int, str]]:
     rows: list[tuple[int, str]] = []
     for number, line in table.lines:
         cells = line.rstrip("\n").split(table.delimiter)
-        if not "".join(cells).strip() or table.is_header(cells):
+        if table.is_filler(cells):
             continue
         starts_row = len(cells) >= len(table.columns) or (len(cells) > 1 and _ID.fullmatch(cells[0].strip()))
         if may_break and rows and not starts_row:

@@ -17,6 +17,7 @@ _TITLE_ROWS = 50
 _EARLIEST_EPOCH_S = 10**8  # 1973. A smaller number in a column of dates is something else.
 _LATEST_EPOCH_S = 10**10
 _NO_VALUE = ("", "none", "unknown", "nan", "nat", "null", "n/a")
+_TOTALS = ("total", "totals", "grandtotal")
 _DELIMITER = re.compile(r"\|[^\w\s\"|]*|[,;\t]")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
 _DAY_AND_MONTH = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2\d{2,4}\b")
@@ -46,7 +47,9 @@ class Row:
             return None
         digits = re.sub(r"[\s'\u2019]", "", text)
         if grouped := _GROUPED.fullmatch(digits):
-            if self.table.delimiter == ";" and not grouped[2]:
+            # Semicolons part the cells where a comma marks decimals, and tabs say nothing either way.
+            doubtful = self.table.delimiter == ";" or (self.table.delimiter, grouped[1]) == ("\t", ",")
+            if doubtful and not grouped[2]:
                 raise self.error(f"`{column}` {text!r} can be read two ways; write it without grouping")
             if grouped[1] == "," or grouped[2]:
                 digits = digits.replace(grouped[1], "")
@@ -125,6 +128,7 @@ class Table:
     name: str
     header_line: int
     delimiter: str
+    quoted: bool
     columns: list[str]
     lines: list[tuple[int, str]]
 
@@ -149,13 +153,13 @@ class Table:
         return first if first != second else None
 
     def rows(self) -> Iterator[Row]:
-        """As CSV, quotes and all. Blank rows, comments and repeats of the header are skipped."""
+        """As CSV, quotes and all. Blank rows, comments, totals and repeats of the header are skipped."""
         reader = csv.reader(
             (line for _, line in self.lines), delimiter=self.delimiter[0], skipinitialspace=True
         )
         try:
             for cells in reader:
-                if not "".join(cells).strip() or cells[0].startswith("#") or self.is_header(cells):
+                if self.is_filler(cells) or cells[0].startswith("#"):
                     continue
                 row = Row(
                     self, self.header_line + reader.line_num, dict(zip(self.columns, cells, strict=False))
@@ -166,8 +170,10 @@ class Table:
         except csv.Error as error:
             raise BadInput(f"{self.name}, line {self.header_line + reader.line_num}: {error}") from None
 
-    def is_header(self, cells: list[str]) -> bool:
-        return key(cells[0]) == self.columns[0] and [key(cell) for cell in cells] == self.columns
+    def is_filler(self, cells: list[str]) -> bool:
+        if not "".join(cells).strip() or (first := key(cells[0])) in _TOTALS:
+            return True
+        return first == self.columns[0] and [key(cell) for cell in cells] == self.columns
 
 
 def _starts_cell(date: re.Match[str]) -> bool:
@@ -186,7 +192,7 @@ def read_table(path: FilePath, known: Collection[str], expected: str) -> Table:
                 continue
             if twice := sorted(column for column in keys if columns.count(column) > 1):
                 raise BadInput(f"{name}, line {number}: the header has `{twice[0]}` twice")
-            return Table(name, number, delimiter, columns, lines[index + 1 :])
+            return Table(name, number, delimiter, line.startswith('"'), columns, lines[index + 1 :])
     if not any(line.strip() for _, line in lines):
         raise BadInput(f"{name}: the file is empty; expected {expected}")
     raise BadInput(f"{name}, line 1: found no header row; expected {expected}")

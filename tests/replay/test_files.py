@@ -88,6 +88,8 @@ def test_a_deadline_between_events_becomes_a_tick(tmp_path):
         ('{"type": "clock.ticked"}\n\n{"type": "job.submitted"}\n', r"line 3: .*`job`"),
         ('[\n{"type": "clock.ticked"}\n]\n', "line 1: .*one JSON object on each line"),
         ("\n \n", "the file is empty"),
+        ('{"type": "clock.ticked", "time": "9999-12-31T23:59:59-05:00"}', "line 1: `time` must be in"),
+        ('{"keelrack_journal":1,"after":5,"snapshot":{"cut', "line 1: the header is damaged"),
         ('{"type": "clock.ti', "line 1: .*not valid JSON"),
     ],
 )

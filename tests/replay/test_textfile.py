@@ -3,6 +3,7 @@
 import gzip
 import io
 import os
+import tarfile
 
 import pytest
 
@@ -38,7 +39,8 @@ def test_a_line_from_a_pipe_arrives_before_the_pipe_closes(monkeypatch):
     ("content", "message"),
     [
         (b"fine\ncaf\xe9\n", "line 2: the text is not UTF-8"),
-        (b"fine\nbad\0\1\2\n", "line 2: binary data"),
+        (b"fine\nbad\0\1\2\n", "line 2: this is binary data"),
+        (gzip.compress(tarfile.TarInfo("jobs.csv").tobuf() + b"a,b\n"), "a tar archive; unpack it"),
         (b"PK\x03\x04rest", "zip archive"),
         (gzip.compress(b"line\n" * 3)[:-6], "line 4: the gzip file is cut off"),
         (gzip.compress(b"line\n")[:-8] + b"\1" * 8, "the gzip file is damaged"),

@@ -46,7 +46,7 @@ def test_itp_jobs_keep_their_gpus_and_come_in_order(read):
     "text",
     [
         "Job ID;Submission Time;Duration;NUM_GPU\na;10;1200,5;8\n",
-        "Cluster 4, March\n,,,\n" + ITP + "\n,,,\na,10,1200.5,8.0\n\n",
+        "Cluster 4, March\n,,,\n" + ITP + "\n,,,\na,10,1200.5,8.0\n\nTotal,10,1200.5,8\n",
         'num_gpu\tduration\tnote\tsubmission_time\tjob_id\n8\t"1,200.5"\thi\t10\ta',
         '"job_id", "submission_time", "duration", "num_gpu"\n"a", 10, 1 200.5, 8\n',
     ],
@@ -128,6 +128,12 @@ def test_sacct_jobs_without_their_steps(read, delimiter, ending):
 def test_sacct_free_text_may_hold_anything(read, name):
     rows = "".join(f"{job}|{name}|llm|{TIMES}||gres/gpu=8|COMPLETED\n" for job in (71, 72))
     assert shapes(read(SACCT + rows)) == [("71", 2, None, 90_000), ("72", 2, None, 90_000)]
+
+
+def test_sacct_output_that_a_spreadsheet_has_quoted(read):
+    text = SACCT + f"71|x|llm|{TIMES}||gres/gpu=8|COMPLETED\n"
+    quoted = "".join('"' + line.replace("|", '"|"') + '"\n' for line in text.splitlines())
+    assert read(quoted).arrivals == read(text).arrivals
 
 
 def test_public_sacct_samples(shared):
