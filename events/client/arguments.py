@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypedDict, TypeVar, cast
+from typing import Any, TypedDict, cast
 
 import msgspec
 
@@ -11,9 +11,7 @@ from keelrack.events.codec import decode_event
 from keelrack.events.errors import InvalidEvent
 from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.jetstream.local import DEFAULT_URL
-from keelrack.events.schema import BaseEvent, JobSubmitted, Run, type_of
-
-E = TypeVar("E", bound=BaseEvent)
+from keelrack.events.schema import Event, JobSubmitted, Run, type_of
 
 _SECRETS = ("user", "password", "token")
 
@@ -71,15 +69,19 @@ def endpoint_of(url: str | None, cluster: str | None, access: Access) -> Endpoin
 def job_event(job: str, fields: Mapping[str, Any]) -> JobSubmitted:
     run = {name: value for name, value in fields.items() if name in Run.__struct_fields__}
     rest = {name: value for name, value in fields.items() if name not in run}
-    return make_event(JobSubmitted, {"job": job, "run": run or None} | rest)
+    return cast(
+        JobSubmitted,
+        checked({**rest, "type": type_of(JobSubmitted), "job": job} | ({"run": run} if run else {})),
+    )
 
 
-def make_event(kind: type[E], fields: Mapping[str, Any]) -> E:
-    """Constructors check nothing, so the event goes through the codec, as it will at the scheduler."""
-    return cast(E, checked({"type": type_of(kind), **fields}))
+def job_name(job: str) -> str:
+    """The name, if a job could have it."""
+    return job_event(job, {}).job
 
 
-def checked(event: object) -> Any:
+def checked(event: object) -> Event:
+    """Constructors check nothing, so an event goes through the codec, as it will at the scheduler."""
     try:
         return decode_event(msgspec.json.encode(event, enc_hook=_plain))
     except (TypeError, UnicodeError, RecursionError) as error:

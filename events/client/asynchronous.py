@@ -9,7 +9,7 @@ from typing import Literal, NoReturn, Self, Unpack
 import anyio
 from msgspec.structs import replace
 
-from keelrack.events.client.arguments import Access, JobFields, checked, endpoint_of, job_event
+from keelrack.events.client.arguments import Access, JobFields, checked, endpoint_of, job_event, job_name
 from keelrack.events.client.feed import Listener, NoticeFeed
 from keelrack.events.client.results import Receipt, Rejected, Unanswered, UnknownJob, WaitTimeout
 from keelrack.events.errors import BadInput, KeelrackError
@@ -145,10 +145,10 @@ class AsyncClient:
                 yield status
 
     async def job(self, job: str) -> JobStatus:
-        return await queries.ask_job(self.connection, job) or self._unknown(job)
+        return await queries.ask_job(self.connection, job_name(job)) or self._unknown(job)
 
     async def explain(self, job: str) -> Explanation:
-        return await queries.ask_explain(self.connection, job) or self._unknown(job)
+        return await queries.ask_explain(self.connection, job_name(job)) or self._unknown(job)
 
     async def dry_run(self, job: str, **fields: Unpack[JobFields]) -> Explanation:
         """What would happen to the job if it were submitted now."""

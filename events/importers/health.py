@@ -59,7 +59,7 @@ def read_kernel_log(lines: Iterable[tuple[int, str]], name: str, rules: HealthRu
             node=node,
             fault=xid.fault,
             reason=first.reason if first else xid.reason,
-            # The newest line's time, so that a log which is read again counts only if the fault has come back.
+            # The newest line's time, so that a log read again counts only if the fault has come back.
             occurrence=" ".join(stamp[1].split()) if (stamp := _STAMPED.match(line)) else None,
         )
     findings.found = list(faults.values())

@@ -18,7 +18,7 @@ class _Entry:
         self.name = str(fields.get("topology"))
         self.where = f"{where} {self.name!r}"
         self.is_default = str(fields.get("clusterdefault")).lower() in ("true", "yes", "on", "1")
-        kinds = [kind for kind in _KINDS if kind in fields and str(fields[kind]).lower() != "false"]
+        kinds = [kind for kind in _KINDS if fields.get(kind, False) not in (False, "false", "False")]
         if len(kinds) != 1:
             raise BadInput(f"{self.where}: it must have exactly one of {', '.join(_KINDS)}")
         self.kind = kinds[0]

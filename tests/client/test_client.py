@@ -66,6 +66,8 @@ async def test_what_is_raised(scheduled, endpoint):
             await client.wait("a", timeout_s=0.05)
         with pytest.raises(UnknownJob):
             await client.wait("b")
+        with pytest.raises(InvalidEvent, match="UTF-8"):
+            await client.explain("\udcff")
         for fields in {"nodes": 0}, {"node": 1}, {"command": "one string"}, {"metadata": {"x": object()}}:
             with pytest.raises(InvalidEvent):
                 await client.submit("b", **fields)

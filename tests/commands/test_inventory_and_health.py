@@ -1,10 +1,13 @@
 import gzip
 import json
+import subprocess
+from subprocess import PIPE
 
 import pytest
 
 from keelrack.events.schema import NodeFailed
 from tests.support.command_line import rack
+from tests.support.processes import KEELRACK, Processes, free_port
 
 CONF = "BlockName=r1 Nodes=r1-n[1-4]\nBlockName=r2 Nodes=r2-n[1-4]\n"
 XID = "[77.25] NVRM: Xid (PCI:0000:03:00): {}, something\n"
@@ -126,3 +129,20 @@ def test_following_a_log_gives_each_fault_once(offline):
     log = "".join(XID.format(code) for code in (119, 119, 13, 119, 79))
     events = offline.lines("health", "-", "--follow", "--node", "n1", input=log)
     assert [event["fault"] for event in events] == ["xid/119/0000:03:00", "xid/79/0000:03:00"]
+
+
+def test_a_followed_fault_waits_for_the_server_and_not_for_the_logs_end(nats_program, tmp_path):
+    port = free_port()
+    url = f"nats://127.0.0.1:{port}"
+    argv = [*KEELRACK, "health", "-", "--follow", "--publish", "--node", "r1-n1", "--url", url]
+    with subprocess.Popen(argv, stdin=PIPE, stdout=PIPE, stderr=PIPE, text=True) as follower:
+        try:
+            follower.stdin.write(XID.format(79))
+            follower.stdin.flush()
+            assert "will try again" in follower.stderr.readline()
+            with Processes(tmp_path) as processes:
+                processes.start("up", "--port", port, "--gateway-port", 0)
+                assert "'r1-n1'" in next(line for line in follower.stderr if "will try again" not in line)
+            assert follower.poll() is None
+        finally:
+            follower.kill()

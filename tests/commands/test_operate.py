@@ -16,7 +16,8 @@ def test_cordon_and_uncordon(keelrack, client):
     free = [name for name, node in keelrack.nodes().items() if node["state"] == "free"]
     assert free == ["r1-n3", "r1-n4"]
     assert {r.event.reason for r in keelrack.journal() if isinstance(r.event, NodeCordoned)} == {"firmware"}
-    keelrack("uncordon", "r1-n1,r1-n2", "--rack", "r2")
+    assert "Cordoned (firmware): r1-n[1-2]" in keelrack("status").stdout
+    keelrack("uncordon", "r1-n1,r1-n2", "r2")
     assert {node["state"] for node in keelrack.nodes().values()} == {"free"}
     assert "'ghost'" in keelrack("cordon", "ghost", code=1).stderr
 

@@ -15,7 +15,7 @@ WEBHOOKS = "/v1/webhooks/"
 _READS = ("GET", "HEAD")
 _HOST = re.compile(r"(?:\[(?P<v6>[^\]]*)\]|(?P<name>[^:]*))(?::[0-9]*)?")
 # Browsers cannot send a bearer token with a page load, but they will ask for a password.
-_CHALLENGE = {"WWW-Authenticate": 'Basic realm="keelrack", Bearer realm="keelrack"'}
+_CHALLENGE = {"WWW-Authenticate": 'Basic realm="keelrack"'}
 
 
 class Guard:

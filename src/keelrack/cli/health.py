@@ -94,10 +94,12 @@ def _send(findings: Findings, endpoint: Endpoint, patient: bool) -> "list[Health
     from tenacity import Retrying, retry_if_exception, wait_exponential
 
     from keelrack.events.client.health import send_findings
-    from keelrack.events.jetstream.errors import Refused, Unavailable
+    from keelrack.events.jetstream.errors import NoCluster, Refused, Unavailable
 
     retrying = Retrying(
-        retry=retry_if_exception(lambda error: patient and isinstance(error, Unavailable | Refused)),
+        retry=retry_if_exception(
+            lambda error: patient and isinstance(error, Unavailable | NoCluster | Refused)
+        ),
         wait=wait_exponential(max=30),
         before_sleep=lambda attempt: note(
             f"will try again: {attempt.outcome and attempt.outcome.exception()}"

@@ -1,5 +1,6 @@
 """An operator's levers: cordons, the brake, the policy's settings and teams' limits."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import click
@@ -31,7 +32,7 @@ from keelrack.events.words import listing, node_list
 if TYPE_CHECKING:
     from keelrack.events.client import AsyncClient
 
-_hostlists = click.argument("hostlists", metavar="[NODES]...", nargs=-1, shell_complete=complete_nodes)
+_hostlists = click.argument("hostlists", metavar="[NAMES]...", nargs=-1, shell_complete=complete_nodes)
 _node = click.option(
     "--node", "exact", multiple=True, metavar="NAME", help="A node, not read as a host list."
 )
@@ -57,8 +58,8 @@ def cordon(
     as_json: bool,
     endpoint: Endpoint,
 ) -> None:
-    """Close nodes or racks to new work. NODES are names or host lists such as n[01-04]."""
-    nodes = _nodes(hostlists, exact, racks)
+    """Close nodes or racks to new work. NAMES are nodes, racks, or host lists such as n[01-04]."""
+    nodes, racks = _targets(endpoint, hostlists, exact, racks)
     events = [NodeCordoned(rack=rack, drain=drain, reason=reason) for rack in racks]
     events += [NodeCordoned(node=node, drain=drain, reason=reason) for node in nodes]
     send_and_report(
@@ -84,7 +85,7 @@ def uncordon(
     endpoint: Endpoint,
 ) -> None:
     """Open nodes or racks again. For a node, this also ends a quarantine."""
-    nodes = _nodes(hostlists, exact, racks)
+    nodes, racks = _targets(endpoint, hostlists, exact, racks)
     if clear_faults and not nodes:
         raise click.UsageError("--clear-faults needs nodes: a rack has no faults of its own")
     events: list[Event] = [NodeRecovered(node=node, fault="*") for node in nodes if clear_faults]
@@ -93,11 +94,31 @@ def uncordon(
     send_and_report(endpoint, events, f"Uncordoned {_words(nodes, racks)}", as_json)
 
 
-def _nodes(hostlists: tuple[str, ...], exact: tuple[str, ...], racks: tuple[str, ...]) -> list[str]:
-    listed = [node for text in hostlists for node in (expand(text) if set(text) & set("[,") else [text])]
+def _targets(
+    endpoint: Endpoint, hostlists: tuple[str, ...], exact: tuple[str, ...], racks: tuple[str, ...]
+) -> tuple[list[str], tuple[str, ...]]:
+    """The nodes and the racks. A plain name means a node, unless only a rack is called that."""
+    from keelrack.events.jetstream.errors import Denied, NoLeader
+    from keelrack.events.jetstream.queries import ask_rack
+
+    plain = [text for text in hostlists if not set(text) & set("[,")]
+    listed = [node for text in hostlists for node in ([text] if text in plain else expand(text))]
     if not (listed or exact or racks):
-        raise click.UsageError("name a node, or a rack with --rack")
-    return list(dict.fromkeys([*listed, *exact]))
+        raise click.UsageError("name a node or a rack")
+
+    async def rack_names(client: "AsyncClient") -> list[str]:
+        found = []
+        with suppress(NoLeader, Denied):  # the order itself can still be stored
+            for name in filter(str.isprintable, plain):
+                if not await ask_rack(client.connection, node=name) and await ask_rack(
+                    client.connection, name
+                ):
+                    found.append(name)
+        return found
+
+    named = call(endpoint, rack_names) if plain else []
+    nodes = [node for node in listed if node not in named]
+    return list(dict.fromkeys([*nodes, *exact])), (*racks, *named)
 
 
 def _words(nodes: list[str], racks: tuple[str, ...]) -> str:

@@ -169,10 +169,10 @@ def _made_up_name(words: tuple[str, ...], event_id: str | None) -> str:
 
 async def _share_of_a_node(client: "AsyncClient", wanted: int, nodes: int) -> int | None:
     """A task counts GPUs a node, and only the cluster knows whether that is all of them."""
-    from keelrack.events.jetstream.errors import NoLeader
+    from keelrack.events.jetstream.errors import Denied, NoLeader
 
     sizes = set()
-    with suppress(NoLeader):
+    with suppress(NoLeader, Denied):
         sizes = {rack.gpus_per_node for rack in (await client.status(0)).racks}
     sizes = sizes or {NVL72_GPUS_PER_NODE}
     if sizes == {wanted}:

@@ -15,6 +15,7 @@ from keelrack.events.words import count
 if TYPE_CHECKING:
     from keelrack.cli.demo.stage import Narrator
 
+_DATABASE = "capacity.duckdb"
 _SOURCE = "demo"
 _QUERY = """\
 SELECT job, count(DISTINCT rack) AS racks_used, count(DISTINCT node) AS nodes_used,
@@ -43,7 +44,7 @@ def demo(directory: Path, as_json: bool) -> None:
 
     from keelrack.cli.demo.stage import Narrator
 
-    journal, database = directory / "journal.jsonl", directory / "capacity.duckdb"
+    journal, database = directory / "journal.jsonl", directory / _DATABASE
     _check_replaceable(journal, database)
     directory.mkdir(parents=True, exist_ok=True)
     screen = console()
@@ -52,7 +53,7 @@ def demo(directory: Path, as_json: bool) -> None:
     # The server's data starts empty each time, so that the story does too.
     with tempfile.TemporaryDirectory(prefix="keelrack-demo-") as scratch:
         commands = anyio.run(_perform, Path(scratch), journal, narrator)
-        shutil.copyfile(Path(scratch, database.name), database)
+        shutil.copyfile(Path(scratch, _DATABASE), database)
     rows = _query(database, narrator)
     verified = _verify(journal, narrator)
     if as_json:
@@ -81,7 +82,7 @@ async def _perform(scratch: Path, journal: Path, narrator: "Narrator") -> dict[s
     from keelrack.cli.demo.story import tell
     from keelrack.events.client import AsyncClient
     from keelrack.workers.service import configure_logs
-    from keelrack.workers.stack import DATABASE, run_stack
+    from keelrack.workers.stack import run_stack
     from keelrack.workers.transfer.export import export_journal
 
     configure_logs("error", "text")
@@ -91,7 +92,7 @@ async def _perform(scratch: Path, journal: Path, narrator: "Narrator") -> dict[s
     ):
         stage = Stage(client, narrator)
         await tell(stage)
-        await _await_history(scratch / DATABASE, await export_journal(cluster, journal))
+        await _await_history(scratch / _DATABASE, await export_journal(cluster, journal))
     return stage.commands
 
 

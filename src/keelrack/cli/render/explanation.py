@@ -19,7 +19,7 @@ def print_explanation(
     say(console, _verdict(job) if dry_run else _headline(job, now_ms), "bold")
     preemptible = ", preemptible" if job.preemptible else ""
     say(console, f"{job_size(job)}, team {job.team}, priority {job.priority}{preemptible}", "dim")
-    if job.reason:
+    if job.reason and job.reason != job.outcome:
         say(console, f"Why: {job.reason}")
     if explanation.ahead:
         say(console, f"Ahead of it in the queue: {count(explanation.ahead, 'job')}")

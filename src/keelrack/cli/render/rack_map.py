@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from itertools import groupby
+from textwrap import shorten
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -27,6 +28,7 @@ _MARKS = {
 _MEANINGS = {"busy": "another job", "shared": "small jobs", "lent": "lent spare"}
 _ONE_COLUMN_RACKS = 32
 _MOST_PROBLEMS = 12
+_LONGEST_REASON = 80
 
 
 def job_letters(status: Status) -> dict[str, str]:
@@ -70,16 +72,20 @@ def print_problems(console: Console, status: Status) -> None:
         for node in rack.nodes:
             if node.faults:
                 nodes[f"Down ({', '.join(node.faults)})"].append(node.node)
-            if node.state == "quarantined":
+            if node.quarantined:
                 nodes["Quarantined"].append(node.node)
             if node.cordoned and not rack.cordoned:
-                nodes["Cordoned"].append(node.node)
+                nodes[_with_reason("Cordoned", node.cordon_reason)].append(node.node)
         if rack.cordoned:
-            nodes["Cordoned racks"].append(rack.rack)
+            nodes[_with_reason("Cordoned racks", rack.cordon_reason)].append(rack.rack)
     for cause in sorted(nodes)[:_MOST_PROBLEMS]:
         say(console, f"{cause}: {node_list(nodes[cause])}")
     if len(nodes) > _MOST_PROBLEMS:
         say(console, f"and {len(nodes) - _MOST_PROBLEMS:,} more causes; --json has them all", "dim")
+
+
+def _with_reason(cause: str, reason: str) -> str:
+    return f"{cause} ({shorten(reason, _LONGEST_REASON, placeholder='...')})" if reason else cause
 
 
 def _mark(node: NodeStatus, letters: dict[str, str], small: set[str]) -> tuple[str, str, str]:
