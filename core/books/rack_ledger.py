@@ -22,9 +22,11 @@ def put_rack(draft: Draft, old: Rack, new: Rack) -> None:
         draft.idle_nodes += new.idle - old.idle
     if new.free != old.free:
         draft.by_free = moved(draft.by_free, bit, old.free, new.free)
+        draft.free_nodes += new.free - old.free
     if new.room != old.room:
         draft.by_room = moved(draft.by_room, bit, old.room, new.room)
-    draft.room_nodes += new.room + new.gap_nodes - old.room - old.gap_nodes
+        draft.room_nodes += new.room - old.room
+    draft.gap_nodes += new.gap_nodes - old.gap_nodes
     if new.gaps != old.gaps:
         by_gap = list(draft.by_gap)
         for key in members(new.gaps ^ old.gaps):

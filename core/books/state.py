@@ -49,7 +49,9 @@ class Books(Struct):
     by_lowest_priority: Map[int, int] = Map()
     empty_racks: int = 0
     idle_nodes: int = 0
-    room_nodes: int = 0  # with the shared nodes' unused GPUs: the most that any rearrangement can free
+    free_nodes: int = 0
+    room_nodes: int = 0
+    gap_nodes: int = 0
     quarantines: Ordered[Timer] = Ordered()
 
     # Indexes of jobs, which `job_ledger` keeps.
@@ -79,7 +81,7 @@ class State(Books, frozen=True):  # type: ignore[misc]  # msgspec, unlike datacl
 class Draft(Books):
     """A state under change, with notes on what this step has done so far."""
 
-    previous_ms: int = 0
+    previous: State = State()
     decisions: list[Decision] = []
     touched_racks: int = 0
     touched_jobs: list[str] = []
@@ -98,7 +100,7 @@ def initial_state() -> State:
 def draft_of(state: State, now_ms: int) -> Draft:
     """Time never runs backwards, whatever the caller's clock does."""
     draft = Draft(*astuple(state))
-    draft.previous_ms = state.now_ms
+    draft.previous = state
     if now_ms > state.now_ms:
         draft.now_ms = now_ms
     return draft

@@ -7,8 +7,9 @@ from itertools import accumulate, chain, islice
 from msgspec import Struct
 
 from keelrack.core.bits import at_least, descending, members, select
-from keelrack.core.books.racks import Stay
+from keelrack.core.books.racks import Stay, spares_wanted
 from keelrack.core.books.safety import misfit
+from keelrack.core.books.state import Books
 from keelrack.core.policy.demand import Sizes
 from keelrack.core.policy.placement import fit
 from keelrack.core.policy.regions import regions
@@ -43,7 +44,7 @@ class Option(Struct, frozen=True):
 def plan(seeker: Seeker, sizes: Sizes, racks: int) -> Room | None:
     """A layout within `racks`, and the moves that free it once `seeker.doomed` have stopped; or None."""
     books, spec = seeker.books, seeker.job.spec
-    if spec.gpus is not None or sum(size * count for size, count in sizes) > books.room_nodes:
+    if spec.gpus is not None or sum(size * count for size, count in sizes) > most_to_gain(seeker):
         return None
     taken, doomed = seeker.taken, seeker.doomed
     for region in islice(regions(seeker, sizes, racks, books.by_size), _MOST_REGIONS):
@@ -52,6 +53,17 @@ def plan(seeker: Seeker, sizes: Sizes, racks: int) -> Room | None:
             return room
     seeker.taken, seeker.doomed = taken, doomed
     return None
+
+
+def most_to_gain(seeker: Seeker) -> int:
+    """No rearrangement frees more nodes than this, since every moved job needs as many as it leaves."""
+    books = seeker.books
+    return books.gap_nodes + (books.room_nodes if seeker.racks_with_victims() else books.free_nodes)
+
+
+def has_more_to_gain(seeker: Seeker, before: Books) -> bool:
+    earlier = before.room_nodes if seeker.racks_with_victims() else before.free_nodes
+    return most_to_gain(seeker) > before.gap_nodes + earlier
 
 
 def _plan_within(seeker: Seeker, sizes: Sizes, racks: int) -> Room | None:
@@ -81,17 +93,16 @@ def options(seeker: Seeker, found: Survey, size: int, most: int, barred: set[str
     hard = [unit for unit in found.hard if not any(stay.job in barred for stay in unit.movers)]
     capacity, menu = found.capacity(seeker.borrows), []
     reach = capacity + sum([_gain(found, unit, seeker.borrows) for unit in hard])
+    own_spares = spares_wanted(seeker.job.spec.spares, size, found.rack, seeker.books.settings)
     for slices in range(1, min(most, reach // size) + 1):
         choices = []
-        for moved in _covers(found, hard, slices * size - capacity, seeker.borrows):
+        overshoot = most > slices and reach > slices * (size + own_spares)
+        for moved in _covers(found, hard, slices * size - capacity, seeker.borrows, overshoot):
             freed = sum([unit.size for unit in moved])
             if found.clearable + freed < slices * size:
                 continue
             cost = cheapest(found.soft, slices * size - found.ready.bit_count() - freed)[0]
             cost += sum([unit.cost for unit in moved])
-            own_spares = seeker.job.spec.spares
-            if own_spares is None:
-                own_spares = seeker.books.settings.spares if 2 * size > len(found.rack.nodes) else 0
             left = found.capacity(False) - max(0, slices * (size + own_spares) - freed)
             choices.append(Option(cost, found, size, slices, moved, max(0, left)))
         menu += sorted(choices, key=lambda option: option.cost)[:_OPTIONS_PER_RACK]
@@ -103,8 +114,11 @@ def _gain(found: Survey, unit: Unit, borrows: bool) -> int:
     return unit.size + (0 if borrows else min(found.spares, sum([stay.spares for stay in unit.movers])))
 
 
-def _covers(found: Survey, hard: list[Unit], needed: int, borrows: bool) -> Iterator[tuple[Unit, ...]]:
-    """Sets that free `needed` nodes with no unit to spare. Of units of one size, the cheapest go first."""
+def _covers(found: Survey, hard: list[Unit], needed: int, borrows: bool, overshoot: bool) -> Iterator[tuple[Unit, ...]]:
+    """Sets that free `needed` nodes. Of units of one size, the cheapest go first.
+
+    With `overshoot`, sets go on beyond that: a small job that leaves may make way for a larger one.
+    """
     units = sorted(hard, key=lambda unit: (-unit.size, unit.cost))
     gains = [_gain(found, unit, borrows) for unit in units]
     beyond = [*accumulate(reversed(gains))][::-1]
@@ -115,7 +129,8 @@ def _covers(found: Survey, hard: list[Unit], needed: int, borrows: bool) -> Iter
         start, missing, chosen = stack.pop()
         if missing <= 0:
             yield chosen
-            continue
+            if not overshoot:
+                continue
         for at in range(start, len(units)):
             if beyond[at] < missing:
                 break

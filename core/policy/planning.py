@@ -42,7 +42,7 @@ def claim_for(seeker: Seeker, may_move: bool) -> Hold | None:
     """The room that can be made for the job, or None. Its victims are then `seeker.doomed`."""
     books, job = seeker.books, seeker.job
     sizes = sizes_of(books, job.spec, seeker.pool)
-    may_move = may_move and books.settings.defrag and job.spec.nodes <= books.room_nodes
+    may_move = may_move and books.settings.defrag and job.spec.nodes <= defrag.most_to_gain(seeker)
     ripe_ms = job.queued_ms + 1000 * books.settings.defrag_after_s
     moves: tuple[Move, ...] = ()
     layout = preemption.make_room(seeker, sizes, seeker.pool)

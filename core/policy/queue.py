@@ -8,7 +8,7 @@ from keelrack.core.books.decisions import gpus_in
 from keelrack.core.books.job_ledger import line_of
 from keelrack.core.books.jobs import Job, Rank
 from keelrack.core.books.state import Draft
-from keelrack.core.policy import claims, orders, quotas, reservation
+from keelrack.core.policy import claims, defrag, orders, quotas, reservation
 from keelrack.core.policy.demand import least_gpus, never_fits
 from keelrack.core.policy.planning import claim_for, idle_layout
 from keelrack.core.policy.seeker import Seeker
@@ -16,7 +16,6 @@ from keelrack.events.schema import Unplaceable
 
 _MOST_RESERVATIONS = 4  # each for racks that no earlier one's job may use
 _BACKFILL_DEPTH = 64  # jobs of one shape looked through for one that is short enough
-_REPLAN_MS = 60_000  # how often a sound reservation is compared with other racks
 
 
 def serve_newcomers(draft: Draft) -> None:
@@ -29,7 +28,8 @@ def serve_newcomers(draft: Draft) -> None:
             draft.loosened |= not _flag_if_unplaceable(draft, job) and line_of(draft, job).first() == job.rank
 
 
-def serve(draft: Draft) -> None:
+def serve(draft: Draft, routine: bool) -> None:
+    """A `routine` event, a submission or a confirmation, tells the planners little that they did not know."""
     candidates = list(draft.heads)  # sorted, so already a heap
     leaders: list[str] = []
     spoken_for, everything = 0, (1 << len(draft.racks)) - 1
@@ -40,9 +40,10 @@ def serve(draft: Draft) -> None:
             continue
         seeker = Seeker(draft, job)
         may_lead = may_lead and seeker.pool & ~spoken_for != 0 and _may_lead(seeker)
-        if _start(draft, seeker, may_move=may_lead):
+        searched = routine and job.hold is not None and not defrag.has_more_to_gain(seeker, draft.previous)
+        if _start(draft, seeker, may_move=may_lead and not searched):
             following = line_of(draft, job).first()
-        elif may_lead and _reserve(draft, job):
+        elif may_lead and _reserve(draft, job, routine):
             leaders.append(job.name)
             spoken_for |= seeker.pool
             following = None
@@ -100,13 +101,12 @@ def _start(draft: Draft, seeker: Seeker, may_move: bool) -> bool:
     return True
 
 
-def _reserve(draft: Draft, job: Job) -> bool:
+def _reserve(draft: Draft, job: Job, routine: bool) -> bool:
     """Keep the job's reservation up to date. False if the usable nodes would not hold it even empty."""
     if job.spec.gpus == 1 or (job.spec.nodes == 1 and not job.spec.gpus and _no_shared_nodes(draft)):
         return not never_fits(draft, job.spec)  # it takes the first GPU or node to come free anyway
     hold = job.hold
-    fresh = draft.now_ms // _REPLAN_MS == draft.previous_ms // _REPLAN_MS
-    if hold is None or not fresh or claims.touched(draft, job):
+    if hold is None or reservation.spoilt(draft, job) or (not routine and reservation.improvable(draft, job)):
         hold = reservation.plan(Seeker(draft, job))
     if hold is None:
         return False

@@ -6,9 +6,9 @@ from itertools import islice
 
 from keelrack.core.bits import at_least, descending, mask_of, members, select
 from keelrack.core.books.jobs import Job
-from keelrack.core.books.racks import LEAVING, Rack, spares_wanted
-from keelrack.core.books.state import Books
-from keelrack.core.policy.demand import Sizes, domains, sizes_of
+from keelrack.core.books.racks import FIRM, LEAVING, Rack, spares_wanted
+from keelrack.core.books.state import Books, Draft
+from keelrack.core.policy.demand import Sizes, domains, pool_of, sizes_of
 from keelrack.core.policy.seeker import Seeker
 from keelrack.events.schema import Hold, Slice
 
@@ -16,6 +16,7 @@ _NEVER = 2**62
 _CHOICES = 40  # racks compared beyond the number of slices
 _SOONEST_JOBS = 16  # whose racks are compared too, however full
 _MOST_DOMAINS = 16
+_REPLAN_MS = 60_000
 _HORIZON = 4  # in units of `hold_s`: a start further off than this is as good as unknown
 _REST = 4  # the pause after each `hold_s` is this many times shorter
 
@@ -37,6 +38,32 @@ def plan(seeker: Seeker) -> Hold | None:
     (start_ms, *_), slices = min(plans, key=lambda each: each[0])
     start_by_ms = None if start_ms == _NEVER else start_ms
     return Hold(job=seeker.job.name, kind="reservation", slices=slices, start_by_ms=start_by_ms)
+
+
+def spoilt(draft: Draft, job: Job) -> bool:
+    """Whether this step took away some of the job's reserved nodes, or gave them to work that may stay."""
+    assert job.hold is not None
+    due_ms = job.hold.start_by_ms or _NEVER
+    for held in job.held:
+        if not draft.touched_racks >> held.rack & 1:
+            continue
+        rack = draft.racks[held.rack]
+        if held.nodes & ~rack.usable or any(each.claim and each.nodes & held.nodes for each in rack.holds):
+            return True
+        for stay in rack.stays:
+            if stay.kind == FIRM and stay.nodes & held.nodes and stay.job in draft.touched_jobs:
+                if (draft.jobs[stay.job].limit_ms() or _NEVER) > due_ms:
+                    return True
+    return False
+
+
+def improvable(draft: Draft, job: Job) -> bool:
+    """Whether other racks are worth a look: once a minute, or when one has gained room for a slice."""
+    if draft.now_ms // _REPLAN_MS != draft.previous.now_ms // _REPLAN_MS or not draft.touched_racks:
+        return True
+    size = sizes_of(draft, job.spec, pool_of(draft, job.spec))[0][0]
+    gained = at_least(draft.by_room, size) & ~at_least(draft.previous.by_room, size)
+    return bool(gained or len(draft.nodes) != len(draft.previous.nodes))
 
 
 def rest(books: Books, job: Job, hold: Hold) -> tuple[bool, int | None]:

@@ -2,7 +2,7 @@
 
 from keelrack.core.books.state import Draft
 from keelrack.core.policy import claims, free_racks, quarantine, queue, repair, stops
-from keelrack.events.schema import ClockTicked, CommandFailed, Event, NodeFailed
+from keelrack.events.schema import ClockTicked, CommandFailed, CommandSucceeded, Event, JobSubmitted, NodeFailed
 
 # One decision can open the way for another, as when a job starts and gives up its reservation.
 _MOST_ROUNDS = 4
@@ -22,12 +22,13 @@ def decide(draft: Draft, event: Event) -> None:
         stops.fire_timeouts(draft)
     if draft.newcomers and not draft.loosened:
         queue.serve_newcomers(draft)
+    routine = isinstance(event, JobSubmitted | CommandSucceeded)
     for _ in range(_MOST_ROUNDS):
         if not (draft.loosened or claims.disturbed(draft)):
             break
         draft.loosened = False
         claims.advance_all(draft)
-        queue.serve(draft)
+        queue.serve(draft, routine)
         if draft.troubled and draft.loosened:
             _mend(draft)
     if draft.settings.keep_free_racks:

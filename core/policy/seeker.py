@@ -102,7 +102,8 @@ class Seeker:
             return 0
         priority = self.job.spec.priority
         by_lowest = self.books.by_lowest_priority.items()
-        return self.job.held_racks() | union([r for low, r in by_lowest if low < priority or self.guaranteed])
+        guests = self.job.held_racks() & union(self.books.by_lowest_priority.values()) if self.job.held else 0
+        return guests | union([r for low, r in by_lowest if low < priority or self.guaranteed])
 
     def will_leave(self, stay: Stay) -> bool:
         """Whether those nodes come free for it with nothing more to do."""
