@@ -12,12 +12,21 @@ from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.jetstream.local import find_local_server
 from keelrack.events.textfile import read_text
 
+_USER_IN_URL = re.compile(r"(?:\w+://)?([^:/@]+):[^/].*@")
+_TOKEN = re.compile(r"[A-Za-z0-9_-]+")
 _SEED = re.compile(r"\bSU[A-Z2-7]{56}\b")
 _JWT = re.compile(r"\beyJ[\w-]+\.[\w-]+\.[\w-]+")
 
 
 def access_options(endpoint: Endpoint) -> dict[str, Any]:
-    return {**_credentials(endpoint), "tls": _tls_context(endpoint)}
+    return {**_credentials(endpoint), "tls": _tls_context(endpoint), "inbox_prefix": _inbox_prefix(endpoint)}
+
+
+def _inbox_prefix(endpoint: Endpoint) -> str:
+    """Replies come under the user's name, so that permissions can keep users from hearing each other's."""
+    in_url = _USER_IN_URL.match(endpoint.servers[0])
+    user = endpoint.user or (in_url[1] if in_url else "")
+    return f"_INBOX.{user}" if _TOKEN.fullmatch(user) else "_INBOX"
 
 
 def _credentials(endpoint: Endpoint) -> dict[str, Any]:

@@ -166,7 +166,11 @@ class Cluster:
 
     async def _on_error(self, error: Exception) -> None:
         if denial := _DENIAL.search(str(error)):
-            self._denial = (time.monotonic(), denial[1].replace("subscription", "subscribe", 1))
+            deaf = denial[1].startswith('subscription to "_inbox')  # then no later call can succeed either
+            self._denial = (
+                math.inf if deaf else time.monotonic(),
+                denial[1].replace("subscription", "subscribe", 1),
+            )
         elif str(error) != str(self._last_error):
             _log.debug("NATS error: %r", error)
         self._last_error = error

@@ -1,5 +1,6 @@
 """Whole objects in the cluster's object stores, for what does not fit in a message."""
 
+from base64 import urlsafe_b64encode
 from contextlib import suppress
 from typing import Literal
 
@@ -13,6 +14,7 @@ Bucket = Literal["SNAPSHOTS", "OVERFLOW"]
 
 # nats-py waits for ever for a chunk that is missing, so a read gets time in proportion to its size.
 _READ_S = 5.0
+_READ_TRIES = 2
 _SLOWEST_BYTES_PER_S = 2**20
 
 
@@ -31,13 +33,11 @@ async def get_object(cluster: Cluster, bucket: Bucket, name: str) -> bytes | Non
 
     async def attempt() -> bytes | None:
         objects = await cluster.js.object_store(cluster.stream(bucket))
-        disconnects = cluster.disconnects
         with suppress(NotFoundError, ObjectDeletedError, DigestMismatchError):
-            size = (await objects.get_info(name)).size or 0
-            with anyio.move_on_after(_READ_S + size / _SLOWEST_BYTES_PER_S):
-                return (await objects.get(name)).data
-        if disconnects != cluster.disconnects:
-            raise TimeoutError
+            for _ in range(_READ_TRIES):  # an outage in between fails `get_info`, and is sat out
+                size = (await objects.get_info(name)).size or 0
+                with anyio.move_on_after(_READ_S + size / _SLOWEST_BYTES_PER_S):
+                    return (await objects.get(name)).data
         return None
 
     return await cluster.retry(f"read the {bucket.lower()}", attempt)
@@ -58,5 +58,8 @@ async def delete_object(cluster: Cluster, bucket: Bucket, name: str) -> None:
         objects = await cluster.js.object_store(cluster.stream(bucket))
         with suppress(NotFoundError, ObjectDeletedError):
             await objects.delete(name)
+        # The store keeps a note of each deletion, which every later listing would have to read.
+        note = f"$O.{cluster.stream(bucket)}.M.{urlsafe_b64encode(name.encode()).decode()}"
+        await cluster.js.purge_stream(f"OBJ_{cluster.stream(bucket)}", subject=note)
 
     await cluster.retry(f"delete from the {bucket.lower()}", attempt)

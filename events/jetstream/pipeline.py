@@ -28,11 +28,12 @@ class Pipeline:
 
     def __init__(self, nc: Client) -> None:
         self._nc = nc
-        self._inbox = nc.new_inbox()
+        self._inbox = ""
         self._numbers = count()
         self._flights: dict[str, _Flight] = {}
 
     async def start(self) -> None:
+        self._inbox = self._nc.new_inbox()  # its prefix is set by connecting
         await self._nc.subscribe(f"{self._inbox}.*.*", cb=self._receive)
 
     async def request(self, messages: Sequence[Outgoing], timeout_s: float) -> list[Msg | None]:
