@@ -164,11 +164,14 @@ class _History:
 
 def _work(job: Progress) -> Work:
     """Only a job that ended by itself shows how much work it had."""
-    return Work(
-        run_ms=job.done_ms if job.outcome in ("succeeded", "failed") else None,
-        fails=job.outcome == "failed",
-        checkpoints_ms=tuple(sorted(set(job.checkpoints_ms))),
-    )
+    checkpoints_ms = tuple(sorted(set(job.checkpoints_ms)))
+    if job.outcome not in ("succeeded", "failed"):
+        return Work(None, checkpoints_ms=checkpoints_ms)
+    # A job that was done before it could have redone its work lost less than is assumed. With so
+    # little work it would now end before the fault that hit it.
+    keeps_work = job.done_ms <= job.disturbed_at_ms
+    run_ms = max(job.done_ms + job.undone_ms, job.disturbed_at_ms + 1) if keeps_work else job.done_ms
+    return Work(run_ms, job.outcome == "failed", checkpoints_ms, keeps_work)
 
 
 def _overridden(event: Event, settings: SettingsChange) -> Event:

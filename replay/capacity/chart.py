@@ -29,7 +29,7 @@ def chart(plan: Capacity) -> str:
 
 
 def _parts(plan: Capacity) -> Iterator[str]:
-    widest = min(1, max(1, ceil(plan.unavailable * 25)) * 0.05 if plan.unavailable > 0.04 else 0.1)
+    widest = min(1, 0.05 * max(2, ceil(plan.unavailable * 25)))  # in steps of 5%, with room beyond the mark
 
     def x(unavailable: float) -> float:
         return round(_LEFT + (_RIGHT - _LEFT) * unavailable / widest, 1)

@@ -117,6 +117,7 @@ class Simulation:
         if job.running_from_ms is None:
             return
         work = self._scenario.work[job.spec.job]
+        job.keeps_work = work.keeps_work
         saved = bisect_right(work.checkpoints_ms, job.checkpoints_ms[-1]) if job.checkpoints_ms else 0
         report: Event
         if saved < len(work.checkpoints_ms):

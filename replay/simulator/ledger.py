@@ -61,6 +61,9 @@ class Progress:
     running_from_ms: int | None = None
     warm_up_ms: int = 0
     checkpoints_ms: list[int] = field(default_factory=list)
+    keeps_work: bool = False
+    undone_ms: int = 0  # by restarts
+    disturbed_at_ms: int = -1  # the furthest into its work that it was swapped, moved or requeued
     hit_ms: int | None = None  # since when a fault has kept it from working
 
     def done_at(self, now_ms: int) -> int:
@@ -168,10 +171,13 @@ class Ledger:
         if (job := self.live.get(command.job)) is None:
             return
         self._pause(job)
+        goes_on = not isinstance(command, Stop) or command.reason in _REQUEUES
+        if goes_on and job.nodes:
+            job.disturbed_at_ms = max(job.disturbed_at_ms, job.done_ms)
         if isinstance(command, Swap):
             job.warm_up_ms = max(job.warm_up_ms, self.costs.swap_ms)
             job.lost_nodes -= {command.failed}
-        elif not isinstance(command, Stop) or command.reason in _REQUEUES:
+        elif goes_on:
             self._roll_back(job)
             job.warm_up_ms = 0 if job.first_placed_ms is None else self.costs.restart_ms
             job.lost_nodes.clear()
@@ -229,12 +235,15 @@ class Ledger:
 
     def _roll_back(self, job: Progress) -> None:
         """A restart loses the work since the last checkpoint."""
+        if job.keeps_work:
+            return
         if job.checkpoints_ms:
             lost_ms = job.done_ms - job.checkpoints_ms[-1]
         else:
             stated_ms = (job.spec.checkpoint_interval_s or 0) * SECOND_MS
             lost_ms = job.done_ms % (stated_ms or self.costs.checkpoint_ms)
         job.done_ms -= lost_ms
+        job.undone_ms += lost_ms
         self.useful.add(self.now_ms - lost_ms, self.now_ms, -job.gpus if lost_ms else 0)
         if job.hit_ms is not None:
             self.fault_gpu_ms += lost_ms * job.gpus

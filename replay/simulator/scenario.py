@@ -25,12 +25,14 @@ class Costs(Struct, frozen=True, kw_only=True):
 class Work(Struct, frozen=True):
     """A job's run time if nothing disturbs it; None if it runs until it is stopped.
 
-    `checkpoints_ms` are the points in that time at which it reports a checkpoint.
+    `checkpoints_ms` are the points in that time at which it reports a checkpoint. With `keeps_work` a
+    restart loses it nothing.
     """
 
     run_ms: int | None
     fails: bool = False
     checkpoints_ms: tuple[int, ...] = ()
+    keeps_work: bool = False
 
 
 class Arrival(Struct, frozen=True):

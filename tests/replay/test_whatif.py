@@ -98,6 +98,18 @@ def test_reported_checkpoints_bound_the_work_that_a_restart_loses(ask):
     assert same(result.recorded, result.unchanged)
 
 
+def test_a_job_that_lost_less_than_is_assumed_still_meets_its_fault(ask):
+    events = [
+        rack("r1"),
+        rack("r2"),
+        event(0, "job.submitted", job="a", nodes=18),
+        event(1000, "node.failed", node="r1-n3"),
+        event(1500, "job.completed", job="a"),
+    ]
+    result = ask(events)
+    assert (result.unchanged.relocations, result.unchanged.gpu_hours_held) == (1, 30)
+
+
 def test_the_run_ends_where_a_journal_with_jobs_under_way_does(ask):
     result = ask([*QUEUE[:4], event(5400, "clock.ticked")], add_racks=1)
     assert (result.changed.unfinished, result.changed.days) == (1, 0.0625)
