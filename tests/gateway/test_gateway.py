@@ -14,7 +14,7 @@ from keelrack.workers.gateway import GatewayOptions, routes, serve, service, sto
 from keelrack.workers.gateway.guard import Guard
 from tests.support.command_line import rack
 from tests.support.processes import free_port
-from tests.support.services import background, journal_records
+from tests.support.services import background, eventually, journal_records
 
 TOKEN = {"Authorization": "Bearer right"}
 JOB = {"type": "job.submitted", "job": "a"}
@@ -124,6 +124,13 @@ async def test_without_a_scheduler_an_event_is_stored(cluster, monkeypatch):
     async with gateway(cluster, token="right") as http:
         assert (await post(http, "/v1/events", JOB, 202))["outcome"] == "stored"
     assert (await cluster.info("EVENTS")).state.messages == 1
+
+
+async def test_a_lost_server_is_named(cluster, nats_server):
+    async with gateway(cluster, token="right") as http:
+        nats_server.process.terminate()
+        await eventually(lambda: not cluster.nc.is_connected)
+        assert nats_server.url in (await post(http, "/v1/events", JOB, 503))["error"]
 
 
 async def test_every_write_needs_the_token(http, scheduled):

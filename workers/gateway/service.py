@@ -89,10 +89,13 @@ def _app(client: AsyncClient, options: GatewayOptions, dashboard: ASGIApp) -> St
 
 
 async def _answer(operation: Operation, call: Call) -> tuple[int, object]:
+    cluster = call.client.connection
+    if not cluster.nc.is_connected:
+        return 503, Problem(f"the connection to {cluster} is down; nothing was sent")
     try:
         with anyio.move_on_after(REQUEST_S):
             return await operation.handle(call)
-        return 503, Problem(f"{call.client.connection} did not answer in time; an event may yet be stored")
+        return 503, Problem(f"{cluster} did not answer in time; an event may yet be stored")
     except HTTPException as error:
         return error.status_code, Problem(error.detail)
     except ClientDisconnect:
