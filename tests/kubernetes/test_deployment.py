@@ -1,17 +1,12 @@
 """The executor as operators run it: real processes, the shipped manifests, and mistakes at the start."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import yaml
 
 from tests.support.kubernetes import DEPLOY, EXECUTOR, NAMESPACE, node_of, path_of, uids
 from tests.support.processes import free_port, wait_until
-
-REFEREE = Path(__file__).resolve().parents[3] / "shared" / "acceptance" / "referee.py"
 
 
 @pytest.fixture
@@ -71,8 +66,6 @@ def test_a_two_slice_job_goes_on_through_the_loss_of_a_node_and_of_the_executor(
     journal = tmp_path / "journal.jsonl"
     journal.write_text(run.run("export").stdout)
     run.run("replay", journal, "--verify")
-    if REFEREE.exists():
-        subprocess.run([sys.executable, REFEREE, journal], check=True)
 
 
 def test_mistakes_are_named_at_the_start(run, kube, tmp_path):

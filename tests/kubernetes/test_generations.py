@@ -192,6 +192,16 @@ async def test_a_scheduler_that_starts_afresh_is_not_held_back_by_old_records(by
         assert (await site.job_becomes("j", "running")).generation < PLACE.generation
 
 
+async def test_a_job_that_a_restored_journal_holds_for_running_is_ended(site, kube):
+    kube.add_rack("a", 3)
+    await site.set_policy(failure_grace_s=3600)
+    async with site.executor(recheck_nodes_s=0.1) as executor:
+        await site.launch("j")
+        await carry_out(kube, (executor, STOP))  # a stop that this scheduler knows nothing of
+        report = await site.first_event(JobCompleted)
+        assert (report.outcome, report.generation) == ("failed", 1)
+
+
 async def test_an_outage_of_the_api_server_stops_no_job_and_loses_no_command(site, kube, control_plane):
     kube.add_rack("a", 3)
     async with site.executor():

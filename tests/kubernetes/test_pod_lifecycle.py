@@ -230,10 +230,11 @@ async def test_kubectl_drain_moves_the_rank_and_a_plain_deletion_brings_it_back(
         kube.set_unschedulable(node_of(second))
         await site.node_becomes(node_of(second), cordoned=True)
         kube.delete("Pod", second["metadata"]["name"])
+        await eventually(lambda: site.decisions(Swap))
+        kube.remove(second)
         third = await site.replacement("train", 0, second)
         assert node_of(third) != node_of(second)
         kube.start(third)
-        kube.remove(second)
         await site.node_becomes(node_of(second), state="cordoned")
         assert not await site.events(JobCompleted)
 

@@ -11,7 +11,7 @@ from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.inbox import publish_events
 from keelrack.events.jetstream.lease import Lease
-from keelrack.events.jetstream.queries import ask_status
+from keelrack.events.jetstream.queries import ask_job, ask_status
 from keelrack.events.schema import Event, JobCompleted
 from keelrack.events.schema.reports import Status
 from keelrack.workers.kubernetes import names
@@ -37,8 +37,8 @@ class NodeFeed:
         self, cluster: Cluster, options: KubernetesOptions, view: View, store: Store, news: Bell
     ) -> None:
         self._cluster, self._options, self._view, self._news = cluster, options, view, news
-        self._store = store
-        self._failed: set[int] = set()
+        self._store, self._lease = store, Lease(cluster, "kubernetes")
+        self._ended: set[int] = set()
         self._unheeded: tuple[Event, ...] = ()
         self._sent_s = 0.0
         self._doubted = 0
@@ -48,12 +48,12 @@ class NodeFeed:
         while True:
             try:
                 # Two feeds, one of them a moment behind, would fail and recover a node by turns.
-                async with Lease(self._cluster, "kubernetes").hold():
+                async with self._lease.hold():
                     log.info("feeding node events")
                     await self._feed()
             except* KeelrackError as errors:
                 log.warning("node feed interrupted", cause=str(errors.exceptions[0]))
-            self._failed.clear()
+            self._ended.clear()
             DOUBTED.set(0)
             UNPLACED.set(0)
             await anyio.sleep(_RETRY_S)
@@ -74,20 +74,27 @@ class NodeFeed:
                 await self._news.wait(self._options.recheck_nodes_s, gather_s)
 
     async def _vanished(self, status: Status) -> list[Event]:
-        """Fails running jobs whose ConfigMap somebody has deleted, and with it their pods.
+        """Ends the jobs that run for the scheduler and have nothing left in Kubernetes.
 
-        Where a job's nodes are missing or hold unknown pods, this executor may be looking in the wrong place.
+        Either somebody deleted the ConfigMap, and with it the pods, or the journal was restored to a time
+        before their end. Where a job's nodes are missing or hold unknown pods, this executor may rather be
+        looking in the wrong place.
         """
         events: list[Event] = []
         for job in status.jobs:
             key = names.key_of(self._cluster.name, job.job)
-            if job.state != "running" or self._view.has_record(key) or job.generation in self._failed:
+            if job.state != "running" or self._view.is_live(key) or job.generation in self._ended:
                 continue
-            sites = map(self._view.site, nodes_of(job.slices))
-            if not any(site.lost or site.occupied for site in sites) and not await self._store.exists(key):
-                self._failed.add(job.generation)
-                failure = JobCompleted(job=job.job, outcome="failed", generation=job.generation)
-                events.append(replace(failure, metadata={"cause": f"ConfigMap {key} has been deleted"}))
+            if any(site.lost or site.occupied for site in map(self._view.site, nodes_of(job.slices))):
+                continue
+            if await self._store.is_live(key):  # the watch is behind
+                continue
+            stored = await self._store.read(key)
+            if await ask_job(self._cluster, job.job) == job:  # or else `status` is out of date
+                self._ended.add(job.generation)
+                outcome = (stored.record.outcome if stored else None) or "failed"
+                end = JobCompleted(job=job.job, outcome=outcome, generation=job.generation)
+                events.append(replace(end, metadata={"cause": "nothing is left of it in Kubernetes"}))
         return events
 
     async def _send(self, events: tuple[Event, ...]) -> bool:
@@ -98,6 +105,7 @@ class NodeFeed:
                 log.warning("the scheduler rejects node events; `keelrack export` shows why", first=events[0])
             self._unheeded = events
             return False
+        await self._lease.confirm()
         await publish_events(self._cluster, (replace(event, source=SOURCE) for event in events))
         self._unheeded, self._sent_s = events, now_s
         return True

@@ -159,7 +159,7 @@ class JobManifests:
         return self._metadata(self.service_name, self._record.restart)
 
     def _metadata(self, name: str, generation: int) -> Manifest:
-        # A controller among its owners lets `kubectl drain` evict a pod without --force.
+        # With a controller among its owners, `kubectl drain` needs no --force to evict a pod.
         owner = {"apiVersion": "v1", "kind": "ConfigMap", "name": self._key, "controller": True}
         return {
             "name": name,

@@ -57,18 +57,18 @@ class Mirror(Generic[T]):
         """Runs until cancelled, after a first `load`."""
         while True:
             try:
-                if not self.current:
-                    await self.load()
-                await self._watch()
+                if self.current:
+                    await self._watch()
+                await self.load()
             except (KeelrackError, httpx2.HTTPError, ConfigError, OSError, msgspec.DecodeError) as error:
                 self.current = False
                 expired = isinstance(error, ApiError) and error.status.code == 410
                 if not expired:
                     log.warning("watch broke", kind=self._kind.__name__, cause=str(error) or repr(error))
                 await anyio.sleep(_RETRY_S)
-            self.current = False
 
     async def _watch(self) -> None:
+        """Returns after a long silence. lightkube resumes a watch that the server ends in good order."""
         events: Any = self._api.client.watch(self._kind, resource_version=self._version, **self._scope)
         with anyio.move_on_after(_SILENCE_S) as silence:
             async for change, item in events:

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from keelrack.events.importers.kubernetes_nodes import faults_in_rack, group_into_racks, natural_order
+from keelrack.events.importers.hostlist import natural_order
+from keelrack.events.importers.kubernetes_nodes import faults_in_rack, group_into_racks
 from keelrack.events.schema import (
     Event,
     NodeCordoned,

@@ -51,8 +51,13 @@ class Store:
         item = await self._api.get(ConfigMap, key)
         return read_stored(item, self._cluster) if item else None
 
-    async def exists(self, key: str) -> bool:
-        return await self._api.get(ConfigMap, key) is not None
+    async def is_live(self, key: str) -> bool:
+        """Whether the job may still have pods, as it may if its record cannot be read."""
+        try:
+            stored = await self.read(key)
+        except Refused:
+            return True
+        return stored is not None and not stored.record.cleared
 
     async def write(self, record: JobRecord, old: Stored | None) -> Stored | None:
         """None if somebody else has written since `old` was read."""

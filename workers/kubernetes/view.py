@@ -86,8 +86,9 @@ class View:
             unschedulable=live is not None and live.node.cordoned,
         )
 
-    def has_record(self, key: str) -> bool:
-        return key in self._records.items
+    def is_live(self, key: str) -> bool:
+        summary = self._records.items.get(key)
+        return summary is not None and summary.cleared_s is None
 
     def gpus(self, node: str) -> int:
         live = self._nodes.items.get(node)
