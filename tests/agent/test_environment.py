@@ -31,7 +31,7 @@ def test_credentials_cannot_be_asked_for_as_a_secret(name):
 
 
 @pytest.mark.parametrize(
-    "content", [b"value", b"value\n", b"\xef\xbb\xbfvalue\r\n", "value\r\n".encode("utf-16")]
+    "content", [b"value", b"value \n\n", b"\xef\xbb\xbfvalue\r\n", "value\r\n".encode("utf-16")]
 )
 def test_a_secret_file_reads_as_people_save_it(tmp_path, content):
     (tmp_path / "TOKEN").write_bytes(content)
@@ -46,3 +46,11 @@ def test_with_a_secrets_folder_nothing_outside_it_is_a_secret(tmp_path):
         host.secrets(["../outside"])
     with pytest.raises(MissingSecret, match="not on this node"):
         host.secrets(["SITE"])
+
+
+@pytest.mark.parametrize("content", [b"value\xff", b"value\0", b"\n"])
+def test_a_secret_that_is_no_text_is_refused_without_being_quoted(tmp_path, content):
+    (tmp_path / "TOKEN").write_bytes(content)
+    with pytest.raises(MissingSecret, match="must be text") as refusal:
+        Host(variables={}, secrets_dir=tmp_path).secrets(["TOKEN"])
+    assert "value" not in str(refusal.value)

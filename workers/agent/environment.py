@@ -71,12 +71,16 @@ class Host(Struct, frozen=True, kw_only=True):
 
 
 def _read(path: Path) -> str | None:
+    """Stricter than for other text files: a mended secret is a wrong one, and no message may quote it."""
     try:
         content = path.read_bytes()
         text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except FileNotFoundError:
         return None
-    except (OSError, UnicodeDecodeError) as error:
-        cause = error.strerror if isinstance(error, OSError) else "it is not text in UTF-8"
-        raise MissingSecret(f"the secret in {path} cannot be read: {cause}") from None
-    return text.rstrip("\r\n")
+    except OSError as error:
+        raise MissingSecret(f"the secret in {path} cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        text = ""
+    if not text.strip() or "\0" in text:
+        raise MissingSecret(f"the secret in {path} must be text in UTF-8, and not empty")
+    return text.rstrip()
