@@ -88,4 +88,6 @@ def moved(buckets: Buckets, rack: int, old: int | None, new: int) -> Buckets:
     if old is not None:
         edited[old] ^= rack
     edited[new] |= rack
+    while not edited[-1]:
+        edited.pop()
     return tuple(edited)

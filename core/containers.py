@@ -7,13 +7,13 @@ from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
 from immutables import Map
-from msgspec import Struct
 
 Item = TypeVar("Item", bound=tuple[Any, ...])
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 _CHUNK = 128
+_EMPTY: Map[Any, Any] = Map()
 _last = itemgetter(-1)
 
 
@@ -70,13 +70,22 @@ class Ordered(Generic[Item]):
         return rest if new is None else rest.add(new)
 
 
-class Window(Struct, Generic[Key, Value], frozen=True, eq=False):
+class Window(Generic[Key, Value]):
     """A map that forgets its oldest entry when it is full."""
 
-    capacity: int
-    _entries: Map[Key, tuple[int, Value]] = Map()
-    _keys: Map[int, Key] = Map()
-    _added: int = 0
+    __slots__ = ("_added", "_entries", "_keys", "capacity")
+
+    def __init__(
+        self,
+        capacity: int,
+        entries: Map[Key, tuple[int, Value]] = _EMPTY,
+        keys: Map[int, Key] = _EMPTY,
+        added: int = 0,
+    ) -> None:
+        self.capacity = capacity
+        self._entries = entries
+        self._keys = keys
+        self._added = added
 
     def __contains__(self, key: Key) -> bool:
         return key in self._entries

@@ -161,14 +161,19 @@ def gauges(state: Books) -> Gauges:
     )
 
 
+def queue(state: Books, most: int) -> list[JobStatus]:
+    """The first waiting jobs, in their order."""
+    backing_off = sorted(job.rank for _, name in state.retries if not (job := state.jobs[name]).unconfirmed)
+    ranks = islice(merge(state.claimants, backing_off, *state.lines.values()), most)
+    return list(filter(None, (job_status(state, rank[2]) for rank in ranks)))
+
+
 def status(state: Books, now_ms: int, most_waiting: int = 200) -> Status:
     racks = [state.racks[number] for number in range(len(state.racks))]
     housed = {stay.job for rack in racks for stay in rack.stays}
-    housed.update(rank[2] for rank in state.troubled)
-    backing_off = sorted(state.jobs[name].rank for _, name in state.retries if name not in housed)
-    queue = merge(state.claimants, backing_off, *state.lines.values())
+    housed.update(rank[2] for rank in state.troubled)  # and those whose nodes are all gone
+    housed.update(name for _, name in (*state.timers, *state.retries) if state.jobs[name].unconfirmed)
     names = sorted(housed, key=lambda name: state.jobs[name].number)
-    names += [rank[2] for rank in islice(queue, most_waiting)]
     used: Counter[str] = Counter()
     for (team, _), gpus in state.team_gpus.items():
         used[team] += gpus
@@ -182,7 +187,7 @@ def status(state: Books, now_ms: int, most_waiting: int = 200) -> Status:
         settings=state.settings,
         totals=totals(state),
         racks=tuple(_rack_status(state, rack) for rack in racks),
-        jobs=tuple(filter(None, (job_status(state, name) for name in names))),
+        jobs=(*filter(None, (job_status(state, name) for name in names)), *queue(state, most_waiting)),
         teams=tuple(teams),
     )
 
