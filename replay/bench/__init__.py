@@ -1,0 +1,1 @@
+"""Benchmarks of the reducer and of rebuilding, on synthetic clusters."""
