@@ -49,6 +49,5 @@ def test_a_job_runs_under_the_least_permissions(processes, server_log):
     processes.start("executor", "--executor", "agents", *user("executor")).wait_for("job.completed")
     assert processes.run("logs", "j", *user("reader")).stdout == "it ran\n"
 
-    refusals = [line for line in server_log.read_text().splitlines() if "Violation" in line]
-    assert [line for line in refusals if not ('"agent"' in line and "_INBOX." in line)] == []
+    assert "Violation" not in server_log.read_text()
     assert "may not" in processes.run("agent", "--node", "n2", "--dir", "n2", *user("agent"), code=1).stderr

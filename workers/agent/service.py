@@ -86,7 +86,7 @@ class _Agent:
                 f"node {name!r} already has an agent, at {twin.address}; "
                 "stop it, or give this one its own --node"
             )
-        started = time.monotonic()  # by now the server has refused inboxes, if it does; none is needed
+        started = time.monotonic()
         await self._answer(self._subjects.of(name, "order"), self._obey)
         await self._answer(
             self._subjects.of(name, "ping"),
