@@ -197,6 +197,6 @@ def _expected_start_ms(books: Books, job: Job) -> int | None:
     if books.settings.paused or job.retry_ms is not None:
         return job.retry_ms
     if job.claim is not None:
-        return books.now_ms
+        return max(books.now_ms, job.claim.not_before_ms or 0)
     hold = job.hold or reservation.plan(Seeker(books, job))
     return None if hold is None or hold.start_by_ms is None else max(hold.start_by_ms, books.now_ms)

@@ -98,11 +98,6 @@ class Job(Struct, frozen=True, omit_defaults=True, gc=False):
             return now_ms - max(self.working_ms, self.checkpointed_ms or 0)
         return max(0, now_ms - self.working_ms - warm_up_ms) % (1000 * interval_s)
 
-    def limit_ms(self) -> int | None:
-        """When a placed job reaches its time limit."""
-        limit_s = self.spec.time_limit_s
-        return None if limit_s is None else self.placed_ms + 1000 * limit_s
-
 
 class Ended(Struct, frozen=True, gc=False):
     """What is remembered of a job that is over. `spec` has no `run`."""

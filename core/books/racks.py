@@ -12,6 +12,7 @@ Cordon = Literal["cordon", "drain"]
 # The kinds of stay. FIRM: the job cannot be preempted. SOFT: it can. LEAVING: it was ordered off.
 FIRM, SOFT, LEAVING = range(3)
 NO_SLICE = -1
+NEVER_MS = 2**62
 
 
 class Node(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -39,6 +40,7 @@ class Stay(Struct, frozen=True, order=True, gc=False):
     kind: int
     spares: int
     priority: int
+    until_ms: int  # its time limit, or NEVER_MS
 
 
 class Held(Struct, frozen=True, order=True, gc=False):

@@ -5,7 +5,17 @@ from msgspec.structs import replace
 from keelrack.core.bits import mask_of
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.rack_ledger import put_rack
-from keelrack.core.books.racks import FIRM, LEAVING, NO_SLICE, SOFT, Held, Stay, spares_wanted, summarised
+from keelrack.core.books.racks import (
+    FIRM,
+    LEAVING,
+    NEVER_MS,
+    NO_SLICE,
+    SOFT,
+    Held,
+    Stay,
+    spares_wanted,
+    summarised,
+)
 from keelrack.core.books.state import Books, Draft
 from keelrack.events.schema import Slice
 
@@ -26,20 +36,21 @@ def locate(books: Books, part: Slice) -> list[tuple[int, int]]:
 def stays_of(books: Books, job: Job) -> tuple[Stay, ...]:
     spec, stays = job.spec, []
     kind = SOFT if spec.preemptible else FIRM
+    until_ms = NEVER_MS if spec.time_limit_s is None else job.placed_ms + 1000 * spec.time_limit_s
     for index, part in enumerate(job.layout):
         gpus = mask_of(part.gpus) if part.gpus else 0
         (home, nodes), *strays = locate(books, part)
         spares = spares_wanted(spec.spares, len(part.nodes), books.racks[home], books.settings)
         if nodes:
-            stays.append(Stay(job.name, index, home, nodes, gpus, kind, spares, spec.priority))
+            stays.append(Stay(job.name, index, home, nodes, gpus, kind, spares, spec.priority, until_ms))
         for rack, nodes in strays:
-            stays.append(Stay(job.name, NO_SLICE, rack, nodes, gpus, kind, 0, spec.priority))
+            stays.append(Stay(job.name, NO_SLICE, rack, nodes, gpus, kind, 0, spec.priority, until_ms))
     for left in job.leaving:
         for part in left.slices:
             gpus = mask_of(part.gpus) if part.gpus else 0
             for rack, nodes in locate(books, part):
                 if nodes:
-                    stays.append(Stay(job.name, NO_SLICE, rack, nodes, gpus, LEAVING, 0, 0))
+                    stays.append(Stay(job.name, NO_SLICE, rack, nodes, gpus, LEAVING, 0, 0, 0))
     return tuple(stays)
 
 

@@ -59,6 +59,10 @@ def pursue(draft: Draft, job: Job) -> bool:
     doomed = victims(draft, job, replace(claim, moves=moves))
     if doomed is None:
         return False
+    if claim.not_before_ms is not None and draft.now_ms < claim.not_before_ms:
+        orders.recheck(draft, claim.not_before_ms)
+        orders.hold(draft, job.name, replace(claim, moves=moves))
+        return True
     for name in doomed:
         if not orders.spent(draft):
             purpose = f"to repair {job.name}" if job.layout else f"to make room for {job.name}"

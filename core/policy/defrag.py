@@ -114,7 +114,9 @@ def _gain(found: Survey, unit: Unit, borrows: bool) -> int:
     return unit.size + (0 if borrows else min(found.spares, sum([stay.spares for stay in unit.movers])))
 
 
-def _covers(found: Survey, hard: list[Unit], needed: int, borrows: bool, overshoot: bool) -> Iterator[tuple[Unit, ...]]:
+def _covers(
+    found: Survey, hard: list[Unit], needed: int, borrows: bool, overshoot: bool
+) -> Iterator[tuple[Unit, ...]]:
     """Sets that free `needed` nodes. Of units of one size, the cheapest go first.
 
     With `overshoot`, sets go on beyond that: a small job that leaves may make way for a larger one.

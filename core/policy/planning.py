@@ -3,6 +3,7 @@
 from keelrack.core.bits import at_least
 from keelrack.core.books.decisions import gpus_in
 from keelrack.core.policy import defrag, preemption, quotas
+from keelrack.core.policy.costs import better_moment
 from keelrack.core.policy.demand import sizes_of
 from keelrack.core.policy.placement import fit
 from keelrack.core.policy.seeker import Seeker
@@ -53,7 +54,10 @@ def claim_for(seeker: Seeker, may_move: bool) -> Hold | None:
         layout, moves = _without_stops(seeker) or (layout, ())
     if layout is None or quotas.obstacle(books, job, gpus_in(books, layout)):
         return None
-    return Hold(job=job.name, kind="claim", slices=layout, moves=moves)
+    disturbed = [*seeker.doomed.values(), *(books.jobs[name] for name in {move.job for move in moves})]
+    most_wait_ms = 0 if job.issued and not job.spec.preemptible else 1000 * books.settings.checkpoint_wait_s
+    not_before_ms = better_moment(disturbed, gpus_in(books, layout), books.now_ms, most_wait_ms)
+    return Hold(job=job.name, kind="claim", slices=layout, moves=moves, not_before_ms=not_before_ms)
 
 
 def _without_stops(seeker: Seeker) -> defrag.Room | None:

@@ -1,6 +1,5 @@
 """Plans room by stopping preemptible jobs. Nobody is stopped unless the whole job will then fit."""
 
-from collections import Counter
 from itertools import chain, islice
 
 from keelrack.core.bits import ascending, at_least, descending, lowest, members, select
@@ -121,7 +120,7 @@ def _gpu_offer(seeker: Seeker, rack: Rack, gpus: int) -> tuple[tuple[int, ...], 
             tenants.setdefault(1 << position, []).append(stay)
     best = None
     for node, stays in tenants.items():
-        free, units, reclaimed = everything, [], Counter[str]()
+        free, units, reclaimed = everything, [], dict[str, int]()
         for stay in stays:
             if stay.job == seeker.job.name:
                 break

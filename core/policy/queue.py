@@ -9,7 +9,7 @@ from keelrack.core.books.job_ledger import line_of
 from keelrack.core.books.jobs import Job, Rank
 from keelrack.core.books.state import Draft
 from keelrack.core.policy import claims, defrag, orders, quotas, reservation
-from keelrack.core.policy.demand import least_gpus, never_fits
+from keelrack.core.policy.demand import least_gpus, never_fits, pool_of, sizes_of
 from keelrack.core.policy.planning import claim_for, idle_layout
 from keelrack.core.policy.seeker import Seeker
 from keelrack.events.schema import Unplaceable
@@ -29,7 +29,6 @@ def serve_newcomers(draft: Draft) -> None:
 
 
 def serve(draft: Draft, routine: bool) -> None:
-    """A `routine` event, a submission or a confirmation, tells the planners little that they did not know."""
     candidates = list(draft.heads)  # sorted, so already a heap
     leaders: list[str] = []
     spoken_for, everything = 0, (1 << len(draft.racks)) - 1
@@ -106,7 +105,13 @@ def _reserve(draft: Draft, job: Job, routine: bool) -> bool:
     if job.spec.gpus == 1 or (job.spec.nodes == 1 and not job.spec.gpus and _no_shared_nodes(draft)):
         return not never_fits(draft, job.spec)  # it takes the first GPU or node to come free anyway
     hold = job.hold
-    if hold is None or reservation.spoilt(draft, job) or (not routine and reservation.improvable(draft, job)):
+    size = sizes_of(draft, job.spec, pool_of(draft, job.spec))[0][0]
+    if (
+        hold is None
+        or not routine
+        or reservation.spoilt(draft, job)
+        or reservation.improvable(draft, job, size)
+    ):
         hold = reservation.plan(Seeker(draft, job))
     if hold is None:
         return False

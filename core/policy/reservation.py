@@ -1,22 +1,19 @@
 """Saves up the racks that will be ready soonest for a job that cannot start yet."""
 
 import heapq
-from collections import Counter
 from itertools import islice
 
-from keelrack.core.bits import at_least, descending, mask_of, members, select
+from keelrack.core.bits import at_least, descending, lowest, mask_of, members, select
 from keelrack.core.books.jobs import Job
-from keelrack.core.books.racks import FIRM, LEAVING, Rack, spares_wanted
+from keelrack.core.books.racks import FIRM, NEVER_MS, SOFT, Rack, spares_wanted
 from keelrack.core.books.state import Books, Draft
-from keelrack.core.policy.demand import Sizes, domains, pool_of, sizes_of
+from keelrack.core.policy.demand import Sizes, domains, sizes_of
 from keelrack.core.policy.seeker import Seeker
 from keelrack.events.schema import Hold, Slice
 
-_NEVER = 2**62
-_CHOICES = 40  # racks compared beyond the number of slices
+_CHOICES = 24  # racks compared beyond the number of slices
 _SOONEST_JOBS = 16  # whose racks are compared too, however full
 _MOST_DOMAINS = 16
-_REPLAN_MS = 60_000
 _HORIZON = 4  # in units of `hold_s`: a start further off than this is as good as unknown
 _REST = 4  # the pause after each `hold_s` is this many times shorter
 
@@ -36,14 +33,14 @@ def plan(seeker: Seeker) -> Hold | None:
     if not plans:
         return None
     (start_ms, *_), slices = min(plans, key=lambda each: each[0])
-    start_by_ms = None if start_ms == _NEVER else start_ms
+    start_by_ms = None if start_ms == NEVER_MS else start_ms
     return Hold(job=seeker.job.name, kind="reservation", slices=slices, start_by_ms=start_by_ms)
 
 
 def spoilt(draft: Draft, job: Job) -> bool:
     """Whether this step took away some of the job's reserved nodes, or gave them to work that may stay."""
     assert job.hold is not None
-    due_ms = job.hold.start_by_ms or _NEVER
+    due_ms = job.hold.start_by_ms or NEVER_MS
     for held in job.held:
         if not draft.touched_racks >> held.rack & 1:
             continue
@@ -51,19 +48,18 @@ def spoilt(draft: Draft, job: Job) -> bool:
         if held.nodes & ~rack.usable or any(each.claim and each.nodes & held.nodes for each in rack.holds):
             return True
         for stay in rack.stays:
-            if stay.kind == FIRM and stay.nodes & held.nodes and stay.job in draft.touched_jobs:
-                if (draft.jobs[stay.job].limit_ms() or _NEVER) > due_ms:
-                    return True
+            if stay.kind == FIRM and stay.nodes & held.nodes and stay.until_ms > due_ms:
+                return True
     return False
 
 
-def improvable(draft: Draft, job: Job) -> bool:
-    """Whether other racks are worth a look: once a minute, or when one has gained room for a slice."""
-    if draft.now_ms // _REPLAN_MS != draft.previous.now_ms // _REPLAN_MS or not draft.touched_racks:
+def improvable(draft: Draft, job: Job, size: int) -> bool:
+    """Whether this step gave some rack room for a slice, or gave one of its own racks more room."""
+    before = draft.previous
+    if at_least(draft.by_room, size) & ~at_least(before.by_room, size):
         return True
-    size = sizes_of(draft, job.spec, pool_of(draft, job.spec))[0][0]
-    gained = at_least(draft.by_room, size) & ~at_least(draft.previous.by_room, size)
-    return bool(gained or len(draft.nodes) != len(draft.previous.nodes))
+    own = members(job.held_racks() & draft.touched_racks)
+    return any(draft.racks[number].room > before.racks[number].room for number in own)
 
 
 def rest(books: Books, job: Job, hold: Hold) -> tuple[bool, int | None]:
@@ -84,31 +80,26 @@ def rest(books: Books, job: Job, hold: Hold) -> tuple[bool, int | None]:
 
 def _plan_within(seeker: Seeker, sizes: Sizes, racks: int) -> tuple[_Readiness, tuple[Slice, ...]] | None:
     books, spec = seeker.books, seeker.job.spec
-    times = {n: _free_times(seeker, books.racks[n]) for n in _candidates(seeker, sizes, racks)}
-    counts: Counter[int] = Counter()
+    outlooks = {n: _Outlook(seeker, books.racks[n]) for n in _candidates(seeker, sizes, racks)}
+    counts: dict[int, int] = {}
     start_ms = busy = 0
 
-    def readiness(number: int, size: int) -> tuple[_Readiness, int] | None:
-        rack, (nodes, spares) = books.racks[number], times[number]
-        total = counts[number] + size
-        if total + spares > len(nodes) or (spec.spread and counts[number]):
-            return None
-        lacking = max(0, total + spares + spares_wanted(spec.spares, size, rack, books.settings) - len(nodes))
-        occupied = sum([at_ms > books.now_ms for at_ms, _ in nodes[counts[number] : total]])
-        return (nodes[total - 1][0], occupied, lacking), number
+    def offer(number: int, size: int) -> tuple[_Readiness, int] | None:
+        given = counts.get(number, 0)
+        readiness = None if spec.spread and given else outlooks[number].readiness(given, size)
+        return None if readiness is None else (readiness, number)
 
     for size, count in sizes:
-        offers = sorted(filter(None, (readiness(number, size) for number in times)))
+        offers = sorted(filter(None, [offer(number, size) for number in outlooks]))
         for _ in range(count):
             if not offers:
                 return None
             (at_ms, occupied, _), number = heapq.heappop(offers)
             start_ms, busy = max(start_ms, at_ms), busy + occupied
-            counts[number] += size
-            if (offer := readiness(number, size)) is not None:
-                heapq.heappush(offers, offer)
-    slices = [_saved(seeker, books.racks[n], times[n][0], counts[n], start_ms) for n in sorted(counts)]
-    return (start_ms, busy, 0), tuple(slices)
+            counts[number] = counts.get(number, 0) + size
+            if (another := offer(number, size)) is not None:
+                heapq.heappush(offers, another)
+    return (start_ms, busy, 0), tuple(outlooks[n].saved(counts[n], start_ms) for n in sorted(counts))
 
 
 def _candidates(seeker: Seeker, sizes: Sizes, racks: int) -> list[int]:
@@ -121,36 +112,48 @@ def _candidates(seeker: Seeker, sizes: Sizes, racks: int) -> list[int]:
     return [*members(likely), *islice(others, _CHOICES + sum(count for _, count in sizes))]
 
 
-def _free_times(seeker: Seeker, rack: Rack) -> tuple[list[tuple[int, int]], int]:
-    """The rack's open nodes, each with when it is sure to be free, soonest first; and claims' spares.
+class _Outlook:
+    """When the nodes of one rack are sure to be free for the seeker."""
 
-    A slice's spares come free with it, so they count as busy until then.
-    """
-    books = seeker.books
-    nodes, spares = seeker.open_nodes(rack)
-    free_ms = dict.fromkeys(members(nodes), 0)
-    spares_until: list[int] = []
-    for stay in rack.stays:
-        if stay.kind == LEAVING or not stay.nodes & nodes:
-            continue
-        end_ms = books.jobs[stay.job].limit_ms() or _NEVER
-        if (stoppable_ms := seeker.stoppable_ms(rack, stay, Counter())) is not None:
-            end_ms = min(end_ms, stoppable_ms)
-        end_ms = end_ms if end_ms > books.now_ms else 0
-        for position in members(stay.nodes & nodes):
-            free_ms[position] = max(free_ms[position], end_ms)
-        spares_until += [end_ms] * min(stay.spares, len(rack.nodes))
-    times = sorted([(at_ms, position) for position, at_ms in free_ms.items()])
-    if not seeker.borrows:
-        for at, until_ms in enumerate(sorted(spares_until, reverse=True)[: len(times)]):
-            times[at] = max(times[at][0], until_ms), times[at][1]
-        times.sort()
-    return times, 0 if seeker.borrows else spares - rack.spares
+    def __init__(self, seeker: Seeker, rack: Rack) -> None:
+        self.seeker, self.rack = seeker, rack
+        self.nodes, spares = seeker.open_nodes(rack)
+        self.claimed_spares = spares - rack.spares
+        ends: dict[int, tuple[int, int]] = {}  # by time: the nodes in use until then, and their spares
+        for stay in rack.stays:
+            end_ms = stay.until_ms
+            if stay.kind == SOFT and (from_ms := seeker.stoppable_ms(rack, stay, {})) is not None:
+                end_ms = min(end_ms, from_ms)
+            if end_ms > seeker.books.now_ms:
+                nodes, spares = ends.get(end_ms, (0, 0))
+                ends[end_ms] = nodes | stay.nodes, spares + stay.spares
+        # Latest first: each time, with the nodes that are free from then and the spares still wanted.
+        self.steps: list[tuple[int, int, int]] = []
+        free, wanted = self.nodes, self.claimed_spares
+        for end_ms in sorted(ends, reverse=True):
+            self.steps.append((end_ms, free, wanted))
+            free, wanted = free & ~ends[end_ms][0], wanted + ends[end_ms][1]
+        self.steps.append((0, free, wanted))
 
+    def _spares_for(self, size: int) -> int:
+        return spares_wanted(self.seeker.job.spec.spares, size, self.rack, self.seeker.books.settings)
 
-def _saved(seeker: Seeker, rack: Rack, times: list[tuple[int, int]], count: int, start_ms: int) -> Slice:
-    """With a known start, busy nodes that are free by then are saved first, leaving idle ones to others."""
-    count += spares_wanted(seeker.job.spec.spares, count, rack, seeker.books.settings)
-    ready = [position for at_ms, position in times if at_ms <= start_ms]
-    chosen = ready[:count] if start_ms == _NEVER else ready[-count:]
-    return Slice(rack.name, select(rack.nodes, mask_of(chosen)))
+    def readiness(self, given: int, size: int) -> _Readiness | None:
+        """For one more slice, where the job has `given` nodes of this rack already."""
+        total = given + size
+        for at_ms, free, wanted in reversed(self.steps):
+            if free.bit_count() - (0 if self.seeker.borrows else wanted) >= total:
+                busy = min(size, max(0, total - self.steps[-1][1].bit_count()))
+                return at_ms, busy, max(0, total + self._spares_for(size) - self.nodes.bit_count())
+        return None
+
+    def saved(self, count: int, start_ms: int) -> Slice:
+        """With a known start, busy nodes that are free by then come first, leaving idle ones to others."""
+        count += self._spares_for(count)
+        now = self.steps[-1][1]
+        later = next(free for at_ms, free, _ in self.steps if at_ms <= start_ms) & ~now
+        first, second = (now, later) if start_ms == NEVER_MS else (later, now)
+        nodes = lowest(first, count)
+        return Slice(
+            self.rack.name, select(self.rack.nodes, nodes | lowest(second, count - nodes.bit_count()))
+        )

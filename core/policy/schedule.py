@@ -2,10 +2,22 @@
 
 from keelrack.core.books.state import Draft
 from keelrack.core.policy import claims, free_racks, quarantine, queue, repair, stops
-from keelrack.events.schema import ClockTicked, CommandFailed, CommandSucceeded, Event, JobSubmitted, NodeFailed
+from keelrack.events.schema import (
+    ClockTicked,
+    CommandFailed,
+    CommandSucceeded,
+    Event,
+    JobCancelled,
+    JobCompleted,
+    JobSubmitted,
+    NodeFailed,
+)
 
 # One decision can open the way for another, as when a job starts and gives up its reservation.
 _MOST_ROUNDS = 4
+# After the everyday events the costly planners run only if they have something to gain, or at a review.
+_ROUTINE = (JobSubmitted, CommandSucceeded, JobCompleted, JobCancelled)
+_REVIEW_MS = 600_000
 
 
 def decide(draft: Draft, event: Event) -> None:
@@ -22,7 +34,9 @@ def decide(draft: Draft, event: Event) -> None:
         stops.fire_timeouts(draft)
     if draft.newcomers and not draft.loosened:
         queue.serve_newcomers(draft)
-    routine = isinstance(event, JobSubmitted | CommandSucceeded)
+    routine = (
+        isinstance(event, _ROUTINE) and draft.now_ms // _REVIEW_MS == draft.previous.now_ms // _REVIEW_MS
+    )
     for _ in range(_MOST_ROUNDS):
         if not (draft.loosened or claims.disturbed(draft)):
             break

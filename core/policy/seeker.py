@@ -1,7 +1,5 @@
 """A job in search of nodes: which of them it may take, and whom it may stop or move for them."""
 
-from collections import Counter
-
 from keelrack.core.bits import union
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.racks import LEAVING, NO_SLICE, SOFT, Held, Rack, Stay
@@ -115,12 +113,12 @@ class Seeker:
         goes_back_ahead = not other.layout and other.outcome is None and other.rank < self.job.rank
         return not goes_back_ahead or bool(self.job.layout) or other.spec.preemptible
 
-    def may_stop(self, rack: Rack, stay: Stay, reclaimed: Counter[str]) -> bool:
+    def may_stop(self, rack: Rack, stay: Stay, reclaimed: dict[str, int]) -> bool:
         """`reclaimed` counts, by team, the borrowed GPUs of victims chosen so far, and is added to."""
         from_ms = self.stoppable_ms(rack, stay, reclaimed)
         return from_ms is not None and self.of_age(from_ms)
 
-    def stoppable_ms(self, rack: Rack, stay: Stay, reclaimed: Counter[str]) -> int | None:
+    def stoppable_ms(self, rack: Rack, stay: Stay, reclaimed: dict[str, int]) -> int | None:
         """From when it may stop that job; None if never."""
         if stay.kind != SOFT or not self.stops or stay.job == self.job.name:
             return None
@@ -130,10 +128,10 @@ class Seeker:
         ripe_ms = other.restarted_ms + 1000 * self.books.settings.min_run_s
         if self.books.teams:
             team = other.spec.team
-            borrowed = quotas.borrowed(self.books, team) - reclaimed[team]
+            borrowed = quotas.borrowed(self.books, team) - reclaimed.get(team, 0)
             borrowed += self.job.spec.nodes * rack.gpus if team == self.job.spec.team else 0
             if self.guaranteed and borrowed > 0:
-                reclaimed[team] += other.gpus
+                reclaimed[team] = reclaimed.get(team, 0) + other.gpus
                 return ripe_ms
             if borrowed <= 0 and not self.guaranteed:
                 return None  # it runs within its quota, and would only take the nodes back

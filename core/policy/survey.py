@@ -1,6 +1,5 @@
 """What one rack could give a job, and the cheapest set of victims that would give enough."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -39,10 +38,10 @@ class Survey(Struct, frozen=True, gc=False):
 def survey(seeker: Seeker, rack: Rack, moves: bool = False) -> Survey:
     books = seeker.books
     nodes, spares = seeker.open_nodes(rack)
-    reclaimed: Counter[str] = Counter()
+    reclaimed: dict[str, int] = {}
     if books.teams:
         for job in seeker.doomed.values():
-            reclaimed[job.spec.team] += job.gpus
+            reclaimed[job.spec.team] = reclaimed.get(job.spec.team, 0) + job.gpus
     units: dict[int, Unit] = {}
     stuck = 0
     victims: tuple[str, ...]

@@ -131,9 +131,10 @@ class Move(Struct, frozen=True):
 class Hold(BaseNotice, frozen=True, kw_only=True, tag="hold"):
     """Nodes are kept for a job, in place of any that were kept for it before.
 
-    A `claim` is room that is being made, by `moves` among other things, and is lent to nobody. A
-    `reservation` is room that is being saved up: others may use it if they are preemptible, or if
-    their time limit ends by `start_by_ms`, which is null where no limits tell.
+    A `claim` is room that is being made, by `moves` among other things, and is lent to nobody; with
+    `not_before_ms`, the jobs in its way are left to reach a checkpoint first. A `reservation` is room
+    that is being saved up: others may use it if they are preemptible, or if their time limit ends by
+    `start_by_ms`, which is null where no limits tell.
     """
 
     job: str
@@ -141,6 +142,7 @@ class Hold(BaseNotice, frozen=True, kw_only=True, tag="hold"):
     slices: tuple[Slice, ...]
     moves: tuple[Move, ...] = ()
     start_by_ms: int | None = None
+    not_before_ms: int | None = None
 
 
 class Release(BaseNotice, frozen=True, kw_only=True, tag="release"):

@@ -30,6 +30,7 @@ class SettingsChange(Struct, frozen=True, kw_only=True, omit_defaults=True, forb
     defrag_max_nodes: Count | None = None
     keep_free_racks: Count | None = None
     min_run_s: Seconds | None = None
+    checkpoint_wait_s: Seconds | None = None
     hold_s: Seconds | None = None
     quarantine_failures: OutageCount | None = None
     quarantine_window_s: Seconds | None = None
@@ -54,6 +55,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     defrag_max_nodes: int = 64
     keep_free_racks: int = 0
     min_run_s: int = 600
+    checkpoint_wait_s: int = 600
     hold_s: int = 43_200
     quarantine_failures: int = 3
     quarantine_window_s: int = 86_400

@@ -1,0 +1,109 @@
+"""Drives the reducer by hand. Every step is checked against a rebuild and an outside view of the nodes."""
+
+import json
+
+from keelrack.core import apply, initial_state, next_deadline_ms, snapshot, step, views
+from keelrack.events import decode_event
+from keelrack.events.schema import Alarm, BaseCommand, Record, format_time
+
+START_MS = 1_767_225_600_000  # 2026-01-01
+
+
+class Bench:
+    """Racks r0, r1, ... of the given sizes, with nodes r0n0, r0n1, ..."""
+
+    def __init__(self, *sizes, **settings):
+        self.state = self.rebuilt = initial_state()
+        self.now_ms, self.records, self.open = START_MS, [], []
+        self.bookings = {}  # job -> (node, GPU) -> the generation that frees it, or None while in its layout
+        if settings:
+            self.send("policy.changed", settings=settings)
+        for index, size in enumerate(sizes):
+            self.register(f"r{index}", size)
+
+    def register(self, rack, size=18, **fields):
+        return self.send("rack.registered", rack=rack, nodes=[f"{rack}n{n}" for n in range(size)], **fields)
+
+    def send(self, kind, **fields):
+        """One event and the ticks that are then due; returns the decisions."""
+        decisions = self.step({"type": kind, **fields})
+        for _ in range(1000):
+            deadline = next_deadline_ms(self.state)
+            if deadline is None or deadline > self.now_ms:
+                return decisions
+            decisions += self.step({"type": "clock.ticked"})
+        raise AssertionError("the reducer keeps asking for a tick")
+
+    def step(self, fields):
+        event = decode_event(json.dumps(fields))
+        self.state, decisions = step(self.state, event, self.now_ms)
+        assert not [each for each in decisions if isinstance(each, Alarm)], (fields, decisions)
+        self.records.append(Record(len(self.records) + 1, format_time(self.now_ms), event, decisions))
+        self.rebuilt = apply(self.rebuilt, self.records[-1])
+        self._watch(fields, decisions)
+        self.open += [each for each in decisions if isinstance(each, BaseCommand)]
+        return list(decisions)
+
+    def confirm(self, command):
+        self.open.remove(command)
+        return self.send("command.succeeded", job=command.job, generation=command.generation)
+
+    def settle(self):
+        decisions = []
+        while self.open:
+            decisions += self.confirm(self.open[0])
+            assert len(decisions) < 50_000, "the reducer never settles"
+        return decisions
+
+    def run(self, job, nodes=1, **fields):
+        return self.send("job.submitted", job=job, nodes=nodes, **fields) + self.settle()
+
+    def advance(self, seconds):
+        end_ms, decisions = self.now_ms + seconds * 1000, []
+        while (deadline := next_deadline_ms(self.state)) is not None and deadline <= end_ms:
+            self.now_ms = max(self.now_ms, deadline)
+            decisions += self.send("clock.ticked")
+        self.now_ms = end_ms
+        return decisions
+
+    def job(self, name):
+        return views.job_status(self.state, name)
+
+    def racks(self, name):
+        return [part.rack for part in self.job(name).slices]
+
+    def check_books(self):
+        """A rebuild gives the live state, and so does a snapshot, whose indexes are worked out afresh."""
+        assert self.rebuilt == self.state
+        reloaded = snapshot.load(snapshot.dump(self.state))
+        wrong = [f for f in reloaded.__struct_fields__ if getattr(reloaded, f) != getattr(self.state, f)]
+        assert not wrong, wrong
+
+    def _watch(self, event, decisions):
+        """No GPU is booked twice, counting from a command until the confirmation that frees it."""
+        kinds = [type(each).__name__ for each in decisions]
+        if event["type"] == "command.succeeded" and "Reject" not in kinds:
+            held = self.bookings[event["job"]]
+            for key in [key for key, until in held.items() if until and until <= event["generation"]]:
+                del held[key]
+        for decision, kind in zip(decisions, kinds, strict=True):
+            if kind == "JobEnded":
+                self.bookings.pop(decision.job, None)
+            elif isinstance(decision, BaseCommand):
+                self._book(decision)
+
+    def _book(self, command):
+        held = self.bookings.setdefault(command.job, {})
+        wanted = {
+            (node, gpu) for part in command.slices for node in part.nodes for gpu in part.gpus or range(8)
+        }
+        for other, theirs in self.bookings.items():
+            assert other == command.job or wanted.isdisjoint(theirs), f"{command} takes from {other}"
+        held.update({key: until or command.generation for key, until in held.items()})
+        held.update(dict.fromkeys(wanted))
+        assert set(command.leaving) == {node for (node, _), until in held.items() if until}
+
+
+def commands(decisions):
+    """Each command's type and job, as in "place a"."""
+    return [f"{type(d).__name__.lower()} {d.job}" for d in decisions if isinstance(d, BaseCommand)]
