@@ -72,7 +72,7 @@ def event_sentence(record: Record, before: State) -> str:
         case NodeFailed():
             jobs = jobs_on(before, event.node)
             under = f" under {'job' if len(jobs) == 1 else 'jobs'} {listing(jobs, 4)}" if jobs else ""
-            return _because(f"Node {event.node} failed{under}{_fault(event.fault)}", event.reason)
+            return _because(f"Node {event.node} failed{_fault(event.fault)}{under}", event.reason)
         case NodeRecovered():
             return f"Node {event.node} recovered{_fault(event.fault)}."
         case NodeCordoned():

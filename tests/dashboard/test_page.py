@@ -104,7 +104,7 @@ def test_the_slider_scrubs_the_map_the_queue_and_the_feed(page, url):
     page.get_by_role("slider").fill("100")
     expect(page.locator("#clock")).to_have_text("2026-03-01 12:01:10 UTC")
     expect(figure(page, "Placed jobs")).to_have_text("2")
-    expect(page.locator("#queue li")).to_contain_text(re.compile(r"late\s*48 nodes.*40 s\w+"))
+    expect(page.locator("#queue li")).to_contain_text(re.compile("late.*48 nodes.*40 s.*unplaceable"))
     expect(page.locator("#feed li").first).to_contain_text("Job late was submitted")
     assert page.evaluate(FIND_COLOUR, "--down") is None
     page.get_by_role("slider").press("End")

@@ -64,7 +64,7 @@ def test_a_jobs_story(replay, incident, journal):
     ]
     first, _, third = (entry for entry in entries if entry["incident"])
     node = incident.nodes[0]
-    assert first["text"] == f"Node {node} failed under job train (fault xid79): GPU fell off the bus."
+    assert first["text"] == f"Node {node} failed (fault xid79) under job train: GPU fell off the bus."
     assert first["decisions"][0]["text"].startswith(f"Job train takes {incident.spare} in place of {node}")
     assert "A worker confirmed the relocation of job train (command " in entries[-2]["text"]
     assert f" to {incident.new_rack}-n[" in third["decisions"][0]["text"]

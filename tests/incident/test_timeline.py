@@ -9,8 +9,9 @@ from keelrack.events.schema import NodeFailed
 from keelrack.replay import timeline as module
 from keelrack.replay.rebuild import Until
 from keelrack.replay.story import Subject, tell
-from keelrack.replay.timeline import Recorder
+from keelrack.replay.timeline import Moment, Recorder
 from keelrack.workers.dashboard.feed import MOST_ENTRIES, Topic, feed
+from keelrack.workers.dashboard.frames import frame
 from keelrack.workers.dashboard.series import series
 from tests.support.incident import START_MS, Script
 
@@ -87,6 +88,17 @@ def test_the_feed_skips_nothing_that_the_whole_story_has(storm, recorded, incide
             ]
             assert found.previous == max((n for n in seqs if n < seq), default=None)
             assert found.next == min((n for n in seqs if n > seq), default=None)
+
+
+def test_a_frame_says_what_status_says(storm):
+    for state in storm.states:
+        status, shown = views.status(state, 0), frame(Moment(state, 0, 0), None)
+        assert shown.queue == [job for job in status.jobs if job.state == "waiting"]
+        for rack, letters, tenants in zip(status.racks, shown.states, shown.tenants, strict=True):
+            for at, node in enumerate(rack.nodes):
+                assert letters[at] == node.state[0]
+                assert tuple(job for job, _, places in tenants if at in places) == node.jobs
+                assert dict(shown.faults).get(node.node, ()) == node.faults
 
 
 def test_the_charts_samples_are_the_totals_at_their_times(storm, recorded):

@@ -63,7 +63,7 @@ def test_the_walkthrough(workload, tmp_path):
         top[0].replace(",", "") == seq and node in top and job in top and float(top[-1].replace(",", "")) > 0
     )
 
-    failure = rf" {seq} ! Node {re.escape(node)} failed under .*{re.escape(job)}"
+    failure = rf" {seq} ! Node {re.escape(node)} failed .*under .*{re.escape(job)}"
     remedy = rf"-> Job {re.escape(job)} (takes .* in place of|moves from|cannot be repaired and is requeued)"
     assert re.search(rf"{failure}(?s:.*){remedy}", shell.run(job_story))
     assert re.search(failure, shell.run(node_story).splitlines()[0])

@@ -63,7 +63,7 @@ def frame(moment: Moment, known_layout: str | None) -> Frame:
             [(stay.job, stay.gpus.bit_count(), _places(stay.nodes)) for stay in rack.stays] for rack in racks
         ],
         faults=[(node, state.nodes[node].faults) for node in down],
-        queue=[job for job in views.status(state, 0, MOST_WAITING).jobs if job.state == "waiting"],
+        queue=views.queue(state, MOST_WAITING),
     )
 
 

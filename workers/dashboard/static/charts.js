@@ -6,7 +6,8 @@ import { byId, element, number, timestamp, tooltip } from "./text.js";
 const [MINUTE, HOUR, DAY] = [60e3, 3600e3, 86400e3];
 const TICKS = [1e3, 2e3, 5e3, 10e3, 30e3, MINUTE, 5 * MINUTE, 10 * MINUTE, 30 * MINUTE, HOUR, 3 * HOUR, 6 * HOUR,
   12 * HOUR, DAY, 2 * DAY, 7 * DAY, 14 * DAY, 30 * DAY, 91 * DAY, 365 * DAY];
-const [AXIS, CAPTION] = [16, 16];
+/** The heights of the time axis, of a chart's caption and of the strip that marks failures. */
+const [AXIS, CAPTION, STRIP] = [16, 16, 7];
 
 export class Charts {
   #canvas = byId("charts");
@@ -61,9 +62,10 @@ export class Charts {
     const pen = prepare(this.#canvas, width, height);
     Object.assign(pen, { font: `11px ${theme.font}`, textBaseline: "top" });
     const x = (time) => (width * (time - times[0])) / Math.max(1, times.at(-1) - times[0]);
-    const room = height - AXIS - 2 * CAPTION;
-    const upper = { pen, width, xs: times.map(x), top: CAPTION, height: Math.round(room * 0.68) };
-    const lower = { ...upper, top: upper.height + 2 * CAPTION + 4, height: room - upper.height - 4 };
+    const room = height - AXIS - 2 * CAPTION - STRIP;
+    const upper = { pen, width, xs: times.map(x), top: CAPTION + STRIP, height: Math.round(room * 0.68), captionTop: 2 };
+    const between = upper.top + upper.height + 4;
+    const lower = { ...upper, top: between + CAPTION, height: room - upper.height - 4, captionTop: between + 2 };
     drawStates(upper, totals);
     drawFailures(upper, failures.map(x));
     drawQueue(lower, totals);
@@ -71,7 +73,7 @@ export class Charts {
     if (this.#cursor === undefined) return;
     const at = Math.min(width - 1, Math.max(1, Math.round(x(this.#cursor))));
     pen.fillStyle = theme.text;
-    pen.fillRect(at - 1, CAPTION, 2, height - CAPTION - AXIS + 2);
+    pen.fillRect(at - 1, upper.top, 2, height - upper.top - AXIS + 2);
   }
 }
 
@@ -90,9 +92,9 @@ function steps({ xs, width, top, height }, values, most, closed) {
   return path;
 }
 
-function caption({ pen, width, top }, text, colour, side) {
+function caption({ pen, width, captionTop }, text, colour, side) {
   Object.assign(pen, { fillStyle: colour, textAlign: side });
-  pen.fillText(text, side === "left" ? 0 : width, top - CAPTION + 2);
+  pen.fillText(text, side === "left" ? 0 : width - 4, captionTop);
 }
 
 function drawStates(area, totals) {
@@ -108,12 +110,8 @@ function drawStates(area, totals) {
 
 function drawFailures(area, xs) {
   const { pen, top } = area;
-  Object.assign(pen, { fillStyle: theme.down, strokeStyle: theme.panel, lineWidth: 1 });
-  for (const x of xs) {
-    const mark = new Path2D(`M${x - 3.5} ${top - 2}h7l-3.5 7z`);
-    pen.stroke(mark);
-    pen.fill(mark);
-  }
+  pen.fillStyle = theme.down;
+  pen.fill(new Path2D(xs.map((x) => `M${x - 3} ${top - STRIP}h6l-3 5.5z`).join("")));
   if (xs.length) caption(area, "▾ a node failed", theme.down, "right");
 }
 

@@ -15,8 +15,8 @@ export async function get(route, query = {}) {
   return response.json();
 }
 
-/** Wrap `task` so that calls made while it runs become one more run. Its errors go to `failed`. */
-export function coalesced(task, failed) {
+/** Wrap `task` so that calls made while it runs or rests become one more run. Its errors go to `failed`. */
+export function coalesced(task, failed, restMs = 0) {
   let [running, wanted] = [false, false];
   return async () => {
     wanted = true;
@@ -25,6 +25,7 @@ export function coalesced(task, failed) {
     while (wanted) {
       wanted = false;
       await task().catch(failed);
+      if (restMs) await new Promise((wake) => setTimeout(wake, restMs));
     }
     running = false;
   };
@@ -46,16 +47,18 @@ export async function getFrame(at) {
   }
   const jobs = new Array(layout.nodes).fill(NOBODY);
   const gpus = new Uint8Array(layout.nodes);
+  const small = new Map(); // jobs smaller than a node, each with its GPUs
   layout.racks.forEach(({ first, gpus_per_node: all }, number) => {
     for (const [job, each, places] of frame.tenants[number]) {
       const alone = [job];
       for (const place of places) {
         const at = first + place;
         jobs[at] = jobs[at] === NOBODY ? alone : [...jobs[at], job];
+        if (each) small.set(at, [...(small.get(at) ?? []), [job, each]]);
         gpus[at] = Math.min(all, gpus[at] + (each || all));
       }
     }
   });
   const states = Array.from(frame.states.join(""), (letter) => STATE_OF[letter]);
-  return { ...frame, racks: layout.racks, states, jobs, gpus, faults: new Map(frame.faults) };
+  return { ...frame, racks: layout.racks, states, jobs, gpus, small, faults: new Map(frame.faults) };
 }

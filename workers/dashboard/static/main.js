@@ -12,6 +12,7 @@ const KINDS = ["job", "node", "rack"];
 /** Each group of buttons, by its id, with its choice where the address gives none. */
 const DEFAULTS = { colouring: "job", filter: "all", window: "all" };
 const POLL_MS = 1000;
+const SIDE_REST_MS = 120; // nobody reads faster, and the map gets the server meanwhile
 const PLAY = { everyMs: 80, steps: 500 };
 const slider = byId("slider");
 
@@ -70,6 +71,7 @@ function showBanner() {
 
 const loadFrame = coalesced(async () => {
   const { at } = view;
+  if (!span) return;
   frame = { ...(await getFrame(at)), at };
   showFrame();
   loadSide();
@@ -81,13 +83,13 @@ const loadSide = coalesced(async () => {
   const [asked, { selection, filter }] = [frame, view];
   const job = selection?.kind === "job" && get("job", { at: asked.at, name: selection.name });
   const entries = get("feed", { at: asked.seq, filter, ...selection });
-  const explanation = (await Promise.all([job, entries]))[0];
-  feed = await entries;
+  const [explanation, told] = await Promise.all([job, entries]);
+  feed = told;
   showSelection(selection, asked, explanation);
   showFeed(feed, asked.seq, selection);
   byId("previous").disabled = feed.previous === null;
   byId("next").disabled = feed.next === null;
-}, failed);
+}, failed, SIDE_REST_MS);
 
 const loadSeries = coalesced(async () => {
   series = await get("series", range);
@@ -169,7 +171,7 @@ const select = (selection) => change({ selection });
 
 /** Racks and nodes are known here. Any other name is taken for a job's, which may have ended. */
 function find(name) {
-  if (!name) return select(null);
+  if (!name || !frame) return select(null);
   const isNode = frame.racks.some((rack) => rack.nodes.includes(name));
   select({ name, kind: frame.racks.some((rack) => rack.rack === name) ? "rack" : isNode ? "node" : "job" });
 }
@@ -203,7 +205,7 @@ slider.addEventListener("pointerdown", () => (dragging = true));
 for (const end of ["pointerup", "pointercancel"]) addEventListener(end, () => (dragging = false));
 byId("previous").onclick = () => go(feed.previous);
 byId("next").onclick = () => go(feed.next);
-byId("play").onclick = () => play(playing === null);
+byId("play").onclick = () => play(playing === null && Boolean(range));
 byId("latest").onclick = () => go(null);
 byId("larger").onclick = () => racks.zoom(1);
 byId("smaller").onclick = () => racks.zoom(-1);

@@ -8,6 +8,7 @@ export const STATES = ["busy", "lent", "spare", "held", "free", "cordoned", "qua
 export const SMALLEST_SHAPE = 7;
 
 const SURFACES = ["panel", "card", "line", "text", "muted", "accent", "ink"];
+const MOST_SPRITES = 8192;
 const sprites = new Map();
 export const theme = {};
 
@@ -36,16 +37,18 @@ export function prepare(canvas, width, height) {
   return pen;
 }
 
-/** A node's picture, to be copied. `share` is the part of its GPUs that is in use. */
-export function sprite(state, colour, size, share) {
-  const key = `${state} ${colour} ${size} ${share} ${devicePixelRatio}`;
-  if (!sprites.has(key)) sprites.set(key, picture(state, colour, size, share));
+/** A node's picture, to be copied. `bands` fill it from the bottom: each a colour and its share of the GPUs. */
+export function sprite(state, size, bands) {
+  const key = `${state} ${size} ${bands} ${devicePixelRatio}`;
+  if (sprites.size > MOST_SPRITES) sprites.clear();
+  if (!sprites.has(key)) sprites.set(key, picture(state, size, bands));
   return sprites.get(key);
 }
 
-export const swatch = (state) => picture(state, theme[state], 14, 1);
+export const swatch = (state) => picture(state, 14, [[theme[state], 1]]);
 
-function picture(state, colour, size, share) {
+function picture(state, size, bands) {
+  const [[colour]] = bands;
   const canvas = element("canvas");
   const pen = prepare(canvas, size, size);
   pen.scale(size, size);
@@ -59,7 +62,13 @@ function picture(state, colour, size, share) {
   pen.globalAlpha = 0.2;
   pen.fillRect(0, 0, 1, 1);
   pen.globalAlpha = 1;
-  if (solid) pen.fillRect(0, 1 - share, 1, share);
+  let floor = 1;
+  for (const [each, share] of solid ? bands : []) {
+    const seam = floor < 1 && size * share > 4 ? 1 / size : 0;
+    pen.fillStyle = each;
+    pen.fillRect(0, floor - share, 1, share - seam);
+    floor -= share;
+  }
   pen.fillStyle = pen.strokeStyle = solid ? theme.ink : colour;
   pen.lineWidth = Math.max(0.09, 1.6 / size);
   pen.lineCap = "round";

@@ -53,8 +53,8 @@ export function showQueue({ queue, totals, time_ms }) {
   const waits = queue.map((job) => duration(time_ms - job.submitted_ms));
   const rest = totals.waiting_jobs - queue.length;
   const item = (job, index) => {
-    const about = [tag(size(job)), job.team !== "default" && tag(job.team), job.priority && tag(`priority ${job.priority}`)];
-    const head = element("div", { className: "head" }, link("job", job.job), ...about, muted(waits[index]));
+    const about = [size(job), job.priority && `priority ${job.priority}`, waits[index]];
+    const head = element("div", {}, link("job", job.job), muted(about.filter(Boolean).join(" · ")));
     return element("li", {}, head, element("p", {}, job.reason));
   };
   fill("queue", [queue, waits, rest], () => {

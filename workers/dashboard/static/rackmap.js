@@ -9,7 +9,7 @@ const SMALLEST_LABELLED = 9;
 const FADED = 0.25;
 
 /** Lay racks out in rows, as cards of about twice as many nodes across as down. */
-function arrange(racks, pitch, width) {
+function arrange(racks, pitch, width, height = 0) {
   const gap = pitch > 20 ? 4 : pitch > 11 ? 2 : 1;
   const pad = pitch < 6 ? 0 : Math.min(10, Math.floor(pitch / 2) - 1);
   const label = pitch < SMALLEST_LABELLED ? 0 : pitch > 20 ? 20 : 14;
@@ -25,8 +25,8 @@ function arrange(racks, pitch, width) {
     cards.push({ rack, x, y, w, h, across });
     [x, right, bottom] = [x + w + margin, Math.max(right, x + w), Math.max(bottom, y + h)];
   }
-  const indent = Math.max(0, Math.floor((width - right) / 2));
-  for (const card of cards) card.x += indent;
+  const [indent, drop] = [width - right, height - bottom].map((slack) => Math.max(0, Math.floor(slack / 2)));
+  for (const card of cards) [card.x, card.y] = [card.x + indent, card.y + drop];
   return { cards, pitch, size: pitch - gap, pad, label, height: bottom };
 }
 
@@ -75,7 +75,7 @@ export class RackMap {
     let fitting = PITCH.most;
     while (fitting > PITCH.least && arrange(racks, fitting, width).height > height) fitting--;
     const pitch = Math.min(PITCH.most, Math.round(fitting * PITCH.zoom ** this.#zoom));
-    this.#plan = arrange(racks, pitch, width);
+    this.#plan = arrange(racks, pitch, width, height);
     byId("smaller").disabled = this.#zoom === 0;
     byId("larger").disabled = pitch === PITCH.most;
     byId("extent").style.height = `${Math.max(height, this.#plan.height)}px`;
@@ -156,8 +156,9 @@ export class RackMap {
         // Setting these costs more than drawing a square, and neighbours are mostly alike.
         if (alpha !== lastAlpha) pen.globalAlpha = lastAlpha = alpha;
         if (size >= SMALLEST_SHAPE) {
-          const share = working ? frame.gpus[at] / rack.gpus_per_node : 1;
-          pen.drawImage(sprite(state, colour, size, share), x, y, size, size);
+          const small = working && frame.small.get(at);
+          const band = ([job, gpus]) => [byJob ? jobColour(job) : colour, gpus / rack.gpus_per_node];
+          pen.drawImage(sprite(state, size, small ? small.map(band) : [[colour, 1]]), x, y, size, size);
         } else {
           if (colour !== lastColour) pen.fillStyle = lastColour = colour;
           pen.fillRect(x, y, size, size);
