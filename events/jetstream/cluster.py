@@ -13,7 +13,7 @@ import anyio
 import nats.errors
 from nats.js.api import RawStreamMsg, StreamInfo
 from nats.js.errors import APIError, NoStreamResponseError, NotFoundError
-from tenacity import AsyncRetrying, retry_if_exception, stop_after_delay, wait_exponential
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, stop_after_delay, wait_exponential
 
 from keelrack.events.errors import BadInput, KeelrackError
 from keelrack.events.jetstream.access import access_options
@@ -81,6 +81,7 @@ class Cluster:
                 retry=retry_if_exception(lambda error: isinstance(error, Unavailable)),
                 wait=wait_exponential(multiplier=0.05, max=0.5),
                 stop=stop_after_delay(self.patience_s),
+                before_sleep=_log_long_wait,
                 reraise=True,
             )
         return await retrying(self.once, what, attempt)
@@ -162,7 +163,6 @@ class Cluster:
             raise _explain(self.endpoint, self._last_error or error) from None
         # A first connection that fails is a mistake to report; a later one is an outage to sit out.
         self.nc.options["max_reconnect_attempts"] = -1
-        await self.pipeline.start()
 
     async def _on_error(self, error: Exception) -> None:
         if denial := _DENIAL.search(str(error)):
@@ -192,6 +192,12 @@ async def connect(endpoint: Endpoint, *, patient: bool = False) -> AsyncIterator
     finally:
         with anyio.move_on_after(2, shield=True), suppress(OSError, nats.errors.Error, AssertionError):
             await cluster.nc.close()
+
+
+def _log_long_wait(call: RetryCallState) -> None:
+    """After a few seconds, and then every minute or so."""
+    if call.attempt_number % 120 == 8 and call.outcome:
+        _log.warning("%s; trying again", call.outcome.exception())
 
 
 def _explain(endpoint: Endpoint, error: Exception) -> KeelrackError:

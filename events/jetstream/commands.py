@@ -71,8 +71,10 @@ class CommandQueue:
         """Wait for commands, and return as soon as there is one."""
         while not self._arrived:
             self._news.clear()
-            if self._owed <= 0 or time.monotonic() - self._pulled_at > 1.5 * _PULL_S:
-                self._cluster.check_access(self._pulled_at or time.monotonic())
+            if self._owed > 0 and time.monotonic() - self._pulled_at > 1.5 * _PULL_S:  # it was never answered
+                self._cluster.check_access(self._pulled_at)
+                self._owed = 0
+            if self._owed <= 0:
                 await self._cluster.retry("take commands", self._pull)
             with anyio.move_on_after(_PULL_S / 4):
                 await self._news.wait()

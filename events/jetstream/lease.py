@@ -10,7 +10,7 @@ import os
 import socket
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
 import anyio
@@ -53,8 +53,11 @@ class Lease:
             self._renewed.clear()
             await self._renewed.wait()
 
-    async def acquire(self, *, seize: bool = False) -> None:
-        """Wait until the lease is free or stale and take it; with `seize`, take it from its holder."""
+    async def acquire(self, *, seize: bool = False, on_wait: Callable[[], None] | None = None) -> None:
+        """Wait until the lease is free or stale and take it; with `seize`, take it from its holder.
+
+        `on_wait` is called once, if the lease turns out to be another's.
+        """
         seen, seen_since = -1, 0.0
         while not self.held:
             asked_at = time.monotonic()
@@ -63,6 +66,9 @@ class Lease:
             if revision != seen or now - asked_at > LEASE_S:  # after an outage the holder gets its chance
                 seen, seen_since = revision, now
             ours_to_take = seize or holder in (_FREE, self._me) or now - seen_since >= LEASE_S
+            if on_wait and not ours_to_take:
+                on_wait()
+                on_wait = None
             if not (ours_to_take and await self._write(revision, self._me)):
                 await anyio.sleep(_WATCH_S)
 

@@ -32,12 +32,11 @@ class Pipeline:
         self._numbers = count()
         self._flights: dict[str, _Flight] = {}
 
-    async def start(self) -> None:
-        self._inbox = self._nc.new_inbox()  # its prefix is set by connecting
-        await self._nc.subscribe(f"{self._inbox}.*.*", cb=self._receive)
-
     async def request(self, messages: Sequence[Outgoing], timeout_s: float) -> list[Msg | None]:
         """Send the messages in order. None stands for a reply that did not come."""
+        if not self._inbox:  # on first use, because some users may not subscribe to replies at all
+            self._inbox = self._nc.new_inbox()
+            await self._nc.subscribe(f"{self._inbox}.*.*", cb=self._receive)
         number = str(next(self._numbers))
         flight = self._flights[number] = _Flight(len(messages))
         try:

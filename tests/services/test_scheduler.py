@@ -186,6 +186,13 @@ async def test_a_step_that_raises_gives_an_alarm_and_the_loop_goes_on(scheduled,
     assert "alarm" in [notice["type"] for notice in await stored(scheduled, "NOTICES")]
 
 
+async def test_a_deadline_that_no_tick_clears_does_not_flood_the_journal(scheduled, monkeypatch):
+    monkeypatch.setattr(leader, "next_deadline_ms", lambda state: 0)
+    monkeypatch.setattr(leader, "_BARREN_TICKS", 3)
+    ticks = [record for record in await records(scheduled, 4) if type_of(record.event) == "clock.ticked"]
+    assert ticks[3].time_ms - ticks[2].time_ms >= 1_000
+
+
 async def test_a_full_inbox_refuses_publishers_until_a_scheduler_has_read_it(endpoint):
     big = NodeFailed(node="n", reason="x" * 100_000)
     async with connect(endpoint) as cluster:

@@ -76,15 +76,13 @@ class _Scheduler:
             while self._restoring():
                 await self._replica.advance()
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._follow)
-            await self._lease.acquire()
+            tasks.start_soon(self._replica.follow)
+            await self._lease.acquire(on_wait=self._announce_standby)
             tasks.cancel_scope.cancel()
 
-    async def _follow(self) -> None:
-        await anyio.sleep(0.5)  # a free lease is taken sooner, and then this scheduler never stood by
+    def _announce_standby(self) -> None:
         log.info("standing by", seq=self._replica.seq)
         self._announce()
-        await self._replica.follow()
 
     async def _lead(self) -> None:
         await self._replica.catch_up()

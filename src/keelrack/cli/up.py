@@ -87,6 +87,7 @@ def up(
     import anyio
 
     from keelrack.events.jetstream.streams import StreamOptions
+    from keelrack.workers.embedded.binary import find_nats_server
     from keelrack.workers.gateway import GatewayOptions, serve, stored_token
     from keelrack.workers.history import DATABASE
     from keelrack.workers.scheduler.service import SchedulerOptions
@@ -105,6 +106,8 @@ def up(
         secured=secure,
         options=SchedulerOptions(StreamOptions(replicas=replicas, inbox_mib=inbox_mib), snapshot_every),
     )
+    if url is None:
+        find_nats_server()  # it may have to be fetched, and here Ctrl-C still interrupts that
     directory.mkdir(parents=True, exist_ok=True)
     token_file = directory / "gateway-token"
     gateway_options = GatewayOptions(port=gateway_port, token=stored_token(token_file))
