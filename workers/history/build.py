@@ -7,6 +7,7 @@ from pathlib import Path
 from keelrack.events.errors import BadInput
 from keelrack.replay.files import Journal, read_journal
 from keelrack.workers.history.projection import Projection
+from keelrack.workers.history.query import is_duckdb
 from keelrack.workers.history.store import Store, open_store
 
 BATCH_ROWS = 200_000  # bounds memory
@@ -19,20 +20,17 @@ def build_database(journal: Path, database: Path, progress: Callable[[int], None
 
     The database takes its name only once it is whole, so a failure leaves an older one intact.
     """
-    if not database.parent.is_dir():
-        raise BadInput(f"{database}: cannot be written: there is no directory {database.parent}")
+    if journal.is_file() and is_duckdb(journal):
+        raise BadInput(f"{journal}: a DuckDB file, not a journal; use --db")
     with tempfile.TemporaryDirectory(dir=database.parent, prefix=f".{database.name}-") as scratch:
         partial = Path(scratch, "partial.duckdb")
         with open_store(partial, create=True) as store:
-            projection = project_journal(read_journal(journal), store, progress)
+            seq = _project(read_journal(journal), store, progress)
         partial.replace(database)
-    return projection.seq
+    return seq
 
 
-def project_journal(
-    journal: Journal, store: Store, progress: Callable[[int], None] | None = None
-) -> Projection:
-    """Fill an empty store. The projection that is returned can go on with later records."""
+def _project(journal: Journal, store: Store, progress: Callable[[int], None] | None) -> int:
     projection = Projection(journal.start_state(), journal.after_seq)
     for record in journal.records:
         try:
@@ -45,4 +43,4 @@ def project_journal(
             if projection.pending_rows >= BATCH_ROWS:
                 store.write(projection.take())
     store.write(projection.take())
-    return projection
+    return projection.seq

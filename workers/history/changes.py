@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from msgspec.structs import asdict
+from msgspec import Struct, json
 
 from keelrack.workers.history.rows import Coverage, Row
 
@@ -12,28 +12,42 @@ Key = TypeVar("Key", bound=Hashable)
 Value = TypeVar("Value", bound=Row)
 OpenRows = dict[str, list[dict[str, Any]]]  # by table: the stored rows that later records may change
 
+_encoder = json.Encoder()
+
+
+class Stretch(Struct, Generic[Value], gc=False):
+    """A row, and the time for which it held."""
+
+    row: Value
+    valid_from: int
+    from_seq: int
+    valid_to: int | None = None
+    to_seq: int | None = None
+
 
 class Batch(NamedTuple):
-    """What one transaction writes. The caller owes that no record is added until it has been written."""
+    """What one transaction writes: each table's rows as JSON Lines, which later records cannot change."""
 
     coverage: Coverage
-    tables: dict[str, list[object]]
+    tables: dict[str, bytes]
 
 
 class Changes:
     """New rows, and new versions of stored ones, by table. A row that changes twice is written once."""
 
-    def __init__(self) -> None:
+    def __init__(self, seq: int, now_ms: int) -> None:
         self.tables: defaultdict[str, dict[Hashable, object]] = defaultdict(dict)
-        self.seq = 0
-        self.now_ms = 0
+        self.seq = seq
+        self.now_ms = now_ms
 
     def __len__(self) -> int:
         return sum(map(len, self.tables.values()))
 
     def take(self, coverage: Coverage) -> Batch:
-        tables, self.tables = self.tables, defaultdict(dict)
-        return Batch(coverage, {table: list(rows.values()) for table, rows in tables.items()})
+        lines = {table: _encoder.encode_lines(rows.values()) for table, rows in self.tables.items() if rows}
+        for rows in self.tables.values():
+            rows.clear()
+        return Batch(coverage, lines)
 
 
 class Timeline(Generic[Key, Value]):
@@ -48,31 +62,28 @@ class Timeline(Generic[Key, Value]):
         key: Callable[[Value], Key],
     ) -> None:
         self._changes = changes
-        self._table = table
+        self._changed = changes.tables[table]
         self._key = key
-        self._open: dict[Key, tuple[Value, dict[str, Any]]] = {}
-        for row in open_rows.get(table, ()):
-            value = kind(*[row[name] for name in kind.__struct_fields__])
-            self._open[key(value)] = value, row
+        self._open: dict[Key, Stretch[Value]] = {}
+        for stored in open_rows.get(table, ()):
+            row = kind(*[stored[name] for name in kind.__struct_fields__])
+            self._open[key(row)] = Stretch(row, stored["valid_from"], stored["from_seq"])
 
-    def get(self, key: Key) -> Value | None:
-        entry = self._open.get(key)
-        return None if entry is None else entry[0]
+    def __contains__(self, key: Key) -> bool:
+        return key in self._open
 
-    def set(self, value: Value) -> None:
-        """From this record on, `value` holds for its key. Saying so again changes nothing."""
-        key = self._key(value)
-        if (entry := self._open.get(key)) is not None:
-            if entry[0] == value:
+    def set(self, row: Value) -> None:
+        """From this record on, `row` holds for its key. Saying so again changes nothing."""
+        key, changes = self._key(row), self._changes
+        if (old := self._open.get(key)) is not None:
+            if old.row == row:
                 return
-            self.end(key)
-        changes, row = self._changes, asdict(value)
-        row["valid_from"], row["from_seq"] = changes.now_ms, changes.seq
-        self._open[key] = value, row
-        changes.tables[self._table][id(row)] = row
+            old.valid_to, old.to_seq = changes.now_ms, changes.seq
+            self._changed[id(old)] = old
+        self._open[key] = new = Stretch(row, changes.now_ms, changes.seq)
+        self._changed[id(new)] = new
 
     def end(self, key: Key) -> None:
-        if (entry := self._open.pop(key, None)) is not None:
-            changes, row = self._changes, entry[1]
-            row["valid_to"], row["to_seq"] = changes.now_ms, changes.seq
-            changes.tables[self._table][id(row)] = row
+        if (old := self._open.pop(key, None)) is not None:
+            old.valid_to, old.to_seq = self._changes.now_ms, self._changes.seq
+            self._changed[id(old)] = old

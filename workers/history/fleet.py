@@ -13,6 +13,7 @@ from keelrack.workers.history.rows import Capacity, Fault, NodeStretch, RackStre
 
 # In the order of the fields of RackStretch and Capacity.
 _STATES: tuple[NodeState, ...] = ("down", "busy", "lent", "cordoned", "quarantined", "held", "spare", "free")
+_FREE = _STATES.index("free")
 _in_order = itemgetter(*_STATES)
 
 
@@ -59,15 +60,16 @@ class Fleet:
             for node in seen.nodes:
                 if node not in state.nodes:
                     self._nodes.end(node)
-        for kind, mask, old in zip(_STATES, masks, (_UNSEEN if reshaped else seen).masks, strict=True):
-            if entered := mask & ~old:
-                for node in select(rack.nodes, entered):
-                    self._nodes.set(NodeStretch(node, rack.name, kind, rack.gpus))
+        if masks != (old_masks := (_UNSEEN if reshaped else seen).masks):
+            for kind, mask, old in zip(_STATES, masks, old_masks, strict=True):
+                if entered := mask & ~old:
+                    for node in select(rack.nodes, entered):
+                        self._nodes.set(NodeStretch(node, rack.name, kind, rack.gpus))
 
         counts = [*map(int.bit_count, masks), len(rack.nodes)]
         is_free, used = bool(state.empty_racks >> rack.number & 1), rack.gpus_used()
         self._racks.set(RackStretch(rack.name, rack.labels, rack.gpus, is_free, used, *counts))
-        slices = counts[_STATES.index("free")] // state.settings.slice_size
+        slices = counts[_FREE] // state.settings.slice_size
         share = (*counts, *[count * rack.gpus for count in counts], used, slices)
         self._sums = tuple(map(add, self._sums, map(sub, share, seen.share)))
         self._seen[rack.name] = _Seen(rack.nodes, rack.gpus, masks, share)
@@ -79,5 +81,5 @@ class Fleet:
                 if new is None or fault not in new.faults:
                     self._faults.end((name, fault))
             for fault in new.faults if new else ():
-                if new and self._faults.get((name, fault)) is None:
+                if new and (name, fault) not in self._faults:
                     self._faults.set(Fault(name, fault, after.racks[new.rack].name, reason))

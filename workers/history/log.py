@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from keelrack.events.schema import (
-    Command,
+    BaseCommand,
     CommandFailed,
     CommandSucceeded,
     Duplicate,
@@ -36,33 +36,34 @@ class Log:
         event, seq, now_ms = record.event, record.seq, self._changes.now_ms
         verdict = record.decisions[0] if record.decisions else None
         rejection = verdict.reason if isinstance(verdict, Reject) else None
-        accepted = event is not None and not isinstance(verdict, Reject | Duplicate)
+        duplicate = isinstance(verdict, Duplicate)
+        accepted = event is not None and rejection is None and not duplicate
         job = getattr(event, "job", None)
         self._changes.tables["events"][seq] = EventRow(
             seq,
             now_ms,
             None if event is None else type_of(event),
-            "accepted" if accepted else "duplicate" if isinstance(verdict, Duplicate) else "rejected",
+            "accepted" if accepted else "duplicate" if duplicate else "rejected",
             rejection,
             self._id_of(job),
             job,
             getattr(event, "node", None),
             getattr(event, "rack", None),
-            getattr(event, "source", None),
-            getattr(event, "id", None),
+            (event or record).source,
+            (event or record).id,
             without_env(event),
         )
-        if accepted and isinstance(event, CommandSucceeded | CommandFailed):
+        if accepted and isinstance(event, (CommandSucceeded, CommandFailed)):
             self._answer(event)
         for index, decision in enumerate(record.decisions):
-            if isinstance(decision, Command):
+            if isinstance(decision, BaseCommand):
                 self._issue(decision)
             else:
                 job = getattr(decision, "job", None)
                 row = NoticeRow(seq, now_ms, type_of(decision), self._id_of(job), job, decision)
                 self._changes.tables["notices"][seq, index] = row
 
-    def _issue(self, command: Command) -> None:
+    def _issue(self, command: BaseCommand) -> None:
         for_job = getattr(command, "for_job", None)
         row = CommandRow(
             generation=command.generation,

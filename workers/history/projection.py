@@ -36,9 +36,7 @@ class Projection:
         self.state = state
         self._first_seq = coverage.first_seq if coverage else seq + 1
         self._starts_ms = coverage.starts_at if coverage else state.now_ms if seq else None
-        self._changes = changes = Changes()
-        changes.seq = seq
-        changes.now_ms = (coverage and coverage.ends_at) or state.now_ms
+        self._changes = changes = Changes(seq, (coverage and coverage.ends_at) or state.now_ms)
         open_rows = open_rows or {}
         self._fleet = Fleet(changes, open_rows)
         self._workload = Workload(changes, open_rows)

@@ -1,8 +1,10 @@
 """The projector service: follows the journal, and publishes a fresh copy of the history every second."""
 
+import asyncio
 import time
 from collections import deque
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -22,7 +24,7 @@ from keelrack.workers.history.copies import Copies, own_copies
 from keelrack.workers.history.projection import Projection
 from keelrack.workers.history.starting import take_up
 from keelrack.workers.history.status import CopyStatus, write_status
-from keelrack.workers.history.store import Unusable
+from keelrack.workers.history.store import Unusable, Unwritable
 from keelrack.workers.monitoring import readiness
 
 _LAST_READ_S = 3.0
@@ -40,6 +42,9 @@ class _Interrupted(KeelrackError):
     """The journal may no longer be the one that was being read."""
 
 
+_SETBACKS = (_Interrupted, JournalGap, NoCluster, Unusable)
+
+
 async def run_projector(
     cluster: Cluster, database: Path, *, archive: Path | None = None, interval_s: float = 1.0
 ) -> NoReturn:
@@ -47,24 +52,39 @@ async def run_projector(
     run: _Run | None = None
     with (
         own_copies(database) as copies,
-        readiness("projector", lambda: bool(run and cluster.nc.is_connected)),
+        readiness("projector", lambda: run is not None and cluster.nc.is_connected),
     ):
         while True:
             try:
-                identity, disconnects = (await wait_for_cluster(cluster)).id, cluster.disconnects
-                projection = await take_up(cluster, copies, archive)
-                log.info("projecting", database=str(database), after_seq=projection.seq)
-                async with follow_journal(cluster, projection.seq) as journal:
-                    run = _Run(cluster, (identity, disconnects), journal, projection, copies)
+                async with _start(cluster, copies, archive) as run:
                     await run.keep(interval_s)
-            except (_Interrupted, JournalGap, NoCluster, Unusable) as error:
+            except _SETBACKS as error:
                 run = None
                 log.warning("checking the history against the journal", cause=str(error))
                 await anyio.sleep(0.25)
+            except (Unwritable, OSError) as error:  # under `keelrack up`, ending would end the scheduler too
+                run = None
+                log.error("the history cannot be written; trying again", cause=str(error))
+                await anyio.sleep(5 * min(interval_s, 1))
+            except anyio.get_cancelled_exc_class():
+                if run is None and cluster.nc.is_connected:  # stopped before it had begun
+                    with anyio.move_on_after(_LAST_READ_S, shield=True), suppress(*_SETBACKS):
+                        async with _start(cluster, copies, archive) as run:
+                            await run.finish()
+                raise
+
+
+@asynccontextmanager
+async def _start(cluster: Cluster, copies: Copies, archive: Path | None) -> AsyncIterator["_Run"]:
+    source = (await wait_for_cluster(cluster)).id, cluster.disconnects
+    projection = await take_up(cluster, copies, archive)
+    log.info("projecting", database=str(copies.public), after_seq=projection.seq)
+    async with follow_journal(cluster, projection.seq) as journal:
+        yield _Run(cluster, source, journal, projection, copies)
 
 
 class _Run:
-    """Following one journal over one connection. Reading and writing take turns."""
+    """Following one journal over one connection. A thread writes one batch while the next is read."""
 
     def __init__(
         self,
@@ -87,12 +107,17 @@ class _Run:
         try:
             await self._read(0)
             while True:
-                await self._publish(*await self._look())
-                # A large file takes longer to copy. Reading gets at least half of the time.
-                await self._read(max(interval_s, self._publish_s))
+                # No cancel scope reaches this task, so a batch that has been taken is always written.
+                publishing = asyncio.create_task(self._publish(*await self._look()))
+                try:
+                    # A large file takes long to copy, and the disk should be idle half of the time.
+                    await self._read(max(interval_s, 2 * self._publish_s))
+                finally:
+                    with anyio.CancelScope(shield=True):
+                        await publishing
         except anyio.get_cancelled_exc_class():
             with anyio.CancelScope(shield=True), suppress(Unusable):
-                await self._finish()
+                await self.finish()
             raise
 
     async def _read(self, seconds: float) -> None:
@@ -141,18 +166,18 @@ class _Run:
                 self._published, self._publish_s = seq, time.monotonic() - began
             write_status(copies.public, CopyStatus(self._identity, seq, as_of_ms))
 
-        with anyio.CancelScope(shield=True):  # the batch has been taken, and must not be dropped
-            await run_sync(publish)
+        await run_sync(publish)
         _SEQ.set(seq)
         _LAG.set(max(0, end - seq))
         _AS_OF.set(as_of_ms / 1000)
         _PUBLISH.set(self._publish_s)
 
-    async def _finish(self) -> None:
+    async def finish(self) -> None:
         end, end_ms = self._projection.seq + 1, 0  # with no server to ask, there may be more
         with anyio.move_on_after(_LAST_READ_S), suppress(JournalGap, NoCluster, _Interrupted):
             if self._cluster.nc.is_connected:
                 end, end_ms = await self._look()
                 while self._projection.seq < end and self._projection.pending_rows < BATCH_ROWS:
                     await self._read(0.05)
-        await self._publish(end, end_ms)
+        with anyio.CancelScope(shield=True):
+            await self._publish(end, end_ms)

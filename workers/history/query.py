@@ -1,5 +1,6 @@
 """Runs other people's SQL on a history: read-only, with no files or network, in bounded memory and time."""
 
+import re
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -18,13 +19,14 @@ from keelrack.workers.history.schema import quoted
 OFFLINE: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 
 _ROWS_AT_ONCE = 10_000
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 _MAGIC = b"DUCK"  # bytes 8 to 11 of every DuckDB file
 
 
 @dataclass(frozen=True)
 class Limits:
     seconds: float = 60
-    memory_mb: int = 2_048
+    memory_mb: int = 4_096
 
 
 @dataclass(frozen=True)
@@ -148,7 +150,7 @@ class Sandbox:
                 )
             case duckdb.CatalogException():
                 return BadInput(f"{error}\n`keelrack sql --tables` lists the tables and views")
-        return BadInput(str(error))
+        return BadInput(_CONTROL.sub("?", str(error)))  # it may quote a value, and is bound for a terminal
 
 
 def _distinct(names: list[str]) -> list[str]:

@@ -14,7 +14,7 @@ TABLES_QUERY = """
     UNION ALL
     SELECT function_name || '(' || array_to_string(parameters, ', ') || ')', 'macro', comment
     FROM duckdb_functions() WHERE database_name = 'history'
-    ORDER BY kind DESC, name
+    ORDER BY name
 """
 
 _HOURS = """(
@@ -75,7 +75,7 @@ def create_schema(connection: DuckDBPyConnection) -> None:
 def columns_query(table: str) -> str:
     """The join makes a name that is no table's an error, with DuckDB's guess at what was meant."""
     return f"""
-        SELECT column_name AS name, replace(data_type, 'TIMESTAMP WITH TIME ZONE', 'TIMESTAMPTZ') AS type, comment
+        SELECT column_name AS name, replace(data_type, ' WITH TIME ZONE', 'TZ') AS type, comment
         FROM duckdb_columns() SEMI JOIN (DESCRIBE FROM query_table({quoted(table)})) USING (column_name)
         WHERE database_name = 'history' AND table_name = lower({quoted(table)})
         ORDER BY column_index

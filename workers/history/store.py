@@ -1,7 +1,8 @@
 """The DuckDB file: creating it, writing batches of rows, and reading back those that may still change."""
 
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,8 +10,8 @@ import duckdb
 import msgspec
 from duckdb import DuckDBPyConnection
 
-from keelrack.events.errors import KeelrackError
-from keelrack.workers.history.changes import Batch, OpenRows
+from keelrack.events.errors import BadInput, KeelrackError
+from keelrack.workers.history.changes import Batch, OpenRows, Stretch
 from keelrack.workers.history.query import OFFLINE
 from keelrack.workers.history.rows import Coverage
 from keelrack.workers.history.schema import VERSION, create_schema, quoted
@@ -18,7 +19,7 @@ from keelrack.workers.history.schema import VERSION, create_schema, quoted
 _TIME = "TIMESTAMP WITH TIME ZONE"
 _CONFIG = OFFLINE | {"storage_compatibility_version": "v1.0.0"}  # or DuckDB 1.x could not open the file
 
-_encoder = msgspec.json.Encoder()
+_DAMAGE = re.compile(r"corrupt|checksum|could not read|serializ", re.IGNORECASE)
 
 
 class _Revisable(NamedTuple):
@@ -46,6 +47,10 @@ class Unusable(KeelrackError):
     """The file is missing, damaged or of another version, so the history has to be built again."""
 
 
+class Unwritable(KeelrackError):
+    """The file may be sound, but the disk is full or the like."""
+
+
 class Stored(NamedTuple):
     """Where a database stands: how far it goes, and the rows that later records may change."""
 
@@ -59,17 +64,12 @@ class Store:
     def __init__(self, connection: DuckDBPyConnection, path: Path) -> None:
         self._connection = connection
         self._path = path
-        self._columns: dict[str, dict[str, str]] = {}
-        for table, column, kind in connection.execute(
-            "SELECT table_name, column_name, data_type FROM duckdb_columns() "
-            "WHERE table_name IN (SELECT table_name FROM duckdb_tables()) ORDER BY column_index"
-        ).fetchall():
-            self._columns.setdefault(table, {})[column] = kind
 
     def coverage(self) -> Coverage:
-        match self._select("coverage", "true") if "coverage" in self._columns else None:
-            case [{"version": version} as row] if version == VERSION:
-                return msgspec.convert(row, Coverage)
+        with suppress(duckdb.CatalogException):
+            match self._select("coverage", "true"):
+                case [{"version": version} as row] if version == VERSION:
+                    return msgspec.convert(row, Coverage)
         raise Unusable(f"{self._path} was written by another version of Keelrack")
 
     def stored(self) -> Stored:
@@ -82,8 +82,8 @@ class Store:
         self._connection.begin()
         # Loading a file of JSON is some 400 times quicker than `executemany`.
         file = self._path.with_name(f"{self._path.name}.rows")
-        for table, rows in batch.tables.items():
-            file.write_bytes(_encoder.encode_lines(rows))
+        for table, lines in batch.tables.items():
+            file.write_bytes(lines)
             self._merge(table, file)
         file.unlink(missing_ok=True)
         self._connection.execute(
@@ -94,26 +94,36 @@ class Store:
         self._connection.commit()
 
     def _merge(self, table: str, file: Path) -> None:
-        columns = self._columns[table]
-        types = ", ".join(
-            f"'{name}': '{'BIGINT' if kind == _TIME else kind}'" for name, kind in columns.items()
+        columns = self._columns(table)
+        fields = {name: "BIGINT" if kind == _TIME else kind for name, kind in columns.items()}
+        selected = "*"
+        if "from_seq" in fields:  # a Stretch, which has the other columns in its `row`
+            own = [
+                f'"{name}" {fields.pop(name)}' for name in columns if name not in Stretch.__struct_fields__
+            ]
+            fields["row"], selected = f"STRUCT({', '.join(own)})", 'unnest("row"), * EXCLUDE ("row")'
+        source = (
+            f"(SELECT {selected} FROM read_json({_literal_path(file)}, format = 'nd', columns = {fields}))"
         )
-        source = f"read_json({_literal_path(file)}, format = 'newline_delimited', columns = {{{types}}})"
         if how := _REVISABLE.get(table):
             self._connection.execute(
                 f"DELETE FROM {table} WHERE {how.final} IS NULL "
                 f"AND ({how.key}) IN (SELECT {how.key} FROM {source})"
             )
-        values = [
+        values = ", ".join(
             f'make_timestamptz("{name}" * 1000)' if kind == _TIME else f'"{name}"'
             for name, kind in columns.items()
-        ]
-        self._connection.execute(f"INSERT INTO {table} SELECT {', '.join(values)} FROM {source}")
+        )
+        self._connection.execute(f"INSERT INTO {table} SELECT {values} FROM {source}")
+
+    def _columns(self, table: str) -> dict[str, str]:
+        relation = self._connection.table(table)
+        return dict(zip(relation.columns, map(str, relation.types), strict=True))
 
     def _select(self, table: str, condition: str) -> list[dict[str, Any]]:
         fields = ", ".join(
             f"'{name}': " + (f'epoch_ms("{name}")' if kind == _TIME else f'"{name}"')
-            for name, kind in self._columns[table].items()
+            for name, kind in self._columns(table).items()
         )
         found = self._connection.execute(f"SELECT to_json({{{fields}}}) FROM {table} WHERE {condition}")
         return [msgspec.json.decode(text) for (text,) in found.fetchall()]
@@ -127,6 +137,10 @@ def _literal_path(file: Path) -> str:
 @contextmanager
 def open_store(path: Path, *, create: bool = False) -> Iterator[Store]:
     """With `create`, the caller owes that there is no such file. Closing leaves all in the one file."""
+    if "?" in str(path.absolute()):  # DuckDB takes the rest for a URL's query, and misplaces its log
+        raise BadInput(
+            f"{path.absolute()}: DuckDB cannot write to a path with a question mark; choose another"
+        )
     if not create and not path.exists():
         raise Unusable(f"{path} is missing")
     try:
@@ -142,4 +156,5 @@ def open_store(path: Path, *, create: bool = False) -> Iterator[Store]:
             yield Store(connection, path)
             connection.execute("CHECKPOINT")  # closing does it too, but would hide a full disk
     except duckdb.Error as error:
-        raise KeelrackError(f"{path} cannot be used: {error}") from error
+        kind = Unusable if _DAMAGE.search(str(error)) else Unwritable
+        raise kind(f"{path} cannot be used: {error}") from error

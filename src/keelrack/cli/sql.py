@@ -76,7 +76,7 @@ def sql(
       keelrack sql "SELECT state, sum(gpu_hours) FROM gpu_hours GROUP BY state"
       keelrack sql --journal incident.jsonl -f waits.sql -o waits.csv
     """
-    from keelrack.workers.history.query import Limits
+    from keelrack.workers.history.query import Limits, is_duckdb
 
     if database and journal:
         raise click.UsageError("give --db or --journal, not both")
@@ -87,6 +87,8 @@ def sql(
     output = None if str(output) == "-" else output
     form = _choose_format(form, as_json, exact_csv, output)
     _protect([database, journal, Path(query_file) if query_file else None], [save, output])
+    if save and save.exists() and not is_duckdb(save):
+        raise BadInput(f"{save} is not a DuckDB file, and would be overwritten; choose another name")
     text = _choose_query(query, query_file, tables, columns, optional=save is not None)
 
     with tempfile.TemporaryDirectory(prefix="keelrack-sql-") as scratch:
@@ -194,7 +196,7 @@ def _say_how_fresh(database: Path, end: int | None = None) -> None:
     message += f"{age_s:.1f} s behind" if age_s < _STALE_S else f"{duration(age_s)} behind at most"
     if end is not None and end > status.last_seq:
         message += f"; it lacks {count(end - status.last_seq, 'record')}"
-    note(message if age_s < _STALE_S else f"{message}; its projector has stopped or is catching up")
+    note(message if age_s < _STALE_S else f"{message}; its projector may have stopped")
 
 
 def _run(
