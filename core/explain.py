@@ -6,8 +6,9 @@ from itertools import islice, takewhile
 from msgspec.structs import replace
 
 from keelrack.core.bits import at_least, descending, members, select, union
+from keelrack.core.books.job_ledger import lifted, mature
 from keelrack.core.books.jobs import Job
-from keelrack.core.books.racks import Rack
+from keelrack.core.books.racks import NEVER_MS, Rack
 from keelrack.core.books.state import Books, Draft, State, draft_of
 from keelrack.core.policy import claims, free_racks, quotas, reservation
 from keelrack.core.policy.costs import restart_cost
@@ -80,7 +81,9 @@ def defrag_plans(state: State, now_ms: int) -> list[Plan]:
 
 
 def _without_delays(books: Draft) -> Draft:
-    return replace(books, settings=replace(books.settings, defrag=True, defrag_after_s=0, min_run_s=0))
+    eager = replace(books, settings=replace(books.settings, defrag=True, defrag_after_s=0, min_run_s=0))
+    mature(eager, NEVER_MS)
+    return eager
 
 
 def _plan_for(books: Draft, job: Job) -> Plan | None:
@@ -89,7 +92,7 @@ def _plan_for(books: Draft, job: Job) -> Plan | None:
         stops = claims.victims(books, job, claim) or []
     else:
         seeker = Seeker(_without_delays(books), job)
-        claim = claim_for(seeker, may_move=True)
+        claim = claim_for(seeker)
         stops = list(seeker.doomed)
     return None if claim is None else _priced(books, job.name, claim.slices, claim.moves, stops)
 
@@ -165,12 +168,14 @@ def _remedy(books: Draft, job: Job, plan: Plan | None) -> str:
         return _in_words(plan) + delayed
     eager = _without_delays(books)
     urgent = Seeker(eager, replace(job, spec=replace(job.spec, priority=2**31)))
-    if (claim := claim_for(urgent, may_move=True)) is not None:
+    if (claim := claim_for(urgent)) is not None:
         words = _in_words(_priced(books, job.name, claim.slices, claim.moves, list(urgent.doomed)))
         return f"raise its priority; then: {words}"
-    eager.settings = replace(eager.settings, movable_by_default=True)
+    racks = islice(descending(eager.by_room, seeker.pool), _NEAREST + job.spec.nodes // 4)
+    with lifted(eager, [stay.job for number in racks for stay in eager.racks[number].stays]):
+        eager.settings = replace(eager.settings, movable_by_default=True)
     mobile = Seeker(eager, job)
-    if (claim := claim_for(mobile, may_move=True)) is not None:
+    if (claim := claim_for(mobile)) is not None:
         words = _in_words(_priced(books, job.name, claim.slices, claim.moves, list(mobile.doomed)))
         return f"set `movable_by_default`; then: {words}"
     saved = job.hold or reservation.plan(seeker)

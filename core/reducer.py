@@ -7,7 +7,7 @@ from keelrack.core.books.admission import objection
 from keelrack.core.books.decisions import enter_decision
 from keelrack.core.books.facts import enter_event, identity
 from keelrack.core.books.state import Draft, State, draft_of, finished
-from keelrack.core.policy.schedule import decide
+from keelrack.core.policy.schedule import decide, next_chance_ms
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import Alarm, Decision, Duplicate, Event, Record, Reject, limits
 
@@ -54,6 +54,8 @@ def next_deadline_ms(state: State) -> int | None:
     due = [first[0] for each in (state.timers, state.retries, state.quarantines) if (first := each.first())]
     if state.recheck_ms is not None:
         due.append(state.recheck_ms)
+    if state.young and (at_ms := next_chance_ms(state)) is not None:
+        due.append(at_ms)
     return max(min(due), state.rest_until_ms) if due else None
 
 

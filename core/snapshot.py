@@ -56,7 +56,7 @@ def dump(state: State) -> bytes:
         recheck_ms=state.recheck_ms,
         rest_until_ms=state.rest_until_ms,
         racks=[_stored(state, rack) for rack in racks],
-        jobs=[replace(job, stays=(), held=()) for job in jobs],
+        jobs=[job.bare() for job in jobs],
         teams=dict(state.teams.items()),
         seen=[key for key, _ in state.seen.items()],
         ended=[ended for _, ended in state.ended.items()],

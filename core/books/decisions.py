@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from keelrack.core.books.job_ledger import put_job
 from keelrack.core.books.jobs import Job, Leaving
 from keelrack.core.books.rack_ledger import put_node
-from keelrack.core.books.state import Books, Draft
+from keelrack.core.books.state import EVERYWHERE, Books, Draft
 from keelrack.events.schema import (
     Alarm,
     Decision,
@@ -147,7 +147,8 @@ def _stop(draft: Draft, job: Job, command: Stop) -> None:
         outcome=job.outcome or OUTCOMES.get(command.reason),
     )
     put_job(draft, job, stopping)
-    draft.loosened = True
+    if stopping.stop_failures == 1:
+        draft.opened = EVERYWHERE  # whoever waits for these nodes had better look elsewhere
 
 
 def _issued(job: Job, generation: int) -> tuple[int, ...]:

@@ -5,8 +5,8 @@ from typing import assert_never
 from msgspec.structs import replace
 
 from keelrack.core.books import job_facts, node_facts
-from keelrack.core.books.job_ledger import lifted, put_job
-from keelrack.core.books.state import Draft, Team
+from keelrack.core.books.job_ledger import lifted, mature, put_job
+from keelrack.core.books.state import EVERYWHERE, Draft, Team
 from keelrack.events.schema import (
     ClockTicked,
     CommandFailed,
@@ -39,6 +39,7 @@ def enter_event(draft: Draft, event: Event) -> None:
     """The caller owes that `admission` has no objection."""
     if (key := identity(event)) is not None:
         draft.seen = draft.seen.add(key, None)
+    mature(draft, draft.now_ms)
     match event:
         case JobSubmitted():
             job_facts.submit(draft, event)
@@ -83,12 +84,13 @@ def _tick(draft: Draft) -> None:
     job_facts.end_retry_waits(draft)
     if draft.recheck_ms is not None and draft.recheck_ms <= draft.now_ms:
         draft.recheck_ms = None
-        draft.loosened = True
+        draft.opened = EVERYWHERE
 
 
 def _change_settings(draft: Draft, new: Settings) -> None:
     def indexed(settings: Settings) -> tuple[int, ...]:
-        return settings.spares, settings.command_timeout_s, settings.failure_grace_s, settings.repair_wait_s
+        timeouts = settings.command_timeout_s, settings.failure_grace_s, settings.repair_wait_s
+        return settings.spares, settings.min_run_s, settings.movable_by_default, *timeouts
 
     old = draft.settings
     stale = () if indexed(old) == indexed(new) else draft.jobs.values()
@@ -96,7 +98,7 @@ def _change_settings(draft: Draft, new: Settings) -> None:
         draft.settings = new
     if old.paused and not new.paused:
         job_facts.restart_timeouts(draft)
-    draft.loosened = True
+    draft.opened = EVERYWHERE
 
 
 def _configure_team(draft: Draft, event: TeamConfigured) -> None:
@@ -108,4 +110,4 @@ def _configure_team(draft: Draft, event: TeamConfigured) -> None:
             draft.teams = draft.teams.set(event.team, Team(event.quota_gpus, event.cap_gpus))
         elif event.team in draft.teams:
             draft.teams = draft.teams.delete(event.team)
-    draft.loosened = True
+    draft.opened = EVERYWHERE

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from keelrack.core.books.job_ledger import drop_job, put_job
 from keelrack.core.books.jobs import Ended, Job
 from keelrack.core.books.node_facts import open_fault
-from keelrack.core.books.state import Draft
+from keelrack.core.books.state import EVERYWHERE, Draft
 from keelrack.events.schema import (
     CommandFailed,
     JobCompleted,
@@ -32,7 +32,7 @@ def update(draft: Draft, job: Job, event: JobUpdated) -> None:
     priority = job.spec.priority if event.priority is None else event.priority
     spec = replace(job.spec, priority=priority, time_limit_s=event.time_limit_s or job.spec.time_limit_s)
     put_job(draft, job, replace(job, spec=spec))
-    draft.loosened = True
+    draft.opened = EVERYWHERE
 
 
 def cancel(draft: Draft, job: Job) -> None:
@@ -73,7 +73,6 @@ def confirm(draft: Draft, job: Job, generation: int) -> None:
     else:
         stop_due = None if job.stop_due == "command_failed" else job.stop_due  # it worked after all
         put_job(draft, job, replace(new, asked_ms=None, moving=0, failures=0, stop_due=stop_due))
-        draft.loosened |= job.moving > 0
 
 
 def _confirm_stop(draft: Draft, old: Job, new: Job, stop: Stop) -> None:

@@ -46,7 +46,18 @@ def lifted(draft: Draft, names: Iterable[str]) -> Iterator[None]:
         drop_job(draft, job)
     yield
     for job in jobs:
-        put_job(draft, None, replace(job, stays=(), held=()))
+        put_job(draft, None, job.bare())
+
+
+def mature(draft: Draft, until_ms: int) -> None:
+    """Let the jobs whose `min_run_s` is over by then be moved and stopped."""
+    while (first := draft.young.first()) is not None and first[0] <= until_ms:
+        job = draft.jobs[first[1]]
+        stays = stays_of(draft, job, young=False)
+        exchange_stays(draft, job.name, job.stays, stays)
+        draft.jobs = draft.jobs.set(job.name, replace(job, stays=stays, young_until_ms=None))
+        draft.young = draft.young.remove(first)
+        draft.matured = True
 
 
 def line_of(books: Books, job: Job) -> Ordered[Rank]:
@@ -55,12 +66,19 @@ def line_of(books: Books, job: Job) -> Ordered[Rank]:
 
 
 def _housed(draft: Draft, old: Job | None, new: Job) -> Job:
-    stays, held = stays_of(draft, new), held_by(draft, new)
+    young_until_ms = _young_until_ms(draft, new)
+    stays, held = stays_of(draft, new, young_until_ms is not None), held_by(draft, new)
     exchange_stays(draft, new.name, old.stays if old else (), stays)
     if held != (was_held := old.held if old else ()):
         exchange_holds(draft, new.name, was_held, held)
-    new = replace(new, stays=stays, held=held)
+    new = replace(new, stays=stays, held=held, young_until_ms=young_until_ms)
     return replace(new, draining=on_draining_node(draft, new)) if new.draining else new
+
+
+def _young_until_ms(books: Books, job: Job) -> int | None:
+    until_ms = job.restarted_ms + 1000 * books.settings.min_run_s
+    disturbable = job.layout and (job.spec.preemptible or job.movable(books.settings))
+    return until_ms if disturbable and until_ms > books.now_ms else None
 
 
 def _reindex(draft: Draft, name: str, old: Job | None, new: Job | None) -> None:
@@ -81,10 +99,17 @@ def _reindex(draft: Draft, name: str, old: Job | None, new: Job | None) -> None:
         draft.timers = draft.timers.replace(old_timer, timer)
     if retry != old_retry:
         draft.retries = draft.retries.replace(old_retry, retry)
+    was_young, young = old.young_until_ms if old else None, new.young_until_ms if new else None
+    if young != was_young:
+        draft.young = draft.young.replace(_timer(was_young, name), _timer(young, name))
     if old is not None:
         _count(draft, old, new, -1)
     if new is not None:
         _count(draft, new, old, 1)
+
+
+def _timer(at_ms: int | None, name: str) -> Timer | None:
+    return None if at_ms is None else (at_ms, name)
 
 
 _Entries = tuple[Rank | None, Rank | None, Rank | None, Rank | None, Timer | None, Timer | None]

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from keelrack.core.bits import mask_of
 from keelrack.core.books.racks import Held, Stay
@@ -61,6 +62,7 @@ class Job(Struct, frozen=True, omit_defaults=True, gc=False):
     # Index entries, which the ledger works out and snapshots leave out.
     stays: tuple[Stay, ...] = ()
     held: tuple[Held, ...] = ()
+    young_until_ms: int | None = None
 
     @property
     def rank(self) -> Rank:
@@ -87,6 +89,10 @@ class Job(Struct, frozen=True, omit_defaults=True, gc=False):
     def movable(self, settings: Settings) -> bool:
         spec = self.spec
         return (spec.preemptible or settings.movable_by_default) if spec.movable is None else spec.movable
+
+    def bare(self) -> "Job":
+        """Without its index entries."""
+        return replace(self, stays=(), held=(), young_until_ms=None)
 
     def held_racks(self) -> int:
         return mask_of([held.rack for held in self.held])

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from keelrack.core.books.job_ledger import lifted, put_job
 from keelrack.core.books.rack_ledger import enter_node, open_rack, put_node, put_rack, reshape_rack
 from keelrack.core.books.racks import LEAVING, Cordon, Node, Rack, summarised
-from keelrack.core.books.state import Draft
+from keelrack.core.books.state import EVERYWHERE, Draft
 from keelrack.core.books.tenancy import on_draining_node
 from keelrack.events.schema import NodeCordoned, NodeUncordoned, RackRegistered, limits
 
@@ -37,7 +37,7 @@ def register(draft: Draft, event: RackRegistered) -> None:
             reshape_rack(draft, draft.racks[donor.number], rest, donor.gpus, donor.labels)
         reshape_rack(draft, draft.racks[rack.number], event.nodes, event.gpus_per_node, event.labels)
     _note_drains(draft, draft.racks[rack.number])
-    draft.loosened = True
+    draft.opened = EVERYWHERE
 
 
 def _jobs_naming(draft: Draft, nodes: set[str]) -> list[str]:
@@ -75,7 +75,7 @@ def close_fault(draft: Draft, name: str, fault: str) -> None:
     faults = () if fault == "*" else tuple(each for each in node.faults if each != fault)
     if faults != node.faults:
         put_node(draft, name, replace(node, faults=faults))
-        draft.loosened |= not faults
+        draft.opened |= 0 if faults else 1 << node.rack
 
 
 def set_cordon(draft: Draft, event: NodeCordoned | NodeUncordoned) -> None:
@@ -95,13 +95,13 @@ def set_cordon(draft: Draft, event: NodeCordoned | NodeUncordoned) -> None:
         put_rack(draft, rack, summarised(replace(rack, cordon=cordon, cordon_reason=reason), rack.stays))
         number = rack.number
     _note_drains(draft, draft.racks[number])
-    draft.loosened = True
+    draft.opened = EVERYWHERE
 
 
 def end_quarantines(draft: Draft) -> None:
     while (first := draft.quarantines.first()) is not None and first[0] <= draft.now_ms:
         put_node(draft, first[1], replace(draft.nodes[first[1]], quarantined_until_ms=None))
-        draft.loosened = True
+        draft.opened = EVERYWHERE
 
 
 def _lose(draft: Draft, name: str) -> None:

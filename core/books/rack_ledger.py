@@ -26,12 +26,15 @@ def put_rack(draft: Draft, old: Rack, new: Rack) -> None:
     if new.room != old.room:
         draft.by_room = moved(draft.by_room, bit, old.room, new.room)
         draft.room_nodes += new.room - old.room
+    if new.reach != old.reach:
+        draft.by_reach = moved(draft.by_reach, bit, old.reach, new.reach)
     draft.gap_nodes += new.gap_nodes - old.gap_nodes
     if new.gaps != old.gaps:
         by_gap = list(draft.by_gap)
         for key in members(new.gaps ^ old.gaps):
             by_gap[key] ^= bit
         draft.by_gap = tuple(by_gap)
+        draft.opened |= bit if len(new.shared) > len(old.shared) else 0  # a newly shared node has GPUs left
     if new.lowest_priority != old.lowest_priority:
         for priority in (old.lowest_priority, new.lowest_priority):
             if priority is not None:
@@ -51,6 +54,7 @@ def open_rack(draft: Draft, name: str) -> Rack:
     draft.by_idle = moved(draft.by_idle, bit, None, 0)
     draft.by_free = moved(draft.by_free, bit, None, 0)
     draft.by_room = moved(draft.by_room, bit, None, 0)
+    draft.by_reach = moved(draft.by_reach, bit, None, 0)
     return rack
 
 

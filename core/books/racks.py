@@ -41,6 +41,8 @@ class Stay(Struct, frozen=True, order=True, gc=False):
     spares: int
     priority: int
     until_ms: int  # its time limit, or NEVER_MS
+    young: bool
+    movable: bool
 
 
 class Held(Struct, frozen=True, order=True, gc=False):
@@ -80,10 +82,13 @@ class Rack(Struct, frozen=True, gc=False):
     idle: int = 0  # how many usable nodes have no job
     free: int = 0  # how many of those are not needed as spares
     room: int = 0  # how many would be free without preemptible work
+    reach: int = 0  # how many nodes could be cleared at most, by moves too
     shared: tuple[tuple[int, int], ...] = ()  # nodes of jobs smaller than a node, each with its GPUs in use
     gaps: int = 0  # the set of `gap_key`s of its usable shared nodes
     gap_nodes: int = 0  # their unused GPUs, in nodes, rounded up
-    lowest_priority: int | None = None  # among its preemptible jobs
+    fixed: int = 0  # nodes of firm jobs and young ones
+    soft: int = 0
+    lowest_priority: int | None = None  # among its preemptible jobs that are not young
 
     def mask(self, nodes: tuple[str, ...]) -> int:
         """Raises KeyError for a node that is not in this rack."""
@@ -111,7 +116,7 @@ def spares_wanted(asked: int | None, size: int, rack: Rack, settings: Settings) 
 
 def summarised(rack: Rack, stays: tuple[Stay, ...]) -> Rack:
     """The rack with these stays, and with every derived field worked out anew."""
-    occupied = firm = soft = tied = spares = firm_spares = 0
+    occupied = firm = pinned = soft = young = tied = spares = firm_spares = 0
     lowest = None
     shared: dict[int, int] = {}
     for stay in stays:
@@ -120,12 +125,16 @@ def summarised(rack: Rack, stays: tuple[Stay, ...]) -> Rack:
         if stay.kind == FIRM:
             firm |= nodes
             firm_spares += stay.spares
+            if stay.young or not stay.movable:
+                pinned |= nodes
         elif stay.kind == SOFT:
             soft |= nodes
             if stay.spares:
                 tied |= nodes
                 spares += stay.spares
-            if lowest is None or stay.priority < lowest:
+            if stay.young:
+                young |= nodes
+            elif lowest is None or stay.priority < lowest:
                 lowest = stay.priority
         if stay.gpus:
             shared[nodes] = shared.get(nodes, 0) | stay.gpus
@@ -147,11 +156,14 @@ def summarised(rack: Rack, stays: tuple[Stay, ...]) -> Rack:
         usable=usable,
         occupied=occupied,
         firm=firm,
+        fixed=firm | young,
+        soft=soft,
         loanable=loanable,
         spares=spares,
         idle=idle,
         free=idle if free > idle else free if free > 0 else 0,
         room=room if room > 0 else 0,
+        reach=(usable & ~pinned).bit_count(),
         shared=tuple(shared.items()),
         gaps=gaps,
         gap_nodes=-(-unused // rack.gpus),

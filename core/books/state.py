@@ -13,6 +13,7 @@ from keelrack.core.containers import Ordered, Window
 from keelrack.events.schema import Decision, Settings, Slice, limits
 
 Timer = tuple[int, str]
+EVERYWHERE = -1  # the set of all racks
 
 
 class Team(Struct, frozen=True, gc=False):
@@ -44,6 +45,7 @@ class Books(Struct):
     by_idle: Buckets = ()
     by_free: Buckets = ()
     by_room: Buckets = ()
+    by_reach: Buckets = ()
     by_gap: Buckets = (0,) * (2 * limits.NODE_GPUS + 2)
     by_label: Map[str, Map[str, int]] = Map()
     by_lowest_priority: Map[int, int] = Map()
@@ -62,6 +64,7 @@ class Books(Struct):
     troubled: Ordered[Rank] = Ordered()  # in need of a repair or a stop
     timers: Ordered[Timer] = Ordered()
     retries: Ordered[Timer] = Ordered()
+    young: Ordered[Timer] = Ordered()  # jobs that only `min_run_s` keeps from being moved or stopped
     team_gpus: Map[tuple[str, bool], int] = Map()  # by team and whether preemptible
     placed_jobs: int = 0
     open_commands: int = 0
@@ -86,7 +89,8 @@ class Draft(Books):
     touched_racks: int = 0
     touched_jobs: list[str] = []
     newcomers: list[str] = []
-    loosened: bool = False  # something changed that may let a waiting or broken job go ahead
+    opened: int = 0  # racks where something gave way, so that a job that did not fit may fit now
+    matured: bool = False  # some job stopped being young
 
 
 _FIELDS = len(Books.__struct_fields__)

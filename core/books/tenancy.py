@@ -33,24 +33,28 @@ def locate(books: Books, part: Slice) -> list[tuple[int, int]]:
     return list(masks.items())
 
 
-def stays_of(books: Books, job: Job) -> tuple[Stay, ...]:
+def stays_of(books: Books, job: Job, young: bool) -> tuple[Stay, ...]:
     spec, stays = job.spec, []
-    kind = SOFT if spec.preemptible else FIRM
+    kind, movable = SOFT if spec.preemptible else FIRM, job.movable(books.settings)
     until_ms = NEVER_MS if spec.time_limit_s is None else job.placed_ms + 1000 * spec.time_limit_s
     for index, part in enumerate(job.layout):
         gpus = mask_of(part.gpus) if part.gpus else 0
         (home, nodes), *strays = locate(books, part)
         spares = spares_wanted(spec.spares, len(part.nodes), books.racks[home], books.settings)
         if nodes:
-            stays.append(Stay(job.name, index, home, nodes, gpus, kind, spares, spec.priority, until_ms))
+            stays.append(
+                Stay(job.name, index, home, nodes, gpus, kind, spares, spec.priority, until_ms, young)
+            )
         for rack, nodes in strays:
-            stays.append(Stay(job.name, NO_SLICE, rack, nodes, gpus, kind, 0, spec.priority, until_ms))
+            stays.append(
+                Stay(job.name, NO_SLICE, rack, nodes, gpus, kind, 0, spec.priority, until_ms, young, movable)
+            )
     for left in job.leaving:
         for part in left.slices:
             gpus = mask_of(part.gpus) if part.gpus else 0
             for rack, nodes in locate(books, part):
                 if nodes:
-                    stays.append(Stay(job.name, NO_SLICE, rack, nodes, gpus, LEAVING, 0, 0, 0))
+                    stays.append(Stay(job.name, NO_SLICE, rack, nodes, gpus, LEAVING, 0, 0, 0, False, False))
     return tuple(stays)
 
 
@@ -78,8 +82,8 @@ def exchange_stays(draft: Draft, name: str, old: tuple[Stay, ...], new: tuple[St
         stays += [stay for stay in rack.stays if stay.job != name] if old else rack.stays
         stays.sort()
         put_rack(draft, rack, summarised(rack, tuple(stays)))
-    if old and arriving:
-        draft.loosened = True
+        if old:
+            draft.opened |= 1 << number
 
 
 def exchange_holds(draft: Draft, name: str, old: tuple[Held, ...], new: tuple[Held, ...]) -> None:
@@ -91,8 +95,7 @@ def exchange_holds(draft: Draft, name: str, old: tuple[Held, ...], new: tuple[He
         holds += [held for held in rack.holds if held.job != name]
         draft.racks = draft.racks.set(number, replace(rack, holds=tuple(sorted(holds))))
         draft.touched_racks |= 1 << number
-    if old:
-        draft.loosened = True
+    draft.opened |= mask_of([held.rack for held in old])
 
 
 def on_draining_node(books: Books, job: Job) -> bool:

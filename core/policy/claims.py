@@ -2,14 +2,14 @@
 
 from msgspec.structs import replace
 
-from keelrack.core.bits import mask_of
+from keelrack.core.bits import at_least, highest, mask_of
 from keelrack.core.books.decisions import gpus_in
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.racks import LEAVING, SOFT, Stay
 from keelrack.core.books.safety import misfit
-from keelrack.core.books.state import Books, Draft
+from keelrack.core.books.state import EVERYWHERE, Books, Draft
 from keelrack.core.policy import orders, quotas
-from keelrack.core.policy.planning import idle_layout
+from keelrack.core.policy.planning import breaks_rack, idle_layout
 from keelrack.core.policy.seeker import Seeker, settled
 from keelrack.events.schema import Hold, Move, Slice
 
@@ -26,14 +26,20 @@ def disturbed(draft: Draft) -> bool:
     return any(touched(draft, draft.jobs[rank[2]]) for rank in (*draft.claimants, *draft.reservers))
 
 
-def advance_all(draft: Draft) -> None:
+def advance_all(draft: Draft, opened: int) -> None:
+    if not draft.claimants:
+        return
+    idle, gaps = highest(draft.by_idle, opened), at_least(draft.by_gap, 1) & opened
     for _, _, name, _ in draft.claimants:
-        if orders.spent(draft):
-            return
-        advance(draft, draft.jobs[name])
+        job = draft.jobs[name]
+        assert job.hold is not None
+        room_elsewhere = idle >= len(job.hold.slices[-1].nodes) or (gaps and job.spec.gpus)
+        concerned = opened == EVERYWHERE or room_elsewhere or job.hold.moves or touched(draft, job)
+        if concerned and not orders.spent(draft):
+            advance(draft, job, opened if room_elsewhere else 0)
 
 
-def advance(draft: Draft, job: Job) -> None:
+def advance(draft: Draft, job: Job, opened: int) -> None:
     """Start a waiting job in its claim or wherever room has appeared, or else work on the claim."""
     assert job.hold is not None
     layout = job.hold.slices
@@ -41,7 +47,7 @@ def advance(draft: Draft, job: Job) -> None:
         orders.hold(draft, job.name, None)
     elif all(vacant(draft, part) for part in layout):
         orders.place(draft, job, layout, "room was made for it")
-    elif (elsewhere := idle_layout(Seeker(draft, job))) is not None:
+    elif opened and (elsewhere := idle_layout(Seeker(draft, job))) and not breaks_rack(draft, job, elsewhere):
         orders.place(draft, job, elsewhere, "room appeared while other room was being made")
     elif not pursue(draft, job):
         orders.hold(draft, job.name, None)

@@ -1,44 +1,28 @@
 """Plans room by moving jobs: branch and bound over which racks to clear and whom to move off each."""
 
-from collections import Counter
-from collections.abc import Iterator
 from itertools import accumulate, chain, islice
 
-from msgspec import Struct
-
 from keelrack.core.bits import at_least, descending, members, select
-from keelrack.core.books.racks import Stay, spares_wanted
+from keelrack.core.books.racks import Stay
 from keelrack.core.books.safety import misfit
 from keelrack.core.books.state import Books
-from keelrack.core.policy.demand import Sizes
+from keelrack.core.policy.clearing import Option, options
+from keelrack.core.policy.demand import Sizes, could_hold
 from keelrack.core.policy.placement import fit
 from keelrack.core.policy.regions import regions
 from keelrack.core.policy.rehousing import Destinations, Packing
 from keelrack.core.policy.seeker import Seeker
-from keelrack.core.policy.survey import Survey, Unit, cheapest, clear, survey
+from keelrack.core.policy.survey import clear, survey
 from keelrack.events.schema import Move, Slice
 
 _CHOICES = 32  # racks compared beyond the number of slices
 _MOST_SURVEYS = 512
-_MOST_SUBSETS = 128  # of one rack's jobs
-_OPTIONS_PER_RACK = 12
-_MOST_STEPS = 12_000
-_STEPS_ONCE_FOUND = 2_000
+_MOST_STEPS = 3_000
+_STEPS_ONCE_FOUND = 1_000
 _MOST_REGIONS = 4
 _MOST_RACKS = 256  # in one plan; also bounds the depth of the search
 
 Room = tuple[tuple[Slice, ...], tuple[Move, ...]]
-
-
-class Option(Struct, frozen=True):
-    """One way to get `slices` slices of `size` from a rack, with `left` nodes to spare for moved jobs."""
-
-    cost: int
-    found: Survey
-    size: int
-    slices: int
-    moved: tuple[Unit, ...]
-    left: int
 
 
 def plan(seeker: Seeker, sizes: Sizes, racks: int) -> Room | None:
@@ -46,8 +30,10 @@ def plan(seeker: Seeker, sizes: Sizes, racks: int) -> Room | None:
     books, spec = seeker.books, seeker.job.spec
     if spec.gpus is not None or sum(size * count for size, count in sizes) > most_to_gain(seeker):
         return None
+    if not could_hold(books.by_reach, racks, sizes, spec.spread):
+        return None
     taken, doomed = seeker.taken, seeker.doomed
-    for region in islice(regions(seeker, sizes, racks, books.by_size), _MOST_REGIONS):
+    for region in islice(regions(seeker, sizes, racks, books.by_reach), _MOST_REGIONS):
         seeker.taken, seeker.doomed = dict(taken), dict(doomed)
         if (room := _plan_within(seeker, sizes, region)) is not None:
             return room
@@ -76,7 +62,7 @@ def _plan_within(seeker: Seeker, sizes: Sizes, racks: int) -> Room | None:
         if layout and (rest := fit(seeker, ((size, count),), racks)) is not None:
             return (*layout, *rest), tuple(moves)
         own = racks & seeker.job.held_racks()
-        order = chain(members(own), descending(books.by_room, racks & ~own & at_least(books.by_size, size)))
+        order = chain(members(own), descending(books.by_room, racks & ~own & at_least(books.by_reach, size)))
         moving = {move.job for move in moves}  # each job moves once, under one budget
         surveys = (survey(seeker, books.racks[n], moves=True) for n in islice(order, _MOST_SURVEYS + count))
         menus = (options(seeker, found, size, 1 if spread else count, moving) for found in surveys)
@@ -88,64 +74,16 @@ def _plan_within(seeker: Seeker, sizes: Sizes, racks: int) -> Room | None:
     return tuple(layout), tuple(moves)
 
 
-def options(seeker: Seeker, found: Survey, size: int, most: int, barred: set[str]) -> list[Option]:
-    """The cheapest ways to get up to `most` slices from one rack, best value first."""
-    hard = [unit for unit in found.hard if not any(stay.job in barred for stay in unit.movers)]
-    capacity, menu = found.capacity(seeker.borrows), []
-    reach = capacity + sum([_gain(found, unit, seeker.borrows) for unit in hard])
-    own_spares = spares_wanted(seeker.job.spec.spares, size, found.rack, seeker.books.settings)
-    for slices in range(1, min(most, reach // size) + 1):
-        choices = []
-        overshoot = most > slices and reach > slices * (size + own_spares)
-        for moved in _covers(found, hard, slices * size - capacity, seeker.borrows, overshoot):
-            freed = sum([unit.size for unit in moved])
-            if found.clearable + freed < slices * size:
-                continue
-            cost = cheapest(found.soft, slices * size - found.ready.bit_count() - freed)[0]
-            cost += sum([unit.cost for unit in moved])
-            left = found.capacity(False) - max(0, slices * (size + own_spares) - freed)
-            choices.append(Option(cost, found, size, slices, moved, max(0, left)))
-        menu += sorted(choices, key=lambda option: option.cost)[:_OPTIONS_PER_RACK]
-    return sorted(menu, key=lambda option: (option.cost // option.slices, -option.slices))
-
-
-def _gain(found: Survey, unit: Unit, borrows: bool) -> int:
-    """A slice that moves takes its need for spares along."""
-    return unit.size + (0 if borrows else min(found.spares, sum([stay.spares for stay in unit.movers])))
-
-
-def _covers(
-    found: Survey, hard: list[Unit], needed: int, borrows: bool, overshoot: bool
-) -> Iterator[tuple[Unit, ...]]:
-    """Sets that free `needed` nodes. Of units of one size, the cheapest go first.
-
-    With `overshoot`, sets go on beyond that: a small job that leaves may make way for a larger one.
-    """
-    units = sorted(hard, key=lambda unit: (-unit.size, unit.cost))
-    gains = [_gain(found, unit, borrows) for unit in units]
-    beyond = [*accumulate(reversed(gains))][::-1]
-    stack: list[tuple[int, int, tuple[Unit, ...]]] = [(0, needed, ())]
-    for _ in range(_MOST_SUBSETS + len(units) ** 2):
-        if not stack:
-            return
-        start, missing, chosen = stack.pop()
-        if missing <= 0:
-            yield chosen
-            if not overshoot:
-                continue
-        for at in range(start, len(units)):
-            if beyond[at] < missing:
-                break
-            if at == start or units[at].size != units[at - 1].size:
-                stack.append((at + 1, missing - gains[at], (*chosen, units[at])))
-
-
-def best(seeker: Seeker, menus: list[list[Option]], count: int, destinations: int) -> Room | None:
-    """The cheapest choice of options that gives `count` slices and whose movers all find a home."""
-    if sum([max(option.slices for option in menu) for menu in menus]) < count:
+def best(seeker: Seeker, menus: list[list[Option]], count: int, racks: int) -> Room | None:
+    """The cheapest choice of options that gives `count` slices and whose movers all find a home in `racks`."""
+    if _most_slices(menus) < count:
         return None
-    search = _Search(seeker, menus, Destinations(seeker, destinations))
-    search.extend(0, count, 0, [])
+    destinations = Destinations(seeker, racks)
+    menus = [[option for option in menu if _feasible(seeker.books, option, destinations)] for menu in menus]
+    if _most_slices(menus := list(filter(None, menus))) < count:
+        return None
+    search = _Search(seeker.books, menus, destinations)
+    search.extend(0, count, 0, sum(destinations.space.values()), [])
     if search.winner is None:
         return None
     chosen, packing = search.winner
@@ -154,24 +92,44 @@ def best(seeker: Seeker, menus: list[list[Option]], count: int, destinations: in
         rack = option.found.rack
         nodes = select(rack.nodes, clear(seeker, option.found, option.size * option.slices, option.moved))
         layout += [Slice(rack.name, nodes[at : at + option.size]) for at in range(0, len(nodes), option.size)]
-    moves = search.destinations.moves(packing)
+    moves = destinations.moves(packing)
     return tuple(layout), tuple(move for move in moves if move.job not in seeker.doomed)
 
 
+def _most_slices(menus: list[list[Option]]) -> int:
+    return sum([max([option.slices for option in menu]) for menu in menus])
+
+
+def _movers(options: list[Option]) -> list[Stay]:
+    return [stay for option in options for unit in option.moved for stay in unit.movers]
+
+
+def _feasible(books: Books, option: Option, destinations: Destinations) -> bool:
+    """Whether each of its movers, taken alone, has somewhere to go."""
+    for stay in _movers([option]):
+        job = books.jobs[stay.job]
+        too_large = not stay.gpus and stay.nodes.bit_count() > destinations.widest(stay.rack)
+        if too_large or misfit(books, job.spec, job.layout):
+            return False
+    return True
+
+
 class _Search:
-    def __init__(self, seeker: Seeker, menus: list[list[Option]], destinations: Destinations) -> None:
-        self.seeker, self.destinations = seeker, destinations
+    def __init__(self, books: Books, menus: list[list[Option]], destinations: Destinations) -> None:
+        self.books, self.destinations = books, destinations
         self.menus = sorted(menus, key=lambda menu: menu[0].cost // menu[0].slices)
         # Running totals of the lowest price per slice, from which `_floor` bounds what the rest will cost.
-        most = [max(option.slices for option in menu) for menu in self.menus]
+        most = [_most_slices([menu]) for menu in self.menus]
         self.starts = [0, *accumulate(most)]
         prices = ([menu[0].cost // menu[0].slices] * n for menu, n in zip(self.menus, most, strict=True))
         self.floors = [0, *accumulate(chain.from_iterable(prices))]
+        self.least_space = min(self._space_used(each) // each.slices for menu in menus for each in menu)
         self.winner: tuple[list[Option], Packing] | None = None
         self.cost = float("inf")
         self.most_steps = _MOST_STEPS
 
-    def extend(self, first: int, missing: int, cost: int, chosen: list[Option]) -> None:
+    def extend(self, first: int, missing: int, cost: int, space: int, chosen: list[Option]) -> None:
+        """Try every way to get the `missing` slices from the menus at `first` and after."""
         for at in range(first, len(self.menus)):
             if cost + self._floor(at, missing) >= self.cost:
                 return
@@ -182,27 +140,31 @@ class _Search:
                 rest, total = missing - option.slices, cost + option.cost
                 if rest < 0 or total + self._floor(at + 1, rest) >= self.cost:
                     continue
+                if (space_left := space - self._space_used(option)) < rest * self.least_space:
+                    continue
                 # With more racks yet to be cleared this is only a test, but it prunes early.
                 packing = self._pack([*chosen, option])
                 if packing is not None and rest == 0:
                     self.winner, self.cost = ([*chosen, option], packing), total
                     self.most_steps = min(self.most_steps, self.destinations.steps + _STEPS_ONCE_FOUND)
                 elif packing is not None and len(chosen) < _MOST_RACKS:
-                    self.extend(at + 1, rest, total, [*chosen, option])
+                    self.extend(at + 1, rest, total, space_left, [*chosen, option])
 
     def _floor(self, at: int, slices: int) -> float:
         start = self.starts[at]
         enough = start + slices < len(self.floors)
         return self.floors[start + slices] - self.floors[start] if enough else float("inf")
 
+    def _space_used(self, option: Option) -> int:
+        """By how many nodes the option lessens the space at all destinations together."""
+        moving = sum([unit.size for unit in option.moved if not unit.movers[0].gpus])
+        return self.destinations.space.get(option.found.rack.number, 0) - option.left + moving
+
     def _pack(self, chosen: list[Option]) -> Packing | None:
-        books = self.seeker.books
-        movers: list[Stay] = [stay for option in chosen for unit in option.moved for stay in unit.movers]
-        nodes: Counter[str] = Counter()
+        movers, nodes = _movers(chosen), dict[str, int]()
         for stay in movers:
-            nodes[stay.job] += stay.nodes.bit_count()
-        for name, count in nodes.items():
-            job = books.jobs[name]
-            if count > books.settings.defrag_max_nodes or misfit(books, job.spec, job.layout):
-                return None
+            nodes[stay.job] = nodes.get(stay.job, 0) + stay.nodes.bit_count()
+        if max(nodes.values(), default=0) > self.books.settings.defrag_max_nodes:
+            return None  # all of one job's slices move in one command
+        self.destinations.steps += len(movers)
         return self.destinations.pack(movers, {option.found.rack.number: option.left for option in chosen})

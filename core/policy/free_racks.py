@@ -5,7 +5,8 @@ from itertools import islice
 from keelrack.core.bits import descending
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.state import Books, Draft
-from keelrack.core.policy import claims, defrag, orders
+from keelrack.core.policy import claims, defrag
+from keelrack.core.policy.clearing import options
 from keelrack.core.policy.seeker import Seeker
 from keelrack.core.policy.survey import survey
 from keelrack.events.schema import JobSubmitted
@@ -20,11 +21,8 @@ def prepare(draft: Draft) -> None:
         return
     if draft.moving_nodes or draft.claimants or draft.reservers:
         return
-    seeker = nobody(draft)
-    if (room := plan(seeker)) is not None:
+    if (room := plan(nobody(draft))) is not None:
         claims.order_moves(draft, room[1], None)
-    else:
-        orders.recheck(draft, seeker.retry_ms)
 
 
 def nobody(books: Books) -> Seeker:
@@ -43,5 +41,5 @@ def plan(seeker: Seeker) -> defrag.Room | None:
         rack = books.racks[number]
         size = rack.usable.bit_count()
         if 2 * size > len(rack.nodes) and not rack.holds and not rack.occupied & ~rack.usable:
-            menus.append(defrag.options(seeker, survey(seeker, rack, moves=True), size, 1, set()))
+            menus.append(options(seeker, survey(seeker, rack, moves=True), size, 1, set()))
     return defrag.best(seeker, list(filter(None, menus)), 1, in_use)

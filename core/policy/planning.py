@@ -2,6 +2,8 @@
 
 from keelrack.core.bits import at_least
 from keelrack.core.books.decisions import gpus_in
+from keelrack.core.books.jobs import Job
+from keelrack.core.books.state import EVERYWHERE, Books
 from keelrack.core.policy import defrag, preemption, quotas
 from keelrack.core.policy.costs import better_moment
 from keelrack.core.policy.demand import sizes_of
@@ -10,47 +12,59 @@ from keelrack.core.policy.seeker import Seeker
 from keelrack.events.schema import Hold, Move, Slice
 
 
-def idle_layout(seeker: Seeker) -> tuple[Slice, ...] | None:
+def idle_layout(seeker: Seeker, racks: int = EVERYWHERE) -> tuple[Slice, ...] | None:
     """Where the job can start at once."""
     books, job = seeker.books, seeker.job
     sizes = sizes_of(books, job.spec, seeker.pool)
-    layout = fit(seeker, sizes, seeker.pool)
+    layout = fit(seeker, sizes, seeker.pool & racks)
     if layout is None or (books.teams and quotas.obstacle(books, job, gpus_in(books, layout))):
-        return None
-    if books.by_lowest_priority and len(layout) == 1 and _had_better_preempt(seeker, layout[0]):
         return None
     return layout
 
 
-def _had_better_preempt(seeker: Seeker, part: Slice) -> bool:
-    """Whether a small firm job would break into a whole rack only because preemptible work fills the rest.
+def breaks_rack(books: Books, job: Job, layout: tuple[Slice, ...]) -> bool:
+    """Whether a small firm job would be the first on a rack, while preemptible work waits that could use it.
 
-    While more such work waits, it will use the whole rack instead, so no capacity is lost.
+    It had then better stop preemptible work beside other firm jobs: no capacity is lost, and a rack stays whole.
     """
-    books, spec = seeker.books, seeker.job.spec
-    rack = books.rack_named(part.rack)
-    if spec.preemptible or rack.firm or 2 * spec.nodes > len(rack.nodes):
+    if job.spec.preemptible or not books.by_lowest_priority:
         return False
-    if not any(books.jobs[rank[2]].spec.preemptible for rank in books.heads):
+    rack = books.rack_named(layout[0].rack)
+    if rack.firm or 2 * job.spec.nodes > len(rack.nodes):
         return False
-    begun = seeker.pool & ~at_least(books.by_room, rack.room)
-    elsewhere = preemption.make_room(seeker, ((spec.nodes, 1),), begun)
-    seeker.reset()
-    return elsewhere is not None and books.rack_named(elsewhere[0].rack).firm != 0
+    return any(books.jobs[rank[2]].spec.preemptible for rank in books.heads)
 
 
-def claim_for(seeker: Seeker, may_move: bool) -> Hold | None:
+def start_for(seeker: Seeker, racks: int, may_move: bool) -> tuple[Slice, ...] | Hold | None:
+    """The layout on which to place the job now, or the room to make for it, within `racks` unless jobs move."""
+    books = seeker.books
+    layout = idle_layout(seeker, racks)
+    if layout is None:
+        return claim_for(seeker, racks, may_move)
+    if breaks_rack(books, seeker.job, layout):
+        begun = ~at_least(books.by_room, books.rack_named(layout[0].rack).room)
+        claim = claim_for(seeker, begun, may_move=False)
+        if claim is not None and books.rack_named(claim.slices[0].rack).firm:
+            return claim
+        seeker.reset()
+    return layout
+
+
+def defrag_due_ms(books: Books, job: Job) -> int:
+    return job.queued_ms + 1000 * books.settings.defrag_after_s
+
+
+def claim_for(seeker: Seeker, racks: int = EVERYWHERE, may_move: bool = True) -> Hold | None:
     """The room that can be made for the job, or None. Its victims are then `seeker.doomed`."""
     books, job = seeker.books, seeker.job
     sizes = sizes_of(books, job.spec, seeker.pool)
-    may_move = may_move and books.settings.defrag and job.spec.nodes <= defrag.most_to_gain(seeker)
-    ripe_ms = job.queued_ms + 1000 * books.settings.defrag_after_s
+    may_move = may_move and books.settings.defrag and defrag_due_ms(books, job) <= books.now_ms
     moves: tuple[Move, ...] = ()
-    layout = preemption.make_room(seeker, sizes, seeker.pool)
-    if may_move and layout is None and seeker.of_age(ripe_ms):
+    layout = preemption.make_room(seeker, sizes, seeker.pool & racks)
+    if may_move and layout is None:
         seeker.backfills = False  # moved jobs would stay on the reserved nodes
         layout, moves = defrag.plan(seeker, sizes, seeker.pool) or (None, ())
-    elif may_move and seeker.doomed and ripe_ms <= books.now_ms and job.spec.nodes <= books.idle_nodes:
+    elif may_move and seeker.doomed and job.spec.nodes <= books.idle_nodes:
         layout, moves = _without_stops(seeker) or (layout, ())
     if layout is None or quotas.obstacle(books, job, gpus_in(books, layout)):
         return None

@@ -3,67 +3,110 @@
 import heapq
 from itertools import islice
 
-from keelrack.core.bits import at_least
+from keelrack.core.bits import at_least, members, union
 from keelrack.core.books.decisions import gpus_in
 from keelrack.core.books.job_ledger import line_of
 from keelrack.core.books.jobs import Job, Rank
-from keelrack.core.books.state import Draft
+from keelrack.core.books.state import EVERYWHERE, Books, Draft
 from keelrack.core.policy import claims, defrag, orders, quotas, reservation
-from keelrack.core.policy.demand import least_gpus, never_fits, pool_of, sizes_of
-from keelrack.core.policy.planning import claim_for, idle_layout
+from keelrack.core.policy.demand import least_gpus, never_fits, sizes_of
+from keelrack.core.policy.planning import defrag_due_ms, start_for
 from keelrack.core.policy.seeker import Seeker
-from keelrack.events.schema import Unplaceable
+from keelrack.events.schema import Hold, Unplaceable
 
-_MOST_RESERVATIONS = 4  # each for racks that no earlier one's job may use
+_MOST_LEADERS = 4  # each for racks that no earlier one may use
 _BACKFILL_DEPTH = 64  # jobs of one shape looked through for one that is short enough
+_FEW_RACKS = 32
 
 
-def serve_newcomers(draft: Draft) -> None:
-    """Nothing has come free, so only the jobs that just joined the queue can start."""
-    for name in draft.newcomers[:]:
-        job = draft.jobs[name]
-        if draft.loosened or orders.spent(draft):
-            draft.loosened = True
-        elif not _start(draft, Seeker(draft, job), may_move=False):
-            draft.loosened |= not _flag_if_unplaceable(draft, job) and line_of(draft, job).first() == job.rank
+def serve_newcomer(draft: Draft) -> bool:
+    """The usual case of one new job and no new room. False if the whole queue needs a look after all."""
+    if len(draft.newcomers) != 1:
+        return not draft.newcomers
+    job = draft.jobs[draft.newcomers[0]]
+    first = line_of(draft, job).first() == job.rank
+    if (first or _ends_in_time(draft, job.spec.time_limit_s)) and _start(Seeker(draft, job), draft):
+        return not draft.opened
+    draft.newcomers.clear()
+    return _flag_if_unplaceable(draft, job) or not first
 
 
-def serve(draft: Draft, routine: bool) -> None:
+def serve(draft: Draft, opened: int) -> None:
+    """Give each shape a turn on the racks that have `opened`; a newcomer gets one on all of them."""
+    newcomers = set(draft.newcomers)
+    draft.newcomers.clear()
     candidates = list(draft.heads)  # sorted, so already a heap
     leaders: list[str] = []
-    spoken_for, everything = 0, (1 << len(draft.racks)) - 1
+    unspoken, widest = (1 << len(draft.racks)) - 1, _widest(draft, opened)
     while candidates and not orders.spent(draft):
         job = draft.jobs[heapq.heappop(candidates)[2]]
-        may_lead = spoken_for != everything and len(leaders) < _MOST_RESERVATIONS
-        if not may_lead and _hopeless(draft, job):
+        untried = job.name in newcomers or (
+            job.spec.team in draft.teams and quotas.eased(draft, job.spec.team)
+        )
+        may_lead = unspoken != 0 and len(leaders) < _MOST_LEADERS
+        if not (may_lead or untried or opened == EVERYWHERE or _narrowest(draft, job) <= widest):
             continue
         seeker = Seeker(draft, job)
-        may_lead = may_lead and seeker.pool & ~spoken_for != 0 and _may_lead(seeker)
-        searched = routine and job.hold is not None and not defrag.has_more_to_gain(seeker, draft.previous)
-        if _start(draft, seeker, may_move=may_lead and not searched):
-            following = line_of(draft, job).first()
-        elif may_lead and _reserve(draft, job, routine):
+        may_lead = may_lead and seeker.pool & unspoken != 0 and _may_lead(seeker)
+        racks = EVERYWHERE if untried else _worth_trying(seeker, opened, widest)
+        review = opened == EVERYWHERE or (job.hold is None and _new_order(draft))
+        may_move = may_lead and (review or draft.matured or defrag.has_more_to_gain(seeker, draft.previous))
+        if (racks or may_move) and _start(seeker, draft, racks, may_move):
+            widest, following = _widest(draft, opened), line_of(draft, job).first()
+            if untried and following is not None:
+                newcomers.add(following[2])
+        elif may_lead and _lead(draft, job, review):
             leaders.append(job.name)
-            spoken_for |= seeker.pool
-            following = None
+            unspoken, following = unspoken & ~seeker.pool, None
         else:
-            following = None if _flag_line(draft, job) else _short_enough(draft, job)
+            following = _short_enough(draft, job)
+            if opened == EVERYWHERE:
+                _flag_line(draft, job)
         if following is not None:
             heapq.heappush(candidates, following)
     if not orders.spent(draft):
         for _, _, name, _ in draft.reservers:
             if name not in leaders:
                 orders.hold(draft, name, None)
+    for name in sorted(newcomers):
+        job = draft.jobs[name]
+        if not (job.layout or job.hold or orders.spent(draft)):
+            _flag_if_unplaceable(draft, job)
 
 
-def _hopeless(draft: Draft, job: Job) -> bool:
-    """A quick test, so that a long queue of shapes that cannot fit costs little."""
+def _widest(books: Books, opened: int) -> int:
+    """The largest slice that one of the opened racks could give anybody but a job that holds it."""
+    if opened == EVERYWHERE or opened.bit_count() > _FEW_RACKS:
+        return len(books.by_size)
+    widest = 0
+    for number in members(opened):
+        rack = books.racks[number]
+        claimed = union([held.nodes for held in rack.holds if held.claim])
+        widest = max(widest, (rack.usable & ~(rack.fixed | claimed)).bit_count())
+    return widest
+
+
+def _narrowest(books: Books, job: Job) -> int:
+    """The fewest nodes of one rack that could be of use to the job."""
     spec = job.spec
-    if spec.gpus is not None or job.name in draft.newcomers[-1:]:
-        return False
-    if not draft.by_lowest_priority:
-        return spec.nodes > draft.idle_nodes
-    return spec.nodes > draft.room_nodes and not spec.preemptible
+    if spec.gpus is not None:
+        return 0
+    size = spec.slice_size or books.settings.slice_size
+    return spec.nodes % size or size
+
+
+def _worth_trying(seeker: Seeker, opened: int, widest: int) -> int:
+    """It did not fit before, so now it must use an opened rack; a job of one slice, nothing else."""
+    books, job = seeker.books, seeker.job
+    if not seeker.pool & opened or (_narrowest(books, job) > widest and not job.held_racks() & opened):
+        return 0
+    return opened if sizes_of(books, job.spec, seeker.pool)[0][0] == job.spec.nodes else EVERYWHERE
+
+
+def _new_order(draft: Draft) -> bool:
+    """Whether a job may have come to lead in this step."""
+    before = draft.previous
+    return before.reservers is not draft.reservers or before.heads is not draft.heads
 
 
 def _may_lead(seeker: Seeker) -> bool:
@@ -72,46 +115,35 @@ def _may_lead(seeker: Seeker) -> bool:
     team = books.teams.get(job.spec.team)
     if team is None or seeker.guaranteed:
         return True
-    return team.quota_gpus is None and not quotas.obstacle(
-        books, job, least_gpus(books, job.spec, seeker.pool)
-    )
+    gpus = least_gpus(books, job.spec, seeker.pool)
+    return team.quota_gpus is None and not quotas.obstacle(books, job, gpus)
 
 
-def _start(draft: Draft, seeker: Seeker, may_move: bool) -> bool:
+def _start(seeker: Seeker, draft: Draft, racks: int = EVERYWHERE, may_move: bool = False) -> bool:
     """Place the job, or begin to make room for it."""
     job = seeker.job
     if job.spec.team in draft.teams and quotas.obstacle(draft, job, least_gpus(draft, job.spec, seeker.pool)):
         return False
-    layout = idle_layout(seeker)
-    claim = claim_for(seeker, may_move) if layout is None else None
-    if claim is not None:
-        layout = claim.slices
-    if layout is None:
-        orders.recheck(draft, seeker.retry_ms)
+    if (start := start_for(seeker, racks, may_move)) is None:
         return False
+    layout = start.slices if isinstance(start, Hold) else start
     if seeker.guaranteed:
         for own in quotas.over_cap(draft, job, gpus_in(draft, layout), tuple(seeker.doomed)):
             orders.stop(draft, own, "preempted", "stopped to keep its team under its cap", job.name)
-    if claim is None:
-        orders.place(draft, job, layout, "it fits on idle nodes")
+    if isinstance(start, Hold):
+        orders.hold(draft, job.name, start)
+        claims.advance(draft, draft.jobs[job.name], 0)
     else:
-        orders.hold(draft, job.name, claim)
-        claims.advance(draft, draft.jobs[job.name])
+        orders.place(draft, job, layout, "it fits on idle nodes")
     return True
 
 
-def _reserve(draft: Draft, job: Job, routine: bool) -> bool:
+def _lead(draft: Draft, job: Job, review: bool) -> bool:
     """Keep the job's reservation up to date. False if the usable nodes would not hold it even empty."""
     if job.spec.gpus == 1 or (job.spec.nodes == 1 and not job.spec.gpus and _no_shared_nodes(draft)):
         return not never_fits(draft, job.spec)  # it takes the first GPU or node to come free anyway
     hold = job.hold
-    size = sizes_of(draft, job.spec, pool_of(draft, job.spec))[0][0]
-    if (
-        hold is None
-        or not routine
-        or reservation.spoilt(draft, job)
-        or reservation.improvable(draft, job, size)
-    ):
+    if hold is None or review or reservation.outdated(draft, job):
         hold = reservation.plan(Seeker(draft, job))
     if hold is None:
         return False
@@ -119,34 +151,39 @@ def _reserve(draft: Draft, job: Job, routine: bool) -> bool:
     orders.hold(draft, job.name, None if resting else hold)
     if len(draft.heads) > 1:
         orders.recheck(draft, changes_ms)
+    if draft.settings.defrag and (due_ms := defrag_due_ms(draft, job)) > draft.now_ms:
+        orders.recheck(draft, due_ms)
     return True
 
 
-def _no_shared_nodes(draft: Draft) -> bool:
-    return not at_least(draft.by_gap, 1) and not any(draft.jobs[rank[2]].spec.gpus for rank in draft.heads)
+def _no_shared_nodes(books: Books) -> bool:
+    return not at_least(books.by_gap, 1) and not any(books.jobs[rank[2]].spec.gpus for rank in books.heads)
 
 
-def _short_enough(draft: Draft, job: Job) -> Rank | None:
+def _window_ms(books: Books) -> int:
+    """How long a job may run on some reservation's nodes."""
+    holds = [books.jobs[rank[2]].hold for rank in books.reservers]
+    return max([hold.start_by_ms or 0 for hold in holds if hold], default=0) - books.now_ms
+
+
+def _ends_in_time(books: Books, limit_s: int | None) -> bool:
+    return limit_s is not None and 1000 * limit_s <= _window_ms(books)
+
+
+def _short_enough(books: Books, job: Job) -> Rank | None:
     """A later job of this shape that would end before a reservation falls due, where this one would not."""
-    holds = (draft.jobs[rank[2]].hold for rank in draft.reservers)
-    window_ms = max((hold.start_by_ms or 0 for hold in holds if hold), default=0) - draft.now_ms
-    limit_s = job.spec.time_limit_s
-    if job.spec.preemptible or window_ms <= 0 or (limit_s is not None and 1000 * limit_s <= window_ms):
+    if job.spec.preemptible or (window_ms := _window_ms(books)) <= 0 or _ends_in_time(books, job.rank[3]):
         return None
-    line = islice(line_of(draft, job), _BACKFILL_DEPTH)
+    line = islice(line_of(books, job), _BACKFILL_DEPTH)
     return next((rank for rank in line if rank[3] is not None and 1000 * rank[3] <= window_ms), None)
 
 
-def _flag_line(draft: Draft, job: Job) -> bool:
+def _flag_line(draft: Draft, job: Job) -> None:
     """Tell the jobs of this shape if they can never fit, as when racks were taken away."""
-    if job.unplaceable:
-        return never_fits(draft, job.spec) is not None
-    if not _flag_if_unplaceable(draft, job):
-        return False
-    for _, _, name, _ in line_of(draft, job):
-        if len(draft.decisions) < orders.MOST_DECISIONS and not draft.jobs[name].unplaceable:
-            _flag_if_unplaceable(draft, draft.jobs[name])
-    return True
+    if never_fits(draft, job.spec) is not None:
+        for _, _, name, _ in line_of(draft, job):
+            if not draft.jobs[name].unplaceable and not orders.spent(draft):
+                _flag_if_unplaceable(draft, draft.jobs[name])
 
 
 def _flag_if_unplaceable(draft: Draft, job: Job) -> bool:

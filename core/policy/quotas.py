@@ -1,9 +1,8 @@
 """Teams' limits. Work within a quota is guaranteed; preemptible work may borrow beyond it, up to a cap."""
 
-from keelrack.core.bits import members, union
 from keelrack.core.books.decisions import gpus_in
 from keelrack.core.books.jobs import Job
-from keelrack.core.books.state import Books
+from keelrack.core.books.state import Books, Draft
 from keelrack.core.policy.costs import restart_cost
 from keelrack.events.schema import JobSubmitted
 
@@ -16,6 +15,13 @@ def usage(books: Books, team: str, but: str | None = None) -> tuple[int, int]:
         if job.spec.team == team and name != but and job.hold is not None:
             used[job.spec.preemptible] += gpus_in(books, job.hold.slices)
     return used[False], used[True]
+
+
+def eased(draft: Draft, team: str) -> bool:
+    """Whether this step may have brought the team further below its limits."""
+    before = draft.previous
+    fell = any(draft.team_gpus.get((team, s), 0) < before.team_gpus.get((team, s), 0) for s in (False, True))
+    return fell or len(draft.claimants) < len(before.claimants)
 
 
 def guaranteed(books: Books, job: Job, gpus: int) -> bool:
@@ -69,7 +75,7 @@ def over_cap(books: Books, job: Job, gpus: int, stopping: tuple[str, ...]) -> li
     excess -= sum(each.gpus for each in map(books.jobs.__getitem__, stopping) if each.spec.team == name)
     if excess <= 0:
         return []
-    racks = (books.racks[number] for number in members(union(books.by_lowest_priority.values())))
+    racks = (rack for rack in books.racks.values() if rack.soft)
     tenants = (books.jobs[n] for n in sorted({s.job for rack in racks for s in rack.stays} - set(stopping)))
     own = [each for each in tenants if each.spec.team == name and each.spec.preemptible and each.layout]
     victims = []

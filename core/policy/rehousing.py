@@ -44,8 +44,13 @@ class Destinations:
             for number in islice(members(bucket & racks), _RACKS_PER_COUNT):
                 self.surveys[number] = survey(seeker, books.racks[number])
         self.space = {n: space for n, found in self.surveys.items() if (space := found.capacity(False)) > 0}
+        self._roomiest = sorted(self.space, key=self.space.__getitem__, reverse=True)[:2]
         self._gap_racks = list(islice(members(at_least(books.by_gap, 1) & racks), 8 * _RACKS_PER_COUNT))
         self._allowed: dict[Stay, int] = {}
+
+    def widest(self, but: int) -> int:
+        """The most space in one rack other than that one."""
+        return next((self.space[number] for number in self._roomiest if number != but), 0)
 
     def pack(self, movers: Sequence[Stay], targets: dict[int, int]) -> Packing | None:
         """House the movers. Each of the `targets`, the racks being cleared, has only that much space left."""

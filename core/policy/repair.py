@@ -160,8 +160,6 @@ class _Repair:
                     return self._claim((layout, ()))
         seeker = seekers[-1]
         room = defrag.plan(seeker, ((size, 1),), racks) if draft.settings.defrag and not self.moves else None
-        if room is None:
-            orders.recheck(draft, seeker.retry_ms)
         return self._claim(room)
 
     def _move_to(self, index: int, part: Slice) -> bool:

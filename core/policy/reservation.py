@@ -7,7 +7,7 @@ from keelrack.core.bits import at_least, descending, lowest, mask_of, members, s
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.racks import FIRM, NEVER_MS, SOFT, Rack, spares_wanted
 from keelrack.core.books.state import Books, Draft
-from keelrack.core.policy.demand import Sizes, domains, sizes_of
+from keelrack.core.policy.demand import Sizes, domains, pool_of, sizes_of
 from keelrack.core.policy.seeker import Seeker
 from keelrack.events.schema import Hold, Slice
 
@@ -37,7 +37,12 @@ def plan(seeker: Seeker) -> Hold | None:
     return Hold(job=seeker.job.name, kind="reservation", slices=slices, start_by_ms=start_by_ms)
 
 
-def spoilt(draft: Draft, job: Job) -> bool:
+def outdated(draft: Draft, job: Job) -> bool:
+    """Whether this step is reason to plan the job's reservation again."""
+    return _spoilt(draft, job) or _improvable(draft, job)
+
+
+def _spoilt(draft: Draft, job: Job) -> bool:
     """Whether this step took away some of the job's reserved nodes, or gave them to work that may stay."""
     assert job.hold is not None
     due_ms = job.hold.start_by_ms or NEVER_MS
@@ -53,9 +58,9 @@ def spoilt(draft: Draft, job: Job) -> bool:
     return False
 
 
-def improvable(draft: Draft, job: Job, size: int) -> bool:
+def _improvable(draft: Draft, job: Job) -> bool:
     """Whether this step gave some rack room for a slice, or gave one of its own racks more room."""
-    before = draft.previous
+    before, size = draft.previous, sizes_of(draft, job.spec, pool_of(draft, job.spec))[0][0]
     if at_least(draft.by_room, size) & ~at_least(before.by_room, size):
         return True
     own = members(job.held_racks() & draft.touched_racks)

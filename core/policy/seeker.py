@@ -1,6 +1,6 @@
 """A job in search of nodes: which of them it may take, and whom it may stop or move for them."""
 
-from keelrack.core.bits import union
+from keelrack.core.bits import mask_of, union
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.racks import LEAVING, NO_SLICE, SOFT, Held, Rack, Stay
 from keelrack.core.books.state import Books
@@ -21,7 +21,6 @@ class Seeker:
         "outranks_holds",
         "pool",
         "recalls",
-        "retry_ms",
         "stops",
         "taken",
     )
@@ -40,7 +39,6 @@ class Seeker:
         )
         self.taken: dict[int, int] = {}
         self.doomed: dict[str, Job] = {}
-        self.retry_ms: int | None = None  # when the first job that was too young to disturb comes of age
 
     def reset(self) -> None:
         self.taken, self.doomed = {}, {}
@@ -100,7 +98,9 @@ class Seeker:
             return 0
         priority = self.job.spec.priority
         by_lowest = self.books.by_lowest_priority.items()
-        guests = self.job.held_racks() & union(self.books.by_lowest_priority.values()) if self.job.held else 0
+        guests = mask_of(
+            [each.rack for each in self.job.held if each.nodes & self.books.racks[each.rack].soft]
+        )
         return guests | union([r for low, r in by_lowest if low < priority or self.guaranteed])
 
     def will_leave(self, stay: Stay) -> bool:
@@ -115,17 +115,16 @@ class Seeker:
 
     def may_stop(self, rack: Rack, stay: Stay, reclaimed: dict[str, int]) -> bool:
         """`reclaimed` counts, by team, the borrowed GPUs of victims chosen so far, and is added to."""
-        from_ms = self.stoppable_ms(rack, stay, reclaimed)
-        return from_ms is not None and self.of_age(from_ms)
+        return self.stoppable_ms(rack, stay, reclaimed) == 0
 
     def stoppable_ms(self, rack: Rack, stay: Stay, reclaimed: dict[str, int]) -> int | None:
-        """From when it may stop that job; None if never."""
+        """From when it may stop that job: 0 is now, and None is never."""
         if stay.kind != SOFT or not self.stops or stay.job == self.job.name:
             return None
         other = self.books.jobs[stay.job]
-        if self._is_lent(rack, stay):
+        if self.recalls and self._is_lent(rack, stay):
             return 0
-        ripe_ms = other.restarted_ms + 1000 * self.books.settings.min_run_s
+        ripe_ms = other.young_until_ms or 0
         if self.books.teams:
             team = other.spec.team
             borrowed = quotas.borrowed(self.books, team) - reclaimed.get(team, 0)
@@ -135,12 +134,12 @@ class Seeker:
                 return ripe_ms
             if borrowed <= 0 and not self.guaranteed:
                 return None  # it runs within its quota, and would only take the nodes back
-        if self._is_guest(rack, stay, other):
+        if self.job.held and self._is_guest(rack, stay, other):
             return 0
         return ripe_ms if stay.priority < self.job.spec.priority else None
 
     def _is_lent(self, rack: Rack, stay: Stay) -> bool:
-        if not (self.recalls and rack.spares and stay.nodes & rack.loanable):
+        if not (rack.spares and stay.nodes & rack.loanable):
             return False
         return self.books.settings.lend_spares or rack.room == 0
 
@@ -151,23 +150,10 @@ class Seeker:
         return overtook and not job.layout and stay.nodes & self.own(rack) != 0
 
     def may_move(self, stay: Stay) -> bool:
-        settings = self.books.settings
-        if stay.slice == NO_SLICE or stay.job == self.job.name:
+        if stay.young or not stay.movable or stay.slice == NO_SLICE or stay.job == self.job.name:
             return False
-        other = self.books.jobs[stay.job]
-        if not (other.movable(settings) and settled(other)):
-            return False
-        if stay.nodes.bit_count() > settings.defrag_max_nodes:
-            return False
-        return self.of_age(other.restarted_ms + 1000 * settings.min_run_s)
-
-    def of_age(self, ripe_ms: int) -> bool:
-        """Whether that time has come. If not, it is noted as a time to try again."""
-        if ripe_ms <= self.books.now_ms:
-            return True
-        if self.retry_ms is None or ripe_ms < self.retry_ms:
-            self.retry_ms = ripe_ms
-        return False
+        affordable = stay.nodes.bit_count() <= self.books.settings.defrag_max_nodes
+        return affordable and settled(self.books.jobs[stay.job])
 
 
 def settled(job: Job) -> bool:

@@ -5,7 +5,9 @@ from random import Random
 from typing import Any
 
 from keelrack.core import State, initial_state, next_deadline_ms, step
+from keelrack.events.errors import KeelrackError
 from keelrack.events.schema import (
+    Alarm,
     BaseCommand,
     ClockTicked,
     CommandSucceeded,
@@ -32,6 +34,8 @@ class Cluster:
 
     def step(self, event: Event) -> tuple[Decision, ...]:
         self.state, decisions = step(self.state, event, self.now_ms)
+        if decisions and isinstance(decisions[-1], Alarm):
+            raise KeelrackError(f"the policy broke during the benchmark: {decisions[-1].reason}")
         return decisions
 
     def send(self, event: Event) -> None:

@@ -4,7 +4,7 @@ import json
 
 from keelrack.core import apply, initial_state, next_deadline_ms, snapshot, step, views
 from keelrack.events import decode_event
-from keelrack.events.schema import Alarm, BaseCommand, Record, format_time
+from keelrack.events.schema import Alarm, BaseCommand, Place, Record, Relocate, Swap, format_time
 
 START_MS = 1_767_225_600_000  # 2026-01-01
 
@@ -78,6 +78,12 @@ class Bench:
         reloaded = snapshot.load(snapshot.dump(self.state))
         wrong = [f for f in reloaded.__struct_fields__ if getattr(reloaded, f) != getattr(self.state, f)]
         assert not wrong, wrong
+
+    def check_settled(self):
+        """A step looks only at what changed. Looking at every rack again must find no job that fits."""
+        _, decisions = step(self.state, decode_event('{"type": "policy.changed", "settings": {}}'), self.now_ms)
+        if decisions and isinstance(decisions[0], Place | Swap | Relocate):
+            assert self.state.jobs[decisions[0].job].claim, decisions[0]  # it chose to wait for other room
 
     def _watch(self, event, decisions):
         """No GPU is booked twice, counting from a command until the confirmation that frees it."""

@@ -44,6 +44,7 @@ class Storm:
         }  # fmt: skip
         for act in self.chance.choices(list(acts), list(acts.values()), k=steps):
             act()
+            self.bench.check_settled()
         return self
 
     def maybe(self, **choices):
