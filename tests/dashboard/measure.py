@@ -14,26 +14,22 @@ from tests.support.browser import chromium
 from tests.support.incident import Script
 from tests.support.processes import Processes
 
-# Moves the slider, and times each move until the map has been drawn anew, and the drawing by itself.
+MOVES = 100
+# Moves the slider, and times each move until the page shows the new moment and is ready to paint it.
 SCRUB = """async (moves) => {
-    const { RackMap } = await import(new URL("static/rackmap.js", location.href));
-    const show = RackMap.prototype.show;
     const slider = document.getElementById("slider");
-    const times = { whole: [], drawing: [] };
+    let shown;
+    new MutationObserver(() => shown?.()).observe(document.getElementById("clock"), { childList: true });
+    const times = [];
     for (let move = 0; move < moves; move++) {
         const start = performance.now();
         await new Promise((done) => {
-            RackMap.prototype.show = function (...scene) {
-                const before = performance.now();
-                show.apply(this, scene);
-                times.drawing.push(performance.now() - before);
-                done();
-            };
+            shown = done;
             slider.value = 200 + move * 7;
             slider.dispatchEvent(new Event("input"));
         });
-        times.whole.push(performance.now() - start);
         await new Promise(requestAnimationFrame);
+        times.push(performance.now() - start);
     }
     return times;
 }"""
@@ -81,10 +77,25 @@ def main(racks):
         with page.expect_response(lambda response: "data/series" in response.url, timeout=300_000):
             page.goto(json.loads(server.output)["url"])
         print(f"charts after {time.monotonic() - start:.1f} s")
-        for name, times in page.evaluate(SCRUB, 100).items():
-            p95 = statistics.quantiles(times, n=20)[-1]
-            print(f"{name}: median {statistics.median(times):.0f} ms, p95 {p95:.0f} ms")
-        print(f"server memory: {psutil.Process(server.pid).memory_info().rss / 2**20:.0f} MiB")
+        scrub(page, psutil.Process(server.pid))
+
+
+def scrub(page, server):
+    tools = page.context.new_cdp_session(page)
+    tools.send("Performance.enable", {"timeDomain": "threadTicks"})
+
+    def cpu_s():
+        metrics = {each["name"]: each["value"] for each in tools.send("Performance.getMetrics")["metrics"]}
+        return metrics["TaskDuration"], sum(server.cpu_times()[:2])
+
+    before = cpu_s()
+    times = page.evaluate(SCRUB, MOVES)
+    in_page, in_server = (1000 * (now - then) / MOVES for then, now in zip(before, cpu_s(), strict=True))
+    print(
+        f"a move: median {statistics.median(times):.0f} ms, p95 {statistics.quantiles(times, n=20)[-1]:.0f} ms"
+    )
+    print(f"CPU for a move: {in_page:.0f} ms in the page, {in_server:.0f} ms in the server")
+    print(f"server memory: {server.memory_info().rss / 2**20:.0f} MiB")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,9 @@ import pytest
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
+from keelrack.events.jetstream.cluster import connect
 from keelrack.events.jetstream.inbox import publish_event
+from keelrack.events.jetstream.streams import StreamOptions, create_streams
 from keelrack.events.schema import RackRegistered
 from keelrack.replay.files import read_journal
 from keelrack.workers.dashboard import LiveDashboard, live
@@ -16,6 +18,11 @@ from tests.support.services import background, eventually
 
 def client_of(app, base_url="http://127.0.0.1"):
     return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url=base_url)
+
+
+async def run(dashboard, task_status):
+    task_status.started()
+    await dashboard.run()
 
 
 @pytest.fixture
@@ -76,14 +83,10 @@ async def test_a_live_journal_is_followed_only_while_somebody_looks(scheduled, m
     async def has_let_go():
         return await readers() == before
 
-    async def run(task_status):
-        task_status.started()
-        await dashboard.run()
-
     await publish_event(scheduled, RackRegistered(rack="r", nodes=("n",)))
     dashboard = LiveDashboard(scheduled)
     app = Starlette(routes=[Mount("/anywhere", dashboard.app)])
-    async with client_of(app) as client, background(run):
+    async with client_of(app) as client, background(run, dashboard):
         before = await readers()
         await eventually(has_rack)
         assert await readers() == before + 1
@@ -91,3 +94,21 @@ async def test_a_live_journal_is_followed_only_while_somebody_looks(scheduled, m
         await eventually(has_let_go)
         monkeypatch.undo()
         await eventually(has_rack)
+
+
+async def test_a_journal_that_cannot_be_read_is_reported_until_it_can(endpoint):
+    async def note():
+        return (await client.get("/data/span")).json()["note"]
+
+    async def complains():
+        return "cannot be read" in await note()
+
+    async def is_content():
+        return await note() is None
+
+    async with connect(endpoint) as cluster:
+        dashboard = LiveDashboard(cluster)
+        async with client_of(dashboard.app) as client, background(run, dashboard):
+            await eventually(complains)
+            await create_streams(cluster, StreamOptions())
+            await eventually(is_content)

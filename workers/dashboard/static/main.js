@@ -43,7 +43,7 @@ function writeAddress() {
   if (view.selection) pairs.unshift([view.selection.kind, view.selection.name]);
   if (view.at !== null) pairs.unshift(["at", view.at]);
   clearTimeout(addressTimer);
-  addressTimer = setTimeout(() => history.replaceState(null, "", new URL(`#${new URLSearchParams(pairs)}`, location.href)), 300);
+  addressTimer = setTimeout(() => history.replaceState(null, "", `#${new URLSearchParams(pairs)}`), 300);
 }
 
 function change(fields) {

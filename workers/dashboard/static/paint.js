@@ -90,3 +90,41 @@ const SHAPES = {
   quarantined: (pen) => pen.fill(new Path2D("M.5 .22L.8 .74H.2z")),
   down: (pen) => pen.stroke(new Path2D("M.3 .3L.7 .7 M.7 .3L.3 .7")),
 };
+
+const scratch = element("canvas");
+const inks = new Map();
+
+/** A `#rrggbb` colour as the low bytes of an image's pixel; the top byte is its alpha. */
+function ink(colour) {
+  if (!inks.has(colour)) {
+    const [red, green, blue] = [1, 3, 5].map((at) => parseInt(colour.slice(at, at + 2), 16));
+    inks.set(colour, red | (green << 8) | (blue << 16));
+  }
+  return inks.get(colour);
+}
+
+/** Tiny squares written straight into pixels: with tens of thousands, the canvas's own calls are too slow. */
+export class Dots {
+  constructor(top, width, height) {
+    Object.assign(this, { top, width });
+    this.image = new ImageData(width, height);
+    this.pixels = new Uint32Array(this.image.data.buffer);
+  }
+
+  /** Rows that are out of view fall outside the array, which ignores them. */
+  add(x, y, size, colour, alpha) {
+    const { pixels, top, width } = this;
+    const pixel = ink(colour) | ((255 * alpha) << 24);
+    for (let row = y - top; row < y - top + size; row++) {
+      for (let column = x; column < x + size; column++) pixels[row * width + column] = pixel;
+    }
+  }
+
+  copyTo(pen) {
+    Object.assign(scratch, { width: this.image.width, height: this.image.height });
+    scratch.getContext("2d").putImageData(this.image, 0, 0);
+    pen.imageSmoothingEnabled = false;
+    pen.drawImage(scratch, 0, this.top);
+    pen.imageSmoothingEnabled = true;
+  }
+}

@@ -1,6 +1,6 @@
 // The racks as a grid of nodes, on one canvas. Only the rows in view are drawn, however many there are.
 
-import { SMALLEST_SHAPE, jobColour, prepare, sprite, swatch, theme } from "./paint.js";
+import { Dots, SMALLEST_SHAPE, jobColour, prepare, sprite, swatch, theme } from "./paint.js";
 import { byId, count, element, tooltip } from "./text.js";
 
 /** Pixels from one node to the next. */
@@ -28,6 +28,17 @@ function arrange(racks, pitch, width, height = 0) {
   const [indent, drop] = [width - right, height - bottom].map((slack) => Math.max(0, Math.floor(slack / 2)));
   for (const card of cards) [card.x, card.y] = [card.x + indent, card.y + drop];
   return { cards, pitch, size: pitch - gap, pad, label, height: bottom };
+}
+
+/** Racks' names tend to differ at the end, so a long one loses its beginning. */
+function shortened(pen, name, room) {
+  const letters = [...name];
+  let text = name;
+  while (letters.length > 1 && pen.measureText(text).width > room) {
+    letters.shift();
+    text = `…${letters.join("")}`;
+  }
+  return text;
 }
 
 export class RackMap {
@@ -102,6 +113,7 @@ export class RackMap {
   #draw() {
     if (!this.#plan) return;
     const { scrollTop: top, clientWidth: width, clientHeight: height } = this.#scroller;
+    if (!width || !height) return;
     Object.assign(this.#canvas.style, { width: `${width}px`, height: `${height}px` });
     const pen = prepare(this.#canvas, width, height);
     if (!this.#plan.cards.length) {
@@ -112,11 +124,14 @@ export class RackMap {
     pen.translate(0, -Math.round(top));
     const cards = this.#plan.cards.filter((card) => card.y + card.h >= top && card.y <= top + height);
     if (this.#plan.pad) for (const card of cards) this.#drawCard(pen, card);
-    this.#drawNodes(pen, cards);
+    const dots = this.#plan.size < SMALLEST_SHAPE ? new Dots(Math.round(top), width, height) : null;
+    this.#drawNodes(pen, cards, dots);
+    dots?.copyTo(pen);
     for (const card of cards) this.#drawMarks(pen, card);
   }
 
-  #drawCard(pen, { rack, x, y, w, h }) {
+  #drawCard(pen, card) {
+    const { rack, x, y, w, h } = card;
     const { pad, label } = this.#plan;
     pen.fillStyle = theme.card;
     pen.beginPath();
@@ -125,12 +140,8 @@ export class RackMap {
     if (!label) return;
     Object.assign(pen, { fillStyle: theme.muted, textAlign: "left", textBaseline: "top" });
     pen.font = `500 ${label > 14 ? 12 : 10}px ${theme.font}`;
-    // Racks' names tend to differ at the end, so a long one loses its beginning.
-    let name = rack.rack;
-    for (let cut = 1; name.length > 2 && pen.measureText(name).width > w - 2 * pad; cut++) {
-      name = `…${rack.rack.slice(cut)}`;
-    }
-    pen.fillText(name, x + pad, y + pad);
+    card.title ??= shortened(pen, rack.rack, w - 2 * pad);
+    pen.fillText(card.title, x + pad, y + pad);
   }
 
   #corner({ x, y, across }, index) {
@@ -138,31 +149,30 @@ export class RackMap {
     return [x + pad + (index % across) * pitch, y + pad + label + Math.floor(index / across) * pitch];
   }
 
-  #drawNodes(pen, cards) {
+  #drawNodes(pen, cards, dots) {
     const { frame, selection, byJob } = this.#scene;
-    const { size } = this.#plan;
+    const { size, pitch } = this.#plan;
     // A job that is on no node would fade the whole map.
     const spotlight = selection?.kind === "job" && frame.jobs.some((jobs) => jobs.includes(selection.name));
-    let [lastColour, lastAlpha] = [null, 1];
     for (const card of cards) {
-      const { rack } = card;
+      const { rack, across } = card;
+      const [left, top] = this.#corner(card, 0);
       for (let index = 0; index < rack.nodes.length; index++) {
         const at = rack.first + index;
         const state = frame.states[at];
         const working = state === "busy" || state === "lent";
         const colour = byJob && working ? jobColour(frame.jobs[at][0] ?? "") : theme[state];
         const alpha = spotlight && !this.#chosen(rack, index) ? FADED : 1;
-        const [x, y] = this.#corner(card, index);
-        // Setting these costs more than drawing a square, and neighbours are mostly alike.
-        if (alpha !== lastAlpha) pen.globalAlpha = lastAlpha = alpha;
-        if (size >= SMALLEST_SHAPE) {
-          const small = working && frame.small.get(at);
-          const band = ([job, gpus]) => [byJob ? jobColour(job) : colour, gpus / rack.gpus_per_node];
-          pen.drawImage(sprite(state, size, small ? small.map(band) : [[colour, 1]]), x, y, size, size);
-        } else {
-          if (colour !== lastColour) pen.fillStyle = lastColour = colour;
-          pen.fillRect(x, y, size, size);
+        const x = left + (index % across) * pitch;
+        const y = top + Math.floor(index / across) * pitch;
+        if (dots) {
+          dots.add(x, y, size, colour, alpha);
+          continue;
         }
+        const band = ([job, gpus]) => [byJob ? jobColour(job) : colour, gpus / rack.gpus_per_node];
+        const bands = (working && frame.small.get(at)?.map(band)) || [[colour, 1]];
+        pen.globalAlpha = alpha;
+        pen.drawImage(sprite(state, size, bands), x, y, size, size);
       }
     }
     pen.globalAlpha = 1;
