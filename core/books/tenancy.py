@@ -43,7 +43,7 @@ def stays_of(books: Books, job: Job, young: bool) -> tuple[Stay, ...]:
         spares = spares_wanted(spec.spares, len(part.nodes), books.racks[home], books.settings)
         if nodes:
             stays.append(
-                Stay(job.name, index, home, nodes, gpus, kind, spares, spec.priority, until_ms, young)
+                Stay(job.name, index, home, nodes, gpus, kind, spares, spec.priority, until_ms, young, movable)
             )
         for rack, nodes in strays:
             stays.append(
