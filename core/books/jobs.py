@@ -83,6 +83,11 @@ class Job(Struct, frozen=True, omit_defaults=True, gc=False):
         return bool(self.layout) and self.stop_due is None
 
     @property
+    def interrupted(self) -> bool:
+        """Of a waiting job: it was running, and never agreed to be stopped."""
+        return bool(self.issued) and not self.spec.preemptible
+
+    @property
     def claim(self) -> Hold | None:
         return self.hold if self.hold is not None and self.hold.kind == "claim" else None
 

@@ -37,12 +37,12 @@ class Stay(Struct, frozen=True, order=True, gc=False):
     rack: int
     nodes: int
     gpus: int
-    kind: int
-    spares: int
-    priority: int
-    until_ms: int  # its time limit, or NEVER_MS
-    young: bool
-    movable: bool
+    spares: int = 0
+    kind: int = LEAVING
+    priority: int = 0
+    until_ms: int = 0  # its time limit, or NEVER_MS
+    young: bool = False
+    movable: bool = False
 
 
 class Held(Struct, frozen=True, order=True, gc=False):

@@ -34,27 +34,22 @@ def locate(books: Books, part: Slice) -> list[tuple[int, int]]:
 
 
 def stays_of(books: Books, job: Job, young: bool) -> tuple[Stay, ...]:
-    spec, stays = job.spec, []
+    name, spec, stays = job.name, job.spec, []
     kind, movable = SOFT if spec.preemptible else FIRM, job.movable(books.settings)
     until_ms = NEVER_MS if spec.time_limit_s is None else job.placed_ms + 1000 * spec.time_limit_s
+    terms = kind, spec.priority, until_ms, young, movable
     for index, part in enumerate(job.layout):
         gpus = mask_of(part.gpus) if part.gpus else 0
         (home, nodes), *strays = locate(books, part)
         spares = spares_wanted(spec.spares, len(part.nodes), books.racks[home], books.settings)
         if nodes:
-            stays.append(
-                Stay(job.name, index, home, nodes, gpus, kind, spares, spec.priority, until_ms, young, movable)
-            )
+            stays.append(Stay(name, index, home, nodes, gpus, spares, *terms))
         for rack, nodes in strays:
-            stays.append(
-                Stay(job.name, NO_SLICE, rack, nodes, gpus, kind, 0, spec.priority, until_ms, young, movable)
-            )
+            stays.append(Stay(name, NO_SLICE, rack, nodes, gpus, 0, *terms))
     for left in job.leaving:
         for part in left.slices:
             gpus = mask_of(part.gpus) if part.gpus else 0
-            for rack, nodes in locate(books, part):
-                if nodes:
-                    stays.append(Stay(job.name, NO_SLICE, rack, nodes, gpus, LEAVING, 0, 0, 0, False, False))
+            stays += [Stay(name, NO_SLICE, rack, nodes, gpus) for rack, nodes in locate(books, part) if nodes]
     return tuple(stays)
 
 

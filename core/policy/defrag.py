@@ -27,10 +27,8 @@ Room = tuple[tuple[Slice, ...], tuple[Move, ...]]
 
 def plan(seeker: Seeker, sizes: Sizes, racks: int) -> Room | None:
     """A layout within `racks`, and the moves that free it once `seeker.doomed` have stopped; or None."""
-    books, spec = seeker.books, seeker.job.spec
-    if spec.gpus is not None or sum(size * count for size, count in sizes) > most_to_gain(seeker):
-        return None
-    if not could_hold(books.by_reach, racks, sizes, spec.spread):
+    books = seeker.books
+    if not conceivable(seeker, sizes, racks):
         return None
     taken, doomed = seeker.taken, seeker.doomed
     for region in islice(regions(seeker, sizes, racks, books.by_reach), _MOST_REGIONS):
@@ -39,6 +37,14 @@ def plan(seeker: Seeker, sizes: Sizes, racks: int) -> Room | None:
             return room
     seeker.taken, seeker.doomed = taken, doomed
     return None
+
+
+def conceivable(seeker: Seeker, sizes: Sizes, racks: int) -> bool:
+    """A quick test that passes wherever a plan exists."""
+    spec = seeker.job.spec
+    if spec.gpus is not None or sum([size * count for size, count in sizes]) > most_to_gain(seeker):
+        return False
+    return could_hold(seeker.books.by_reach, racks, sizes, spec.spread)
 
 
 def most_to_gain(seeker: Seeker) -> int:
@@ -75,7 +81,7 @@ def _plan_within(seeker: Seeker, sizes: Sizes, racks: int) -> Room | None:
 
 
 def best(seeker: Seeker, menus: list[list[Option]], count: int, racks: int) -> Room | None:
-    """The cheapest choice of options that gives `count` slices and whose movers all find a home in `racks`."""
+    """The cheapest options that give `count` slices and whose movers all find a home in `racks`."""
     if _most_slices(menus) < count:
         return None
     destinations = Destinations(seeker, racks)

@@ -25,7 +25,7 @@ def idle_layout(seeker: Seeker, racks: int = EVERYWHERE) -> tuple[Slice, ...] | 
 def breaks_rack(books: Books, job: Job, layout: tuple[Slice, ...]) -> bool:
     """Whether a small firm job would be the first on a rack, while preemptible work waits that could use it.
 
-    It had then better stop preemptible work beside other firm jobs: no capacity is lost, and a rack stays whole.
+    It had then better stop such work beside other firm jobs: no capacity is lost, and a rack stays whole.
     """
     if job.spec.preemptible or not books.by_lowest_priority:
         return False
@@ -36,7 +36,7 @@ def breaks_rack(books: Books, job: Job, layout: tuple[Slice, ...]) -> bool:
 
 
 def start_for(seeker: Seeker, racks: int, may_move: bool) -> tuple[Slice, ...] | Hold | None:
-    """The layout on which to place the job now, or the room to make for it, within `racks` unless jobs move."""
+    """The layout on which to place the job now, or the room to make for it. Only moves go beyond `racks`."""
     books = seeker.books
     layout = idle_layout(seeker, racks)
     if layout is None:
@@ -69,7 +69,7 @@ def claim_for(seeker: Seeker, racks: int = EVERYWHERE, may_move: bool = True) ->
     if layout is None or quotas.obstacle(books, job, gpus_in(books, layout)):
         return None
     disturbed = [*seeker.doomed.values(), *(books.jobs[name] for name in {move.job for move in moves})]
-    most_wait_ms = 0 if job.issued and not job.spec.preemptible else 1000 * books.settings.checkpoint_wait_s
+    most_wait_ms = 0 if job.interrupted else 1000 * books.settings.checkpoint_wait_s
     not_before_ms = better_moment(disturbed, gpus_in(books, layout), books.now_ms, most_wait_ms)
     return Hold(job=job.name, kind="claim", slices=layout, moves=moves, not_before_ms=not_before_ms)
 

@@ -91,7 +91,8 @@ def _merit(seeker: Seeker, found: Survey, size: int, reserved: int) -> tuple[int
     if spec.preemptible:
         return cost, missing_spares, rack.number
     opens_rack = not (rack.firm or rack.holds or rack.number in seeker.taken)
-    return reserved >> rack.number & 1, missing_spares, opens_rack, cost, rack.room, rack.number
+    opened_room = rack.room if opens_rack and not wanted else 0  # a damaged rack is the least loss
+    return reserved >> rack.number & 1, missing_spares, opens_rack, opened_room, cost, rack.room, rack.number
 
 
 def make_gpus(seeker: Seeker, gpus: int, racks: int) -> tuple[Slice, ...] | None:

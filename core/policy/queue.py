@@ -15,6 +15,7 @@ from keelrack.core.policy.seeker import Seeker
 from keelrack.events.schema import Hold, Unplaceable
 
 _MOST_LEADERS = 4  # each for racks that no earlier one may use
+_MOST_SEARCHES = 2  # for defrag plans, in one pass
 _BACKFILL_DEPTH = 64  # jobs of one shape looked through for one that is short enough
 _FEW_RACKS = 32
 
@@ -33,45 +34,69 @@ def serve_newcomer(draft: Draft) -> bool:
 
 def serve(draft: Draft, opened: int) -> None:
     """Give each shape a turn on the racks that have `opened`; a newcomer gets one on all of them."""
-    newcomers = set(draft.newcomers)
-    draft.newcomers.clear()
+    turns = _Turns(draft, opened)
     candidates = list(draft.heads)  # sorted, so already a heap
-    leaders: list[str] = []
-    unspoken, widest = (1 << len(draft.racks)) - 1, _widest(draft, opened)
     while candidates and not orders.spent(draft):
-        job = draft.jobs[heapq.heappop(candidates)[2]]
-        untried = job.name in newcomers or (
-            job.spec.team in draft.teams and quotas.eased(draft, job.spec.team)
-        )
-        may_lead = unspoken != 0 and len(leaders) < _MOST_LEADERS
-        if not (may_lead or untried or opened == EVERYWHERE or _narrowest(draft, job) <= widest):
-            continue
-        seeker = Seeker(draft, job)
-        may_lead = may_lead and seeker.pool & unspoken != 0 and _may_lead(seeker)
-        racks = EVERYWHERE if untried else _worth_trying(seeker, opened, widest)
-        review = opened == EVERYWHERE or (job.hold is None and _new_order(draft))
-        may_move = may_lead and (review or draft.matured or defrag.has_more_to_gain(seeker, draft.previous))
-        if (racks or may_move) and _start(seeker, draft, racks, may_move):
-            widest, following = _widest(draft, opened), line_of(draft, job).first()
-            if untried and following is not None:
-                newcomers.add(following[2])
-        elif may_lead and _lead(draft, job, review):
-            leaders.append(job.name)
-            unspoken, following = unspoken & ~seeker.pool, None
-        else:
-            following = _short_enough(draft, job)
-            if opened == EVERYWHERE:
-                _flag_line(draft, job)
-        if following is not None:
+        if (following := turns.take(draft.jobs[heapq.heappop(candidates)[2]])) is not None:
             heapq.heappush(candidates, following)
-    if not orders.spent(draft):
-        for _, _, name, _ in draft.reservers:
-            if name not in leaders:
-                orders.hold(draft, name, None)
-    for name in sorted(newcomers):
+    for _, _, name, _ in draft.reservers:
+        if name not in turns.leaders and not orders.spent(draft):
+            orders.hold(draft, name, None)
+    for name in sorted(turns.newcomers):
         job = draft.jobs[name]
         if not (job.layout or job.hold or orders.spent(draft)):
             _flag_if_unplaceable(draft, job)
+
+
+class _Turns:
+    """One pass over the queue. A job leads if it is the first, for some racks, that cannot start."""
+
+    def __init__(self, draft: Draft, opened: int) -> None:
+        self.draft, self.opened = draft, opened
+        self.newcomers = set(draft.newcomers)
+        draft.newcomers.clear()
+        self.leaders: list[str] = []
+        self.unled = (1 << len(draft.racks)) - 1
+        self.widest = _widest(draft, opened)
+        self.searches = _MOST_SEARCHES if draft.settings.defrag else 0
+
+    def take(self, job: Job) -> Rank | None:
+        """Give the job its turn, and return the next of its shape that deserves one."""
+        draft, spec, everywhere = self.draft, job.spec, self.opened == EVERYWHERE
+        untried = job.name in self.newcomers or (spec.team in draft.teams and quotas.eased(draft, spec.team))
+        may_lead = self.unled != 0 and len(self.leaders) < _MOST_LEADERS
+        may_move = self.searches > 0 and spec.gpus is None and (spec.nodes > 1 or draft.gap_nodes > 0)
+        if not (may_lead or may_move or untried or everywhere or _narrowest(draft, job) <= self.widest):
+            return None
+        seeker = Seeker(draft, job)
+        in_good_standing = _in_good_standing(seeker)
+        may_lead = may_lead and in_good_standing and seeker.pool & self.unled != 0
+        review = everywhere or (may_lead and job.hold is None and _new_order(draft))
+        may_move = may_move and in_good_standing and self._search_is_due(seeker, review or untried)
+        racks = EVERYWHERE if untried else _worth_trying(seeker, self.opened, self.widest)
+        if (racks or may_move) and _start(seeker, draft, racks, may_move):
+            self.widest, following = _widest(draft, self.opened), line_of(draft, job).first()
+            if untried and following is not None:
+                self.newcomers.add(following[2])
+            return following
+        if may_lead and _lead(draft, job, review):
+            self.leaders.append(job.name)
+            self.unled &= ~seeker.pool
+            return None
+        if everywhere:
+            _flag_line(draft, job)
+        return _short_enough(draft, job) if racks else None
+
+    def _search_is_due(self, seeker: Seeker, review: bool) -> bool:
+        """Whether to look for moves for this job, which is costly."""
+        draft, job = self.draft, seeker.job
+        if not defrag.conceivable(seeker, sizes_of(draft, job.spec, seeker.pool), seeker.pool):
+            return False
+        self.searches -= 1
+        if (due_ms := defrag_due_ms(draft, job)) > draft.now_ms:
+            orders.recheck(draft, due_ms)
+            return False
+        return review or draft.matured or defrag.has_more_to_gain(seeker, draft.previous)
 
 
 def _widest(books: Books, opened: int) -> int:
@@ -109,7 +134,7 @@ def _new_order(draft: Draft) -> bool:
     return before.reservers is not draft.reservers or before.heads is not draft.heads
 
 
-def _may_lead(seeker: Seeker) -> bool:
+def _in_good_standing(seeker: Seeker) -> bool:
     """Jobs are not moved, nor racks saved up, for one that its team's limits hold back or that borrows."""
     books, job = seeker.books, seeker.job
     team = books.teams.get(job.spec.team)
@@ -151,8 +176,6 @@ def _lead(draft: Draft, job: Job, review: bool) -> bool:
     orders.hold(draft, job.name, None if resting else hold)
     if len(draft.heads) > 1:
         orders.recheck(draft, changes_ms)
-    if draft.settings.defrag and (due_ms := defrag_due_ms(draft, job)) > draft.now_ms:
-        orders.recheck(draft, due_ms)
     return True
 
 

@@ -84,8 +84,10 @@ class Seeker:
         if not self.backfills:
             return True
         assert holder.hold is not None
+        # Jobs mostly end well before their limits, so backfill does cost the holder some time. One that a
+        # fault has put back in the queue is spared that.
         limit_s, start_by_ms = job.spec.time_limit_s, holder.hold.start_by_ms
-        if limit_s is not None and start_by_ms is not None:
+        if limit_s is not None and start_by_ms is not None and not holder.interrupted:
             ends_ms = (job.placed_ms if job.layout else self.books.now_ms) + 1000 * limit_s
             if ends_ms <= start_by_ms:
                 return False
