@@ -1,0 +1,47 @@
+"""The chaos run's executor: the real framework, around work that takes a while and leaves a trace.
+
+The trace is a witness that does not depend on the journal.
+"""
+
+import os
+import random
+import uuid
+from pathlib import Path
+
+import anyio
+import click
+
+from keelrack.cli.connection import connection_options
+from keelrack.cli.service_options import service_options
+from keelrack.events.codec import encode
+from keelrack.events.jetstream.cluster import connect
+from keelrack.workers.executor.service import run_executor
+from keelrack.workers.service import run_service
+
+_LONGEST_WORK_S = 0.6  # long enough that most faults find commands under way
+
+
+class Tracing:
+    def __init__(self, directory):
+        # A file for each process, so that a line cut off by a kill is always a file's last.
+        self._trace = os.open(directory / f"{uuid.uuid4().hex}.jsonl", os.O_WRONLY | os.O_CREAT, 0o644)
+
+    async def execute(self, command, progress):
+        await anyio.sleep(random.uniform(0, _LONGEST_WORK_S))
+        os.write(self._trace, encode(command) + b"\n")
+
+
+@click.command()
+@click.argument("traces", type=click.Path(path_type=Path))
+@connection_options
+@service_options
+def main(traces, endpoint, service):
+    async def serve():
+        async with connect(endpoint, patient=True) as cluster:
+            await run_executor(cluster, Tracing(traces))
+
+    run_service(serve, service)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,163 @@
+"""The system under test: the production deployment on loopback, kept running as systemd would, under load."""
+
+import os
+import signal
+import sys
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+
+import anyio
+
+from keelrack.events import schema
+from keelrack.events.errors import KeelrackError
+from keelrack.events.jetstream.cluster import connect
+from tests.chaos import load
+from tests.support.deployment import DEPLOY, Daemon, Deployment
+from tests.support.processes import KEELRACK
+
+PATIENCE_S = 120
+PUBLISHERS = ("once-1", "once-2", "retrying-1", "retrying-2")
+_SNAPSHOT_EVERY = 500
+
+
+class Stuck(Exception):
+    """The system did not come back by itself."""
+
+
+async def until(what, probe):
+    with anyio.move_on_after(PATIENCE_S):
+        while not (result := await probe()):  # noqa: ASYNC110
+            await anyio.sleep(0.02)
+        return result
+    raise Stuck(f"waited {PATIENCE_S} s for {what}")
+
+
+class Site:
+    """`crashes` describes each process that ended when nobody had told it to."""
+
+    def __init__(self, directory, deployment):
+        def daemon(name, user, *argv):
+            # The checkout, where the executor's module is, goes after whatever the caller chose.
+            path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(DEPLOY.parent)]))
+            return Daemon(name, argv, directory, {**deployment.env(user), "PYTHONPATH": path})
+
+        self.directory = directory
+        self.deployment = deployment
+        self.database = directory / "history" / "capacity.duckdb"
+        self.traces = directory / "traces"
+        self.traces.mkdir()
+        scheduler = (*KEELRACK, "scheduler", "--snapshot-every", _SNAPSHOT_EVERY)
+        executor = (sys.executable, "-m", "tests.chaos.executor", self.traces)
+        self.schedulers = [daemon(f"scheduler-{n}", "scheduler", *scheduler) for n in (1, 2, 3)]
+        self.executors = [daemon(f"executor-{n}", "executor", *executor) for n in (1, 2)]
+        self.projector = daemon("projector", "reader", *KEELRACK, "projector", "--db", self.database)
+        self.services = [*self.schedulers, *self.executors, self.projector]
+        self.servers = deployment.servers
+        self.ledger = load.Ledger()
+        self.enough = anyio.Event()
+        self.crashes = []
+        self.operator = self.admin = None
+
+    async def supervise(self):
+        while True:
+            await anyio.sleep(0.25)
+            for daemon in (*self.services, *self.servers):
+                if daemon.process and (code := daemon.process.poll()) is not None:
+                    # A service that starts while no server is up says so and ends, by design.
+                    if "cannot reach a NATS server" not in daemon.output:
+                        last = daemon.output.strip().rpartition("\n")[2][:300]
+                        self.crashes.append(f"{daemon.name} ended with {code}: {last}")
+                    daemon.start()
+
+    async def decided(self, event=None):
+        """Return once a new event has been through the inbox, a leader and the journal."""
+        key = None
+
+        async def probe():
+            nonlocal key
+            key = key or await load.send(self.operator, self.ledger, "probe", event or _HARMLESS)
+            return key in self.ledger.verdicts
+
+        await until("the verdict on an event", probe)
+
+    async def printed(self, daemon, *words):
+        async def probe():
+            return any(word in daemon.output for word in words)
+
+        await until(f"{daemon.name} to start", probe)
+
+    async def all_started(self):
+        for daemon in self.services:
+            await self.printed(daemon, "leading", "standing by", "executing", "projecting")
+
+    async def leading_scheduler(self):
+        """By the lease, which names its holder's process. None if that cannot be told just now."""
+        stream, subject = self.admin.stream("LEASES"), self.admin.subject("leases", "scheduler")
+        with suppress(KeelrackError):
+            lease = await self.admin.once(
+                "read the lease", lambda: self.admin.js.get_last_msg(stream, subject)
+            )
+            for daemon in self.schedulers:
+                if daemon.process and f" {daemon.process.pid} ".encode() in lease.data:
+                    return daemon
+        return None
+
+    async def leading_server(self, stream):
+        with suppress(KeelrackError):
+            info = await self.admin.once("look", lambda: self.admin.js.stream_info(self.admin.stream(stream)))
+            return next((server for server in self.servers if server.name == info.cluster.leader), None)
+        return None
+
+    async def replicated(self):
+        with suppress(KeelrackError):
+            streams = await self.admin.once("list the streams", self.admin.js.streams_info)
+            return all(
+                each.cluster.leader and all(peer.current for peer in each.cluster.replicas)
+                for each in streams
+            )
+        return False
+
+    async def stop(self, daemon):
+        """SIGTERM, which must end it with 0."""
+        process, daemon.process = daemon.process, None  # out of the supervisor's sight
+        process.send_signal(signal.SIGTERM)
+        try:
+            with anyio.move_on_after(PATIENCE_S):
+                while process.poll() is None:  # noqa: ASYNC110
+                    await anyio.sleep(0.05)
+            if process.returncode != 0:
+                self.crashes.append(f"{daemon.name} answered SIGTERM with {process.returncode}")
+        finally:
+            daemon.process = process
+            daemon.kill()
+
+
+_HARMLESS = schema.PolicyChanged(settings=load.SETTINGS)
+
+
+@asynccontextmanager
+async def running_site(directory, program, seed, rate):
+    """Traffic of `rate` events a second flows until `enough` is set."""
+    async with AsyncExitStack() as stack:
+        site = Site(directory, stack.enter_context(Deployment(directory / "site", program)))
+        for daemon in site.services:
+            stack.callback(daemon.kill)
+            daemon.start()
+
+        async def connection(user, patient=False):
+            return await stack.enter_async_context(connect(site.deployment.endpoint(user), patient=patient))
+
+        site.operator, site.admin = await connection("operator"), await connection("admin")
+        listener = await connection("job-publisher", patient=True)
+        publishers = {source: await connection("operator") for source in PUBLISHERS}
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(site.supervise)
+            await site.all_started()
+            await tasks.start(load.listen, listener, site.ledger)
+            await site.decided()
+            for rack, nodes in load.RACKS.items():
+                await site.decided(schema.RackRegistered(rack=rack, nodes=nodes))
+            for source, cluster in publishers.items():
+                each = rate / len(publishers)
+                tasks.start_soon(load.publish, cluster, site.ledger, source, seed, each, site.enough)
+            yield site
+            tasks.cancel_scope.cancel()

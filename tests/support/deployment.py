@@ -1,0 +1,179 @@
+"""What deploy/configure writes, running on loopback: three NATS servers with TLS and the real users."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import httpx
+import pytest
+
+from keelrack.events.jetstream.endpoint import Endpoint
+from keelrack.workers.embedded.server import start_tethered
+from tests.support.processes import wait_until
+
+DEPLOY = Path(__file__).resolve().parents[2] / "deploy"
+
+
+def installed(name):
+    """A program that .ci/install-validators put in place, or one on the PATH, or None."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    prefix = Path(os.environ.get("KEELRACK_VALIDATORS") or cache / "keelrack" / "validators")
+    return shutil.which(name, path=prefix / "bin") or shutil.which(name)
+
+
+def give_up(reason):
+    (pytest.fail if os.environ.get("KEELRACK_REQUIRE_TOOLS") == "1" else pytest.skip)(reason)
+
+
+def tool(name):
+    return installed(name) or give_up(f"{name} is not installed; see .ci/install-validators")
+
+
+def nats_version(program):
+    printed = subprocess.run([program, "--version"], capture_output=True, text=True, check=True).stdout
+    return tuple(map(int, re.search(r"(\d+)\.(\d+)\.(\d+)", printed).groups()))
+
+
+def configure(directory, *arguments):
+    argv = [sys.executable, DEPLOY / "configure", directory, *arguments]
+    return subprocess.run(argv, capture_output=True, text=True)
+
+
+class Daemon:
+    """A process that can be killed, frozen and started again, and that ends when ours does."""
+
+    def __init__(self, name, argv, directory, env=None):
+        self.name = name
+        self.log = directory / f"{name}.log"
+        self.process = None
+        self._argv = [str(each) for each in argv]
+        self._directory = directory
+        self._env = env or {}
+        self._log_start = 0
+
+    def start(self):
+        self.kill()
+        # The variables are read from a file, since any user can read a process's arguments.
+        variables = self._directory / f"{self.name}.env"
+        variables.touch(0o600)
+        variables.write_text(
+            "".join(f"export {key}={shlex.quote(value)}\n" for key, value in self._env.items())
+        )
+        argv = ["/bin/sh", "-c", '. "$0" && exec "$@"', variables, *self._argv]
+        with self.log.open("ab") as log:
+            self._log_start = log.tell()
+            self.process = start_tethered(argv, self._directory, log.fileno())
+
+    @property
+    def output(self):
+        """Since the latest start."""
+        return self.log.read_bytes()[self._log_start :].decode(errors="replace")
+
+    def kill(self):
+        """SIGKILL to its process group, which holds only it and its tether."""
+        if process := self.process:
+            self.process = None
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            process.stdin.close()
+
+    def send(self, number):
+        if self.process:
+            self.process.send_signal(number)
+
+
+class Deployment:
+    """Only site.conf, which is a site's to edit, differs from production: free ports and scratch paths."""
+
+    def __init__(self, directory, program, cluster="default"):
+        self.directory = directory
+        self.version = nats_version(program)
+        self.servers = []
+        self._program = program
+        self._cluster = cluster
+        self._ports = self._monitors = ()
+        self._stack = ExitStack()
+
+    def __enter__(self):
+        done = configure(self.directory, *["127.0.0.1"] * 3, "--cluster", self._cluster)
+        assert done.returncode == 0, done.stderr
+        with ExitStack() as stack:
+            self._ports, peers, self._monitors = ([_reserve_port(stack) for _ in range(3)] for _ in range(3))
+            for index in range(3):
+                folder = self.directory / f"nats-{index + 1}"
+                self._localise(folder, self._ports[index], peers[index], self._monitors[index], peers)
+                server = Daemon(folder.name, [self._program, "-c", "server.conf"], folder)
+                stack.callback(server.kill)
+                server.start()
+                self.servers.append(server)
+            wait_until(self.healthy)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._stack.close()
+
+    @property
+    def url(self):
+        return ",".join(f"tls://127.0.0.1:{port}" for port in self._ports)
+
+    def env(self, user):
+        lines = (self.directory / "clients" / f"{user}.env").read_text().splitlines()
+        written = dict(line.split("=", 1) for line in lines)
+        return {**written, "KEELRACK_URL": self.url, "KEELRACK_TLS_CA": str(self._ca)}
+
+    def endpoint(self, user):
+        password = (self.directory / "private" / f"{user}.password").read_text()
+        return Endpoint(self.url, self._cluster, user=user, password=password, tls_ca=self._ca)
+
+    def healthy(self):
+        for server in self.servers:
+            assert server.process.poll() is None, server.output
+        with suppress(httpx.TransportError), httpx.Client(trust_env=False) as client:
+            return all(client.get(f"http://127.0.0.1:{port}/healthz").is_success for port in self._monitors)
+        return False
+
+    def refusals(self):
+        """The servers' lines about something that a user was not allowed to do."""
+        lines = [line for server in self.servers for line in server.log.read_text().splitlines()]
+        return [line for line in lines if "Violation" in line]
+
+    @property
+    def _ca(self):
+        return self.directory / "clients" / "ca.pem"
+
+    def _localise(self, folder, clients, peer, monitor, peers):
+        values = {
+            "CLIENTS": f"127.0.0.1:{clients}",
+            "PEERS": f"127.0.0.1:{peer}",
+            "MONITORING": f"127.0.0.1:{monitor}",
+            "ROUTES": [f"nats://127.0.0.1:{port}" for port in peers],
+        }
+        site = re.sub("/(etc|var/lib)/keelrack-nats", ".", (folder / "site.conf").read_text())
+        for key, value in values.items():
+            site, found = re.subn(f"(?m)^{key}: .*", f"{key}: {json.dumps(value)}", site)
+            assert found == 1, key
+        (folder / "site.conf").write_text(site)
+        if self.version < (2, 10):  # it knows no such setting
+            conf = folder / "server.conf"
+            conf.write_text(conf.read_text().replace("sync_interval: always", ""))
+
+
+def _reserve_port(stack):
+    """A port that stays ours while its server is dead. On Linux a server may listen on it all the same."""
+    holder = stack.enter_context(socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    port = holder.getsockname()[1]
+    if sys.platform != "linux":
+        holder.close()
+    return port
