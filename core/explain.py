@@ -18,7 +18,7 @@ from keelrack.core.policy.seeker import Seeker
 from keelrack.core.reducer import step
 from keelrack.core.views import job_status, node_masks
 from keelrack.events.errors import BadInput
-from keelrack.events.schema import Defrag, Hold, JobSubmitted, Move, Reject, Slice, Stop
+from keelrack.events.schema import Defrag, JobSubmitted, Move, Reject, Slice, Stop
 from keelrack.events.schema.reports import Explanation, NearRack, Plan
 
 _NEAREST = 5
@@ -87,10 +87,8 @@ def _without_delays(books: Draft) -> Draft:
 
 
 def _plan_for(books: Draft, job: Job) -> Plan | None:
-    claim: Hold | None = job.claim
-    if claim is not None:
-        stops = claims.victims(books, job, claim) or []
-    else:
+    claim = job.claim
+    if claim is None or (stops := claims.victims(books, job, claim)) is None:
         seeker = Seeker(_without_delays(books), job)
         claim = claim_for(seeker)
         stops = list(seeker.doomed)

@@ -18,6 +18,9 @@ from keelrack.events.schema import (
     limits,
 )
 
+# Marks a worker's own words, which may quote the job's `run`. Redaction cuts what follows, so they come last.
+WORKER_SAID = "the worker said: "
+
 _LONGEST_STOP_RETRY_S = 60
 
 
@@ -104,7 +107,7 @@ def fail_command(draft: Draft, event: CommandFailed) -> None:
     job = draft.jobs[event.job]
     if event.generation < job.generation or job.asked_ms is None or job.stop_due is not None:
         return
-    detail = event.reason[: limits.REASON_CHARS]
+    detail = event.reason and WORKER_SAID + event.reason[: limits.REASON_CHARS]
     if isinstance(job.command, Stop):
         # Again at once the first time; after that more slowly, or a broken worker would make a busy loop.
         wait_s = min(_LONGEST_STOP_RETRY_S, 2 ** min(job.stop_failures, 10) // 2)

@@ -8,6 +8,7 @@ from keelrack.core.books.jobs import Job
 from keelrack.core.books.racks import LEAVING, SOFT, Stay
 from keelrack.core.books.safety import misfit
 from keelrack.core.books.state import EVERYWHERE, Books, Draft
+from keelrack.core.books.tenancy import locate
 from keelrack.core.policy import orders, quotas
 from keelrack.core.policy.planning import breaks_rack, idle_layout
 from keelrack.core.policy.seeker import Seeker, settled
@@ -112,8 +113,8 @@ def victims(books: Books, job: Job, claim: Hold) -> list[str] | None:
 
 
 def _can_move(books: Books, claim: Hold, move: Move) -> bool:
-    mover, settings = books.jobs[move.job], books.settings
-    if not (settings.defrag and settled(mover) and mover.movable(settings)):
+    mover, settings = books.jobs.get(move.job), books.settings
+    if mover is None or not (settings.defrag and settled(mover) and mover.movable(settings)):
         return False
     changes = {each.index: each.to for each in claim.moves if each.job == move.job}
     return (
@@ -129,9 +130,9 @@ def usable(books: Books, part: Slice) -> bool:
 
 
 def tenants(books: Books, part: Slice) -> list[Stay]:
-    """The stays on the slice's nodes, or on its GPUs. The caller owes that it is `usable`."""
+    """The stays on the slice's nodes, or on its GPUs."""
     rack = books.rack_named(part.rack)
-    nodes, gpus = rack.mask(part.nodes), mask_of(part.gpus) if part.gpus else -1
+    nodes, gpus = locate(books, part)[0][1], mask_of(part.gpus) if part.gpus else -1
     return [stay for stay in rack.stays if stay.nodes & nodes and (stay.gpus or -1) & gpus]
 
 
