@@ -1,0 +1,44 @@
+"""Times a rebuild from a journal file."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from random import Random
+from time import thread_time
+
+from keelrack.events.schema import Decision, Event, JobCompleted, JobSubmitted, Record, format_time
+from keelrack.replay.bench.clusters import Cluster
+from keelrack.replay.bench.figures import Figure
+from keelrack.replay.files import read_journal, write_journal
+from keelrack.replay.rebuild import rebuild
+
+
+class _Recorded(Cluster):
+    def __init__(self, racks: int) -> None:
+        self.records: list[Record] = []
+        super().__init__(racks)
+
+    def step(self, event: Event) -> tuple[Decision, ...]:
+        decisions = super().step(event)
+        self.records.append(Record(len(self.records) + 1, format_time(self.now_ms), event, decisions))
+        return decisions
+
+
+def rebuilding(quick: bool) -> Iterator[Figure]:
+    """Jobs of 1 to 16 nodes are submitted, confirmed and completed on 128 racks, 200 at a time."""
+    cluster, chance = _Recorded(128), Random(4)
+    for number in range(2_000 if quick else 33_000):
+        cluster.now_ms += 1_000
+        cluster.send(JobSubmitted(job=f"job{number}", nodes=chance.choice((1, 1, 2, 4, 8, 16))))
+        if number >= 200:
+            cluster.send(JobCompleted(job=f"job{number - 200}"))
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "journal.jsonl")
+        with write_journal(path) as writer:
+            for record in cluster.records:
+                writer.write(record)
+        cluster.records.clear()  # or the garbage collector's visits to them would be timed too
+        began = thread_time()
+        count = rebuild(read_journal(path)).records
+        rate = count / (thread_time() - began)
+    yield Figure("Rebuild from a journal file", rate, "records/s", at_least=50_000)
