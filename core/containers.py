@@ -55,6 +55,8 @@ class Ordered(Generic[Item]):
 
     def remove(self, item: Item) -> "Ordered[Item]":
         """The caller owes that the item is a member."""
+        if self._size == 1:
+            return NOTHING
         chunks = self._chunks
         at = bisect_left(chunks, item, key=_last)
         chunk = chunks[at]
@@ -68,6 +70,9 @@ class Ordered(Generic[Item]):
             return self
         rest = self if old is None else self.remove(old)
         return rest if new is None else rest.add(new)
+
+
+NOTHING: Ordered[Any] = Ordered()
 
 
 class Window(Generic[Key, Value]):

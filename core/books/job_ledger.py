@@ -8,9 +8,7 @@ from msgspec.structs import replace
 from keelrack.core.books.jobs import Job, Rank, shape_of, timeouts
 from keelrack.core.books.state import Books, Draft, Timer
 from keelrack.core.books.tenancy import exchange_holds, exchange_stays, held_by, on_draining_node, stays_of
-from keelrack.core.containers import Ordered
-
-_NOBODY: Ordered[Rank] = Ordered()
+from keelrack.core.containers import NOTHING, Ordered
 
 
 def put_job(draft: Draft, old: Job | None, new: Job) -> None:
@@ -62,7 +60,7 @@ def mature(draft: Draft, until_ms: int) -> None:
 
 def line_of(books: Books, job: Job) -> Ordered[Rank]:
     """The waiting jobs of this job's shape."""
-    return books.lines.get(shape_of(job.spec, job.spec.team in books.teams), _NOBODY)
+    return books.lines.get(shape_of(job.spec, job.spec.team in books.teams), NOTHING)
 
 
 def _housed(draft: Draft, old: Job | None, new: Job) -> Job:
@@ -135,7 +133,7 @@ def _entries(books: Books, job: Job | None) -> _Entries:
 
 def _requeue(draft: Draft, job: Job, old: Rank | None, new: Rank | None) -> None:
     shape = shape_of(job.spec, job.spec.team in draft.teams)
-    before = draft.lines.get(shape, _NOBODY)
+    before = draft.lines.get(shape, NOTHING)
     after = before.replace(old, new)
     draft.lines = draft.lines.set(shape, after) if after else draft.lines.delete(shape)
     draft.heads = draft.heads.replace(before.first(), after.first())
