@@ -47,6 +47,7 @@ class Cluster:
         self.js = self.nc.jetstream(timeout=REQUEST_TIMEOUT_S)
         self.pipeline = Pipeline(self.nc)
         self.disconnects = 0
+        self._warned_at = -math.inf
         self._last_error: Exception | None = None
         self._denial: tuple[float, str] = (-math.inf, "")
 
@@ -81,7 +82,7 @@ class Cluster:
                 retry=retry_if_exception(lambda error: isinstance(error, Unavailable)),
                 wait=wait_exponential(multiplier=0.05, max=0.5),
                 stop=stop_after_delay(self.patience_s),
-                before_sleep=_log_long_wait,
+                before_sleep=self._log_long_wait,
                 reraise=True,
             )
         return await retrying(self.once, what, attempt)
@@ -144,6 +145,12 @@ class Cluster:
 
         return await self.retry(f"read the {kind.lower()}", get) if seq > 0 else None
 
+    def _log_long_wait(self, call: RetryCallState) -> None:
+        """Once a minute, however many calls are waiting."""
+        if call.outcome and (call.seconds_since_start or 0) > 5 and time.monotonic() - self._warned_at > 60:
+            self._warned_at = time.monotonic()
+            _log.warning("%s; trying again", call.outcome.exception())
+
     async def _open(self) -> None:
         options = access_options(self.endpoint)
         try:
@@ -192,12 +199,6 @@ async def connect(endpoint: Endpoint, *, patient: bool = False) -> AsyncIterator
     finally:
         with anyio.move_on_after(2, shield=True), suppress(OSError, nats.errors.Error, AssertionError):
             await cluster.nc.close()
-
-
-def _log_long_wait(call: RetryCallState) -> None:
-    """After a few seconds, and then every minute or so."""
-    if call.attempt_number % 120 == 8 and call.outcome:
-        _log.warning("%s; trying again", call.outcome.exception())
 
 
 def _explain(endpoint: Endpoint, error: Exception) -> KeelrackError:

@@ -16,6 +16,12 @@ class InboxPosition(msgspec.Struct, frozen=True, array_like=True):
     seq: int = 0
     time_ns: int = 0
 
+    def has_reached(self, end: "InboxPosition | None") -> bool:
+        """Neither is enough alone: servers' clocks differ, and so may their numbering."""
+        return (
+            end is None or self.time_ns == end.time_ns or (self.seq >= end.seq and self.time_ns > end.time_ns)
+        )
+
 
 class Head(msgspec.Struct, frozen=True, kw_only=True):
     """What an entry says about itself, in a header of each of its parts.

@@ -3,22 +3,22 @@
 import re
 import uuid
 from collections.abc import Iterable
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from urllib.parse import unquote
 
 import msgspec
 
 from keelrack.events.codec import decode_event, encode
 from keelrack.events.errors import InvalidEvent
-from keelrack.events.jetstream.cluster import Cluster
+from keelrack.events.jetstream.cluster import REQUEST_TIMEOUT_S, Cluster
 from keelrack.events.jetstream.entries import InboxPosition
 from keelrack.events.jetstream.pipeline import Outgoing
 from keelrack.events.jetstream.publishing import store
-from keelrack.events.jetstream.reader import Stored
-from keelrack.events.schema import Event, SchedulerResumed, limits, type_of
+from keelrack.events.jetstream.reader import Stored, to_datetime
+from keelrack.events.jetstream.streams import purge_before
+from keelrack.events.schema import Event, SchedulerResumed, limits, to_ms, type_of
 
 _CLOUD_ATTRIBUTES = ("specversion", "type", "source", "id", "time")
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _QUOTED_PAIR = re.compile(r"\\(.)")
 
 
@@ -72,25 +72,24 @@ def sender_of(message: Stored) -> Sender:
     return Sender() if too_long else sender
 
 
-async def resume_after(cluster: Cluster, last_read: InboxPosition) -> int:
-    """The number in the present inbox after which every message is unread.
+async def inbox_end(cluster: Cluster) -> InboxPosition | None:
+    """The inbox's newest message, if it has any. nats-py leaves its time out of a stream's state."""
+    subject = f"$JS.API.STREAM.INFO.{cluster.stream('EVENTS')}"
+    info = await cluster.retry(
+        "look at the inbox", lambda: cluster.js._api_request(subject, b"", REQUEST_TIMEOUT_S)
+    )
+    if not info["state"]["messages"]:
+        return None
+    whole, _, fraction = info["state"]["last_ts"].removesuffix("Z").partition(".")
+    time_ns = to_ms(datetime.fromisoformat(f"{whole}Z")) * 10**6 + int(fraction.ljust(9, "0"))
+    return InboxPosition(info["state"]["last_seq"], time_ns)
 
-    It is `last_read.seq`, unless the inbox was made anew or lost its tail. Then its numbers have been
-    given out a second time, and only the messages' times can tell.
-    """
-    read_at = _EPOCH + timedelta(microseconds=last_read.time_ns // 1000)
-    if (same := await cluster.message("EVENTS", last_read.seq)) and same.time == read_at:
-        return last_read.seq
-    state = (await cluster.info("EVENTS")).state
-    low, high = max(state.first_seq - 1, 0), state.last_seq
-    while low < high:
-        middle = (low + high + 1) // 2
-        message = await cluster.message("EVENTS", middle)
-        if message and message.time and message.time > read_at:
-            high = middle - 1
-        else:
-            low = middle
-    return low
+
+async def trim_inbox_before(cluster: Cluster, position: InboxPosition) -> None:
+    """Try once, and only if that number still stands for that message."""
+    message = await cluster.message("EVENTS", position.seq)
+    if message and message.time == to_datetime(position.time_ns):
+        await cluster.once("trim the inbox", lambda: purge_before(cluster, "EVENTS", position.seq))
 
 
 def _structured(message: Stored) -> bytes:

@@ -43,9 +43,6 @@ class JournalReader:
                 state = (await self._cluster.info("JOURNAL")).state
                 end = min(end, state.last_seq) if state.messages else 0
 
-    def wake(self) -> None:
-        self._reader.wake()
-
     def _take(self, message: Stored) -> Entry | None:
         self.position = message.seq
         head = head_of(message.headers)
@@ -83,7 +80,7 @@ async def follow_journal(
     in_step = position is not None
     if position is None:
         position = await _position_before(cluster, after + 1) if after else 0
-    async with read_stream(cluster, "JOURNAL", position + 1) as reader:
+    async with read_stream(cluster, "JOURNAL", position) as reader:
         yield JournalReader(cluster, reader, after, position, in_step)
 
 

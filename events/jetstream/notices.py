@@ -59,5 +59,5 @@ async def follow_notices(cluster: Cluster, only: str | None = None) -> AsyncIter
     """Every notice from now on, or those of the type `only`: at least once, and across reconnects."""
     last_seq = (await cluster.info("NOTICES")).state.last_seq
     subject = cluster.subject("notices", only) if only else None
-    async with read_stream(cluster, "NOTICES", last_seq + 1, subject) as reader:
+    async with read_stream(cluster, "NOTICES", last_seq, subject=subject) as reader:
         yield NoticeReader(cluster, reader)

@@ -2,6 +2,11 @@
 
 nats-py's `fetch` waits to fill its batch, and its ordered consumer drops what overflows. Here a
 pull request stays open on the server, so a lone message arrives at once and a backlog in bulk.
+
+Sequence numbers alone cannot say where to go on. They are given out again by a stream that was made
+anew or lost its tail, and the replicas of a 2.9 cluster can come to number the same messages
+differently. So each new consumer starts at the last message read, and must find that message's time
+there. If it does not, the reader goes by time instead.
 """
 
 import asyncio
@@ -10,7 +15,8 @@ import time
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from typing import NamedTuple
+from datetime import UTC, datetime, timedelta
+from typing import Literal, NamedTuple
 
 import anyio
 import msgspec
@@ -37,15 +43,20 @@ class Stored(NamedTuple):
     headers: dict[str, str] | None
 
 
+def to_datetime(time_ns: int) -> datetime:
+    return datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=time_ns // 1000)
+
+
 class StreamReader:
     """`behind` is how many messages the server last said were still to come."""
 
-    def __init__(self, cluster: Cluster, stream: Stream, next_seq: int, subject: str | None) -> None:
+    def __init__(self, cluster: Cluster, stream: Stream, seq: int, time_ns: int, subject: str | None) -> None:
         self.behind = 0
         self._cluster = cluster
         self._stream = cluster.stream(stream)
         self._subject = subject
-        self._next_seq = next_seq
+        self._seq, self._time_ns = seq, time_ns  # of the last message read; a time of 0 is unknown
+        self._finding: Literal["by number", "by time"] | None = None
         self._inbox = cluster.nc.new_inbox()
         self._arrived: list[Stored] = []
         self._news = asyncio.Event()
@@ -55,31 +66,25 @@ class StreamReader:
         self._delivered = 0
         self._owed = 0
         self._heard_at = 0.0
-        self._woken = False
 
     async def read(self, timeout_s: float = math.inf) -> list[Stored]:
-        """Whatever has arrived, as soon as there is any; nothing after the timeout or a `wake`."""
+        """Whatever has arrived, as soon as there is any; nothing after the timeout."""
         until = time.monotonic() + timeout_s
         while not self._arrived:
             await self._keep_pulling()
             if self._arrived:
                 break
             left_s = until - time.monotonic()
-            if left_s <= 0 or self._woken:
+            if left_s <= 0:
                 await anyio.lowlevel.checkpoint()
                 break
             self._news.clear()
             with anyio.move_on_after(min(left_s, _PULL_S)):
                 await self._news.wait()
-        self._woken = False
         if not self._owed and not self._broken:
             await self._pull()  # the server sends the next batch while the caller works on this one
         arrived, self._arrived = self._arrived, []
         return arrived
-
-    def wake(self) -> None:
-        self._woken = True
-        self._news.set()
 
     async def _keep_pulling(self) -> None:
         silent = self._owed and time.monotonic() - self._heard_at > _SILENCE_S
@@ -93,10 +98,14 @@ class StreamReader:
         await self._drop_consumer()
         self._disconnects = self._cluster.disconnects
         name = uuid.uuid4().hex
+        if self._time_ns:
+            self._finding = self._finding or "by number"
+        by_time = self._finding == "by time"
         config = ConsumerConfig(
             name=name,
-            deliver_policy=DeliverPolicy.BY_START_SEQUENCE,
-            opt_start_seq=self._next_seq,
+            deliver_policy=DeliverPolicy.BY_START_TIME if by_time else DeliverPolicy.BY_START_SEQUENCE,
+            opt_start_time=to_datetime(self._time_ns) if by_time else None,
+            opt_start_seq=None if by_time else self._seq if self._finding else self._seq + 1,
             filter_subject=self._subject,  # one filter only: 2.9 ignores a list of them
             ack_policy=AckPolicy.NONE,
             inactive_threshold=_IDLE_CONSUMER_S,
@@ -106,6 +115,9 @@ class StreamReader:
         info = await self._cluster.js.add_consumer(self._stream, config)
         self.behind = info.num_pending or 0
         self._consumer, self._broken, self._delivered, self._owed = name, False, 0, 0
+        if self._finding == "by number" and not self.behind:
+            self._finding = "by time"
+            await self._replace_consumer()
 
     async def _drop_consumer(self) -> None:
         """A courtesy that awaits no answer: the server drops an idle consumer by itself."""
@@ -138,17 +150,29 @@ class StreamReader:
             self._delivered += 1
             if int(delivered) != self._delivered:
                 self._broken = True
-            elif int(seq) >= self._next_seq:  # a start beyond the stream's end is moved back to it
+            elif self._is_new(int(seq), int(time_ns)):
                 self._arrived.append(
                     Stored(int(seq), int(time_ns), message.subject, message.data, message.headers)
                 )
-                self._next_seq = int(seq) + 1
+                self._seq, self._time_ns = int(seq), int(time_ns)
             self._owed = max(0, self._owed - 1)
             self.behind = int(pending)
         elif message.subject.endswith(f".{self._consumer}"):
             self._end_pull(message.headers or {})
         self._heard_at = time.monotonic()
         self._news.set()
+
+    def _is_new(self, seq: int, time_ns: int) -> bool:
+        if self._finding is None:
+            return seq > self._seq  # the server moves a start beyond the stream's end back to it
+        if time_ns == self._time_ns:
+            self._finding, self._seq = None, seq
+        elif self._finding == "by number":
+            self._finding, self._broken = "by time", True
+        elif time_ns > self._time_ns:
+            self._finding = None
+            return True
+        return False
 
     def _end_pull(self, status: dict[str, str]) -> None:
         description = status.get("Description", "")
@@ -163,9 +187,10 @@ class StreamReader:
 
 @asynccontextmanager
 async def read_stream(
-    cluster: Cluster, stream: Stream, first_seq: int, subject: str | None = None
+    cluster: Cluster, stream: Stream, after: int, time_ns: int = 0, *, subject: str | None = None
 ) -> AsyncIterator[StreamReader]:
-    reader = StreamReader(cluster, stream, max(1, first_seq), subject)
+    """Read what follows the message number `after`, which was stored at `time_ns` if that is known."""
+    reader = StreamReader(cluster, stream, after, time_ns, subject)
     subscription = await cluster.nc.subscribe(f"{reader._inbox}.*", cb=reader._receive)
     try:
         await reader._keep_pulling()

@@ -5,6 +5,7 @@ import signal
 import anyio
 import anyio.to_thread
 import pytest
+from prometheus_client import REGISTRY
 
 from keelrack.events.jetstream.cluster import connect
 from keelrack.events.jetstream.endpoint import Endpoint
@@ -126,4 +127,5 @@ async def test_replicated_streams_outlive_the_server_that_leads_the_journal(tmp_
 
             found = await eventually(all_started, 120)
             submitted = [record.event.job for record in found if isinstance(record.event, JobSubmitted)]
+            await eventually(lambda: REGISTRY.get_sample_value("keelrack_replicas_behind") == 1)
             assert submitted == [f"j{number}" for number in range(40)]

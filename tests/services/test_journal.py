@@ -10,7 +10,7 @@ from keelrack.events.jetstream import journal_writer
 from keelrack.events.jetstream.cluster import connect
 from keelrack.events.jetstream.entries import Head, InboxPosition
 from keelrack.events.jetstream.errors import Fenced, JournalGap
-from keelrack.events.jetstream.inbox import publish_events
+from keelrack.events.jetstream.inbox import inbox_end, publish_events, trim_inbox_before
 from keelrack.events.jetstream.journal import follow_journal, last_head
 from keelrack.events.jetstream.journal_writer import append
 from keelrack.events.jetstream.publishing import Ack, store_after
@@ -120,7 +120,28 @@ async def test_a_reader_misses_nothing_when_deliveries_are_lost(cluster, monkeyp
     monkeypatch.setattr(StreamReader, "_receive", lossy)
     await publish_events(cluster, [NodeFailed(node="n")] * 2500)
     seen = []
-    async with read_stream(cluster, "EVENTS", 1) as reader:
+    async with read_stream(cluster, "EVENTS", 0) as reader:
         while len(seen) < 2500:
             seen += [message.seq for message in await reader.read()]
     assert seen == list(range(1, 2501))
+
+
+@pytest.mark.parametrize("shift", [-2, 0, 2, 50])
+async def test_a_reader_finds_its_place_on_a_replica_that_numbers_messages_differently(cluster, shift):
+    await publish_events(cluster, [NodeFailed(node="n")] * 10)
+    async with read_stream(cluster, "EVENTS", 4) as reader:
+        fifth, *_ = await reader.read()
+    seen = []
+    async with read_stream(cluster, "EVENTS", fifth.seq + shift, fifth.time_ns) as reader:
+        while len(seen) < 5:
+            seen += [message.seq for message in await reader.read()]
+    assert seen == [6, 7, 8, 9, 10]
+
+
+async def test_the_inbox_is_not_trimmed_by_a_number_that_stands_for_another_message(cluster):
+    await publish_events(cluster, [NodeFailed(node="n")] * 10)
+    end = await inbox_end(cluster)
+    await trim_inbox_before(cluster, InboxPosition(end.seq, end.time_ns - 10**9))
+    assert (await cluster.info("EVENTS")).state.messages == 10
+    await trim_inbox_before(cluster, end)
+    assert (await cluster.info("EVENTS")).state.messages == 1

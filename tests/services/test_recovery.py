@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import anyio
 import pytest
+from prometheus_client import REGISTRY
 
 from keelrack.core import views
 from keelrack.events.jetstream.cluster import connect
@@ -141,6 +142,7 @@ async def test_an_outage_of_nats_times_out_no_job(tmp_path):
             place = await take(cluster)
             servers.close()
             await anyio.sleep(3.2)
+            assert REGISTRY.get_sample_value("keelrack_leader") == 0
             servers.enter_context(embedded_server(tmp_path, server.port))
             await eventually(lambda: cluster.nc.is_connected)
             await record_of(cluster, "scheduler.resumed")

@@ -189,7 +189,7 @@ async def test_a_step_that_raises_gives_an_alarm_and_the_loop_goes_on(scheduled,
 async def test_a_deadline_that_no_tick_clears_does_not_flood_the_journal(scheduled, monkeypatch):
     monkeypatch.setattr(leader, "next_deadline_ms", lambda state: 0)
     monkeypatch.setattr(leader, "_BARREN_TICKS", 3)
-    ticks = [record for record in await records(scheduled, 4) if type_of(record.event) == "clock.ticked"]
+    ticks = [record for record in await records(scheduled, 5) if type_of(record.event) == "clock.ticked"]
     assert ticks[3].time_ms - ticks[2].time_ms >= 1_000
 
 

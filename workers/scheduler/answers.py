@@ -50,6 +50,7 @@ async def answer_queries(
 
     requests = await cluster.nc.subscribe(cluster.subject("queries", "*"), pending_msgs_limit=4 * _MOST_OPEN)
     try:
+        await cluster.info("EVENTS")  # after a round trip, the server knows of the subscription
         async with anyio.create_task_group() as tasks:
             task_status.started()
             while True:

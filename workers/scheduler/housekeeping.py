@@ -5,16 +5,15 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import NoReturn
 
 import anyio
 import structlog
 
 from keelrack.events.jetstream.cluster import Cluster
+from keelrack.events.jetstream.entries import InboxPosition
 from keelrack.events.jetstream.errors import Unavailable
-from keelrack.events.jetstream.lease import Lease
-from keelrack.events.jetstream.streams import purge_before
+from keelrack.events.jetstream.inbox import trim_inbox_before
 from keelrack.workers.checkpoints import Checkpoint, newest_snapshot_seq, prune_snapshots, save_snapshot
 from keelrack.workers.scheduler import metrics
 
@@ -69,21 +68,21 @@ class Snapshots:
             log.info("snapshot saved", seq=checkpoint.seq)
 
 
-async def trim_inbox(cluster: Cluster, lease: Lease, journaled_up_to: Callable[[], int]) -> NoReturn:
-    """The last message in the journal stays, because its time is how a leader knows the inbox again."""
-    marks: deque[tuple[float, int]] = deque()
-    disconnects = cluster.disconnects
+async def trim_inbox(cluster: Cluster, journaled: Callable[[], InboxPosition]) -> NoReturn:
+    """The last message in the journal stays, because it is how a leader finds its place again."""
+    marks: deque[tuple[float, InboxPosition]] = deque()
     while True:
         await anyio.sleep(_TRIM_EVERY_S)
-        marks.append((time.monotonic(), journaled_up_to()))
+        marks.append((time.monotonic(), journaled()))
         info = await cluster.info("EVENTS")
         size = info.config.max_bytes or 0
         fill = info.state.bytes / size if size > 0 else 0.0
         metrics.INBOX_FILL.set(fill)
-        keep_from = 0
+        replicas = (info.cluster and info.cluster.replicas) or []
+        metrics.REPLICAS_BEHIND.set(sum(bool(each.offline or not each.current) for each in replicas))
+        keep_from = InboxPosition()
         while marks and (fill > _CROWDED or time.monotonic() - marks[0][0] > _KEEP_EVENTS_S):
             _, keep_from = marks.popleft()
-        if keep_from > info.state.first_seq and lease.held and disconnects == cluster.disconnects:
-            # No retry: after an outage the same numbers may stand for other events.
+        if keep_from.seq > info.state.first_seq:
             with suppress(Unavailable):
-                await cluster.once("trim the inbox", partial(purge_before, cluster, "EVENTS", keep_from))
+                await trim_inbox_before(cluster, keep_from)

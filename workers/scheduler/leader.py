@@ -5,7 +5,7 @@ import math
 import time
 import uuid
 from collections import deque
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import anyio
 import structlog
@@ -13,7 +13,7 @@ import structlog
 from keelrack.core import next_deadline_ms, views
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.entries import Head, InboxPosition
-from keelrack.events.jetstream.inbox import resume_after
+from keelrack.events.jetstream.inbox import inbox_end
 from keelrack.events.jetstream.journal_writer import append
 from keelrack.events.jetstream.lease import LEASE_S, Lease
 from keelrack.events.jetstream.reader import Stored, StreamReader, read_stream
@@ -38,7 +38,7 @@ def now_ms() -> int:
 class _Backlog(NamedTuple):
     """A due tick waits for the inbox up to `end`, where a confirmation may lie unread."""
 
-    end: int
+    end: InboxPosition | None
     asked_at: float
 
 
@@ -55,7 +55,6 @@ class Leader:
         self._position = position
         self._snapshots = snapshots
         self._unread: deque[Stored] = deque()
-        self._journaled_up_to = 0  # in the inbox
         self._progress = asyncio.Event()
         self._seen_outages: tuple[int, int] | None = None
         self._clock_offset_s = time.time() - time.monotonic()
@@ -72,25 +71,18 @@ class Leader:
         self.sent = self.checkpoint.seq
         self._snapshots.offer(self.checkpoint, 0)
 
-    async def run(self) -> NoReturn:
+    async def run(self) -> None:
         """Lead until Fenced is raised."""
-        while True:
-            # The server on the other side of a reconnect may have lost its latest messages.
-            disconnects = self._cluster.disconnects
-            last_read = self.checkpoint.head.inbox if self.checkpoint.head else InboxPosition()
-            self._journaled_up_to = await resume_after(self._cluster, last_read)
-            self._unread.clear()
-            self._backlog = None
-            async with (
-                anyio.create_task_group() as tasks,
-                read_stream(self._cluster, "EVENTS", self._journaled_up_to + 1) as inbox,
-            ):
-                tasks.start_soon(trim_inbox, self._cluster, self._lease, lambda: self._journaled_up_to)
-                while disconnects == self._cluster.disconnects:
-                    await self._turn(inbox)
-                    if not self._unread:
-                        self._unread.extend(await inbox.read(self._time_to_wait_s()))
-                tasks.cancel_scope.cancel()
+        last_read = self._journaled()
+        async with (
+            anyio.create_task_group() as tasks,
+            read_stream(self._cluster, "EVENTS", last_read.seq, last_read.time_ns) as inbox,
+        ):
+            tasks.start_soon(trim_inbox, self._cluster, self._journaled)
+            while True:
+                await self._turn(inbox)
+                if not self._unread:
+                    self._unread.extend(await inbox.read(self._time_to_wait_s()))
 
     async def resign(self) -> None:
         """Note that everything went out, which spares subscribers a repeat from the next leader."""
@@ -100,14 +92,14 @@ class Leader:
 
     async def wait_for_backlog(self) -> None:
         """Return once the journal holds every event that the inbox holds now."""
-        end = await self._inbox_end()
-        while self._journaled_up_to < end:
+        end = await inbox_end(self._cluster)
+        while not self._journaled().has_reached(end):
             await self._progress.wait()
 
     async def _turn(self, inbox: StreamReader) -> None:
         if self._backlog is None and self._next_tick_ms() <= now_ms():
             asked_at = time.monotonic()
-            self._backlog = _Backlog(await self._inbox_end(), asked_at)
+            self._backlog = _Backlog(await inbox_end(self._cluster), asked_at)
         await self._lease.confirm()
         # The time is read before the look for an outage, so that no freeze can come between unnoticed.
         batch = Batch(self.checkpoint, now_ms())
@@ -115,24 +107,23 @@ class Leader:
             self._backlog = None
             if next_deadline_ms(batch.state) is not None:
                 batch.decide(SchedulerResumed())
-        read_up_to, lag_s = self._journaled_up_to, 0.0
         while self._unread and not batch.full:
-            message = self._unread.popleft()
-            batch.take(message)
-            read_up_to, lag_s = message.seq, max(0.0, batch.time_ms / 1e3 - message.time_ns / 1e9)
+            batch.take(self._unread.popleft())
+        waited_s = (
+            batch.time_ms / 1e3 - batch.inbox.time_ns / 1e9 if batch.inbox != self._journaled() else 0.0
+        )
         if self._backlog and time.monotonic() - self._backlog.asked_at > _FRESH_BACKLOG_S:
             self._backlog = None  # more may have piled up behind it
-        elif self._backlog and read_up_to >= self._backlog.end:
+        elif self._backlog and batch.inbox.has_reached(self._backlog.end):
             self._backlog = None
             self._tick(batch)
         if batch.records:
-            await self._commit(batch, read_up_to)
+            await self._commit(batch)
         metrics.LAG_EVENTS.set(len(self._unread) + inbox.behind)
-        metrics.LAG_SECONDS.set(lag_s)
+        metrics.LAG_SECONDS.set(max(0.0, waited_s))
 
-    async def _commit(self, batch: Batch, read_up_to: int) -> None:
+    async def _commit(self, batch: Batch) -> None:
         await self._write(batch)
-        self._journaled_up_to = read_up_to
         await self._lease.confirm()  # a leader that froze after its write leaves these to its successor
         await send_commands(self._cluster, commands_in(batch.records))
         await send_notices(self._cluster, batch.records)
@@ -190,9 +181,8 @@ class Leader:
             return _LONGEST_WAIT_S
         return min(_LONGEST_WAIT_S, (self._next_tick_ms() - now_ms()) / 1000)
 
-    async def _inbox_end(self) -> int:
-        stream = (await self._cluster.info("EVENTS")).state
-        return stream.last_seq if stream.messages else 0
+    def _journaled(self) -> InboxPosition:
+        return self.checkpoint.head.inbox if self.checkpoint.head else InboxPosition()
 
 
 def _log_decisions(records: list[Record]) -> None:

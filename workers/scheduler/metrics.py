@@ -19,6 +19,7 @@ TAKEOVERS = Counter("keelrack_takeovers", "Times this scheduler became the leade
 LAG_EVENTS = Gauge("keelrack_inbox_lag_events", "Events in the inbox that are not yet in the journal.")
 LAG_SECONDS = Gauge("keelrack_inbox_lag_seconds", "How long the event last decided had waited; 0 when idle.")
 INBOX_FILL = Gauge("keelrack_inbox_fill_ratio", "Share of the inbox in use. At 1 it refuses publishers.")
+REPLICAS_BEHIND = Gauge("keelrack_replicas_behind", "Replicas of the inbox that are offline or not current.")
 SNAPSHOT_SEQ = Gauge("keelrack_snapshot_seq", "The record after which this leader last saved a snapshot.")
 STEP_SECONDS = Histogram("keelrack_step_seconds", "Time to decide one event.", buckets=_SECONDS)
 WRITE_SECONDS = Histogram("keelrack_journal_write_seconds", "Time to store one entry.", buckets=_SECONDS)

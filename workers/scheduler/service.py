@@ -100,13 +100,13 @@ class _Scheduler:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(snapshots.run)
                 await tasks.start(answer_queries, self._cluster, self._lease, leader)
-                metrics.LEADER.set(1)
+                metrics.LEADER.set_function(lambda: self._lease.held)  # not while it is cut off from NATS
                 metrics.TAKEOVERS.inc()
                 log.info("leading", seq=leader.checkpoint.seq)
                 self._announce()
                 await leader.run()
         finally:
-            metrics.LEADER.set(0)
+            metrics.LEADER.set_function(lambda: 0)
             with anyio.move_on_after(1, shield=True), suppress(KeelrackError):
                 await leader.resign()
 

@@ -152,10 +152,13 @@ def _next_steps(running: _Running) -> list[str]:
         steps.append(f"export KEELRACK_URL={shlex.quote(running.url)}")
     if running.cluster != "default":
         steps.append(f"export KEELRACK_CLUSTER={running.cluster}")
-    if running.executor != "kubernetes":
-        steps.append("echo 'BlockName=r1 Nodes=n[01-18]' | keelrack inventory - --publish")
+    register = "echo 'BlockName=r1 Nodes={}' | keelrack inventory - --publish"
     if running.executor == "agents":
-        steps += ["keelrack agent --node n01 &", "keelrack submit --nodes 1 -- hostname"]
-    elif running.executor == "simulated":
-        steps.append("keelrack submit --nodes 16 -- sleep 60")
+        steps += [
+            register.format("n01"),
+            "keelrack agent --node n01 &",
+            "keelrack submit --nodes 1 -- hostname",
+        ]
+    elif running.executor != "kubernetes":
+        steps += [register.format("n[01-18]"), "keelrack submit --nodes 16 -- sleep 60"]
     return [*steps, "keelrack status"]

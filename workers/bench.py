@@ -1,0 +1,241 @@
+"""Measures the services on a real NATS server, each in a process of its own as in a deployment.
+
+The benchmark plays the publisher and, while it times swaps, the worker. All work is synthetic.
+"""
+
+import asyncio
+import os
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+from statistics import median, quantiles
+
+import anyio
+import anyio.abc
+import psutil
+
+from keelrack.events.codec import encode
+from keelrack.events.errors import KeelrackError
+from keelrack.events.jetstream.cluster import Cluster, connect
+from keelrack.events.jetstream.commands import CommandQueue, open_queue
+from keelrack.events.jetstream.endpoint import Endpoint
+from keelrack.events.jetstream.inbox import publish_event, publish_events
+from keelrack.events.jetstream.journal import last_head
+from keelrack.events.jetstream.queries import ask_job
+from keelrack.events.jetstream.streams import wait_for_cluster
+from keelrack.events.schema import (
+    Command,
+    CommandSucceeded,
+    Event,
+    JobCompleted,
+    JobSubmitted,
+    NodeFailed,
+    NodeRecovered,
+    PolicyChanged,
+    RackRegistered,
+    SettingsChange,
+)
+from keelrack.replay.bench.figures import Figure
+from keelrack.workers.embedded.server import embedded_server, start_tethered, stop_tethered
+from keelrack.workers.history import DATABASE
+from keelrack.workers.history.status import read_status
+
+_RACKS = 128
+_WATCHED = "watched"
+_LOAD_PER_S = 1_000
+_WAVE_JOBS = 500
+_TIMEOUT_S = 900
+
+
+async def measure(quick: bool) -> list[Figure]:
+    with tempfile.TemporaryDirectory() as name, anyio.move_on_after(_TIMEOUT_S):
+        async with _cluster(Path(name, "swaps")) as (cluster, _):
+            figures = await _swaps(cluster, *((100, 3) if quick else (1_000, 20)))
+        directory = Path(name, "sustained")
+        async with _cluster(directory) as (cluster, scheduler):
+            with (
+                _service(cluster, directory, "executor"),
+                _service(cluster, directory, "projector", "--db", DATABASE),
+            ):
+                figures += await _sustained(cluster, directory / DATABASE, scheduler, 10 if quick else 100)
+        return figures
+    raise KeelrackError(f"the services did not get through the benchmark in {_TIMEOUT_S} s")
+
+
+@asynccontextmanager
+async def _cluster(directory: Path) -> AsyncIterator[tuple[Cluster, psutil.Process]]:
+    with embedded_server(directory) as server:
+        async with connect(Endpoint(server.url), patient=True) as cluster:
+            with _service(cluster, directory, "scheduler", "--simulated") as scheduler:
+                await wait_for_cluster(cluster, "EVENTS")
+                racks = (
+                    RackRegistered(rack=f"r{rack}", nodes=tuple(f"r{rack}-n{node}" for node in range(18)))
+                    for rack in range(_RACKS)
+                )
+                # The same few nodes fail over and over.
+                await publish_events(
+                    cluster, [PolicyChanged(settings=SettingsChange(quarantine_failures=0)), *racks]
+                )
+                yield cluster, scheduler
+
+
+@contextmanager
+def _service(cluster: Cluster, directory: Path, *args: str) -> Iterator[psutil.Process]:
+    place = ["--url", cluster.endpoint.url, "--cluster", cluster.name]
+    # The user's variables are meant for a real cluster, and may choose a real executor.
+    unset = [word for name in os.environ if name.startswith("KEELRACK_") for word in ("-u", name)]
+    argv: list[str | Path] = [
+        "env",
+        *unset,
+        sys.executable,
+        "-m",
+        "keelrack",
+        *args,
+        *place,
+        "--log-level",
+        "error",
+    ]
+    process = start_tethered(argv, directory, 2)
+    try:
+        yield psutil.Process(process.pid)
+    finally:
+        stop_tethered(process)
+
+
+class _Worker:
+    """Confirms every command, and hands on the watched job's with the time that each came."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.watched: asyncio.Queue[tuple[Command, float]] = asyncio.Queue()
+        self.started: list[str] = []
+        self._cluster = cluster
+
+    async def run(self, queue: CommandQueue, tasks: anyio.abc.TaskGroup) -> None:
+        while True:
+            deliveries, came_at = await queue.take(), time.perf_counter()
+            commands = [await delivery.command() for delivery in deliveries]
+            tasks.start_soon(self._confirm, commands, came_at)
+            for delivery in deliveries:
+                await delivery.done()
+
+    async def _confirm(self, commands: list[Command], came_at: float) -> None:
+        await publish_events(
+            self._cluster, (CommandSucceeded(job=c.job, generation=c.generation) for c in commands)
+        )
+        for command in commands:
+            if command.job == _WATCHED:
+                self.watched.put_nowait((command, came_at))
+            elif command.slices:
+                self.started.append(command.job)
+
+
+async def _swaps(cluster: Cluster, times: int, load_s: float) -> list[Figure]:
+    await cluster.js.add_stream(name="BARE", subjects=["bare"])
+    worker = _Worker(cluster)
+    async with open_queue(cluster) as queue, anyio.create_task_group() as tasks:
+        tasks.start_soon(worker.run, queue, tasks)
+        await publish_event(cluster, JobSubmitted(job=_WATCHED, nodes=16))
+        node = (await worker.watched.get())[0].slices[0].nodes[0]
+
+        async def swap_ms() -> float:
+            nonlocal node
+            await anyio.sleep(0.005)
+            began = time.perf_counter()
+            await cluster.js.publish(cluster.subject("events", "node.failed"), encode(NodeFailed(node=node)))
+            swap, came_at = await worker.watched.get()
+            await publish_event(cluster, NodeRecovered(node=node))
+            node = swap.slices[0].nodes[0]
+            return (came_at - began) * 1e3
+
+        async def bare_ms() -> float:
+            await anyio.sleep(0.005)
+            began = time.perf_counter()
+            for _ in range(3):
+                await cluster.js.publish("bare", encode(NodeFailed(node=node)))
+            return (time.perf_counter() - began) * 1e3
+
+        bare, idle = map(
+            median, zip(*[(await bare_ms(), await swap_ms()) for _ in range(times)], strict=True)
+        )
+        first, began = await _last_seq(cluster), time.perf_counter()
+        tasks.start_soon(_load, cluster, worker, load_s)
+        loaded: list[float] = []
+        while len(loaded) < 2 or time.perf_counter() - began < load_s:
+            loaded.append(await swap_ms())
+        rate = (await _last_seq(cluster) - first) / (time.perf_counter() - began)
+        tasks.cancel_scope.cancel()
+    return [
+        Figure("Three bare acknowledged publishes, median", bare, "ms"),
+        Figure("node.failed published to swap received, idle, median", idle, "ms", at_most=3 * bare),
+        Figure(
+            "The same under 1,000 events/s, p99",
+            quantiles(loaded, n=100, method="inclusive")[98],
+            "ms",
+            at_most=50,
+        ),
+        Figure("That load, as the journal counts it", rate, "events/s", at_least=_LOAD_PER_S),
+    ]
+
+
+async def _load(cluster: Cluster, worker: _Worker, seconds: float) -> None:
+    """Jobs are submitted, confirmed and completed: three events each, at a steady rate."""
+    began, submitted = time.perf_counter(), 0
+    while (elapsed_s := time.perf_counter() - began) < seconds:
+        due = int(elapsed_s * _LOAD_PER_S / 3 * 1.05)  # a little over, for the events still on their way
+        events: list[Event] = [JobSubmitted(job=f"j{n}") for n in range(submitted, due)]
+        events += [JobCompleted(job=job) for job in worker.started]
+        submitted, worker.started = due, []
+        await publish_events(cluster, events)
+        await anyio.sleep(0.003)
+
+
+async def _sustained(cluster: Cluster, database: Path, scheduler: psutil.Process, waves: int) -> list[Figure]:
+    """The clock stops when the projector's published copy has the last record."""
+
+    def jobs(wave: int) -> list[str]:
+        return [f"j{wave}-{n}" for n in range(_WAVE_JOBS)] if 0 <= wave < waves else []
+
+    async def running(job: str) -> None:
+        while (status := await ask_job(cluster, job)) is None or status.state != "running":  # noqa: ASYNC110
+            await anyio.sleep(0.005)
+
+    await publish_event(cluster, JobSubmitted(job=_WATCHED))
+    await running(_WATCHED)
+    await _projected(database, first := await _last_seq(cluster))
+    began, cpu_s = time.perf_counter(), sum(scheduler.cpu_times()[:2])
+    for wave in range(waves + 2):
+        # A wave ends two waves later, so that the services never wait for the publisher.
+        await publish_events(
+            cluster, (JobSubmitted(job=job, nodes=1 + n % 2) for n, job in enumerate(jobs(wave)))
+        )
+        if ending := jobs(wave - 2):
+            await running(ending[-1])
+            await publish_events(cluster, (JobCompleted(job=job) for job in ending))
+    await running(_WATCHED)  # a query waits for the inbox's backlog
+    last, journaled_at = await _last_seq(cluster), time.perf_counter()
+    cpu_s = sum(scheduler.cpu_times()[:2]) - cpu_s
+    await _projected(database, last)
+    events, ended = last - first, time.perf_counter()
+    return [
+        Figure(
+            "Sustained through NATS, journal, commands and history",
+            events / (ended - began),
+            "events/s",
+            at_least=5_000,
+        ),
+        Figure("The history's lag at the end of that", ended - journaled_at, "s"),
+        Figure("The scheduler's CPU time for each of those events", cpu_s / events * 1e6, "µs"),
+    ]
+
+
+async def _projected(database: Path, seq: int) -> None:
+    while (status := read_status(database)) is None or status.last_seq < seq:  # noqa: ASYNC110
+        await anyio.sleep(0.02)
+
+
+async def _last_seq(cluster: Cluster) -> int:
+    head = await last_head(cluster)
+    return head.last if head else 0
