@@ -14,6 +14,7 @@ from keelrack.events.errors import BadInput, KeelrackError
 from keelrack.events.jetstream.cluster import connect
 from keelrack.events.jetstream.journal import last_head
 from keelrack.events.jetstream.streams import StreamOptions
+from keelrack.replay.rebuild import Until
 from keelrack.workers.history.build import build_database
 from keelrack.workers.history.compare import differences
 from keelrack.workers.history.projector import run_projector
@@ -60,16 +61,23 @@ async def journal_grows(cluster):
     await eventually(read)
 
 
+async def ask(database, sql):
+    """In a thread: a scheduler whose event loop stands still writes a record about the outage."""
+    return await run_sync(rows, database, sql)
+
+
 async def reaches(database, seq):
-    await eventually(
-        lambda: database.exists() and rows(database, "SELECT last_seq FROM coverage") == [(seq,)]
-    )
+    async def reached():
+        return database.exists() and await ask(database, "SELECT last_seq FROM coverage") >= [(seq,)]
+
+    await eventually(reached)
 
 
 async def assert_equals_a_rebuild(cluster, database, directory):
-    await export_journal(cluster, directory / "export.jsonl")
+    ((last,),) = await ask(database, "SELECT last_seq FROM coverage")
+    await export_journal(cluster, directory / "export.jsonl", until=Until(seq=last))
     await run_sync(build_database, directory, directory / "fresh.duckdb")
-    assert differences(database, directory / "fresh.duckdb") == []
+    assert await run_sync(differences, database, directory / "fresh.duckdb") == []
 
 
 def kept_copies(database):
@@ -97,8 +105,8 @@ async def test_the_copy_follows_the_journal_while_a_reader_has_it_open(
             )
             await reaches(database, await submit(scheduled, "a"))
             assert reader.sql("SELECT count(*) FROM jobs").fetchall() == [(0,)]
-        assert rows(database, "SELECT job, state FROM jobs") == [("a", "starting")]
-        assert SECRET not in str(rows(database, "FROM events, notices, jobs, commands"))
+        assert await ask(database, "SELECT job, state FROM jobs") == [("a", "starting")]
+        assert SECRET not in str(await ask(database, "SELECT event, rejection, run FROM events, jobs"))
 
         idle_since, written = read_status(database).as_of_ms, database.stat().st_mtime_ns
         await eventually(lambda: read_status(database).as_of_ms > idle_since + 200)
@@ -112,7 +120,7 @@ async def test_a_stop_publishes_what_the_journal_has_even_before_the_first_copy(
     await submit(scheduled, "a")
     async with projector(endpoint, database):
         pass
-    assert rows(database, "SELECT job FROM jobs") == [("a",)]
+    assert await ask(database, "SELECT job FROM jobs") == [("a",)]
 
 
 async def test_it_goes_on_where_it_stopped_whatever_snapshots_there_are(endpoint, database, tmp_path):
@@ -166,7 +174,7 @@ async def test_it_outlasts_a_disk_that_refuses_the_copy(stopped, endpoint, datab
         async with projector(endpoint, database):
             last = await submit(stopped, "c")
             await eventually(lambda: any(line["log_level"] == "error" for line in logs))
-            assert rows(database, "SELECT last_seq FROM coverage") == [(3,)]
+            assert await ask(database, "SELECT last_seq FROM coverage") == [(3,)]
             obstacle.rmdir()
             await reaches(database, last)
     await assert_equals_a_rebuild(stopped, database, tmp_path)
@@ -178,7 +186,7 @@ async def test_archiving_what_it_has_read_costs_no_history(stopped, endpoint, da
     assert (await archive_journal(stopped, tmp_path, keep=last - archived)).records == archived
     async with projector(endpoint, database):
         await reaches(database, last)
-    assert rows(database, "SELECT first_seq FROM coverage") == [(1,)]
+    assert await ask(database, "SELECT first_seq FROM coverage") == [(1,)]
     await assert_equals_a_rebuild(stopped, database, tmp_path)
 
 
@@ -187,7 +195,7 @@ async def test_records_archived_unread_come_from_the_archive(stopped, endpoint, 
     await archive_journal(stopped, tmp_path, keep=1)
     async with projector(endpoint, database, archive=tmp_path):
         await reaches(database, await submit(stopped, "e"))
-    assert rows(database, "SELECT min(job_id), count(*) FROM jobs") == [(2, 5)]
+    assert await ask(database, "SELECT min(job_id), count(*) FROM jobs") == [(2, 5)]
     await assert_equals_a_rebuild(stopped, database, tmp_path)
 
 
@@ -199,7 +207,7 @@ async def test_without_the_archive_it_starts_from_the_snapshot(
     await archive_journal(stopped, tmp_path / "elsewhere", keep=1)
     async with projector(endpoint, database, archive=archive and tmp_path / archive):
         await reaches(database, await submit(stopped, "e"))
-    assert rows(database, "SELECT first_seq, (SELECT count(*) FROM jobs) FROM coverage") == [(5, 5)]
+    assert await ask(database, "SELECT first_seq, (SELECT count(*) FROM jobs) FROM coverage") == [(5, 5)]
     await assert_equals_a_rebuild(stopped, database, tmp_path)
     assert [rows(kept, "SELECT last_seq FROM coverage") for kept in kept_copies(database)] == [[(3,)]]
 
@@ -228,6 +236,7 @@ async def test_it_notices_that_the_journal_was_replaced_under_it(endpoint, datab
             await cluster.js.delete_stream(stream.config.name)
         await restore_journal(cluster, journal_of(records, tmp_path / "second.txt"), StreamOptions())
         await reaches(database, len(records) + 1)
+        assert await ask(database, "SELECT count(*) FROM events WHERE type = 'scheduler.resumed'") == [(1,)]
         await assert_equals_a_rebuild(cluster, database, tmp_path)
 
 

@@ -189,6 +189,8 @@ def test_time_and_memory_are_bounded(sql):
         (["--db", "{db}", "SELEC 1"], "syntax error"),
         (["--db", "{db}", "FROM job"], "--tables"),
         (["--db", "{db}", " -- nothing"], "the query is empty"),
+        (["--db", "{db}", "SELECT '\udcff'"], "cannot be handled"),
+        (["--db", "{db}", "SELECT INTERVAL 100000000 YEARS"], "cannot be handled"),
         (["--db", "{db}"], "give one of"),
         (["--db", "{db}", "--columns", "wait"], "waits"),
         (["--db", "{db}", "--json", "--format", "csv", "SELECT 1"], "csv and json"),

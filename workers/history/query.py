@@ -107,6 +107,7 @@ class Sandbox:
             self._connection.sql(sql).write_parquet(str(self._parquet), use_tmp_file=False)
 
     def _check(self, sql: str) -> None:
+        sql.encode()  # DuckDB would answer bytes that were not UTF-8 with a TypeError
         kinds = [statement.type for statement in self._connection.extract_statements(sql)]
         if not kinds:
             raise BadInput("the query is empty; `keelrack sql --tables` lists what there is to ask about")
@@ -133,6 +134,10 @@ class Sandbox:
             yield
         except duckdb.Error as error:
             raise self._explain(error) from None
+        except (OverflowError, UnicodeError) as error:
+            raise BadInput(f"the query or its result has a value that cannot be handled: {error}") from None
+        except RuntimeError as error:  # how DuckDB passes on a Ctrl-C
+            raise KeyboardInterrupt if "interrupted" in str(error) else error from None
         finally:
             timer.cancel()
             self._seconds_left -= time.monotonic() - began
