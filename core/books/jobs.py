@@ -129,6 +129,7 @@ def shape_of(spec: JobSubmitted, team_has_limits: bool) -> Hashable:
         spec.slice_size,
         spec.spares,
         spec.preemptible,
+        spec.movable,
         spec.spread,
         spec.same,
         tuple(sorted(spec.selector.items())) if spec.selector else None,

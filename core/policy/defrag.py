@@ -2,7 +2,7 @@
 
 from itertools import accumulate, chain, islice
 
-from keelrack.core.bits import at_least, descending, members, select
+from keelrack.core.bits import at_least, descending, members, select, slots
 from keelrack.core.books.racks import Stay
 from keelrack.core.books.safety import misfit
 from keelrack.core.books.state import Books
@@ -41,21 +41,22 @@ def plan(seeker: Seeker, sizes: Sizes, racks: int) -> Room | None:
 
 def conceivable(seeker: Seeker, sizes: Sizes, racks: int) -> bool:
     """A quick test that passes wherever a plan exists."""
-    spec = seeker.job.spec
-    if spec.gpus is not None or sum([size * count for size, count in sizes]) > most_to_gain(seeker):
+    books, spec, nodes = seeker.books, seeker.job.spec, sum([size * count for size, count in sizes])
+    if spec.gpus is not None or nodes > books.room_nodes + books.gap_nodes:
         return False
-    return could_hold(seeker.books.by_reach, racks, sizes, spec.spread)
+    enough = nodes <= most_to_gain(books, seeker.racks_with_victims())
+    return enough and could_hold(books.by_reach, racks, sizes, spec.spread)
 
 
-def most_to_gain(seeker: Seeker) -> int:
+def most_to_gain(books: Books, with_victims: int) -> int:
     """No rearrangement frees more nodes than this, since every moved job needs as many as it leaves."""
-    books = seeker.books
-    return books.gap_nodes + (books.room_nodes if seeker.racks_with_victims() else books.free_nodes)
+    stoppable = slots(books.by_room, with_victims, 1) - slots(books.by_free, with_victims, 1)
+    return books.gap_nodes + books.free_nodes + stoppable
 
 
 def has_more_to_gain(seeker: Seeker, before: Books) -> bool:
-    earlier = before.room_nodes if seeker.racks_with_victims() else before.free_nodes
-    return most_to_gain(seeker) > before.gap_nodes + earlier
+    with_victims = seeker.racks_with_victims()
+    return most_to_gain(seeker.books, with_victims) > most_to_gain(before, with_victims)
 
 
 def _plan_within(seeker: Seeker, sizes: Sizes, racks: int) -> Room | None:

@@ -25,10 +25,10 @@ def make_room(seeker: Seeker, sizes: Sizes, racks: int) -> tuple[Slice, ...] | N
         return None
     if spec.gpus is not None:
         return make_gpus(seeker, spec.gpus, promising)
-    counts = books.by_size if seeker.borrows else books.by_room
-    if not could_hold(counts, racks, sizes, spec.spread):
+    counts = books.by_reach if seeker.borrows else books.by_room
+    promising |= racks & at_least(books.by_idle if seeker.borrows else books.by_free, sizes[-1][0])
+    if not could_hold(counts, promising, sizes, spec.spread):
         return None
-    promising |= racks & at_least(books.by_idle, sizes[-1][0])
     taken, doomed = seeker.taken, seeker.doomed
     for region in regions(seeker, sizes, racks, counts):
         seeker.taken, seeker.doomed = dict(taken), dict(doomed)

@@ -81,18 +81,26 @@ class Seeker:
             return True
         if job.rank < holder.rank or (self.guaranteed and holder.spec.team not in self.books.teams):
             return False
-        if not self.backfills:
-            return True
+        return not (self.backfills and self._may_backfill(holder))
+
+    def _may_backfill(self, holder: Job) -> bool:
+        """Whether it may use nodes that are being saved up for that job."""
+        job, now_ms = self.job, self.books.now_ms
         assert holder.hold is not None
-        # Jobs mostly end well before their limits, so backfill does cost the holder some time. One that a
-        # fault has put back in the queue is spared that.
+        if job.spec.preemptible and not job.layout:
+            return True  # as a guest, whom the holder may stop
+        if holder.interrupted:
+            return False  # jobs mostly end well before their limits, so backfill does cost the holder time
         limit_s, start_by_ms = job.spec.time_limit_s, holder.hold.start_by_ms
-        if limit_s is not None and start_by_ms is not None and not holder.interrupted:
-            ends_ms = (job.placed_ms if job.layout else self.books.now_ms) + 1000 * limit_s
-            if ends_ms <= start_by_ms:
-                return False
-        # Only a waiting job becomes a guest that the holder may stop: see `_is_guest`.
-        return not job.spec.preemptible or bool(job.layout)
+        began_ms = job.placed_ms if job.layout else now_ms
+        if limit_s is not None and start_by_ms is not None and began_ms + 1000 * limit_s <= start_by_ms:
+            return True
+        # With no start in sight, a job that can be moved off again gets on for a while.
+        hold_ms = 1000 * self.books.settings.hold_s
+        patient = now_ms < holder.queued_ms + hold_ms and (
+            start_by_ms is None or start_by_ms > now_ms + hold_ms
+        )
+        return patient and job.movable(self.books.settings) and self.books.settings.defrag
 
     def racks_with_victims(self) -> int:
         """The racks that may have a job that it can stop."""
