@@ -27,9 +27,7 @@ from keelrack.events.schema import (
 from keelrack.replay.bench.clusters import Cluster, fragmented, half_full, mixed_job
 from keelrack.replay.bench.figures import Figure
 
-_YARDSTICK = json.dumps(
-    {"type": "job.submitted", "job": "x" * 61, "nodes": 16, "priority": 1, "team": "research"}
-)
+_YARDSTICK = json.dumps({"type": "job.submitted", "job": "x" * 63, "nodes": 16, "priority": 1, "team": "a"})
 
 
 def _median_us(work: Callable[[], object], times: int, batch: int = 1) -> float:

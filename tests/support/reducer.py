@@ -81,7 +81,9 @@ class Bench:
 
     def check_settled(self):
         """A step looks only at what changed. Looking at every rack again must find no job that fits."""
-        _, decisions = step(self.state, decode_event('{"type": "policy.changed", "settings": {}}'), self.now_ms)
+        _, decisions = step(
+            self.state, decode_event('{"type": "policy.changed", "settings": {}}'), self.now_ms
+        )
         if decisions and isinstance(decisions[0], Place | Swap | Relocate):
             assert self.state.jobs[decisions[0].job].claim, decisions[0]  # it chose to wait for other room
 
