@@ -4,6 +4,7 @@ The server stores bytes that nats-py cannot parse, and nats-py then stops readin
 the inbox would stop every scheduler that ever came to it.
 """
 
+import logging
 import re
 
 from nats.aio.client import Client
@@ -13,6 +14,9 @@ from nats.protocol import parser
 for _name in ("MSG_RE", "HMSG_RE"):
     _pattern = getattr(parser, _name).pattern.replace(rb"[^\s]", rb"[^ \t\r\n]").replace(rb"\s+", rb"[ \t]+")
     setattr(parser, _name, re.compile(_pattern))
+
+# nats-py upgrades a plain stream to TLS, and asyncio then warns, to no purpose, whenever one closes.
+logging.getLogger("asyncio").addFilter(lambda record: "eof_received()" not in str(record.msg))
 
 
 class TolerantClient(Client):

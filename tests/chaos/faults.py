@@ -52,9 +52,8 @@ def _fault(target, chance, longest_s):
     return Fault(action, target, chance.uniform(0, 1.5), length_s, chance.randrange(6))
 
 
-async def carry_out(site, rounds, say):
-    """Return a line for each fault: what was done to which process."""
-    done = []
+async def carry_out(site, rounds, done, say):
+    """Add to `done` a line for each fault: what was done to which process."""
 
     async def strike(fault):
         await anyio.sleep(fault.after_s)
@@ -77,7 +76,6 @@ async def carry_out(site, rounds, say):
             await site.decided()
             await site.all_started()
             await anyio.sleep(1)
-    return done
 
 
 async def _victims(site, fault):

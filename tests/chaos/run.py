@@ -26,7 +26,7 @@ async def run_chaos(directory, program, *, seed, count, rate=30, longest_s=17, r
     started, done, stuck = time.monotonic(), [], []
     async with running_site(directory, program, seed, rate) as site:
         try:
-            done = await faults.carry_out(site, faults.plan(seed, count, longest_s), say)
+            await faults.carry_out(site, faults.plan(seed, count, longest_s), done, say)
             await _calm(site)
         except Stuck as error:
             stuck.append(str(error))

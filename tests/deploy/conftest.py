@@ -1,0 +1,20 @@
+"""The production configuration on real servers."""
+
+import pytest
+
+from keelrack.workers.embedded.binary import find_nats_server
+from tests.support.deployment import Deployment, give_up, installed, nats_version
+
+
+@pytest.fixture(scope="session")
+def production_nats():
+    program = installed("nats-server") or find_nats_server()
+    if nats_version(program) < (2, 10):
+        give_up("the production configuration needs nats-server 2.10; see .ci/install-validators")
+    return program
+
+
+@pytest.fixture
+def deployment(production_nats, tmp_path):
+    with Deployment(tmp_path / "site", production_nats, cluster="prod") as running:
+        yield running

@@ -1,0 +1,84 @@
+"""deploy/configure: what it writes, what it keeps, and what it refuses."""
+
+import ssl
+import stat
+import subprocess
+
+import pytest
+
+from tests.support.deployment import configure
+
+HOSTS = ("nats-a.example.com", "nats-b.example.com", "192.0.2.3")
+
+
+@pytest.fixture
+def site(tmp_path):
+    assert configure(tmp_path / "a site", *HOSTS).returncode == 0
+    return tmp_path / "a site"
+
+
+def contents(site):
+    return {str(path.relative_to(site)): path.read_bytes() for path in site.rglob("*") if path.is_file()}
+
+
+def test_nats_accepts_each_servers_files_once_they_are_in_place(site, production_nats):
+    for folder in site.glob("nats-*"):
+        conf = folder / "site.conf"
+        conf.write_text(conf.read_text().replace("/etc/keelrack-nats", "."))
+        done = subprocess.run([production_nats, "-t", "-c", "server.conf"], cwd=folder, capture_output=True)
+        assert done.returncode == 0 and b"is valid" in done.stdout + done.stderr, done
+
+
+def test_each_certificate_is_for_its_own_host_alone(site):
+    def valid(number, *name):
+        files = ["-CAfile", site / "clients" / "ca.pem", site / f"nats-{number}" / "server.pem"]
+        done = subprocess.run(["openssl", "verify", "-x509_strict", *name, *files], capture_output=True)
+        return done.returncode == 0
+
+    assert valid(1, "-verify_hostname", HOSTS[0]) and valid(3, "-verify_ip", HOSTS[2])
+    assert not valid(2, "-verify_hostname", HOSTS[0])
+
+
+def test_only_the_cas_certificate_is_readable_by_others_and_its_key_goes_to_no_server(site):
+    assert [path for path in site.rglob("*") if stat.S_IMODE(path.stat().st_mode) & 0o077] == [
+        site / "clients" / "ca.pem"
+    ]
+    files = contents(site)
+    assert [name for name, content in files.items() if content == files["private/ca.key"]] == [
+        "private/ca.key"
+    ]
+    holders = {name for name, content in files.items() if files["private/scheduler.password"] in content}
+    assert {name for name in holders if name.startswith("clients")} == {"clients/scheduler.env"}
+
+
+def test_a_second_run_keeps_secrets_and_edits_and_renews_what_was_deleted(site):
+    (site / "nats-1" / "site.conf").write_text("# edited")
+    before = contents(site)
+    (site / "private" / "reader.password").unlink()
+    (site / "nats-2" / "server.pem").unlink()
+    assert configure(site, *HOSTS).returncode == 0
+    assert {name for name, content in contents(site).items() if content != before[name]} == {
+        "private/reader.password",
+        "clients/reader.env",
+        "nats-2/server.pem",
+        "nats-2/server.key",
+        *(f"nats-{number}/users.conf" for number in (1, 2, 3)),
+    }
+    ssl.create_default_context().load_cert_chain(site / "nats-2/server.pem", site / "nats-2/server.key")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (("a", "b"), "required"),
+        (("a:4222", "b", "c"), "without a port"),
+        (('a"\nb', "b", "c"), "not a host name"),
+        ((*HOSTS, "--cluster", "a.>"), "letters, digits"),
+        ((*HOSTS, "--cluster", "other"), "another cluster or other hosts"),
+    ],
+)
+def test_a_mistake_is_named_and_changes_nothing(site, arguments, complaint):
+    before = contents(site)
+    done = configure(site, *arguments)
+    assert (done.returncode, contents(site)) == (2, before)
+    assert complaint in done.stderr and "Traceback" not in done.stderr

@@ -1,0 +1,129 @@
+"""What each of the deployment's users may not do. test_services.py has them do their work."""
+
+import ssl
+from contextlib import asynccontextmanager
+
+import nats
+import pytest
+
+from keelrack.events.jetstream.cluster import connect
+from keelrack.events.jetstream.streams import StreamOptions, create_streams
+from tests.support.deployment import Deployment
+from tests.support.services import eventually
+
+EXECUTORS = "executor agents-executor kubernetes-executor"
+# Who may, of all the users but `admin`.
+PUBLISH = {
+    "keelrack.prod.events.job.submitted": "job-publisher operator gateway",
+    "keelrack.prod.events.job.cancelled": "job-publisher operator gateway",
+    "keelrack.prod.events.job.completed": f"operator {EXECUTORS}",
+    "keelrack.prod.events.node.failed": (
+        "health-publisher operator gateway agents-executor kubernetes-executor"
+    ),
+    "keelrack.prod.events.node.cordoned": "operator kubernetes-executor",
+    "keelrack.prod.events.rack.registered": "operator kubernetes-executor",
+    "keelrack.prod.events.policy.changed": "operator",
+    "keelrack.prod.events.command.succeeded": EXECUTORS,
+    "keelrack.prod.events.clock.ticked": "",
+    "keelrack.other.events.job.submitted": "",
+    "keelrack.prod.journal": "scheduler",
+    "keelrack.prod.commands.place": "scheduler",
+    "keelrack.prod.notices.accepted": "scheduler",
+    "keelrack.prod.leases.scheduler": "scheduler",
+    "keelrack.prod.agents.n1.order": "agents-executor",
+    "$O.KEELRACK_prod_SNAPSHOTS.C.x": "scheduler",
+    "$JS.API.STREAM.MSG.GET.KEELRACK_prod_JOURNAL": "scheduler reader operator gateway agents-executor",
+    "$JS.API.STREAM.MSG.GET.KEELRACK_prod_EVENTS": "scheduler",
+    "$JS.API.CONSUMER.MSG.NEXT.KEELRACK_prod_COMMANDS.executors": f"scheduler {EXECUTORS}",
+    "$JS.API.CONSUMER.DELETE.KEELRACK_prod_COMMANDS.executors": "scheduler",
+    "$JS.API.STREAM.PURGE.KEELRACK_prod_JOURNAL": "scheduler",
+    "$JS.API.STREAM.UPDATE.KEELRACK_prod_JOURNAL": "",
+    "$JS.API.STREAM.DELETE.KEELRACK_prod_JOURNAL": "",
+}
+SUBSCRIBE = {
+    "keelrack.prod.notices.>": "job-publisher health-publisher operator",
+    "keelrack.prod.events.>": "",
+    "keelrack.prod.journal": "",
+    "keelrack.prod.commands.>": "",
+    "keelrack.prod.queries.status": "scheduler",
+    "keelrack.prod.agents.n1.order": "agent",
+    "_INBOX.reader.x": "reader",
+    "_INBOX.>": "",
+}
+
+
+@pytest.fixture(scope="module")
+def deployment(production_nats, tmp_path_factory):
+    with Deployment(tmp_path_factory.mktemp("site"), production_nats, cluster="prod") as running:
+        yield running
+
+
+@asynccontextmanager
+async def plain_client(endpoint, errors):
+    """Any NATS client, with none of Keelrack's own checks."""
+
+    async def note(error):
+        errors.append(str(error).lower())
+
+    client = await nats.connect(
+        endpoint.servers[0],
+        user=endpoint.user,
+        password=endpoint.password,
+        tls=ssl.create_default_context(cafile=endpoint.tls_ca),
+        error_cb=note,
+    )
+    try:
+        yield client
+    finally:
+        await client.close()
+
+
+async def allowed(endpoint):
+    errors = []
+    async with plain_client(endpoint, errors) as client:
+        for subject in PUBLISH:
+            await client.publish(subject, b"{}")
+        for subject in SUBSCRIBE:
+            await client.subscribe(subject)
+        await client.publish("the.end")  # refusals come in order, and nobody may publish this
+        await eventually(lambda: any("the.end" in error for error in errors))
+    tried = [("publish", each) for each in PUBLISH] + [("subscription", each) for each in SUBSCRIBE]
+    return [
+        (verb, subject)
+        for verb, subject in tried
+        if not any(f'{verb} to "{subject.lower()}"' in error for error in errors)
+    ]
+
+
+async def test_the_server_lets_each_user_do_only_what_its_role_needs(deployment):
+    may = {"publish": {each: set() for each in PUBLISH}, "subscription": {each: set() for each in SUBSCRIBE}}
+    for env in (deployment.directory / "clients").glob("*.env"):
+        for verb, subject in await allowed(deployment.endpoint(env.stem)):
+            may[verb][subject].add(env.stem)
+    assert may["publish"] == {subject: set(users.split()) for subject, users in PUBLISH.items()}
+    assert may["subscription"] == {subject: set(users.split()) for subject, users in SUBSCRIBE.items()}
+
+
+async def test_a_job_publisher_can_neither_fail_a_node_nor_write_the_journal_or_a_command(deployment):
+    async with connect(deployment.endpoint("scheduler")) as cluster:
+        await create_streams(cluster, StreamOptions())
+        errors = []
+        async with plain_client(deployment.endpoint("job-publisher"), errors) as client:
+            for subject in ("events.node.failed", "journal", "commands.stop", "events.job.submitted"):
+                await client.publish(cluster.subject(subject), b'{"type": "node.failed", "node": "n1"}')
+            await eventually(lambda: len(errors) == 3)
+            stored = await eventually(lambda: cluster.message("EVENTS", 1))
+        assert stored.subject == cluster.subject("events.job.submitted")
+        states = [(await cluster.info(kind)).state for kind in ("EVENTS", "JOURNAL", "COMMANDS")]
+        assert [state.messages for state in states] == [1, 0, 0]
+
+
+def test_nobody_gets_in_without_a_password_and_the_ca(deployment, processes):
+    def complaint(**changes):
+        variables = {**deployment.env("reader"), **changes}
+        processes.env = {key: value for key, value in (processes.env | variables).items() if value}
+        return processes.run("status", code=1).stderr
+
+    assert "refused the credentials" in complaint(KEELRACK_PASSWORD="guess")
+    assert "wants credentials" in complaint(KEELRACK_USER="", KEELRACK_PASSWORD="")
+    assert "TLS" in complaint(KEELRACK_TLS_CA="")
