@@ -1,7 +1,7 @@
 """Takes out of a journal what its owner may not want to share, in such a way that it still verifies.
 
-The policy never reads `run` or `metadata`: it only copies `run` into commands. So dropping them from
-events, commands and snapshots alike leaves every decision as it was.
+The policy never reads `run`, `metadata` or a failed command's reason, which may quote the `run`: at most it
+copies them into commands. So cutting them from events, commands and snapshots alike changes no decision.
 """
 
 from typing import TypeVar
@@ -9,30 +9,52 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from keelrack.core import State
-from keelrack.events.schema import Decision, Event, Record, Reject
+from keelrack.core.books.job_facts import WORKER_SAID
+from keelrack.events.schema import CommandFailed, Decision, Event, Record, Reject, Stop
 
-UNREADABLE = "the input did not decode (redacted)"
+REDACTED = "(redacted)"
+UNREADABLE = f"the input did not decode {REDACTED}"
 
 _Message = TypeVar("_Message", bound=Event | Decision)
 
 
 def redact_record(record: Record) -> Record:
-    """The record without `run`, `metadata`, or any quotation of input that did not decode."""
+    """The record without `run`, `metadata`, workers' words, or any quotation of input that did not decode."""
     if record.event is None:
         # The reason may quote the input, just as the excerpt does.
         return replace(record, excerpt=None, decisions=(Reject(reason=UNREADABLE),))
-    event = replace(_without_run(record.event), metadata=None)
-    return replace(record, event=event, decisions=tuple(map(_without_run, record.decisions)))
+    event = replace(_redacted(record.event), metadata=None)
+    return replace(record, event=event, decisions=tuple(map(_redacted, record.decisions)))
 
 
 def redact_state(state: State) -> State:
     """The state that the redacted records would have led to, for a journal that starts from a snapshot."""
     jobs = {
-        name: replace(job, spec=_without_run(job.spec), command=job.command and _without_run(job.command))
+        name: replace(
+            job,
+            spec=_redacted(job.spec),
+            command=job.command and _redacted(job.command),
+            detail=_unquoted(job.detail),
+        )
         for name, job in state.jobs.items()
     }
-    return replace(state, jobs=state.jobs.update(jobs))
+    ended = type(state.ended)(state.ended.capacity)
+    for name, job in state.ended.items():
+        ended = ended.add(name, replace(job, reason=_unquoted(job.reason)))
+    return replace(state, jobs=state.jobs.update(jobs), ended=ended)
 
 
-def _without_run(message: _Message) -> _Message:
-    return message if getattr(message, "run", None) is None else replace(message, run=None)
+def _redacted(message: _Message) -> _Message:
+    changes: dict[str, object] = {}
+    if getattr(message, "run", None) is not None:
+        changes["run"] = None
+    elif isinstance(message, CommandFailed) and message.reason:
+        changes["reason"] = REDACTED
+    elif isinstance(message, Stop):
+        changes["detail"] = _unquoted(message.detail)
+    return replace(message, **changes) if changes else message
+
+
+def _unquoted(text: str) -> str:
+    ours, said, _ = text.partition(WORKER_SAID)
+    return f"{ours}{said}{REDACTED}" if said else text

@@ -19,7 +19,6 @@ from keelrack.core.reducer import trace
 from keelrack.events.codec import encode
 from keelrack.events.schema import NodeFailed, Record
 from keelrack.replay.rebuild import Until
-from keelrack.replay.redact import redact_record
 from keelrack.replay.story import is_incident, reach
 
 CHUNK_RECORDS = 256
@@ -149,7 +148,6 @@ class Recorder:
 
     def add(self, record: Record) -> None:
         """Raises BadInput, and keeps nothing of it, if the record does not fit the state."""
-        record = redact_record(record)  # nothing here shows what it drops, which may be most of its bytes
         racks, jobs = reach(self._state, record.event)
         still = Still(self._end(), record.time_ms)
         self._state, touched = trace(self._state, record)

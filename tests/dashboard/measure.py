@@ -91,9 +91,8 @@ def scrub(page, server):
     before = cpu_s()
     times = page.evaluate(SCRUB, MOVES)
     in_page, in_server = (1000 * (now - then) / MOVES for then, now in zip(before, cpu_s(), strict=True))
-    print(
-        f"a move: median {statistics.median(times):.0f} ms, p95 {statistics.quantiles(times, n=20)[-1]:.0f} ms"
-    )
+    p95 = statistics.quantiles(times, n=20)[-1]
+    print(f"a move: median {statistics.median(times):.0f} ms, p95 {p95:.0f} ms")
     print(f"CPU for a move: {in_page:.0f} ms in the page, {in_server:.0f} ms in the server")
     print(f"server memory: {server.memory_info().rss / 2**20:.0f} MiB")
 

@@ -5,7 +5,7 @@ import gzip
 import pytest
 
 from keelrack.core import apply, initial_state
-from keelrack.events.schema import Record, Reject
+from keelrack.events.schema import Place, Record, Reject
 from keelrack.replay.redact import redact_record, redact_state
 from tests.support.incident import RUN, SECRETS, Script, clock
 
@@ -65,3 +65,22 @@ def test_a_failure_leaves_an_older_file_intact(replay, journal, tmp_path):
 def test_the_original_is_never_overwritten(replay, journal):
     assert "would overwrite" in replay(journal, "--redact", "--journal", journal, code=2).stderr
     assert leaks(journal.read_text())
+
+
+def test_a_workers_complaint_is_cut_wherever_it_is_repeated(replay, tmp_path):
+    script = Script()
+    script.racks("r", size=1)
+    record = script.at(0, "job.submitted", job="a", run=RUN, confirm=False)
+    for hour in range(1, 20):
+        if not (places := [each for each in record.decisions if isinstance(each, Place)]):
+            break
+        complaint = {"generation": places[0].generation, "reason": "cannot start train.py"}
+        script.at(3600 * hour, "command.failed", job="a", **complaint)
+        record = script.at(3600 * hour + 3000, "clock.ticked", confirm=False)
+    journal = script.write(tmp_path / "j.jsonl")
+    job = replay(journal, "--explain", "a", "--json").data["job"]
+    assert job["outcome"] == "failed" and "train.py" in job["reason"]
+    for since in range(1, len(script.records) + 1):
+        redacted = replay(journal, "--redact", "--since", since).stdout
+        assert not leaks(redacted)
+        replay("-", "--verify", input=redacted)
