@@ -5,7 +5,7 @@ import math
 import re
 import ssl
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Literal, TypeVar
 
@@ -167,7 +167,7 @@ class Cluster:
                     **options,
                 )
         except (TimeoutError, OSError, nats.errors.Error) as error:
-            raise _explain(self.endpoint, self._last_error or error) from None
+            raise _explain(self.endpoint, self._last_error or error, self.nc._server_info) from None
         # A first connection that fails is a mistake to report; a later one is an outage to sit out.
         self.nc.options["max_reconnect_attempts"] = -1
 
@@ -201,9 +201,12 @@ async def connect(endpoint: Endpoint, *, patient: bool = False) -> AsyncIterator
             await cluster.nc.close()
 
 
-def _explain(endpoint: Endpoint, error: Exception) -> KeelrackError:
+def _explain(endpoint: Endpoint, error: Exception, greeting: Mapping[str, object]) -> KeelrackError:
     cause = str(error).removeprefix("nats: ")
-    if "authorization" in cause.lower():
+    # A server that refuses a client hangs up, and the reset can overtake its reason.
+    hung_up = isinstance(error, ConnectionResetError | BrokenPipeError | nats.errors.UnexpectedEOF)
+    no_certificate = hung_up and greeting.get("tls_verify") and not endpoint.tls_cert
+    if "authorization" in cause.lower() or (hung_up and greeting.get("auth_required") and not no_certificate):
         if endpoint.has_credentials:
             return Denied(f"the NATS server at {endpoint.address} refused the credentials")
         return Denied(
@@ -212,7 +215,12 @@ def _explain(endpoint: Endpoint, error: Exception) -> KeelrackError:
         )
     if "invalid" in cause and "url" in cause:
         return BadInput(f"{endpoint.address!r} is not a NATS URL such as nats://host:4222")
-    if isinstance(error, ssl.SSLError) or "tls" in cause.lower() or "secure" in cause.lower():
+    if (
+        no_certificate
+        or isinstance(error, ssl.SSLError)
+        or "tls" in cause.lower()
+        or "secure" in cause.lower()
+    ):
         return Denied(f"TLS with {endpoint.address} failed: {cause}; check --tls-ca and --tls-cert")
     if isinstance(error, ConnectionRefusedError):
         cause = "connection refused"

@@ -25,11 +25,13 @@ from nats.aio.msg import Msg
 from nats.js.api import AckPolicy, ConsumerConfig, DeliverPolicy
 
 from keelrack.events.jetstream.cluster import Cluster, Stream
+from keelrack.events.jetstream.errors import Unavailable
 
 _PULL_MESSAGES = 2_000
 _PULL_BYTES = 16 * 2**20
 _PULL_S = 1.0
 _SILENCE_S = 2.5  # a pull ends with a status after _PULL_S, so this much silence means a lost consumer
+_STALL_S = 2.0
 _IDLE_CONSUMER_S = 30
 
 
@@ -66,6 +68,8 @@ class StreamReader:
         self._delivered = 0
         self._owed = 0
         self._heard_at = 0.0
+        self._moved_at = time.monotonic()
+        self._end_seen = 0
 
     async def read(self, timeout_s: float = math.inf) -> list[Stored]:
         """Whatever has arrived, as soon as there is any; nothing after the timeout."""
@@ -86,7 +90,19 @@ class StreamReader:
         arrived, self._arrived = self._arrived, []
         return arrived
 
+    async def _check_for_stall(self) -> None:
+        """A consumer lives on one replica, and answers as usual when that replica has stopped following."""
+        if self._end_seen > self._seq:
+            self._broken = True
+        self._end_seen = 0
+        with suppress(Unavailable):
+            info = await self._cluster.once("look", lambda: self._cluster.js.stream_info(self._stream))
+            self._end_seen = info.state.last_seq if info.state.messages else 0
+        self._moved_at = time.monotonic()
+
     async def _keep_pulling(self) -> None:
+        if self._subject is None and self._cluster.clustered and time.monotonic() - self._moved_at > _STALL_S:
+            await self._check_for_stall()
         silent = self._owed and time.monotonic() - self._heard_at > _SILENCE_S
         if self._broken or silent or self._disconnects != self._cluster.disconnects:
             self._cluster.check_access(self._heard_at or math.inf)
@@ -154,7 +170,7 @@ class StreamReader:
                 self._arrived.append(
                     Stored(int(seq), int(time_ns), message.subject, message.data, message.headers)
                 )
-                self._seq, self._time_ns = int(seq), int(time_ns)
+                self._seq, self._time_ns, self._moved_at = int(seq), int(time_ns), time.monotonic()
             self._owed = max(0, self._owed - 1)
             self.behind = int(pending)
         elif message.subject.endswith(f".{self._consumer}"):

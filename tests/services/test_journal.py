@@ -1,13 +1,14 @@
 """The journal's fence and its parts, and the traps that JetStream sets for both."""
 
 import uuid
+from dataclasses import replace
 
 import anyio
 import pytest
 
 from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream import journal_writer
-from keelrack.events.jetstream.cluster import connect
+from keelrack.events.jetstream.cluster import Cluster, connect
 from keelrack.events.jetstream.entries import Head, InboxPosition
 from keelrack.events.jetstream.errors import Fenced, JournalGap
 from keelrack.events.jetstream.inbox import inbox_end, publish_events, trim_inbox_before
@@ -145,3 +146,18 @@ async def test_the_inbox_is_not_trimmed_by_a_number_that_stands_for_another_mess
     assert (await cluster.info("EVENTS")).state.messages == 10
     await trim_inbox_before(cluster, end)
     assert (await cluster.info("EVENTS")).state.messages == 1
+
+
+async def test_a_reader_leaves_a_consumer_that_has_fallen_behind_its_stream(cluster, monkeypatch):
+    add_consumer = cluster.js.add_consumer
+
+    async def on_a_stale_replica(stream, config):
+        cluster.js.add_consumer = add_consumer
+        return await add_consumer(stream, replace(config, filter_subject=cluster.subject("events", "none")))
+
+    cluster.js.add_consumer = on_a_stale_replica
+    monkeypatch.setattr(Cluster, "clustered", True)
+    monkeypatch.setattr("keelrack.events.jetstream.reader._STALL_S", 0.1)
+    await publish_events(cluster, [NodeFailed(node="n")])
+    async with read_stream(cluster, "EVENTS", 0) as reader:
+        assert [message.seq for message in await reader.read(30)] == [1]
