@@ -88,7 +88,7 @@ def _without_delays(books: Draft) -> Draft:
 
 def _plan_for(books: Draft, job: Job) -> Plan | None:
     claim = job.claim
-    if claim is None or (stops := claims.victims(books, job, claim)) is None:
+    if claim is None or (stops := claims.victims(books, claim)) is None:
         seeker = Seeker(_without_delays(books), job)
         claim = claim_for(seeker)
         stops = list(seeker.doomed)

@@ -54,6 +54,8 @@ def _why_waiting(books: Books, job: Job) -> str:
         if others:
             return f"the free nodes are held for {others[0]}{_and_more(len(others))}{saving}"
         return f"no one {spec.same} has room for it{saving}" if spec.same else "the free nodes are spares"
+    if could_hold(books.by_idle, pool, sizes, spec.spread):
+        return f"the idle nodes are kept as spares{saving}"
     size, wanted = sizes[0][0], sum(count for _, count in sizes)
     if spec.gpus is not None:
         return f"no node open to it has {spec.gpus} of its GPUs free{saving}"

@@ -1,5 +1,7 @@
 """The reducer. A step is bookkeeping plus policy; a rebuild is the bookkeeping alone."""
 
+from contextlib import suppress
+
 from msgspec import Struct
 
 from keelrack.core.bits import members
@@ -7,7 +9,7 @@ from keelrack.core.books.admission import objection
 from keelrack.core.books.decisions import enter_decision
 from keelrack.core.books.facts import enter_event, identity
 from keelrack.core.books.state import Draft, State, draft_of, finished
-from keelrack.core.policy.schedule import decide, next_chance_ms
+from keelrack.core.policy.schedule import decide, look_after_placed_jobs, next_chance_ms
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import Alarm, Decision, Duplicate, Event, Record, Reject, limits
 
@@ -37,14 +39,17 @@ def step(state: State, event: Event, now_ms: int) -> tuple[State, tuple[Decision
 def _keep_facts(
     state: State, event: Event, now_ms: int, error: Exception
 ) -> tuple[State, tuple[Decision, ...]]:
+    """Try again with repairs and stops alone, since most faults lie in the searches; then with no policy."""
     alarm = Alarm(reason=f"{type(error).__name__}: {error}"[: limits.REASON_CHARS])
-    draft = draft_of(state, now_ms)
-    try:
-        enter_event(draft, event)
-    except Exception:
-        return state, (Reject(reason=f"the event could not be entered: {alarm.reason}"), alarm)
-    enter_decision(draft, alarm)
-    return finished(draft), (*draft.decisions, alarm)
+    for with_repairs in (True, False):
+        draft = draft_of(state, now_ms)
+        with suppress(Exception):
+            enter_event(draft, event)
+            if with_repairs:
+                look_after_placed_jobs(draft, event)
+            enter_decision(draft, alarm)
+            return finished(draft), (*draft.decisions, alarm)
+    return state, (Reject(reason=f"the event could not be entered: {alarm.reason}"), alarm)
 
 
 def next_deadline_ms(state: State) -> int | None:

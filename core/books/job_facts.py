@@ -21,6 +21,7 @@ from keelrack.events.schema import (
 # Marks a worker's own words, which may quote the job's `run`. Redaction cuts what follows, so they come last.
 WORKER_SAID = "the worker said: "
 
+_PROMPT_STOP_RETRIES = 10
 _LONGEST_STOP_RETRY_S = 60
 
 
@@ -109,8 +110,8 @@ def fail_command(draft: Draft, event: CommandFailed) -> None:
         return
     detail = event.reason and WORKER_SAID + event.reason[: limits.REASON_CHARS]
     if isinstance(job.command, Stop):
-        # Again at once the first time; after that more slowly, or a broken worker would make a busy loop.
-        wait_s = min(_LONGEST_STOP_RETRY_S, 2 ** min(job.stop_failures, 10) // 2)
+        # Again at once at first; later more slowly, or a broken worker would make a busy loop.
+        wait_s = min(_LONGEST_STOP_RETRY_S, 2 ** min(job.stop_failures, 20) // 2**_PROMPT_STOP_RETRIES)
         retry_ms = draft.now_ms + 1000 * wait_s if wait_s else None
         new = replace(job, asked_ms=None, stop_due=job.command.reason, retry_ms=retry_ms)
     elif event.node is None:

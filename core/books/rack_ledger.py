@@ -35,6 +35,8 @@ def put_rack(draft: Draft, old: Rack, new: Rack) -> None:
             by_gap[key] ^= bit
         draft.by_gap = tuple(by_gap)
         draft.opened |= bit if len(new.shared) > len(old.shared) else 0  # a newly shared node has GPUs left
+    if new.vacating != old.vacating:
+        draft.vacating_racks ^= bit
     if new.lowest_priority != old.lowest_priority:
         for priority in (old.lowest_priority, new.lowest_priority):
             if priority is not None:

@@ -77,7 +77,7 @@ class Rack(Struct, frozen=True, gc=False):
     usable: int = 0
     occupied: int = 0
     firm: int = 0
-    loanable: int = 0  # only preemptible jobs that want no spares are on them, so they can stand in as spares
+    loanable: int = 0  # nodes that stand in as spares: only preemptible jobs are on them, and not the owners
     spares: int = 0  # wanted, whether or not the rack has them
     idle: int = 0  # how many usable nodes have no job
     free: int = 0  # how many of those are not needed as spares
@@ -88,6 +88,7 @@ class Rack(Struct, frozen=True, gc=False):
     gap_nodes: int = 0  # their unused GPUs, in nodes, rounded up
     fixed: int = 0  # nodes of firm jobs and young ones
     soft: int = 0
+    vacating: bool = False
     lowest_priority: int | None = None  # among its preemptible jobs that are not young
 
     def mask(self, nodes: tuple[str, ...]) -> int:
@@ -117,7 +118,7 @@ def spares_wanted(asked: int | None, size: int, rack: Rack, settings: Settings) 
 def summarised(rack: Rack, stays: tuple[Stay, ...]) -> Rack:
     """The rack with these stays, and with every derived field worked out anew."""
     occupied = firm = pinned = soft = young = tied = spares = firm_spares = 0
-    lowest = None
+    lowest, vacating = None, False
     shared: dict[int, int] = {}
     for stay in stays:
         nodes = stay.nodes
@@ -136,12 +137,14 @@ def summarised(rack: Rack, stays: tuple[Stay, ...]) -> Rack:
                 young |= nodes
             elif lowest is None or stay.priority < lowest:
                 lowest = stay.priority
+        else:
+            vacating = True
         if stay.gpus:
             shared[nodes] = shared.get(nodes, 0) | stay.gpus
     spares += firm_spares
     everything = 0 if rack.cordon else (1 << len(rack.nodes)) - 1
     usable = everything & ~(rack.down | rack.cordoned | rack.quarantined)
-    loanable = soft & usable & ~(firm | tied)
+    loanable = soft & usable & ~(firm if firm_spares else firm | tied)
     idle = (usable & ~occupied).bit_count()
     free = idle - spares + loanable.bit_count()
     room = (usable & ~firm).bit_count() - firm_spares
@@ -158,6 +161,7 @@ def summarised(rack: Rack, stays: tuple[Stay, ...]) -> Rack:
         firm=firm,
         fixed=firm | young,
         soft=soft,
+        vacating=vacating,
         loanable=loanable,
         spares=spares,
         idle=idle,

@@ -50,6 +50,7 @@ class Books(Struct):
     by_label: Map[str, Map[str, int]] = Map()
     by_lowest_priority: Map[int, int] = Map()
     empty_racks: int = 0
+    vacating_racks: int = 0
     idle_nodes: int = 0
     free_nodes: int = 0
     room_nodes: int = 0

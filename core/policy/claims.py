@@ -47,7 +47,10 @@ def advance(draft: Draft, job: Job, opened: int) -> None:
     if quotas.obstacle(draft, job, gpus_in(draft, layout)) or misfit(draft, job.spec, layout):
         orders.hold(draft, job.name, None)
     elif all(vacant(draft, part) for part in layout):
-        orders.place(draft, job, layout, "room was made for it")
+        if job.hold.disturbs:
+            orders.place(draft, job, layout, "room was made for it")
+        else:  # nobody paid for this room, so it goes by the order of the queue
+            orders.hold(draft, job.name, None)
     elif opened and (elsewhere := idle_layout(Seeker(draft, job))) and not breaks_rack(draft, job, elsewhere):
         orders.place(draft, job, elsewhere, "room appeared while other room was being made")
     elif not pursue(draft, job):
@@ -63,7 +66,7 @@ def pursue(draft: Draft, job: Job) -> bool:
         return False
     in_the_way = {(stay.job, stay.slice) for part in claim.slices for stay in tenants(draft, part)}
     moves = tuple(move for move in claim.moves if (move.job, move.index) in in_the_way)
-    doomed = victims(draft, job, replace(claim, moves=moves))
+    doomed = victims(draft, replace(claim, moves=moves))
     if doomed is None:
         return False
     if claim.not_before_ms is not None and draft.now_ms < claim.not_before_ms:
@@ -94,7 +97,7 @@ def order_moves(draft: Draft, moves: tuple[Move, ...], for_job: str | None) -> t
     return tuple(move for move in moves if move.job in by_job)
 
 
-def victims(books: Books, job: Job, claim: Hold) -> list[str] | None:
+def victims(books: Books, claim: Hold) -> list[str] | None:
     """The jobs yet to be stopped for the claim, or None if something else now stands in its way."""
     if not all(_can_move(books, claim, move) for move in claim.moves):
         return None
@@ -106,7 +109,7 @@ def victims(books: Books, job: Job, claim: Hold) -> list[str] | None:
                 if books.jobs[stay.job].stop_failures:
                     return None
             elif (stay.job, stay.slice) not in moving:
-                if stay.kind != SOFT or stay.job == job.name:
+                if stay.kind != SOFT or stay.job not in claim.disturbs:
                     return None
                 found[stay.job] = None
     return list(found)

@@ -2,8 +2,9 @@
 
 from itertools import islice
 
-from keelrack.core.bits import descending
+from keelrack.core.bits import descending, members
 from keelrack.core.books.jobs import Job
+from keelrack.core.books.racks import Rack
 from keelrack.core.books.state import Books, Draft
 from keelrack.core.policy import claims, defrag
 from keelrack.core.policy.clearing import options
@@ -17,12 +18,17 @@ _CHOICES = 32
 def prepare(draft: Draft) -> None:
     """One rack at a time, and only while no waiting job has a better claim on moves and nodes."""
     settings = draft.settings
-    if not settings.defrag or draft.empty_racks.bit_count() >= settings.keep_free_racks:
+    if not settings.defrag or draft.moving_nodes or draft.claimants or draft.reservers:
         return
-    if draft.moving_nodes or draft.claimants or draft.reservers:
+    free = (number for number in members(draft.empty_racks) if _mostly_usable(draft.racks[number]))
+    if len(list(islice(free, settings.keep_free_racks))) == settings.keep_free_racks:
         return
     if (room := plan(nobody(draft))) is not None:
         claims.order_moves(draft, room[1], None)
+
+
+def _mostly_usable(rack: Rack) -> bool:
+    return 2 * rack.usable.bit_count() > len(rack.nodes)
 
 
 def nobody(books: Books) -> Seeker:
@@ -40,6 +46,6 @@ def plan(seeker: Seeker) -> defrag.Room | None:
     for number in islice(descending(books.by_idle, in_use), _CHOICES):
         rack = books.racks[number]
         size = rack.usable.bit_count()
-        if 2 * size > len(rack.nodes) and not rack.holds and not rack.occupied & ~rack.usable:
+        if _mostly_usable(rack) and not rack.holds and not rack.occupied & ~rack.usable:
             menus.append(options(seeker, survey(seeker, rack, moves=True), size, 1, set()))
     return defrag.best(seeker, list(filter(None, menus)), 1, in_use)

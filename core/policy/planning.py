@@ -68,21 +68,20 @@ def claim_for(seeker: Seeker, racks: int = EVERYWHERE, may_move: bool = True) ->
         layout, moves = _without_stops(seeker) or (layout, ())
     if layout is None or quotas.obstacle(books, job, gpus_in(books, layout)):
         return None
-    disturbed = [*seeker.doomed.values(), *(books.jobs[name] for name in {move.job for move in moves})]
+    names = seeker.disturbed(moves)
+    disturbed = [books.jobs[name] for name in names]
     most_wait_ms = 0 if job.interrupted else 1000 * books.settings.checkpoint_wait_s
     not_before_ms = better_moment(disturbed, gpus_in(books, layout), books.now_ms, most_wait_ms)
-    return Hold(job=job.name, kind="claim", slices=layout, moves=moves, not_before_ms=not_before_ms)
+    return Hold(
+        job=job.name, kind="claim", slices=layout, moves=moves, disturbs=names, not_before_ms=not_before_ms
+    )
 
 
 def _without_stops(seeker: Seeker) -> defrag.Room | None:
-    """Where the victims can be moved instead, nobody loses a place."""
-    books = seeker.books
-    if not all(victim.movable(books.settings) for victim in seeker.doomed.values()):
-        return None
-    gentle = Seeker(books, seeker.job)
+    """Where moves alone will do, nobody loses a place."""
+    gentle = Seeker(seeker.books, seeker.job)
     gentle.stops = gentle.backfills = False
-    room = defrag.plan(gentle, sizes_of(books, seeker.job.spec, seeker.pool), seeker.pool)
-    if room is None or not all(books.jobs[move.job].spec.preemptible for move in room[1]):
-        return None
-    seeker.reset()
+    room = defrag.plan(gentle, sizes_of(seeker.books, seeker.job.spec, seeker.pool), seeker.pool)
+    if room is not None:
+        seeker.reset()
     return room

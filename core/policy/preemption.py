@@ -23,6 +23,7 @@ def make_room(seeker: Seeker, sizes: Sizes, racks: int) -> tuple[Slice, ...] | N
     promising = seeker.racks_with_victims() & racks
     if not promising:
         return None
+    promising |= books.vacating_racks & racks  # nodes that come free anyway are the cheapest of all
     if spec.gpus is not None:
         return make_gpus(seeker, spec.gpus, promising)
     counts = books.by_reach if seeker.borrows else books.by_room

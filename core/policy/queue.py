@@ -1,6 +1,7 @@
 """Serves waiting jobs in order of priority, then age. The first that cannot start gets room saved up."""
 
 import heapq
+from collections.abc import Callable
 from itertools import islice
 
 from keelrack.core.bits import at_least, members, union
@@ -26,8 +27,10 @@ def serve_newcomer(draft: Draft) -> bool:
         return not draft.newcomers
     job = draft.jobs[draft.newcomers[0]]
     first = line_of(draft, job).first() == job.rank
-    if (first or _ends_in_time(draft, job.spec.time_limit_s)) and _start(Seeker(draft, job), draft):
-        return not draft.opened
+    if first or _ends_in_time(draft, job.spec.time_limit_s):
+        seeker = Seeker(draft, job)
+        if _start(seeker, draft, EVERYWHERE, may_move=first and _in_good_standing(seeker)):
+            return not draft.opened
     draft.newcomers.clear()
     return _flag_if_unplaceable(draft, job) or not first
 
@@ -35,10 +38,11 @@ def serve_newcomer(draft: Draft) -> bool:
 def serve(draft: Draft, opened: int) -> None:
     """Give each shape a turn on the racks that have `opened`; a newcomer gets one on all of them."""
     turns = _Turns(draft, opened)
-    candidates = list(draft.heads)  # sorted, so already a heap
+    turn_of = _turn_order(draft)
+    candidates = sorted(map(turn_of, draft.heads))
     while candidates and not orders.spent(draft):
-        if (following := turns.take(draft.jobs[heapq.heappop(candidates)[2]])) is not None:
-            heapq.heappush(candidates, following)
+        if (following := turns.take(draft.jobs[heapq.heappop(candidates)[-1][2]])) is not None:
+            heapq.heappush(candidates, turn_of(following))
     for _, _, name, _ in draft.reservers:
         if name not in turns.leaders and not orders.spent(draft):
             orders.hold(draft, name, None)
@@ -46,6 +50,18 @@ def serve(draft: Draft, opened: int) -> None:
         job = draft.jobs[name]
         if not (job.layout or job.hold or orders.spent(draft)):
             _flag_if_unplaceable(draft, job)
+
+
+def _turn_order(books: Books) -> Callable[[Rank], tuple[Rank, bool, Rank]]:
+    """By rank, but a job within its team's quota goes before any borrower, which it would only stop again."""
+
+    def owed(rank: Rank) -> bool:
+        job = books.jobs[rank[2]]
+        return job.spec.team in books.teams and Seeker(books, job).guaranteed
+
+    borrowers = (rank for rank in books.heads if books.jobs[rank[2]].spec.preemptible and not owed(rank))
+    first = next(borrowers, None) if books.teams else None
+    return lambda rank: (first, False, rank) if first and rank > first and owed(rank) else (rank, True, rank)
 
 
 class _Turns:
@@ -144,7 +160,7 @@ def _in_good_standing(seeker: Seeker) -> bool:
     return team.quota_gpus is None and not quotas.obstacle(books, job, gpus)
 
 
-def _start(seeker: Seeker, draft: Draft, racks: int = EVERYWHERE, may_move: bool = False) -> bool:
+def _start(seeker: Seeker, draft: Draft, racks: int, may_move: bool) -> bool:
     """Place the job, or begin to make room for it."""
     job = seeker.job
     if job.spec.team in draft.teams and quotas.obstacle(draft, job, least_gpus(draft, job.spec, seeker.pool)):
@@ -154,8 +170,10 @@ def _start(seeker: Seeker, draft: Draft, racks: int = EVERYWHERE, may_move: bool
     layout = start.slices if isinstance(start, Hold) else start
     if seeker.guaranteed:
         for own in quotas.over_cap(draft, job, gpus_in(draft, layout), tuple(seeker.doomed)):
+            if orders.spent(draft):
+                return False
             orders.stop(draft, own, "preempted", "stopped to keep its team under its cap", job.name)
-    if isinstance(start, Hold):
+    if isinstance(start, Hold) and not all(claims.vacant(draft, part) for part in layout):
         orders.hold(draft, job.name, start)
         claims.advance(draft, draft.jobs[job.name], 0)
     else:

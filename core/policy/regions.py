@@ -10,7 +10,7 @@ from keelrack.core.policy.seeker import Seeker
 def regions(seeker: Seeker, sizes: Sizes, racks: int, counts: Buckets) -> Iterator[int]:
     """Subsets of `racks`, best first. `counts` bounds the nodes that each rack could give."""
     books, spec = seeker.books, seeker.job.spec
-    if sizes[0][0] == spec.nodes or seeker.job.layout:
+    if len(sizes) == sizes[0][1] == 1:
         yield racks  # one slice is within one of everything
         return
     size, wanted = sizes[0][0], sum(count for _, count in sizes)

@@ -1,5 +1,7 @@
 """The repair ladder, for each slice on its own: swap, make room in the rack, relocate, or wait."""
 
+from collections import Counter
+
 from msgspec.structs import replace
 
 from keelrack.core.bits import select, union
@@ -26,7 +28,7 @@ def mend(draft: Draft, job: Job) -> None:
     if job.failures >= _MOST_BLAMED_NODES:
         stops.give_up(draft, job, job.detail)
         return
-    if job.failing_ms is not None or misfit(draft, job.spec, job.layout):
+    if job.failing_ms is not None:
         orders.hold(draft, job.name, None)
         return
     if job.hold is not None and not claims.pursue(draft, job):
@@ -42,7 +44,9 @@ class _Repair:
         hold = self.job.hold
         self.earlier = list(hold.slices) if hold else []
         self.moves: list[Move] = list(hold.moves) if hold else []
+        self.disturbs: list[str] = list(hold.disturbs) if hold else []
         self.parts: list[Slice] = []
+        self.relocations: dict[int, Slice] = {}  # each restarts the whole job, so they go in one command
 
     @property
     def job(self) -> Job:
@@ -50,14 +54,32 @@ class _Repair:
 
     def run(self) -> None:
         draft = self.draft
-        for index in range(len(self.job.layout)):
-            if _ailing(draft, self.job, index) and not orders.spent(draft):
-                self._mend_slice(index)
-        claim = Hold(job=self.name, kind="claim", slices=tuple(self.parts), moves=tuple(self.moves))
+        slices = range(len(self.job.layout))
+        if not misfit(draft, self.job.spec, self.job.layout):
+            for index in slices:
+                if _ailing(draft, self.job, index) and not orders.spent(draft):
+                    self._mend_slice(index)
+        if not (self.parts or self.relocations) and all(_ailing(draft, self.job, at) for at in slices):
+            self._resettle()
+        if self.relocations:
+            job, index = self.job, min(self.relocations)
+            cause = _cause(draft, job, _ailing(draft, job, index)[0])
+            reason = f"{cause}, and rack {job.layout[index].rack} has too few spares"
+            orders.relocate(draft, job, orders.with_slices(job.layout, self.relocations), reason)
+        parts, moves, disturbs = tuple(self.parts), tuple(self.moves), tuple(dict.fromkeys(self.disturbs))
+        claim = Hold(job=self.name, kind="claim", slices=parts, moves=moves, disturbs=disturbs)
         changed = claim != self.job.hold
         orders.hold(draft, self.name, claim if self.parts else None)
         if self.parts and changed and not claims.pursue(draft, self.job):
             orders.hold(draft, self.name, None)
+
+    def _resettle(self) -> None:
+        """With no sound slice to stay beside, the job may go wherever its labels allow."""
+        job = self.job
+        if job.spec.same or misfit(self.draft, job.spec, job.layout):
+            seeker = self._seeker(0, in_rack=False)
+            sizes = tuple(Counter(len(part.nodes) for part in job.layout).items())
+            self.relocations = dict(enumerate(fit(seeker, sizes, seeker.pool) or ()))
 
     def _mend_slice(self, index: int) -> None:
         self._restart_returned(index, cordoned_too=False)
@@ -78,7 +100,7 @@ class _Repair:
         seeker.outranks_holds = over_holds and not job.spec.preemptible and (lost or in_rack)
         seeker.borrows |= in_rack
         seeker.recalls = in_rack
-        for part in (*self.parts, *(move.to for move in self.moves)):
+        for part in (*self.parts, *self.relocations.values(), *(move.to for move in self.moves)):
             rack = self.draft.rack_named(part.rack)
             seeker.take(rack, rack.mask(part.nodes))
         return seeker
@@ -131,14 +153,14 @@ class _Repair:
             movers = (draft.jobs[move.job] for move in room[1]) if room else ()
             if sum(restart_cost(mover, draft.now_ms) for mover in movers) >= restart_cost(job, draft.now_ms):
                 room = None
-        return self._claim(room)
+        return self._claim(seeker, room)
 
     def _relocate(self, index: int) -> bool:
         draft, job = self.draft, self.job
         size = len(job.layout[index].nodes)
         racks = other_homes(draft, job, index)
         if job.spec.spread:
-            racks &= ~draft.racks_of(self.parts)
+            racks &= ~draft.racks_of((*self.parts, *self.relocations.values()))
         claimed = next(
             (p for p in self.earlier if len(p.nodes) == size and racks >> draft.rack_numbers[p.rack] & 1),
             None,
@@ -157,16 +179,13 @@ class _Repair:
         for seeker in seekers:
             for region in nearest_first:
                 if layout := preemption.make_room(seeker, ((size, 1),), region):
-                    return self._claim((layout, ()))
+                    return self._claim(seeker, (layout, ()))
         seeker = seekers[-1]
         room = defrag.plan(seeker, ((size, 1),), racks) if draft.settings.defrag and not self.moves else None
-        return self._claim(room)
+        return self._claim(seeker, room)
 
     def _move_to(self, index: int, part: Slice) -> bool:
-        draft, job = self.draft, self.job
-        cause = _cause(draft, job, _ailing(draft, job, index)[0])
-        reason = f"{cause}, and rack {job.layout[index].rack} has too few spares"
-        orders.relocate(draft, job, orders.with_slices(job.layout, {index: part}), reason)
+        self.relocations[index] = part
         return True
 
     def _carry_on(self, rack: str, size: int) -> Slice | None:
@@ -178,11 +197,12 @@ class _Repair:
                 return part
         return None
 
-    def _claim(self, room: defrag.Room | None) -> bool:
+    def _claim(self, seeker: Seeker, room: defrag.Room | None) -> bool:
         if room is None or (not room[1] and claims.vacant(self.draft, room[0][0])):
             return False  # there is nothing to wait for, so whatever kept it from these nodes still does
         self.parts += room[0]
         self.moves += room[1]
+        self.disturbs += seeker.disturbed(room[1])
         return True
 
 

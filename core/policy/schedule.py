@@ -24,14 +24,25 @@ def decide(draft: Draft, event: Event) -> None:
     overdue = draft.recheck_ms is not None and draft.recheck_ms <= draft.now_ms  # its tick is yet to come
     if overdue or (draft.opened and draft.now_ms // _REVIEW_MS != draft.previous.now_ms // _REVIEW_MS):
         draft.opened = EVERYWHERE
-    if draft.troubled:
-        _mend(draft)
-    if isinstance(event, ClockTicked):
-        stops.fire_timeouts(draft)
+    changed = draft.opened or draft.touched_racks or draft.newcomers
+    look_after_placed_jobs(draft, event)
     if draft.heads or draft.claimants:
         _serve(draft)
-    if draft.settings.keep_free_racks:
+    if draft.settings.keep_free_racks and changed:
         free_racks.prepare(draft)
+
+
+def look_after_placed_jobs(draft: Draft, event: Event) -> None:
+    """Repairs, stops and timeouts."""
+    if draft.settings.paused:
+        return
+    if draft.troubled:
+        decided = len(draft.decisions)
+        _mend(draft)
+        if draft.troubled and len(draft.decisions) > decided:  # a repair may give up room that another needs
+            _mend(draft)
+    if isinstance(event, ClockTicked):
+        stops.fire_timeouts(draft)
 
 
 def _serve(draft: Draft) -> None:

@@ -6,6 +6,7 @@ from keelrack.core.books.racks import LEAVING, NO_SLICE, SOFT, Held, Rack, Stay
 from keelrack.core.books.state import Books
 from keelrack.core.policy import quotas
 from keelrack.core.policy.demand import least_gpus, pool_of
+from keelrack.events.schema import Move
 
 
 class Seeker:
@@ -46,6 +47,10 @@ class Seeker:
     def take(self, rack: Rack, nodes: int) -> None:
         self.taken[rack.number] = self.taken.get(rack.number, 0) | nodes
 
+    def disturbed(self, moves: tuple[Move, ...]) -> tuple[str, ...]:
+        """The jobs that its plan stops or moves."""
+        return tuple(dict.fromkeys([*self.doomed, *(move.job for move in moves)]))
+
     def open_nodes(self, rack: Rack) -> tuple[int, int]:
         """The usable nodes that no hold keeps from it, and how many of them others want as spares."""
         nodes, spares = rack.usable & ~self.taken.get(rack.number, 0), rack.spares
@@ -75,10 +80,11 @@ class Seeker:
         if held.job == job.name:
             return False
         holder = self.books.jobs[held.job]
+        assert holder.hold is not None
         if self.outranks_holds and not holder.layout:
             return False
-        if held.claim:
-            return True
+        if held.claim:  # one that only waits for nodes being left has no more right than its job's rank
+            return bool(holder.layout or holder.hold.disturbs) or holder.rank < job.rank
         if job.rank < holder.rank or (self.guaranteed and holder.spec.team not in self.books.teams):
             return False
         return not (self.backfills and self._may_backfill(holder))
@@ -97,8 +103,8 @@ class Seeker:
             return True
         # With no start in sight, a job that can be moved off again gets on for a while.
         hold_ms = 1000 * self.books.settings.hold_s
-        patient = now_ms < holder.queued_ms + hold_ms and (
-            start_by_ms is None or start_by_ms > now_ms + hold_ms
+        patient = now_ms < holder.queued_ms + 2 * hold_ms and (
+            start_by_ms is None or start_by_ms > now_ms + hold_ms // 4
         )
         return patient and job.movable(self.books.settings) and self.books.settings.defrag
 

@@ -131,16 +131,16 @@ class Move(Struct, frozen=True):
 class Hold(BaseNotice, frozen=True, kw_only=True, tag="hold"):
     """Nodes are kept for a job, in place of any that were kept for it before.
 
-    A `claim` is room that is being made, by `moves` among other things, and is lent to nobody; with
-    `not_before_ms`, the jobs in its way are left to reach a checkpoint first. A `reservation` is room
-    that is being saved up: others may use it if they are preemptible, or if their time limit ends by
-    `start_by_ms`, which is null where no limits tell.
+    A `claim` is room that is being made by stopping or moving the jobs that it `disturbs`; `moves`
+    are those yet to be ordered, and with `not_before_ms` the jobs may reach a checkpoint first. A
+    `reservation` is room that is being saved up, and due by `start_by_ms` where time limits tell.
     """
 
     job: str
     kind: Literal["claim", "reservation"]
     slices: tuple[Slice, ...]
     moves: tuple[Move, ...] = ()
+    disturbs: tuple[str, ...] = ()
     start_by_ms: int | None = None
     not_before_ms: int | None = None
 
@@ -158,7 +158,7 @@ class Recheck(BaseNotice, frozen=True, kw_only=True, tag="recheck"):
 
 
 class Alarm(BaseNotice, frozen=True, kw_only=True, tag="alarm"):
-    """The policy broke on this event. Its facts were kept, and nothing was decided."""
+    """The policy broke on this event. Its facts were kept, and no waiting job was served."""
 
     reason: str
 
