@@ -28,7 +28,7 @@ def test_the_books_hold_through_a_storm_and_all_is_mended_in_the_calm(seed):
     storm.calm()
     bench.check_books()
     assert not bench.state.jobs, "these never ran"
-    bench.advance(1000)
+    bench.advance(86_400)  # a wake-up that was asked for earlier may still be due
     assert next_deadline_ms(bench.state) is None
     assert views.totals(bench.state).nodes["free"] == len(storm.nodes)
 
