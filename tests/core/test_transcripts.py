@@ -1,0 +1,181 @@
+"""The policy, case by case. Each file in transcripts/ holds inputs and the decisions that they must bring.
+
+`== title` opens a case, `#` a comment and `>` an input; indented lines are the expected answer.
+KEELRACK_REWRITE=1 writes today's answers into the files: read the diff before committing it.
+
+An input is an event type or one of `Player`'s verbs, then a name, then `field=value` pairs. `a{0..2}` repeats
+the input for a0, a1 and a2. In an answer, `#7` is a generation and `r0[0-3]` the nodes r0n0 to r0n3.
+"""
+
+import json
+import os
+import re
+import shlex
+from itertools import groupby
+from pathlib import Path
+
+import pytest
+
+from keelrack.core import next_deadline_ms, views
+from keelrack.events import encode
+from tests.support.reducer import START_MS, Bench
+
+FILES = sorted(Path(__file__).with_name("transcripts").glob("*.txt"))
+REWRITE = bool(os.environ.get("KEELRACK_REWRITE"))
+
+
+class Player:
+    """Carries out inputs. Each verb returns the lines of its answer."""
+
+    def cluster(self, *sizes, **settings):
+        """Racks of those sizes. Unless a case says otherwise, defrag and preemption have no delays."""
+        self.bench = Bench(*map(int, sizes), **{"defrag_after_s": 0, "min_run_s": 0, **settings})
+        return []
+
+    def rack(self, name, size, **fields):
+        return describe(self.bench.register(name, int(size), **fields))
+
+    def start(self, job, on=None, **fields):
+        """Submit and settle. With `on`, every other rack is closed meanwhile."""
+        closed = [rack for rack in views.rack_names(self.bench.state) if on not in (None, rack)]
+        for rack in closed:
+            self.bench.send("node.cordoned", rack=rack)
+        decisions = self.bench.run(job, **fields)
+        for rack in closed:
+            decisions += self.bench.send("node.uncordoned", rack=rack)
+        return describe(decisions, "job_started")
+
+    def given(self, job, **fields):
+        """Start a job that only sets the scene."""
+        self.start(job, **fields)
+        assert self.bench.job(job).state == "running"
+        return []
+
+    def settle(self):
+        """Confirm commands, oldest first, until none is open."""
+        return describe(self.bench.settle(), "job_started")
+
+    def confirm(self, job):
+        """Confirm the job's oldest open command."""
+        return describe(self.bench.confirm(next(each for each in self.bench.open if each.job == job)))
+
+    def wait(self, seconds):
+        known = len(self.bench.records)
+        self.bench.advance(int(seconds))
+        records = self.bench.records[known:]
+        return [f"at {clock(each.time_ms)}: {line}" for each in records for line in describe(each.decisions)]
+
+    def deadline(self):
+        at_ms = next_deadline_ms(self.bench.state)
+        return ["none" if at_ms is None else clock(at_ms)]
+
+    def job(self, name):
+        status = self.bench.job(name)
+        return [f"{name} is {status.state}: {status.reason}"]
+
+    def nodes(self, rack):
+        nodes = sorted(views.rack_status(self.bench.state, rack).nodes, key=lambda node: node.state)
+        groups = groupby(nodes, lambda node: node.state)
+        return [", ".join(f"{state} {short(each.node for each in group)}" for state, group in groups)]
+
+    def event(self, kind, name=None, **fields):
+        if kind == "policy.changed":
+            fields = {"settings": fields}
+        elif name is not None:
+            subject = kind.partition(".")[0]
+            fields["job" if subject == "command" else subject] = name
+        if kind == "command.succeeded":
+            answered = name, fields["generation"]
+            self.bench.open = [each for each in self.bench.open if (each.job, each.generation) != answered]
+        return describe(self.bench.send(kind, **fields))
+
+    def play(self, line):
+        if repeat := re.search(r"\{(\d+)\.\.(\d+)\}", line):
+            numbers = range(int(repeat[1]), int(repeat[2]) + 1)
+            return [answer for n in numbers for answer in self.play(line.replace(repeat[0], str(n)))]
+        verb, *words = shlex.split(line)
+        names, fields = [word for word in words if "=" not in word], {}
+        for key, _, text in (word.partition("=") for word in words if "=" in word):
+            outer, _, inner = key.partition(".")
+            fields[outer] = fields.get(outer, {}) | {inner: value_of(text)} if inner else value_of(text)
+        return self.event(verb, *names, **fields) if "." in verb else getattr(self, verb)(*names, **fields)
+
+
+def value_of(text):
+    if text.startswith("["):
+        return [item for item in text[1:-1].split(",") if item]
+    return json.loads(text) if re.fullmatch(r"-?\d+|true|false", text) else text
+
+
+def clock(at_ms):
+    return f"{(at_ms - START_MS) // 1000}s"
+
+
+def short(nodes):
+    """r0n0, r0n1, r0n2, r0n7 as r0[0-2,7], in the order given."""
+    parts = []
+    for rack, group in groupby((node.rpartition("n") for node in nodes), lambda split: split[0]):
+        numbers = enumerate(int(number) for _, _, number in group)
+        runs = ([n for _, n in run] for _, run in groupby(numbers, lambda pair: pair[1] - pair[0]))
+        parts.append(f"{rack}[{','.join(f'{run[0]}-{run[-1]}' if run[1:] else str(run[0]) for run in runs)}]")
+    return " ".join(parts)
+
+
+def layout(slices):
+    def one(part):
+        nodes = short(part["nodes"])
+        home = "" if nodes.startswith(f"{part['rack']}[") else f"{part['rack']}:"
+        return home + nodes + (f" gpus {','.join(map(str, part['gpus']))}" if "gpus" in part else "")
+
+    return " + ".join(map(one, slices))
+
+
+def describe(decisions, *left_out):
+    """Decisions as they are on the wire, a line each. Requests for a tick show only in what follows."""
+    wire = (json.loads(encode(decision)) for decision in decisions)
+    return [" ".join(filter(None, words_of(d))) for d in wire if d["type"] not in ("recheck", *left_out)]
+
+
+def words_of(decision):
+    get = decision.get
+    yield get("kind") or get("type")
+    yield get("job") or get("node")
+    yield get("generation") and f"#{get('generation')}"
+    yield get("outcome")
+    yield get("type") in ("stop", "reject", "unplaceable") and f"({get('reason')})"
+    yield get("failed") and f"({get('failed')} -> {get('replacement')})"
+    yield layout(get("slices", ()))
+    yield get("leaving") and f"leaving {short(get('leaving'))}"
+    yield from (f"moving {move['job']} to {layout([move['to']])}" for move in get("moves", ()))
+    yield get("for_job") and f"for {get('for_job')}"
+    yield get("backoff_s") and f"back-off {get('backoff_s')}s"
+    for field, label in (("until_ms", "until"), ("start_by_ms", "start by"), ("not_before_ms", "not before")):
+        yield get(field) and f"{label} {clock(get(field))}"
+
+
+def cases(path):
+    return re.split(r"(?m)^(?=== )", path.read_text(encoding="utf-8"))[1:]
+
+
+def answered(case):
+    """The case with the reducer's answers in place of the expected ones."""
+    player, lines = Player(), []
+    for line in case.splitlines():
+        if not line.startswith(" "):
+            lines.append(line)
+        if line.startswith(">"):
+            lines += [f"    {answer}" for answer in player.play(line[1:])]
+    player.bench.check_books()
+    return "\n".join(lines) + "\n"
+
+
+@pytest.mark.parametrize(
+    ("path", "case"),
+    [pytest.param(p, case, id=f"{p.stem}: {case.splitlines()[0][3:]}") for p in FILES for case in cases(p)],
+)
+def test_transcript(path, case):
+    actual = answered(case)
+    if REWRITE and actual != case:
+        path.write_text(path.read_text(encoding="utf-8").replace(case, actual), encoding="utf-8")
+        pytest.skip("rewritten")
+    assert actual.splitlines() == case.splitlines()
