@@ -2,9 +2,10 @@
 
 import gzip
 import os
+import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import chain, islice
@@ -94,6 +95,18 @@ def read_journal(path: FilePath, warn: Warn = warn_on_stderr) -> Journal:
     return journal
 
 
+def last_seq_in(directory: Path) -> int:
+    """Where a directory's records end, or 0. An export may start together with the latest segment."""
+    last = 0
+    with suppress(BadInput, OSError):
+        for path in _segments_in(directory)[-2:]:
+            journal = read_journal(path)
+            last = max(last, journal.after_seq)
+            for record in journal.records:
+                last = max(last, record.seq)
+    return last
+
+
 def _timed_events(file: _Segment, warn: Warn) -> Iterator[Event]:
     """Here `time` is the clock, so it has to be one that a record can have."""
     for number, event in decode_events(file.name, file.lines, warn):
@@ -163,7 +176,7 @@ def _decode_header(where: str, line: str) -> _Header:
 
 
 def _read_records(journal: Journal, segments: Iterator[_Segment], warn: Warn) -> Iterator[Record]:
-    last = journal.after_seq
+    last, last_time = journal.after_seq, None
     for segment in segments:
         journal._file = segment.name
         known = last  # segments may overlap, as an archive and a later export do
@@ -176,11 +189,16 @@ def _read_records(journal: Journal, segments: Iterator[_Segment], warn: Warn) ->
                 record = lenient
             if record.seq != last + 1:
                 if last == known and 0 < record.seq <= known:
+                    if record.seq == known and last_time not in (None, record.time):
+                        raise BadInput(
+                            f"{journal.where}: record {known} differs from that of an earlier file; "
+                            "keep the files of different journals in different directories"
+                        )
                     continue
                 raise BadInput(f"{journal.where}: {_out_of_order(last, record.seq)}")
             if not _is_time(record.time):
                 raise BadInput(f"{journal.where}: `time` {record.time[:60]!r} is not RFC 3339 with a zone")
-            last = record.seq
+            last, last_time = record.seq, record.time
             yield record
 
 
@@ -272,6 +290,8 @@ def _replacing(path: FilePath) -> Iterator[BinaryIO]:
         raise BadInput(f"{path}: cannot be written: {error.strerror}") from None
     try:
         with stream:
+            with suppress(OSError):  # a journal holds jobs' environments, so a private file stays private
+                shutil.copymode(target, partial)
             yield stream
             stream.flush()
             os.fsync(stream.fileno())

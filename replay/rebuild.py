@@ -40,6 +40,13 @@ def parse_until(text: str) -> Until:
     return Until(time_ms=to_ms(time if time.tzinfo else time.replace(tzinfo=UTC)))
 
 
+def check_stretch(since: Until | None, until: Until | None) -> None:
+    """A record's number and a time cannot be compared without the journal, so such a pair passes."""
+    for start, end in zip(since or Until(), until or Until(), strict=True):
+        if start is not None and end is not None and start > end:
+            raise BadInput("--since lies after --until")
+
+
 def records_until(journal: Journal, until: Until | None) -> Iterator[Record]:
     """The records up to `until`. With a record's number nothing beyond is read, not even damage."""
     seq, time_ms = until or Until()

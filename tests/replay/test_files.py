@@ -185,6 +185,19 @@ def test_a_directory_reads_as_one_journal(tmp_path, records):
         read(archive)
 
 
+def test_overlapping_files_of_different_journals_are_not_blended(tmp_path, records):
+    (archive := tmp_path / "archive").mkdir()
+    save(archive / "a.jsonl", records[:3])
+    save(archive / "b.jsonl", [structs.replace(each, time="2027-01-01T00:00:00.000Z") for each in records])
+    with pytest.raises(BadInput, match=r"b\.jsonl, line 4: record 3 differs"):
+        read(archive)
+
+
+def test_a_private_file_stays_private_when_it_is_written_again(path, records):
+    path.chmod(0o600)
+    assert save(path, records).stat().st_mode & 0o777 == 0o600
+
+
 def test_segments_joined_end_to_end_read_as_one(tmp_path, records):
     parts = save(tmp_path / "a.gz", records[:3]), save(tmp_path / "b.gz", records[3:], after_seq=3)
     (tmp_path / "joined").write_bytes(b"".join(part.read_bytes() for part in parts))

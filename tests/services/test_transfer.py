@@ -11,7 +11,7 @@ from keelrack.events.jetstream.errors import NoCluster
 from keelrack.events.jetstream.journal import last_head
 from keelrack.events.jetstream.objects import delete_object, list_objects
 from keelrack.events.jetstream.queries import ask_status
-from keelrack.events.jetstream.streams import StreamOptions
+from keelrack.events.jetstream.streams import StreamOptions, create_streams
 from keelrack.replay.files import read_journal
 from keelrack.replay.rebuild import Until, rebuild
 from keelrack.replay.verify import verify
@@ -92,6 +92,27 @@ async def test_the_archive_and_the_server_make_up_the_whole(scheduled, history, 
     assert await export_journal(scheduled, folder / "rest.jsonl") == 4
     assert rebuild(read_journal(folder)).state == await live_state(scheduled)
     assert rebuild(read_journal(folder / "rest.jsonl")).state == await live_state(scheduled)
+
+
+async def test_an_export_that_would_end_before_it_starts_is_refused(scheduled, history, tmp_path):
+    path = tmp_path / "part.jsonl"
+    with pytest.raises(BadInput, match="--since lies after --until"):
+        await export_journal(scheduled, path, since=Until(seq=5), until=Until(seq=2))
+    await archive_journal(scheduled, tmp_path / "archive", keep=5)
+    with pytest.raises(BadInput, match="before record 5"):
+        await export_journal(scheduled, path, until=Until(seq=2))
+    assert not path.exists()
+
+
+async def test_a_cluster_that_lost_its_records_cannot_archive_onto_their_backup(
+    scheduled, history, empty, tmp_path
+):
+    (folder := tmp_path / "archive").mkdir()
+    await export_journal(scheduled, folder / "rest.jsonl.gz")
+    assert (await archive_journal(scheduled, folder, keep=5)).records == 4
+    await create_streams(empty, StreamOptions())
+    with pytest.raises(KeelrackError, match="holds records up to 9"):
+        await archive_journal(empty, folder, keep=0)
 
 
 async def test_an_archive_that_cannot_be_written_takes_nothing(scheduled, history, tmp_path):

@@ -16,7 +16,7 @@ from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.journal import follow_journal, last_head
 from keelrack.events.jetstream.streams import describe, purge_before
-from keelrack.replay.files import JournalWriter, read_journal, write_journal
+from keelrack.replay.files import JournalWriter, last_seq_in, read_journal, write_journal
 from keelrack.replay.rebuild import Until
 from keelrack.workers.checkpoints import (
     Checkpoint,
@@ -48,9 +48,16 @@ async def archive_journal(
 ) -> Archived:
     """Archive whole entries, leaving at least the last `keep` records and any from `before` on."""
     identity = (await describe(cluster)).id
+    saved = await anyio.to_thread.run_sync(last_seq_in, directory)
     end = await last_head(cluster)
     if end and end.restoring:
         raise KeelrackError(f"a restore of {cluster} is unfinished, so there is nothing to archive yet")
+    if saved > (end.last if end else 0):
+        # A server that lost its disks starts afresh, and the next backup must not replace the only copy.
+        raise KeelrackError(
+            f"{directory} holds records up to {saved:,}, which {cluster} does not have; if the server "
+            "has lost its data, restore from there, and otherwise choose another directory"
+        )
     start = cut = await oldest_checkpoint(cluster)
     # A new leader reads the records after `sent` to send their notices, so those stay too.
     last = min(end.last - keep, end.sent) if end else 0

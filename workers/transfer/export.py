@@ -5,12 +5,13 @@ from contextlib import ExitStack
 import structlog
 
 from keelrack.core import State, apply, snapshot
+from keelrack.events.errors import BadInput
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.journal import follow_journal, head_at
 from keelrack.events.schema import Record
 from keelrack.events.textfile import FilePath
 from keelrack.replay.files import JournalWriter, write_journal
-from keelrack.replay.rebuild import Until
+from keelrack.replay.rebuild import Until, check_stretch
 from keelrack.replay.redact import redact_record, redact_state
 from keelrack.workers.checkpoints import Checkpoint, NoSoundSnapshot, newest_checkpoint, oldest_checkpoint
 
@@ -29,7 +30,13 @@ async def export_journal(
 
     A file that does not start at record 1 starts with a snapshot, so that it replays by itself.
     """
+    check_stretch(since, until)
     state, seq, position = await _starting_point(cluster, since)
+    if until and state and seq and _is_before(until, seq, state):
+        raise BadInput(
+            f"--until lies before record {seq + 1:,}, where this export would start; "
+            "for archived records, use `keelrack replay` on the archive's directory"
+        )
     written = 0
     with ExitStack() as stack:
 
@@ -79,6 +86,10 @@ def _is_after(start: Checkpoint, since: Until) -> bool:
     if start.head is None:
         return False
     return start.seq >= since.seq if since.seq is not None else start.head.time_ms >= (since.time_ms or 0)
+
+
+def _is_before(point: Until, seq: int, state: State) -> bool:
+    return point.seq < seq if point.seq is not None else (point.time_ms or 0) < state.now_ms
 
 
 def _compare(record: Record, point: Until) -> int:

@@ -17,13 +17,13 @@ from keelrack.cli.render.status import MOST_JOBS
 from keelrack.cli.render.terminal import printable, say
 from keelrack.core import State, views
 from keelrack.core.explain import explain
-from keelrack.events.errors import BadInput, KeelrackError
+from keelrack.events.errors import KeelrackError
 from keelrack.events.schema import SettingsChange, format_time, limits, type_of
 from keelrack.events.words import count
 from keelrack.replay.changes import changes, is_since
 from keelrack.replay.excerpt import write_excerpt
 from keelrack.replay.files import read_journal
-from keelrack.replay.rebuild import Rebuilt, Until, rebuild, states
+from keelrack.replay.rebuild import Rebuilt, Until, check_stretch, rebuild, states
 from keelrack.replay.story import Entry, Subject, tell
 from keelrack.replay.verify import verify
 
@@ -32,12 +32,7 @@ class TimeMachine:
     """One question about the records of one file from `since` to `until`."""
 
     def __init__(self, file: str, since: Until | None, until: Until | None, as_json: bool) -> None:
-        if (
-            since
-            and until
-            and any(a is not None and b is not None and a > b for a, b in zip(since, until, strict=True))
-        ):
-            raise BadInput("--since lies after --until")
+        check_stretch(since, until)
         self._since, self._until, self._as_json = since, until, as_json
         self._console = console()
         self._journal = read_journal(file)
