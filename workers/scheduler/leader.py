@@ -17,6 +17,7 @@ from keelrack.events.jetstream.inbox import inbox_end
 from keelrack.events.jetstream.journal_writer import append
 from keelrack.events.jetstream.lease import LEASE_S, Lease
 from keelrack.events.jetstream.reader import Stored, StreamReader, read_stream
+from keelrack.events.jetstream.repeats import Repeats
 from keelrack.events.schema import Alarm, ClockTicked, Record, Reject, SchedulerResumed, type_of
 from keelrack.workers.checkpoints import Checkpoint
 from keelrack.workers.scheduler import metrics
@@ -55,6 +56,7 @@ class Leader:
         self._position = position
         self._snapshots = snapshots
         self._unread: deque[Stored] = deque()
+        self._repeats = Repeats(cluster, self._journaled())
         self._progress = asyncio.Event()
         self._seen_outages: tuple[int, int] | None = None
         self._clock_offset_s = time.time() - time.monotonic()
@@ -82,7 +84,10 @@ class Leader:
             while True:
                 await self._turn(inbox)
                 if not self._unread:
-                    self._unread.extend(await inbox.read(self._time_to_wait_s()))
+                    arrived = await inbox.read(self._time_to_wait_s())
+                    self._unread.extend(await self._repeats.sift(arrived))
+                    if arrived and not self._unread:
+                        self._note_progress()
 
     async def resign(self) -> None:
         """Note that everything went out, which spares subscribers a repeat from the next leader."""
@@ -93,7 +98,7 @@ class Leader:
     async def wait_for_backlog(self) -> None:
         """Return once the journal holds every event that the inbox holds now."""
         end = await inbox_end(self._cluster)
-        while not self._journaled().has_reached(end):
+        while not self._journaled().has_reached(self._repeats.true_end(end)):
             await self._progress.wait()
 
     async def _turn(self, inbox: StreamReader) -> None:
@@ -114,7 +119,7 @@ class Leader:
         )
         if self._backlog and time.monotonic() - self._backlog.asked_at > _FRESH_BACKLOG_S:
             self._backlog = None  # more may have piled up behind it
-        elif self._backlog and batch.inbox.has_reached(self._backlog.end):
+        elif self._backlog and batch.inbox.has_reached(self._repeats.true_end(self._backlog.end)):
             self._backlog = None
             self._tick(batch)
         if batch.records:
@@ -128,11 +133,14 @@ class Leader:
         await send_commands(self._cluster, commands_in(batch.records))
         await send_notices(self._cluster, batch.records)
         self.sent = self.checkpoint.seq
-        self._progress.set()
-        self._progress = asyncio.Event()
+        self._note_progress()
         self._snapshots.offer(self.checkpoint, len(batch.lines))
         metrics.count(batch.records)
         _log_decisions(batch.records)
+
+    def _note_progress(self) -> None:
+        self._progress.set()
+        self._progress = asyncio.Event()
 
     async def _write(self, batch: Batch) -> None:
         head = Head(
