@@ -56,6 +56,20 @@ async def test_a_log_larger_than_a_message_is_read_whole_or_from_its_end(site, l
         assert lines == [f"{n} {'x' * 1000}" for n in range(first, 1500)]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux drops old output")
+async def test_only_the_end_of_a_long_log_stays_on_the_disk(site, logs):
+    await site.open(r1="a")
+    await site.stop("a")
+    site.start_agents("a", log_bytes=2**20)
+    await finish(site, "for n in range(4500): print(f'{n:01023}')")
+    (file,) = site.folder.glob("agents/a/jobs/*/*.log")
+    assert 2**20 <= file.stat().st_blocks * 512 <= 2 * 2**20
+    kept = [f"{n:01023}" for n in range(3072, 4500)]
+    whole = ["keelrack: 3,145,728 bytes of older output were dropped", *kept]
+    for option, lines in (((), whole), (("--tail", 1400), kept[-1400:]), (("--tail", 2000), whole)):
+        assert (await logs("j", *option)).stdout.splitlines() == lines
+
+
 async def test_an_earlier_job_of_the_name_is_shown_only_when_asked_for(site, logs):
     await site.open(r1="a")
     await finish(site, "print('first')")

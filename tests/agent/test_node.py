@@ -234,8 +234,16 @@ def test_what_a_finished_rank_left_behind_is_ended(bench):
     assert not is_alive(int(bench.log()))
 
 
+def test_a_rank_that_opens_dev_stderr_loses_no_earlier_output(bench):
+    bench.run = Run(command=("sh", "-c", "echo one; echo two > /dev/stderr; exit 3"))
+    bench.order(Place, 1)
+    bench.reach("exited")
+    assert bench.log() == "one\ntwo\nkeelrack: the rank exited with 3\n"
+
+
 def test_a_rank_whose_keeper_was_killed_runs_on_and_can_be_stopped(bench):
     bench.order(Place, 1)
+    bench.started(1)
     pid = bench.reach("running").pid
     keeper = psutil.Process(pid).ppid()
     os.kill(keeper, signal.SIGKILL)
@@ -305,7 +313,7 @@ def test_a_rank_of_another_user_reads_its_members_but_not_the_agents_records():
         os.chmod(name, 0o755)
         bench = Bench(Path(name))
         bench.restart(user="nobody")
-        script = 'id -u; cat "$KEELRACK_MEMBERS_FILE"; cat "${KEELRACK_MEMBERS_FILE%/*}/tenancy.json"'
+        script = 'id -u >/dev/stdout; cat "$KEELRACK_MEMBERS_FILE" "${KEELRACK_MEMBERS_FILE%/*}/tenancy.json"'
         bench.run = Run(command=("/bin/sh", "-c", script), workdir="/")
         bench.order(Place, 1)
         bench.reach("exited")

@@ -42,9 +42,9 @@ class Site:
 
         self._start(name, serve)
 
-    def start_agents(self, nodes, stop_grace_s=30):
+    def start_agents(self, nodes, stop_grace_s=30, **more):
+        rules = Rules(host=Host(variables=os.environ), stop_grace_s=stop_grace_s, swap_grace_s=900, **more)
         for node in nodes:
-            rules = Rules(host=Host(variables=os.environ), stop_grace_s=stop_grace_s, swap_grace_s=900)
             options = AgentOptions(
                 node=node,
                 folder=self.folder / "agents" / node,

@@ -20,6 +20,7 @@ import psutil
 from msgspec import Struct, structs
 
 from keelrack.workers.agent.disk import write_atomically
+from keelrack.workers.agent.relay import Relay
 
 _PR_SET_CHILD_SUBREAPER = 36
 _POLL_S = 0.05
@@ -31,6 +32,7 @@ class Launch(Struct, frozen=True, kw_only=True):
     workdir: str | None
     user: str | None
     stop_grace_s: float
+    log_bytes: int
 
 
 class Fate(Struct, frozen=True, kw_only=True):
@@ -48,6 +50,7 @@ class _Keeper:
     def __init__(self, launch: Launch, path: Path) -> None:
         self._launch, self._path = launch, path
         self._fate = Fate(keeper=os.getpid())
+        self._relay = Relay(sys.stdout.fileno(), launch.log_bytes)
 
     def run(self) -> None:
         try:
@@ -61,6 +64,7 @@ class _Keeper:
         awaited = {signal.SIGTERM, signal.SIGCHLD}
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+        self._relay.start()  # its thread inherits the mask, and so takes none of these signals
         try:
             self._note(pid=rank.pid, created=psutil.Process(rank.pid).create_time())
             while self._reap() and self._fate.exit_code is None and not self._fate.stopped:
@@ -68,6 +72,7 @@ class _Keeper:
                     self._note(stopped=True)
         finally:
             self._end_all(rank.pid)
+            self._relay.finish()
             self._note()
         if (code := self._fate.exit_code) and not self._fate.stopped:
             ending = f"exited with {code}" if code > 0 else f"was ended by signal {-code}"
@@ -82,11 +87,14 @@ class _Keeper:
             account = pwd.getpwnam(self._launch.user)
             groups = os.getgrouplist(account.pw_name, account.pw_gid)
             identity = {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": groups}
+            os.fchown(self._relay.inlet, account.pw_uid, account.pw_gid)  # or it could not open /dev/stdout
         return subprocess.Popen(
             self._launch.argv,
             env=self._launch.env,
             cwd=self._launch.workdir,
             stdin=subprocess.DEVNULL,
+            stdout=self._relay.inlet,
+            stderr=self._relay.inlet,
             start_new_session=True,
             **identity,
         )

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import BinaryIO
 
-from keelrack.workers.agent.protocol import Log
+from keelrack.workers.agent.protocol import Log, Piece
 
 CHUNK_BYTES = 256 * 1024
 _NAME = re.compile(r"start(\d+)-rank(\d+)of(\d+)-g(\d+)-(\w*)\.log\Z")
@@ -40,10 +40,14 @@ def logs_in(folder: Path, node: str) -> list[Log]:
     return logs
 
 
-def read(folder: Path, log: Log, offset: int) -> bytes:
+def read(folder: Path, log: Log, offset: int) -> Piece:
     try:
         with open(folder / name_of(log.epoch, log.start, log.rank, log.ranks, log.since), "rb") as file:
-            file.seek(offset)
-            return file.read(CHUNK_BYTES)
+            # The look for a hole comes second, since one that is made meanwhile reads as zeros.
+            while data := os.pread(file.fileno(), CHUNK_BYTES, offset):
+                if (kept := os.lseek(file.fileno(), offset, os.SEEK_DATA)) == offset:
+                    break
+                offset = kept
+            return Piece(offset, data)
     except FileNotFoundError:
-        return b""
+        return Piece(offset, b"")

@@ -17,7 +17,7 @@ from keelrack.events.jetstream.errors import NoLeader
 from keelrack.events.jetstream.queries import ask_job
 from keelrack.events.schema.reports import JobStatus
 from keelrack.workers.agent.logfiles import CHUNK_BYTES
-from keelrack.workers.agent.protocol import FindLogs, Log, ReadLog, Subjects
+from keelrack.workers.agent.protocol import FindLogs, Log, Piece, ReadLog, Subjects
 
 _FIND_WAIT_S = 2.0
 _STRAGGLER_WAIT_S = 0.3
@@ -25,6 +25,7 @@ _READ_WAIT_S = 5.0
 _FOLLOW_PAUSE_S = 0.5
 
 _logs = msgspec.json.Decoder(list[Log])
+_pieces = msgspec.msgpack.Decoder(Piece)
 
 
 class Line(NamedTuple):
@@ -93,31 +94,36 @@ class _File:
         self._offset = 0 if lines else size
         while lines and end > 0:
             start = max(0, end - CHUNK_BYTES)
-            chunk = (await self._read(start))[: end - start]
+            piece = await self._read(start)
+            chunk = piece.data[: max(0, end - piece.offset)]
             if (found := chunk.count(b"\n")) >= lines:
-                self._offset = start + len(chunk.rsplit(b"\n", lines)[0]) + 1
+                self._offset = piece.offset + len(chunk.rsplit(b"\n", lines)[0]) + 1
+                return
+            if piece.offset > start:
                 return
             lines, end = lines - found, start
 
     async def read_to(self, size: int) -> AsyncIterator[Line]:
-        while self._offset < size and (chunk := await self._read(self._offset)):
-            self._offset += len(chunk)
-            *lines, self._unfinished = (self._unfinished + chunk).split(b"\n")
+        while self._offset < size and (piece := await self._read(self._offset)).data:
+            if dropped := piece.offset - self._offset:
+                self._unfinished = b""
+                yield Line(self._log, f"keelrack: {dropped:,} bytes of older output were dropped")
+            self._offset = piece.offset + len(piece.data)
+            *lines, self._unfinished = (self._unfinished + piece.data).split(b"\n")
             for line in lines:
                 yield Line(self._log, line.decode(errors="replace"))
-            if len(self._unfinished) > 4 * CHUNK_BYTES and (
-                rest := self.rest()
-            ):  # a progress bar ends no line
+            # A progress bar ends no line.
+            if len(self._unfinished) > 4 * CHUNK_BYTES and (rest := self.rest()):
                 yield rest
 
     def rest(self) -> Line | None:
         text, self._unfinished = self._unfinished.decode(errors="replace"), b""
         return Line(self._log, text) if text else None
 
-    async def _read(self, offset: int) -> bytes:
+    async def _read(self, offset: int) -> Piece:
         subject = Subjects(self._cluster.name).of(self._log.node, "read")
         request = encode(ReadLog(self._job, self._log, offset))
-        return (await self._cluster.nc.request(subject, request, timeout=_READ_WAIT_S)).data
+        return _pieces.decode((await self._cluster.nc.request(subject, request, timeout=_READ_WAIT_S)).data)
 
 
 async def _status(cluster: Cluster, job: str, selection: Selection) -> JobStatus | None:

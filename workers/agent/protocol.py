@@ -110,6 +110,13 @@ class ReadLog(Struct, frozen=True):
     offset: Annotated[int, Meta(ge=0, le=2**62)]
 
 
+class Piece(Struct, frozen=True):
+    """Part of a log, sent as MessagePack. It starts later than was asked if older output has been dropped."""
+
+    offset: int
+    data: bytes
+
+
 def pack(order: Order) -> bytes:
     """Every node gets the whole layout, and node names and addresses shrink about tenfold."""
     return zlib.compress(msgspec.json.encode(order))

@@ -180,7 +180,8 @@ class _Agent:
 
     def _read_log(self, body: bytes) -> bytes:
         request = msgspec.json.decode(body, type=ReadLog)
-        return logfiles.read(self._node.folder_of(request.job), request.log, request.offset)
+        piece = logfiles.read(self._node.folder_of(request.job), request.log, request.offset)
+        return msgspec.msgpack.encode(piece)
 
     async def _answer(self, subject: str, handle: Callable[[bytes], bytes | None], unasked: str = "") -> None:
         """Handlers never wait, so each sees the node between steps. Replies go to `unasked` by default."""

@@ -33,6 +33,7 @@ class Rules(Struct, frozen=True, kw_only=True):
     host: Host
     stop_grace_s: float
     swap_grace_s: float
+    log_bytes: int = 1 << 30  # how much of the end of each log is kept
 
 
 class Seat(Struct, frozen=True, kw_only=True):
@@ -234,6 +235,7 @@ class Tenancy:
             workdir=seat.run.workdir,
             user=host.user,
             stop_grace_s=self._rules.stop_grace_s,
+            log_bytes=self._rules.log_bytes,
         )
         self._rank.start(order, self._log(seat))
 
