@@ -95,15 +95,18 @@ def read_journal(path: FilePath, warn: Warn = warn_on_stderr) -> Journal:
     return journal
 
 
-def last_seq_in(directory: Path) -> int:
-    """Where a directory's records end, or 0. An export may start together with the latest segment."""
-    last = 0
-    with suppress(BadInput, OSError):
-        for path in _segments_in(directory)[-2:]:
-            journal = read_journal(path)
-            last = max(last, journal.after_seq)
-            for record in journal.records:
-                last = max(last, record.seq)
+def last_record_in(directory: Path) -> Record | None:
+    """The latest record that can be read in a directory. One bad file does not hide the others."""
+    starts = []
+    for path in _journal_files(directory) if directory.is_dir() else ():
+        with suppress(BadInput):
+            if first_seq := _open_segment(path).first_seq:
+                starts.append((first_seq, path))
+    last = None
+    for _, path in sorted(starts)[-2:]:  # an export may start together with the latest segment
+        with suppress(BadInput):
+            for record in read_journal(path).records:
+                last = record if last is None or record.seq > last.seq else last
     return last
 
 
@@ -115,14 +118,18 @@ def _timed_events(file: _Segment, warn: Warn) -> Iterator[Event]:
         yield event
 
 
+def _journal_files(directory: Path) -> list[Path]:
+    paths = sorted(directory.iterdir())
+    return [path for path in paths if path.name.lower().endswith(_SEGMENT_SUFFIXES) and path.name[0] != "."]
+
+
 def _segments_in(directory: Path) -> list[Path]:
     """In order of their first records, whatever they are called."""
     starts = []
-    for path in sorted(directory.iterdir()):
-        if path.name.lower().endswith(_SEGMENT_SUFFIXES) and not path.name.startswith("."):
-            if (first_seq := _open_segment(path).first_seq) is None:
-                raise BadInput(f"{path}: an event file, in a directory that is read as one journal")
-            starts.append((first_seq, path))
+    for path in _journal_files(directory):
+        if (first_seq := _open_segment(path).first_seq) is None:
+            raise BadInput(f"{path}: an event file, in a directory that is read as one journal")
+        starts.append((first_seq, path))
     if not starts:
         raise BadInput(f"{directory}: the directory holds no journal segment (*.jsonl or *.jsonl.gz)")
     return [path for _, path in sorted(starts)]

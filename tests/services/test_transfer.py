@@ -104,13 +104,22 @@ async def test_an_export_that_would_end_before_it_starts_is_refused(scheduled, h
     assert not path.exists()
 
 
+@pytest.mark.parametrize("stray", [False, True])
 async def test_a_cluster_that_lost_its_records_cannot_archive_onto_their_backup(
-    scheduled, history, empty, tmp_path
+    scheduled, history, empty, tmp_path, stray
 ):
     (folder := tmp_path / "archive").mkdir()
     await export_journal(scheduled, folder / "rest.jsonl.gz")
     assert (await archive_journal(scheduled, folder, keep=5)).records == 4
+    if stray:
+        (folder / "failed-export.jsonl").touch()
     await create_streams(empty, StreamOptions())
+    with pytest.raises(KeelrackError, match="holds records up to 9"):
+        await archive_journal(empty, folder, keep=0)
+
+    async with scheduler(empty.endpoint):  # nor once it has as many records of its own
+        await send(empty, *(job(f"new-{n}") for n in range(12)))
+        await records(empty, 12)
     with pytest.raises(KeelrackError, match="holds records up to 9"):
         await archive_journal(empty, folder, keep=0)
 

@@ -16,7 +16,8 @@ from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.journal import follow_journal, last_head
 from keelrack.events.jetstream.streams import describe, purge_before
-from keelrack.replay.files import JournalWriter, last_seq_in, read_journal, write_journal
+from keelrack.events.schema import Record
+from keelrack.replay.files import JournalWriter, last_record_in, read_journal, write_journal
 from keelrack.replay.rebuild import Until
 from keelrack.workers.checkpoints import (
     Checkpoint,
@@ -48,17 +49,17 @@ async def archive_journal(
 ) -> Archived:
     """Archive whole entries, leaving at least the last `keep` records and any from `before` on."""
     identity = (await describe(cluster)).id
-    saved = await anyio.to_thread.run_sync(last_seq_in, directory)
+    saved = await anyio.to_thread.run_sync(last_record_in, directory)
     end = await last_head(cluster)
     if end and end.restoring:
         raise KeelrackError(f"a restore of {cluster} is unfinished, so there is nothing to archive yet")
-    if saved > (end.last if end else 0):
+    start = cut = await oldest_checkpoint(cluster)
+    if saved and saved.seq > start.seq and not await _has_record(cluster, saved):
         # A server that lost its disks starts afresh, and the next backup must not replace the only copy.
         raise KeelrackError(
-            f"{directory} holds records up to {saved:,}, which {cluster} does not have; if the server "
+            f"{directory} holds records up to {saved.seq:,}, which {cluster} does not have; if the server "
             "has lost its data, restore from there, and otherwise choose another directory"
         )
-    start = cut = await oldest_checkpoint(cluster)
     # A new leader reads the records after `sent` to send their notices, so those stay too.
     last = min(end.last - keep, end.sent) if end else 0
     before_seq, before_ms = before or Until()
@@ -90,6 +91,18 @@ async def archive_journal(
         await _cut(cluster, cut)
     left = end.last - cut.seq if end else 0
     return Archived([str(path) for path in segments], cut.seq - start.seq, cut.seq + 1, left)
+
+
+async def _has_record(cluster: Cluster, saved: Record) -> bool:
+    """Told by its time, since the file may be redacted."""
+    if (end := await last_head(cluster)) is None or end.last < saved.seq:
+        return False
+    async with follow_journal(cluster, saved.seq - 1) as journal:
+        async for entry in journal.backlog():
+            for record in entry.records():
+                if record.seq == saved.seq:
+                    return record.time == saved.time
+    return False
 
 
 def _begin(stack: ExitStack, path: Path, start: Checkpoint) -> JournalWriter:
