@@ -8,11 +8,11 @@ from msgspec import Struct, structs
 
 from keelrack.core import State, views
 from keelrack.events.errors import BadInput
-from keelrack.events.schema import JobEnded, Record, format_time, type_of
+from keelrack.events.schema import JobEnded, format_time, type_of
 from keelrack.events.schema.limits import CLUSTER_JOBS
 from keelrack.events.schema.reports import JobStatus, NodeStatus, Status, TeamStatus
 from keelrack.replay.files import Journal
-from keelrack.replay.rebuild import Until, states
+from keelrack.replay.rebuild import Until, is_since, states
 
 T = TypeVar("T")
 
@@ -52,13 +52,6 @@ class Changes(Struct, frozen=True, kw_only=True):
     nodes: tuple[Change[NodeStatus], ...]
     jobs: tuple[Change[JobStatus], ...]
     teams: tuple[Change[TeamStatus], ...]
-
-
-def is_since(record: Record, since: Until | None) -> bool:
-    """Whether a record is the one that `since` names or a later one."""
-    if since is None:
-        return True
-    return record.seq >= since.seq if since.seq is not None else record.time_ms >= (since.time_ms or 0)
 
 
 def changes(journal: Journal, since: Until, until: Until | None = None) -> Changes:

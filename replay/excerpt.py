@@ -1,13 +1,21 @@
 """Writes a journal again: decided, cut to a stretch of records, or redacted."""
 
+from contextlib import AbstractContextManager
 from itertools import chain
 
-from keelrack.core import snapshot
+from keelrack.core import State, snapshot
 from keelrack.events.textfile import FilePath
-from keelrack.replay.changes import is_since
-from keelrack.replay.files import Journal, write_journal
-from keelrack.replay.rebuild import Until, applied, records_until
+from keelrack.replay.files import Journal, JournalWriter, write_journal
+from keelrack.replay.rebuild import Until, applied, is_since, records_until
 from keelrack.replay.redact import redact_record, redact_state
+
+
+def open_excerpt(
+    path: FilePath, state: State | None, after_seq: int, *, redact: bool = False
+) -> AbstractContextManager[JournalWriter]:
+    """A file for the records that follow `state`. With `redact`, the caller owes redacted records."""
+    start = snapshot.dump(redact_state(state) if redact else state) if state and after_seq else None
+    return write_journal(path, after_seq=after_seq, snapshot=start)
 
 
 def write_excerpt(
@@ -21,9 +29,8 @@ def write_excerpt(
             records = chain([record], records)
             break
         state, after_seq = applied(journal, state, record), record.seq
-    start = snapshot.dump(redact_state(state) if redact else state) if after_seq else None
     written = 0
-    with write_journal(path, after_seq=after_seq, snapshot=start) as writer:
+    with open_excerpt(path, state, after_seq, redact=redact) as writer:
         for record in records:
             writer.write(redact_record(record) if redact else record)
             written += 1

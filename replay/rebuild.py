@@ -16,6 +16,10 @@ class Until(NamedTuple):
     seq: int | None = None
     time_ms: int | None = None
 
+    def compare(self, seq: int, time_ms: int) -> int:
+        """Negative for a record or a moment before this point, and positive for one after it."""
+        return seq - self.seq if self.seq is not None else time_ms - (self.time_ms or 0)
+
 
 class Rebuilt(NamedTuple):
     """The state after record `seq`, and the time to look at it: that of `Until`, or of the record."""
@@ -45,6 +49,11 @@ def check_stretch(since: Until | None, until: Until | None) -> None:
     for start, end in zip(since or Until(), until or Until(), strict=True):
         if start is not None and end is not None and start > end:
             raise BadInput("--since lies after --until")
+
+
+def is_since(record: Record, since: Until | None) -> bool:
+    """Whether a record is the one that `since` names or a later one."""
+    return since is None or since.compare(record.seq, record.time_ms) >= 0
 
 
 def records_until(journal: Journal, until: Until | None) -> Iterator[Record]:

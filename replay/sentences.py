@@ -39,6 +39,7 @@ from keelrack.events.schema import (
     Release,
     Relocate,
     SchedulerResumed,
+    SettingsChange,
     Slice,
     Stop,
     StopReason,
@@ -70,7 +71,7 @@ def event_sentence(record: Record, before: State) -> str:
             nodes = f"{count(len(event.nodes), 'node')} of {count(event.gpus_per_node, 'GPU')}"
             return f"Rack {event.rack} was registered with {nodes}."
         case NodeFailed():
-            jobs = jobs_on(before, event.node)
+            jobs = _jobs_on(before, event.node)
             under = f" under {'job' if len(jobs) == 1 else 'jobs'} {listing(jobs, 4)}" if jobs else ""
             return _because(f"Node {event.node} failed{_fault(event.fault)}{under}", event.reason)
         case NodeRecovered():
@@ -102,8 +103,7 @@ def event_sentence(record: Record, before: State) -> str:
             where = f", blaming node {event.node}" if event.node else ""
             return _because(f"A worker gave up on {_task(event, before)}{where}", event.reason)
         case PolicyChanged():
-            given = structs.asdict(event.settings).items()
-            changes = [f"{name}={encode(value).decode()}" for name, value in given if value is not None]
+            changes = describe_settings(event.settings)
             return f"The policy was changed: {', '.join(changes) or 'no setting was given'}."
         case TeamConfigured():
             quota = "no quota" if event.quota_gpus is None else f"a quota of {count(event.quota_gpus, 'GPU')}"
@@ -146,7 +146,12 @@ def decision_sentence(decision: Decision, before: State, now_ms: int) -> str | N
             assert_never(decision)
 
 
-def jobs_on(state: State, node: str) -> tuple[str, ...]:
+def describe_settings(settings: SettingsChange) -> list[str]:
+    given = structs.asdict(settings).items()
+    return [f"{name}={encode(value).decode()}" for name, value in given if value is not None]
+
+
+def _jobs_on(state: State, node: str) -> tuple[str, ...]:
     """The jobs that are on a node, or not yet confirmed off it."""
     name = views.rack_of(state, node)
     rack = views.rack_status(state, name) if name else None

@@ -7,9 +7,8 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from keelrack.events.codec import encode
-from keelrack.events.schema import SettingsChange
 from keelrack.events.words import count, duration
+from keelrack.replay.sentences import describe_settings
 from keelrack.replay.simulator.compare import LargeJob
 from keelrack.replay.simulator.figures import Figures
 from keelrack.replay.simulator.scenario import MINUTE_MS, SECOND_MS, Costs
@@ -94,11 +93,6 @@ def large_job_table(columns: Mapping[str, LargeJob]) -> Table:
     table.add_row("Done after", *(duration(job.hours * 3600) for job in jobs))
     table.add_row("GPU-hours", *(_number(job.gpu_hours) for job in jobs))
     return table
-
-
-def describe_settings(settings: SettingsChange) -> list[str]:
-    values = ((name, getattr(settings, name)) for name in settings.__struct_fields__)
-    return [f"{name}={encode(value).decode()}" for name, value in values if value is not None]
 
 
 def describe_costs(costs: Costs) -> str:

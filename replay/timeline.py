@@ -103,7 +103,7 @@ class Timeline:
 
     def at(self, at: Until, near: Moment | None = None) -> Moment:
         """The moment at `at`, or the nearest end. `near` is an earlier one that may be a shorter way."""
-        if at.seq >= self.end.seq if at.seq is not None else (at.time_ms or 0) >= self.end.time_ms:
+        if at.compare(self.end.seq, self.end.time_ms) <= 0:
             return self.end
         if self.chunk_at(at) < 0:
             return self.start._replace(time_ms=self.first_ms)

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from keelrack.core.books.decisions import OUTCOMES
 from keelrack.events.schema import (
     BaseCommand,
     CommandFailed,
@@ -33,8 +34,6 @@ from keelrack.events.schema import (
 from keelrack.events.schema.reports import Status
 from keelrack.replay.simulator.hardware import Area, Hardware
 from keelrack.replay.simulator.scenario import SECOND_MS, Costs
-
-_REQUEUES = ("preempted", "no_capacity", "command_failed")
 
 # How much longer a step takes on a layout than on one that is rack-local.
 Slowdown = Callable[[JobSubmitted, tuple[Slice, ...]], float]
@@ -171,7 +170,7 @@ class Ledger:
         if (job := self.live.get(command.job)) is None:
             return
         self._pause(job)
-        goes_on = not isinstance(command, Stop) or command.reason in _REQUEUES
+        goes_on = not isinstance(command, Stop) or command.reason not in OUTCOMES
         if goes_on and job.nodes:
             job.disturbed_at_ms = max(job.disturbed_at_ms, job.done_ms)
         if isinstance(command, Swap):

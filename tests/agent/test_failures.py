@@ -19,7 +19,7 @@ from keelrack.events.schema import (
     Run,
     SettingsChange,
 )
-from keelrack.workers.agent.disk import folder_name
+from keelrack.workers.agent.node import folder_name
 from keelrack.workers.agent.roll import Roll
 from keelrack.workers.agent.silence import Silence
 from keelrack.workers.agent.watchdog import Watchdog

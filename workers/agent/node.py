@@ -1,6 +1,8 @@
 """All the jobs of one node. Generations are checked here, where the work runs."""
 
+import hashlib
 import os
+import re
 import shutil
 import time
 from pathlib import Path
@@ -8,9 +10,15 @@ from pathlib import Path
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import LayoutCommand
 from keelrack.workers import launch
-from keelrack.workers.agent.disk import folder_name, try_lock, write_atomically
 from keelrack.workers.agent.protocol import Order, RankReport
 from keelrack.workers.agent.tenancy import Rules, Seat, Tenancy, read_record, seat_of
+from keelrack.workers.disk import try_lock, write_atomically
+
+
+def folder_name(name: str) -> str:
+    """A name may be `..` or hold slashes. The readable part is for people; the digest keeps names apart."""
+    readable = re.sub(r"[^A-Za-z0-9_]+", "-", name).strip("-")[:48] or "x"
+    return f"{readable}-{hashlib.sha256(name.encode()).hexdigest()[:16]}"
 
 
 class Node:

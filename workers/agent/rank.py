@@ -14,8 +14,8 @@ import psutil
 from msgspec import Struct
 
 from keelrack.workers.agent import keeper, logfiles
-from keelrack.workers.agent.disk import try_lock
 from keelrack.workers.agent.keeper import Fate, Launch
+from keelrack.workers.disk import try_lock
 
 # All that a keeper may need to find its code. The agent's credentials are not among them.
 _INTERPRETER_VARIABLES = (

@@ -3,7 +3,7 @@
 DuckDB lets nobody read a file while it is being written, and a reader would shut the writer out.
 """
 
-import fcntl
+import os
 import shutil
 import time
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from keelrack.events.errors import BadInput, KeelrackError
+from keelrack.workers.disk import try_lock
 from keelrack.workers.history.changes import Batch
 from keelrack.workers.history.query import is_duckdb
 from keelrack.workers.history.status import beside
@@ -72,11 +73,9 @@ def own_copies(public: Path) -> Iterator[Copies]:
     public.parent.mkdir(parents=True, exist_ok=True)
     if public.exists() and not beside(public, "lock").exists() and not is_duckdb(public):
         raise BadInput(f"{public} is not a DuckDB file, and would be overwritten; choose another name")
-    with beside(public, "lock").open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise KeelrackError(
-                f"another projector keeps {public}; stop it, or choose another file"
-            ) from None
+    if (lock := try_lock(beside(public, "lock"))) is None:
+        raise KeelrackError(f"another projector keeps {public}; stop it, or choose another file")
+    try:
         yield Copies(public)
+    finally:
+        os.close(lock)

@@ -21,6 +21,7 @@ from keelrack.events.schema import (
 )
 from keelrack.workers.history.changes import Changes, OpenRows
 from keelrack.workers.history.rows import DisruptionRow
+from keelrack.workers.launch import nodes_of
 
 _MILDEST_FIRST = (None, "swap", "relocate", "defrag", "requeue")
 
@@ -99,7 +100,7 @@ def _node_lost(job: Job, before: State, after: State, event: Event) -> str | Non
     if not isinstance(event, NodeFailed | CommandFailed | RackRegistered):
         return None
     already = {node for node, _ in job.lost}
-    nodes = [node for part in job.layout for node in part.nodes if node not in already]
+    nodes = [node for node in nodes_of(job.layout) if node not in already]
     if not isinstance(event, RackRegistered):
         return event.node if event.node in nodes else None
     for node in nodes:

@@ -4,20 +4,20 @@ The server gives up nothing until the files are on disk and read back, and a sna
 been stored and loaded again. An archive that is interrupted can simply be run again.
 """
 
-import os
 from contextlib import ExitStack
 from pathlib import Path
 
 import anyio.to_thread
 import msgspec
 
-from keelrack.core import apply, snapshot
+from keelrack.core import apply
 from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.journal import follow_journal, last_head
 from keelrack.events.jetstream.streams import describe, purge_before
 from keelrack.events.schema import Record
-from keelrack.replay.files import JournalWriter, last_record_in, read_journal, write_journal
+from keelrack.replay.excerpt import open_excerpt
+from keelrack.replay.files import JournalWriter, last_record_in, read_journal
 from keelrack.replay.rebuild import Until
 from keelrack.workers.checkpoints import (
     Checkpoint,
@@ -26,6 +26,7 @@ from keelrack.workers.checkpoints import (
     oldest_checkpoint,
     save_snapshot,
 )
+from keelrack.workers.disk import sync_folder
 
 SEGMENT_RECORDS = 1_000_000
 
@@ -108,16 +109,11 @@ async def _has_record(cluster: Cluster, saved: Record) -> bool:
 def _begin(stack: ExitStack, path: Path, start: Checkpoint) -> JournalWriter:
     """Each segment has its own snapshot, so it replays alone and older ones may be thrown away."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    dumped = snapshot.dump(start.state) if start.seq else None
-    return stack.enter_context(write_journal(path, after_seq=start.seq, snapshot=dumped))
+    return stack.enter_context(open_excerpt(path, start.state, start.seq))
 
 
 def _check_files(directory: Path, segments: dict[Path, int]) -> None:
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)  # or the files' names could be lost with the power
-    finally:
-        os.close(descriptor)
+    sync_folder(directory)
     for path, expected in segments.items():
         if (found := sum(1 for _ in read_journal(path).records)) != expected:
             raise KeelrackError(

@@ -4,16 +4,16 @@ from contextlib import ExitStack
 
 import structlog
 
-from keelrack.core import State, apply, snapshot
+from keelrack.core import State, apply
 from keelrack.events.errors import BadInput
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.journal import follow_journal, head_at
-from keelrack.events.schema import Record
 from keelrack.events.textfile import FilePath
-from keelrack.replay.files import JournalWriter, write_journal
-from keelrack.replay.rebuild import Until, check_stretch
-from keelrack.replay.redact import redact_record, redact_state
-from keelrack.workers.checkpoints import Checkpoint, NoSoundSnapshot, newest_checkpoint, oldest_checkpoint
+from keelrack.replay.excerpt import open_excerpt
+from keelrack.replay.files import JournalWriter
+from keelrack.replay.rebuild import Until, check_stretch, is_since
+from keelrack.replay.redact import redact_record
+from keelrack.workers.checkpoints import NoSoundSnapshot, newest_checkpoint, oldest_checkpoint
 
 log = structlog.get_logger()
 
@@ -32,7 +32,7 @@ async def export_journal(
     """
     check_stretch(since, until)
     state, seq, position = await _starting_point(cluster, since)
-    if until and state and seq and _is_before(until, seq, state):
+    if until and state and seq and until.compare(seq, state.now_ms) > 0:
         raise BadInput(
             f"--until lies before record {seq + 1:,}, where this export would start; "
             "for archived records, use `keelrack replay` on the archive's directory"
@@ -41,8 +41,7 @@ async def export_journal(
     with ExitStack() as stack:
 
         def begin() -> JournalWriter:
-            dumped = snapshot.dump(redact_state(state) if redact else state) if state and seq else None
-            return stack.enter_context(write_journal(path, after_seq=seq, snapshot=dumped))
+            return stack.enter_context(open_excerpt(path, state, seq, redact=redact))
 
         writer = None if since else begin()
         async with follow_journal(cluster, seq, position=position) as journal:
@@ -52,10 +51,10 @@ async def export_journal(
                     written += entry.head.count
                     continue
                 for record in entry.records():
-                    if until and _compare(record, until) > 0:
+                    if until and until.compare(record.seq, record.time_ms) > 0:
                         writer = writer or begin()
                         return written
-                    if writer is None and since and state and _compare(record, since) < 0:
+                    if writer is None and state and not is_since(record, since):
                         state, seq = apply(state, record), record.seq
                         continue
                     writer = writer or begin()
@@ -77,21 +76,6 @@ async def _starting_point(cluster: Cluster, since: Until | None) -> tuple[State 
             return None, head.first - 1, first - 1
     at_most = None if since.seq is None else since.seq - 1
     start = await newest_checkpoint(cluster, at_most, since.time_ms)
-    if _is_after(start, since):
+    if start.head and since.compare(start.seq, start.head.time_ms) >= 0:
         log.warning("earlier records were archived", first_on_server=start.seq + 1)
     return start[:3]
-
-
-def _is_after(start: Checkpoint, since: Until) -> bool:
-    if start.head is None:
-        return False
-    return start.seq >= since.seq if since.seq is not None else start.head.time_ms >= (since.time_ms or 0)
-
-
-def _is_before(point: Until, seq: int, state: State) -> bool:
-    return point.seq < seq if point.seq is not None else (point.time_ms or 0) < state.now_ms
-
-
-def _compare(record: Record, point: Until) -> int:
-    """Negative if the record is before the point, and positive if after."""
-    return record.seq - point.seq if point.seq is not None else record.time_ms - (point.time_ms or 0)

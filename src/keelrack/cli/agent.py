@@ -215,7 +215,7 @@ def logs(
 
 def _default_folder(cluster: str, node: str) -> Path:
     """Not under the working directory: an agent that is restarted from elsewhere must find its ranks."""
-    from keelrack.workers.agent.disk import folder_name
+    from keelrack.workers.agent.node import folder_name
 
     state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
     return Path(state, "keelrack", "agents", cluster, folder_name(node))

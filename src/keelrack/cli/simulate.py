@@ -195,6 +195,7 @@ def _report(
     as_json: bool,
 ) -> None:
     from keelrack.replay import tables
+    from keelrack.replay.sentences import describe_settings
     from keelrack.replay.simulator.compare import KEELRACK, large_job
 
     compared = len(figures) > 1
@@ -214,7 +215,7 @@ def _report(
         return
     out = console()
     drawn = f"Seed {seeds[0]}" if len(seeds) == 1 else f"Means over seeds {seeds[0]} to {seeds[-1]}"
-    changes = [f"Set: {', '.join(tables.describe_settings(settings))}"] if settings else []
+    changes = [f"Set: {', '.join(describe_settings(settings))}"] if settings else []
     click.echo("\n".join([*workload.describe(), drawn, *changes, ""]))
     out.print(
         tables.figures_table({f"{name}{'*' * (name in RULES)}": each for name, each in figures.items()})

@@ -20,10 +20,10 @@ from keelrack.core.explain import explain
 from keelrack.events.errors import KeelrackError
 from keelrack.events.schema import SettingsChange, format_time, limits, type_of
 from keelrack.events.words import count
-from keelrack.replay.changes import changes, is_since
+from keelrack.replay.changes import changes
 from keelrack.replay.excerpt import write_excerpt
 from keelrack.replay.files import read_journal
-from keelrack.replay.rebuild import Rebuilt, Until, check_stretch, rebuild, states
+from keelrack.replay.rebuild import Rebuilt, Until, check_stretch, is_since, rebuild, states
 from keelrack.replay.story import Entry, Subject, tell
 from keelrack.replay.verify import verify
 

@@ -1,9 +1,7 @@
-"""Files that must be right after a crash: whole writes, locks that die with their holder, and safe names."""
+"""Files that must be right after a crash: whole writes, and locks that die with their holder."""
 
 import fcntl
-import hashlib
 import os
-import re
 from pathlib import Path
 
 
@@ -16,7 +14,12 @@ def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
         file.flush()
         os.fsync(file.fileno())
     draft.replace(path)
-    folder = os.open(path.parent, os.O_RDONLY)
+    sync_folder(path.parent)
+
+
+def sync_folder(path: Path) -> None:
+    """Make the names of its files outlast a power failure."""
+    folder = os.open(path, os.O_RDONLY)
     try:
         os.fsync(folder)
     finally:
@@ -32,9 +35,3 @@ def try_lock(path: Path) -> int | None:
         os.close(descriptor)
         return None
     return descriptor
-
-
-def folder_name(name: str) -> str:
-    """A name may be `..` or hold slashes. The readable part is for people; the digest keeps names apart."""
-    readable = re.sub(r"[^A-Za-z0-9_]+", "-", name).strip("-")[:48] or "x"
-    return f"{readable}-{hashlib.sha256(name.encode()).hexdigest()[:16]}"
