@@ -49,7 +49,7 @@ async def run_stack(
             await stack.enter_async_context(running(_watch, server))
         services = await stack.enter_async_context(connect(endpoint, patient=True))
         # They stop in the reverse order, so the projector's last copy has the scheduler's last record.
-        await stack.enter_async_context(running(_project, services, directory / DATABASE))
+        await stack.enter_async_context(running(_project, services, directory))
         await stack.enter_async_context(running(run_scheduler, services, options))
         if executor:
             await stack.enter_async_context(running(serve_executor, services, executor))
@@ -74,9 +74,9 @@ async def running(service: Callable[..., Awaitable[None]], *args: object) -> Asy
             scope.cancel()
 
 
-async def _project(cluster: Cluster, database: Path, *, task_status: anyio.abc.TaskStatus[None]) -> None:
+async def _project(cluster: Cluster, directory: Path, *, task_status: anyio.abc.TaskStatus[None]) -> None:
     task_status.started()
-    await run_projector(cluster, database)
+    await run_projector(cluster, directory / DATABASE, archive=directory / "archive")
 
 
 async def _watch(server: EmbeddedServer, *, task_status: anyio.abc.TaskStatus[None]) -> None:

@@ -76,6 +76,23 @@ async def test_up_serves_a_plain_client_and_carries_on_after_a_restart(processes
     assert "created as simulated" in refusal.stderr
 
 
+async def test_up_rebuilds_its_history_from_the_archive_in_its_directory(processes, tmp_path):
+    process, running = start_up(processes)
+    async with connect(Endpoint(running["url"])) as cluster:
+        for count, event in enumerate([rack("r1"), rack("r2"), rack("r3")], 1):
+            await send(cluster, event)
+            await records(cluster, count)
+    archived = processes.run("archive", "data/archive", "--keep", 0, "--json", "--url", running["url"])
+    assert json.loads(archived.stdout)["first_on_server"] > 1
+    process.stop()
+    for file in (tmp_path / "data").glob("capacity.duckdb*"):
+        file.unlink()
+    _, running = start_up(processes)
+    database = tmp_path / running["database"]
+    await eventually(database.exists)
+    assert fetch(database, "SELECT first_seq FROM coverage") == [{"first_seq": 1}]
+
+
 async def test_with_a_real_executor_the_server_wants_a_token_that_own_commands_find(processes):
     _, running = start_up(processes, "--executor", "agents")
     with pytest.raises(nats.errors.Error, match="Authorization"):
