@@ -90,7 +90,7 @@ def job(command, nodes, run=None, **fields):
     }
 
 
-def free_ports(count):
+def datagram_ports(count):
     """The first of some free datagram ports in a row."""
     while True:
         first = free_port()
@@ -107,7 +107,7 @@ def test_a_two_slice_job_goes_on_through_the_death_of_an_agent_and_its_rank(oper
     operator.up()
     operator.start_agents("abcdef")
     command = [sys.executable, EXAMPLES / "hot_swap.py", "--steps", 80, "--step-s", 0.03]
-    env = {"PET_MASTER_PORT": str(free_ports(4) - 100)}
+    env = {"PET_MASTER_PORT": str(datagram_ports(4) - 100)}
     operator.publish(
         rack("r1", "abc"), rack("r2", "def"), job(command, 4, {"env": env}, slice_size=2, spares=1)
     )

@@ -3,7 +3,8 @@
 import pytest
 
 from keelrack.workers.embedded.binary import find_nats_server
-from tests.support.deployment import Deployment, give_up, installed, nats_version
+from tests.support.deployment import Deployment, nats_version
+from tests.support.tools import give_up, installed
 
 
 @pytest.fixture(scope="session")

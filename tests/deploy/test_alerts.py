@@ -7,7 +7,8 @@ import subprocess
 import pytest
 import yaml
 
-from tests.support.deployment import DEPLOY, tool
+from tests.support.deployment import DEPLOY
+from tests.support.tools import tool
 
 RULES_FILE = DEPLOY / "prometheus" / "alerts.yml"
 RULES = {rule["alert"]: rule for rule in yaml.safe_load(RULES_FILE.read_text())["groups"][0]["rules"]}

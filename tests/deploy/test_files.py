@@ -7,7 +7,8 @@ import shutil
 import subprocess
 import tomllib
 
-from tests.support.deployment import DEPLOY, configure, tool
+from tests.support.deployment import DEPLOY, configure
+from tests.support.tools import tool
 
 
 def output_of(*argv, **options):

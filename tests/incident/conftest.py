@@ -1,10 +1,9 @@
 import json
 
 import pytest
-from click.testing import CliRunner
 
-from keelrack.cli.main import cli
 from tests.support import incident as scenario
+from tests.support.command_line import CommandLine
 
 
 @pytest.fixture(scope="session")
@@ -22,8 +21,7 @@ def replay():
     """Runs `keelrack replay` and checks its exit code. With --json, the result has `data`."""
 
     def run(*args, code=0, input=None):
-        result = CliRunner().invoke(cli, ["replay", *map(str, args)], input=input, catch_exceptions=False)
-        assert result.exit_code == code, result.output
+        result = CommandLine()("replay", *args, input=input, code=code)
         if "--json" in args and result.stdout:
             result.data = json.loads(result.stdout)
         return result

@@ -14,7 +14,7 @@ from keelrack.replay.traces.jobs import read_jobs
 ITP = "job_id,submission_time,duration,num_gpu\n"
 ACME = "job_id,user,node_num,gpu_num,state,submit_time,start_time,end_time,duration\n"
 SACCT = "JobID|JobName|Account|Submit|Start|End|Elapsed|Timelimit|AllocTRES|State\n"
-TIMES = "2026-01-05T09:00:00|2026-01-05T09:02:00|2026-01-06T10:02:00|1-01:00:00"
+TIMES = "2026-04-20T14:30:00|2026-04-20T14:45:10|2026-04-21T15:45:10|1-01:00:00"
 
 
 @pytest.fixture
@@ -109,9 +109,9 @@ def test_other_spellings_of_a_date(read, spelling):
 @pytest.mark.parametrize(("delimiter", "ending"), [("|", "\n"), ("|", "|\n"), ("|#", "\n")])
 def test_sacct_jobs_without_their_steps(read, delimiter, ending):
     text = (
-        SACCT + f"71|x|llm|{TIMES}|2-00:00:00|cpu=288,gres/gpu:gb200=8,gres/gpu=8,node=2|COMPLETED\n"
-        f"71.batch|batch|llm|{TIMES}||cpu=144,gres/gpu=4,node=1|COMPLETED\n"
-        "72|x|rl|2026-01-05T09:10:00|None|2026-01-05T09:11:00|00:00:00|05:00||CANCELLED by 1001\n"
+        SACCT + f"71|x|llm|{TIMES}|2-00:00:00|billing=9,gres/gpu:b200=8,gres/gpu=8,mem=1T,node=2|COMPLETED\n"
+        f"71.batch|batch|llm|{TIMES}||gres/gpu=4,mem=500G,node=1|COMPLETED\n"
+        "72|x|rl|2026-04-20T16:20:00|None|2026-04-20T16:24:30|00:00:00|05:00||CANCELLED by 0\n"
         f"73_4|x|rl|{TIMES}|UNLIMITED|gres/gpumem=80G,gres/gpu:h100=2,node=1|FAILED\n"
         f"74+1|x|rl|{TIMES}|Partition_Limit|gres/gpu=2,node=2|COMPLETED\n"
         f"75|x|rl|{TIMES}|05:00|cpu=2,gres/gpuutil=0,node=1|COMPLETED\n"

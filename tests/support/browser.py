@@ -1,13 +1,12 @@
 """A real Chromium, found on PATH and kept off the network."""
 
-import os
 import shutil
 from contextlib import contextmanager
 
-import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.processes import PATIENCE_S
+from tests.support.tools import give_up
 
 FLAGS = [
     "--disable-gpu",
@@ -24,8 +23,7 @@ def chromium():
     """Playwright occupies the thread's event loop, so leave this before any async test runs."""
     program = shutil.which("chromium") or shutil.which("chromium-browser")
     if program is None:
-        missing = pytest.fail if os.environ.get("KEELRACK_REQUIRE_TOOLS") == "1" else pytest.skip
-        missing("chromium is not on PATH; on Debian, apt-get install chromium")
+        give_up("chromium is not on PATH; on Debian, apt-get install chromium")
     expect.set_options(timeout=1000 * PATIENCE_S)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=FLAGS)

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shlex
-import shutil
 import signal
 import socket
 import subprocess
@@ -13,28 +12,12 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import httpx
-import pytest
 
 from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.workers.embedded.server import start_tethered
 from tests.support.processes import wait_until
 
 DEPLOY = Path(__file__).resolve().parents[2] / "deploy"
-
-
-def installed(name):
-    """A program that .ci/install-validators put in place, or one on the PATH, or None."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    prefix = Path(os.environ.get("KEELRACK_VALIDATORS") or cache / "keelrack" / "validators")
-    return shutil.which(name, path=prefix / "bin") or shutil.which(name)
-
-
-def give_up(reason):
-    (pytest.fail if os.environ.get("KEELRACK_REQUIRE_TOOLS") == "1" else pytest.skip)(reason)
-
-
-def tool(name):
-    return installed(name) or give_up(f"{name} is not installed; see .ci/install-validators")
 
 
 def nats_version(program):

@@ -1,19 +1,17 @@
 """A real kube-apiserver and etcd on loopback, with the parts of an administrator and of kubelets."""
 
 import contextlib
-import os
 import re
 import secrets
-import shutil
-import socket
 import ssl
 import subprocess
-import time
 from pathlib import Path
 
 import httpx
-import pytest
 import yaml
+
+from tests.support.processes import free_ports, wait_until
+from tests.support.tools import tool
 
 DEPLOY = Path(__file__).resolve().parents[2] / "deploy" / "kubernetes"
 NAMESPACE = "keelrack-jobs"
@@ -36,26 +34,10 @@ spec:
 """
 
 
-def find_tool(name):
-    """Looks where .ci/install-kubernetes puts it, then on the PATH."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    prefix = Path(os.environ.get("KEELRACK_KUBERNETES_TOOLS") or cache / "keelrack" / "kubernetes")
-    if found := shutil.which(name, path=prefix / "bin") or shutil.which(name):
-        return found
-    give_up = pytest.fail if os.environ.get("KEELRACK_REQUIRE_TOOLS") == "1" else pytest.skip
-    return give_up(f"{name} is not installed; .ci/install-kubernetes installs it")
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in sockets]
-
-
 class ControlPlane:
     def __init__(self, directory):
         self.directory = directory
-        self.etcd, self.apiserver = find_tool("etcd"), find_tool("kube-apiserver")
+        self.etcd, self.apiserver = tool("etcd", "kubernetes"), tool("kube-apiserver", "kubernetes")
         self.port, self.etcd_port, self.peer_port = free_ports(3)
         self.url = f"https://127.0.0.1:{self.port}"
         self.certificate = directory / "certificates" / "apiserver.crt"
@@ -101,14 +83,13 @@ class ControlPlane:
             "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
             "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
         )
-        deadline = time.monotonic() + 180
-        while process.poll() is None and time.monotonic() < deadline:
+
+        def is_ready():
+            assert process.poll() is None, (self.directory / "kube-apiserver.log").read_text()[-3000:]
             with contextlib.suppress(OSError, httpx.HTTPError), self.client("admin") as client:
-                if client.get("/readyz").is_success:
-                    return
-            time.sleep(0.2)
-        log = (self.directory / "kube-apiserver.log").read_text()
-        raise AssertionError(f"kube-apiserver did not come up:\n{log[-3000:]}")
+                return client.get("/readyz").is_success
+
+        wait_until(is_ready, 180)
 
     def kill(self, program):
         if process := self.processes.pop(program, None):

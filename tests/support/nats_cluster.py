@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from keelrack.workers.embedded.binary import find_nats_server
 from keelrack.workers.embedded.server import start_tethered, stop_tethered
-from tests.support.processes import free_port, wait_until
+from tests.support.processes import free_port, free_ports, wait_until
 
 
 class Server:
@@ -48,7 +48,7 @@ JETSTREAM = 'jetstream { store_dir: "store" }'
 @contextmanager
 def three_servers(directory):
     """By name: n0, n1 and n2."""
-    ports = [free_port() for _ in range(3)]
+    ports = free_ports(3)
     routes = ", ".join(f'"nats://127.0.0.1:{port}"' for port in ports)
     with ExitStack() as stack:
         servers = {}

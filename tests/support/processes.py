@@ -6,14 +6,21 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 
 PATIENCE_S = 60
 KEELRACK = [sys.executable, "-m", "keelrack"]
 
 
+def free_ports(count):
+    """All are held at once, so that none comes twice."""
+    with ExitStack() as stack:
+        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in listeners]
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    return free_ports(1)[0]
 
 
 def wait_until(probe, timeout_s=PATIENCE_S):

@@ -1,6 +1,7 @@
 """Drives the reducer by hand. Every step is checked against a rebuild and an outside view of the nodes."""
 
 import json
+from collections import Counter
 
 from keelrack.core import apply, initial_state, next_deadline_ms, snapshot, step, views
 from keelrack.events import decode_event
@@ -18,21 +19,16 @@ class Bench:
         self.bookings = {}  # job -> (node, GPU) -> the generation that frees it, or None while in its layout
         if settings:
             self.send("policy.changed", settings=settings)
-        for index, size in enumerate(sizes):
-            self.register(f"r{index}", size)
+        for number in range(len(sizes)):
+            self.register(f"r{number}", sizes[number])
 
-    def register(self, rack, size=18, **fields):
-        return self.send("rack.registered", rack=rack, nodes=[f"{rack}n{n}" for n in range(size)], **fields)
+    def register(self, rack, size=18, **more):
+        names = [f"{rack}n{n}" for n in range(size)]
+        return self.send("rack.registered", rack=rack, nodes=names, **more)
 
     def send(self, kind, **fields):
         """One event and the ticks that are then due; returns the decisions."""
-        decisions = self.step({"type": kind, **fields})
-        for _ in range(1000):
-            deadline = next_deadline_ms(self.state)
-            if deadline is None or deadline > self.now_ms:
-                return decisions
-            decisions += self.step({"type": "clock.ticked"})
-        raise AssertionError("the reducer keeps asking for a tick")
+        return self.step({"type": kind, **fields}) + self.advance(0)
 
     def step(self, fields):
         event = decode_event(json.dumps(fields))
@@ -45,25 +41,31 @@ class Bench:
         return list(decisions)
 
     def confirm(self, command):
+        answer = {"job": command.job, "generation": command.generation}
         self.open.remove(command)
-        return self.send("command.succeeded", job=command.job, generation=command.generation)
+        return self.send("command.succeeded", **answer)
 
     def settle(self):
         decisions = []
         while self.open:
             decisions += self.confirm(self.open[0])
-            assert len(decisions) < 50_000, "the reducer never settles"
+            assert len(decisions) < 50_000, "commands beget commands without end"
         return decisions
 
-    def run(self, job, nodes=1, **fields):
-        return self.send("job.submitted", job=job, nodes=nodes, **fields) + self.settle()
+    def run(self, job, nodes=1, **request):
+        decisions = self.send("job.submitted", job=job, nodes=nodes, **request)
+        return decisions + self.settle()
 
     def advance(self, seconds):
-        end_ms, decisions = self.now_ms + seconds * 1000, []
-        while (deadline := next_deadline_ms(self.state)) is not None and deadline <= end_ms:
-            self.now_ms = max(self.now_ms, deadline)
-            decisions += self.send("clock.ticked")
-        self.now_ms = end_ms
+        """Let time pass, with a tick at each deadline on the way."""
+        until_ms = self.now_ms + 1000 * seconds
+        decisions, ticks_at = [], Counter()
+        while (due_ms := next_deadline_ms(self.state)) is not None and due_ms <= until_ms:
+            self.now_ms = max(due_ms, self.now_ms)
+            ticks_at[self.now_ms] += 1
+            assert ticks_at[self.now_ms] <= 1000, "no tick clears the deadline"
+            decisions += self.step({"type": "clock.ticked"})
+        self.now_ms = until_ms
         return decisions
 
     def job(self, name):

@@ -7,8 +7,7 @@ from contextlib import asynccontextmanager
 import anyio
 
 from keelrack.events.jetstream.journal import follow_journal
-
-PATIENCE_S = 45
+from tests.support.processes import PATIENCE_S
 
 
 @asynccontextmanager

@@ -25,7 +25,7 @@ class Superseded(Exception):
 
 class Executor(Protocol):
     async def execute(self, command: Command, progress: Progress) -> None:
-        """Return once the layout is in force and the job is off every node in `leaving`.
+        """Return once the command's ranks run, and nothing of the job is left on its `leaving` nodes.
 
         Commands of different jobs run at the same time. One of the same job with a higher generation
         cancels this call. Another executor process may have had this command or a later one, so the
