@@ -4,13 +4,13 @@ ARG BASE=python:3.12-slim
 
 FROM ${BASE} AS build
 WORKDIR /source
-COPY pyproject.toml README.md ./
+COPY pyproject.toml constraints.txt README.md ./
 COPY src src
 COPY core core
 COPY events events
 COPY replay replay
 COPY workers workers
-RUN python -m venv /opt/keelrack && /opt/keelrack/bin/pip install --no-cache-dir .
+RUN python -m venv /opt/keelrack && /opt/keelrack/bin/pip install --no-cache-dir --constraint constraints.txt .
 
 FROM ${BASE}
 RUN useradd --uid 10001 --user-group --create-home --home-dir /var/lib/keelrack keelrack

@@ -50,7 +50,7 @@ def test_compose_accepts_its_file_and_finds_what_configure_wrote(tmp_path):
 def test_the_image_gets_every_folder_that_the_package_is_built_from():
     project = tomllib.loads((DEPLOY.parent / "pyproject.toml").read_text())
     needed = {path.split("/")[0] for path in project["tool"]["setuptools"]["package-dir"].values()}
-    needed |= {"pyproject.toml", project["project"]["readme"]}
+    needed |= {"pyproject.toml", "constraints.txt", project["project"]["readme"]}
     copies = re.findall(r"^COPY (?!--from)(.+) \S+$", (DEPLOY / "Dockerfile").read_text(), re.MULTILINE)
     let_through = re.findall(r"^!(.+)", (DEPLOY / "Dockerfile.dockerignore").read_text(), re.MULTILINE)
     assert {name for copy in copies for name in copy.split()} == set(let_through) == needed
