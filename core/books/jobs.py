@@ -91,6 +91,11 @@ class Job(Struct, frozen=True, omit_defaults=True, gc=False):
     def claim(self) -> Hold | None:
         return self.hold if self.hold is not None and self.hold.kind == "claim" else None
 
+    @property
+    def paid_for_room(self) -> bool:
+        """Its claim is a repair, or disturbs others. One that only waits for nodes being left is neither."""
+        return self.claim is not None and bool(self.layout or self.claim.disturbs)
+
     def movable(self, settings: Settings) -> bool:
         spec = self.spec
         return (spec.preemptible or settings.movable_by_default) if spec.movable is None else spec.movable

@@ -63,6 +63,9 @@ def _add_slices(
             idle, takeable = seeker.vacancy(rack)
             wanted = spares_wanted(spec.spares, size, rack, books.settings)
             count = min((takeable - given) // size, total - len(layout))
+            if count <= 0:
+                racks &= ~(1 << number)  # asking for fewer spares will not help
+                continue
             if spares >= 0:
                 space = (rack.idle if by_idle else rack.room) - given - promised
                 count = min(count, space // (size + min(spares, wanted)))
@@ -77,6 +80,8 @@ def _add_slices(
                 used[number] = given + count * size, promised + count * wanted
                 if len(layout) == total:
                     return True
+        if not racks:
+            break
     return False
 
 

@@ -68,6 +68,10 @@ def claim_for(seeker: Seeker, racks: int = EVERYWHERE, may_move: bool = True) ->
         layout, moves = _without_stops(seeker) or (layout, ())
     if layout is None or quotas.obstacle(books, job, gpus_in(books, layout)):
         return None
+    if seeker.guaranteed and seeker.doomed and not quotas.guaranteed(books, job, gpus_in(books, layout)):
+        seeker.guaranteed = False  # on these larger nodes it would borrow, and soon be stopped in its turn
+        seeker.reset()
+        return claim_for(seeker, racks, may_move)
     names = seeker.disturbed(moves)
     disturbed = [books.jobs[name] for name in names]
     most_wait_ms = 0 if job.interrupted else 1000 * books.settings.checkpoint_wait_s

@@ -3,10 +3,11 @@
 from itertools import chain, islice
 
 from keelrack.core.bits import ascending, at_least, descending, lowest, members, select
-from keelrack.core.books.racks import Rack, Stay, spares_wanted
+from keelrack.core.books.racks import FIRM, Rack, Stay, spares_wanted
 from keelrack.core.policy.costs import restart_cost
 from keelrack.core.policy.demand import Sizes, could_hold
 from keelrack.core.policy.placement import gpu_slice, reserved_racks, unused_gpus
+from keelrack.core.policy.prospects import could_clear
 from keelrack.core.policy.regions import regions
 from keelrack.core.policy.seeker import Seeker
 from keelrack.core.policy.survey import Survey, Unit, cheapest, clear, survey
@@ -15,6 +16,7 @@ from keelrack.events.schema import Slice
 # Racks compared beyond the number of slices, and racks looked at in search of those.
 _CHOICES = 24
 _MOST_SURVEYS = 512
+_GPU_CHOICES = 8
 
 
 def make_room(seeker: Seeker, sizes: Sizes, racks: int) -> tuple[Slice, ...] | None:
@@ -78,8 +80,8 @@ def _candidates(seeker: Seeker, size: int, count: int, racks: int) -> list[Surve
         roomy = at_least(books.by_room, size + (books.settings.spares if spares is None else spares))
         roomy |= at_least(books.by_size, 2 * size) if spares is None else 0
         order = chain(*(ascending(books.by_room, part, size) for part in (racks & roomy, racks & ~roomy)))
-    numbers = islice(chain(members(own), order), _MOST_SURVEYS + count)
-    surveys = (survey(seeker, books.racks[number]) for number in numbers)
+    likely = map(books.racks.__getitem__, islice(chain(members(own), order), _MOST_SURVEYS + count))
+    surveys = (survey(seeker, rack) for rack in likely if could_clear(seeker, rack, size))
     return list(islice((each for each in surveys if each.capacity(seeker.borrows) >= size), _CHOICES + count))
 
 
@@ -100,7 +102,7 @@ def make_gpus(seeker: Seeker, gpus: int, racks: int) -> tuple[Slice, ...] | None
     books = seeker.books
     order = islice(ascending(books.by_room, racks), _MOST_SURVEYS)
     offers = (_gpu_offer(seeker, books.racks[number], gpus) for number in order)
-    best = min(islice(filter(None, offers), _CHOICES), key=lambda offer: offer[0], default=None)
+    best = min(islice(filter(None, offers), _GPU_CHOICES), key=lambda offer: offer[0], default=None)
     if best is None:
         return None
     _, part, victims = best
@@ -113,8 +115,9 @@ def make_gpus(seeker: Seeker, gpus: int, racks: int) -> tuple[Slice, ...] | None
 def _gpu_offer(seeker: Seeker, rack: Rack, gpus: int) -> tuple[tuple[int, ...], Slice, list[str]] | None:
     """The node of this rack on which `gpus` GPUs are cheapest to clear."""
     books, everything = seeker.books, unused_gpus(rack, 0)
-    nodes = seeker.open_nodes(rack)[0] & rack.occupied
-    if survey(seeker, rack).capacity(seeker.borrows) < 1:
+    nodes, spares = seeker.open_nodes(rack)
+    nodes &= rack.occupied & ~_beyond_hope(rack, gpus)
+    if spares and nodes & ~rack.firm and survey(seeker, rack).capacity(seeker.borrows) < 1:
         nodes &= rack.firm  # the others are needed as spares
     tenants: dict[int, list[Stay]] = {}
     for stay in rack.stays:
@@ -140,3 +143,14 @@ def _gpu_offer(seeker: Seeker, rack: Rack, gpus: int) -> tuple[tuple[int, ...], 
                     part = gpu_slice(rack, node, lowest(free | sum(unit.nodes for unit in chosen), gpus))
                     best = merit, part, [unit.victims[0] for unit in chosen]
     return best
+
+
+def _beyond_hope(rack: Rack, gpus: int) -> int:
+    """The nodes on which firm jobs leave fewer than `gpus` GPUs."""
+    nodes, used = 0, dict[int, int]()
+    for stay in rack.stays:
+        if stay.kind == FIRM:
+            used[stay.nodes] = count = used.get(stay.nodes, 0) + (stay.gpus.bit_count() or rack.gpus)
+            if rack.gpus - count < gpus:
+                nodes |= stay.nodes
+    return nodes

@@ -2,23 +2,25 @@
 
 import heapq
 from collections.abc import Callable
-from itertools import islice
 
-from keelrack.core.bits import at_least, members, union
+from keelrack.core.bits import at_least
 from keelrack.core.books.decisions import gpus_in
 from keelrack.core.books.job_ledger import line_of
 from keelrack.core.books.jobs import Job, Rank
+from keelrack.core.books.racks import NEVER_MS
 from keelrack.core.books.state import EVERYWHERE, Books, Draft
 from keelrack.core.policy import claims, defrag, orders, quotas, reservation
 from keelrack.core.policy.demand import least_gpus, never_fits, sizes_of
 from keelrack.core.policy.planning import defrag_due_ms, start_for
+from keelrack.core.policy.prospects import Prospects, ends_in_time, short_enough
 from keelrack.core.policy.seeker import Seeker
 from keelrack.events.schema import Hold, Unplaceable
 
 _MOST_LEADERS = 4  # each for racks that no earlier one may use
 _MOST_SEARCHES = 2  # for defrag plans, in one pass
-_BACKFILL_DEPTH = 64  # jobs of one shape looked through for one that is short enough
-_FEW_RACKS = 32
+# A long queue fills most holes by itself, so searches mostly fail. They then run only now and then.
+_LONG_QUEUE = 500
+_LONG_QUEUE_SEARCH_MS = 300_000
 
 
 def serve_newcomer(draft: Draft) -> bool:
@@ -27,7 +29,7 @@ def serve_newcomer(draft: Draft) -> bool:
         return not draft.newcomers
     job = draft.jobs[draft.newcomers[0]]
     first = line_of(draft, job).first() == job.rank
-    if first or _ends_in_time(draft, job.spec.time_limit_s):
+    if first or ends_in_time(draft, job.spec.time_limit_s):
         seeker = Seeker(draft, job)
         if _start(seeker, draft, EVERYWHERE, may_move=first and _in_good_standing(seeker)):
             return not draft.opened
@@ -73,8 +75,11 @@ class _Turns:
         draft.newcomers.clear()
         self.leaders: list[str] = []
         self.unled = (1 << len(draft.racks)) - 1
-        self.widest = _widest(draft, opened)
+        self.prospects = Prospects(draft, opened)
         self.searches = _MOST_SEARCHES if draft.settings.defrag else 0
+        self.search_ms = _next_search_ms(draft, opened)
+        if draft.now_ms < self.search_ms and (draft.recheck_ms or NEVER_MS) <= self.search_ms:
+            self.searches = 0  # the tick that will search is asked for already
 
     def take(self, job: Job) -> Rank | None:
         """Give the job its turn, and return the next of its shape that deserves one."""
@@ -82,16 +87,18 @@ class _Turns:
         untried = job.name in self.newcomers or (spec.team in draft.teams and quotas.eased(draft, spec.team))
         may_lead = self.unled != 0 and len(self.leaders) < _MOST_LEADERS
         may_move = self.searches > 0 and spec.gpus is None and (spec.nodes > 1 or draft.gap_nodes > 0)
-        if not (may_lead or may_move or untried or everywhere or _narrowest(draft, job) <= self.widest):
+        promising = EVERYWHERE if untried else self.prospects.promising(job)
+        if not (promising or may_lead or may_move):
             return None
         seeker = Seeker(draft, job)
         in_good_standing = _in_good_standing(seeker)
         may_lead = may_lead and in_good_standing and seeker.pool & self.unled != 0
         review = everywhere or (may_lead and job.hold is None and _new_order(draft))
         may_move = may_move and in_good_standing and self._search_is_due(seeker, review or untried)
-        racks = EVERYWHERE if untried else _worth_trying(seeker, self.opened, self.widest)
+        racks = EVERYWHERE if untried else self.prospects.worth_trying(seeker, promising)
         if (racks or may_move) and _start(seeker, draft, racks, may_move):
-            self.widest, following = _widest(draft, self.opened), line_of(draft, job).first()
+            self.prospects.renew()
+            following = line_of(draft, job).first()
             if untried and following is not None:
                 self.newcomers.add(following[2])
             return following
@@ -101,7 +108,7 @@ class _Turns:
             return None
         if everywhere:
             _flag_line(draft, job)
-        return _short_enough(draft, job) if racks else None
+        return short_enough(draft, job) if promising else None
 
     def _search_is_due(self, seeker: Seeker, review: bool) -> bool:
         """Whether to look for moves for this job, which is costly."""
@@ -109,39 +116,16 @@ class _Turns:
         if not defrag.conceivable(seeker, sizes_of(draft, job.spec, seeker.pool), seeker.pool):
             return False
         self.searches -= 1
-        if (due_ms := defrag_due_ms(draft, job)) > draft.now_ms:
+        if (due_ms := max(defrag_due_ms(draft, job), self.search_ms)) > draft.now_ms:
             orders.recheck(draft, due_ms)
             return False
         return review or draft.matured or defrag.has_more_to_gain(seeker, draft.previous)
 
 
-def _widest(books: Books, opened: int) -> int:
-    """The largest slice that one of the opened racks could give anybody but a job that holds it."""
-    if opened == EVERYWHERE or opened.bit_count() > _FEW_RACKS:
-        return len(books.by_size)
-    widest = 0
-    for number in members(opened):
-        rack = books.racks[number]
-        claimed = union([held.nodes for held in rack.holds if held.claim])
-        widest = max(widest, (rack.usable & ~(rack.fixed | claimed)).bit_count())
-    return widest
-
-
-def _narrowest(books: Books, job: Job) -> int:
-    """The fewest nodes of one rack that could be of use to the job."""
-    spec = job.spec
-    if spec.gpus is not None:
-        return 0
-    size = spec.slice_size or books.settings.slice_size
-    return spec.nodes % size or size
-
-
-def _worth_trying(seeker: Seeker, opened: int, widest: int) -> int:
-    """It did not fit before, so now it must use an opened rack; a job of one slice, nothing else."""
-    books, job = seeker.books, seeker.job
-    if not seeker.pool & opened or (_narrowest(books, job) > widest and not job.held_racks() & opened):
-        return 0
-    return opened if sizes_of(books, job.spec, seeker.pool)[0][0] == job.spec.nodes else EVERYWHERE
+def _next_search_ms(books: Books, opened: int) -> int:
+    if opened == EVERYWHERE or len(books.jobs) - books.placed_jobs < _LONG_QUEUE:
+        return books.now_ms
+    return books.now_ms + _LONG_QUEUE_SEARCH_MS
 
 
 def _new_order(draft: Draft) -> bool:
@@ -199,24 +183,6 @@ def _lead(draft: Draft, job: Job, review: bool) -> bool:
 
 def _no_shared_nodes(books: Books) -> bool:
     return not at_least(books.by_gap, 1) and not any(books.jobs[rank[2]].spec.gpus for rank in books.heads)
-
-
-def _window_ms(books: Books) -> int:
-    """How long a job may run on some reservation's nodes."""
-    holds = [books.jobs[rank[2]].hold for rank in books.reservers]
-    return max([hold.start_by_ms or 0 for hold in holds if hold], default=0) - books.now_ms
-
-
-def _ends_in_time(books: Books, limit_s: int | None) -> bool:
-    return limit_s is not None and 1000 * limit_s <= _window_ms(books)
-
-
-def _short_enough(books: Books, job: Job) -> Rank | None:
-    """A later job of this shape that would end before a reservation falls due, where this one would not."""
-    if job.spec.preemptible or (window_ms := _window_ms(books)) <= 0 or _ends_in_time(books, job.rank[3]):
-        return None
-    line = islice(line_of(books, job), _BACKFILL_DEPTH)
-    return next((rank for rank in line if rank[3] is not None and 1000 * rank[3] <= window_ms), None)
 
 
 def _flag_line(draft: Draft, job: Job) -> None:

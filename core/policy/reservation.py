@@ -85,26 +85,37 @@ def rest(books: Books, job: Job, hold: Hold) -> tuple[bool, int | None]:
 
 def _plan_within(seeker: Seeker, sizes: Sizes, racks: int) -> tuple[_Readiness, tuple[Slice, ...]] | None:
     books, spec = seeker.books, seeker.job.spec
-    outlooks = {n: _Outlook(seeker, books.racks[n]) for n in _candidates(seeker, sizes, racks)}
+    candidates = [books.racks[number] for number in _candidates(seeker, sizes, racks)]
+    outlooks: dict[int, _Outlook] = {}
     counts: dict[int, int] = {}
     start_ms = busy = 0
-
-    def offer(number: int, size: int) -> tuple[_Readiness, int] | None:
-        given = counts.get(number, 0)
-        readiness = None if spec.spread and given else outlooks[number].readiness(given, size)
-        return None if readiness is None else (readiness, number)
-
     for size, count in sizes:
-        offers = sorted(filter(None, [offer(number, size) for number in outlooks]))
-        for _ in range(count):
+        # A rack enters with a cheap bound, and gets its true readiness only if that comes to the top.
+        offers = sorted([(_at_best(rack, size, books.now_ms), rack.number, False) for rack in candidates])
+        while count:
             if not offers:
                 return None
-            (at_ms, occupied, _), number = heapq.heappop(offers)
-            start_ms, busy = max(start_ms, at_ms), busy + occupied
-            counts[number] = counts.get(number, 0) + size
-            if (another := offer(number, size)) is not None:
-                heapq.heappush(offers, another)
+            (at_ms, occupied, _), number, exact = heapq.heappop(offers)
+            if exact:
+                start_ms, busy, count = max(start_ms, at_ms), busy + occupied, count - 1
+                counts[number] = counts.get(number, 0) + size
+            elif number not in outlooks:
+                outlooks[number] = _Outlook(seeker, books.racks[number])
+            given = counts.get(number, 0)
+            if not (spec.spread and given) and (readiness := outlooks[number].readiness(given, size)):
+                heapq.heappush(offers, (readiness, number, True))
     return (start_ms, busy, 0), tuple(outlooks[n].saved(counts[n], start_ms) for n in sorted(counts))
+
+
+def _at_best(rack: Rack, size: int, now_ms: int) -> _Readiness:
+    """As if only firm jobs counted, and no spares."""
+    free, at_ms = rack.usable, 0
+    firm = [(s.until_ms, s.nodes) for s in rack.stays if s.kind == FIRM and s.until_ms > now_ms]
+    for until_ms, nodes in sorted(firm, reverse=True):
+        free &= ~nodes
+        if not at_ms and free.bit_count() < size:
+            at_ms = until_ms
+    return at_ms, max(0, size - free.bit_count()), 0
 
 
 def _candidates(seeker: Seeker, sizes: Sizes, racks: int) -> list[int]:

@@ -83,8 +83,8 @@ class Seeker:
         assert holder.hold is not None
         if self.outranks_holds and not holder.layout:
             return False
-        if held.claim:  # one that only waits for nodes being left has no more right than its job's rank
-            return bool(holder.layout or holder.hold.disturbs) or holder.rank < job.rank
+        if held.claim:
+            return holder.paid_for_room or holder.rank < job.rank
         if job.rank < holder.rank or (self.guaranteed and holder.spec.team not in self.books.teams):
             return False
         return not (self.backfills and self._may_backfill(holder))
@@ -106,7 +106,8 @@ class Seeker:
         patient = now_ms < holder.queued_ms + 2 * hold_ms and (
             start_by_ms is None or start_by_ms > now_ms + hold_ms // 4
         )
-        return patient and job.movable(self.books.settings) and self.books.settings.defrag
+        settings = self.books.settings
+        return patient and job.movable(settings) and settings.defrag and self.pool & ~holder.held_racks() != 0
 
     def racks_with_victims(self) -> int:
         """The racks that may have a job that it can stop."""

@@ -6,7 +6,15 @@ import pytest
 
 from keelrack.core import initial_state, snapshot, step
 from keelrack.core.policy.orders import MOST_DECISIONS
-from keelrack.events.schema import Duplicate, JobCheckpointed, JobSubmitted, Reject, Unplaceable, limits
+from keelrack.events.schema import (
+    Defrag,
+    Duplicate,
+    JobCheckpointed,
+    JobSubmitted,
+    Reject,
+    Unplaceable,
+    limits,
+)
 from tests.support.reducer import START_MS, Bench, commands
 
 MANY = MOST_DECISIONS + 50
@@ -111,3 +119,18 @@ def test_an_id_is_remembered_for_exactly_as_long_as_promised():
     assert step(state, first, START_MS)[1] == (Duplicate(),)
     state, _ = step(state, JobCheckpointed(job="a", id="one more"), START_MS)
     assert step(state, first, START_MS)[1] == ()
+
+
+@pytest.mark.parametrize(("others", "delay_s"), [(10, 0), (500, 300)])
+def test_a_long_queue_puts_off_the_search_for_moves_by_five_minutes(others, delay_s):
+    bench = Bench(2, 2, defrag_after_s=0, min_run_s=0)
+    for name in "abcd":
+        bench.run(name, movable=True)
+    bench.run("big", 2)
+    for number in range(others):
+        bench.run(f"other{number}", selector={"kind": "none"})
+    decisions = bench.send("job.completed", job="a") + bench.send("job.completed", job="c")
+    if delay_s:
+        assert not [each for each in decisions + bench.advance(delay_s - 1) if isinstance(each, Defrag)]
+        decisions = bench.advance(1)
+    assert [each.for_job for each in decisions if isinstance(each, Defrag)] == ["big"]
