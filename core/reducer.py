@@ -1,24 +1,13 @@
-"""The reducer. A step is bookkeeping plus policy; a rebuild is the bookkeeping alone."""
+"""The reducer. A step is bookkeeping plus policy."""
 
 from contextlib import suppress
 
-from msgspec import Struct
-
-from keelrack.core.bits import members
 from keelrack.core.books.admission import objection
 from keelrack.core.books.decisions import enter_decision
 from keelrack.core.books.facts import enter_event, identity
-from keelrack.core.books.state import Draft, State, draft_of, finished
+from keelrack.core.books.state import State, draft_of, finished
 from keelrack.core.policy.schedule import decide, look_after_placed_jobs, next_chance_ms
-from keelrack.events.errors import BadInput
-from keelrack.events.schema import Alarm, Decision, Duplicate, Event, Record, Reject, limits
-
-
-class Touched(Struct, frozen=True):
-    """The names of the racks and jobs that a record may have changed."""
-
-    racks: tuple[str, ...] = ()
-    jobs: tuple[str, ...] = ()
+from keelrack.events.schema import Alarm, Decision, Duplicate, Event, Reject, limits
 
 
 def step(state: State, event: Event, now_ms: int) -> tuple[State, tuple[Decision, ...]]:
@@ -62,33 +51,3 @@ def next_deadline_ms(state: State) -> int | None:
     if state.young and (at_ms := next_chance_ms(state)) is not None:
         due.append(at_ms)
     return max(min(due), state.rest_until_ms) if due else None
-
-
-def apply(state: State, record: Record) -> State:
-    """The state after a recorded event and its recorded decisions, whatever today's policy would do."""
-    draft = _entered(state, record)
-    return state if draft is None else finished(draft)
-
-
-def trace(state: State, record: Record) -> tuple[State, Touched]:
-    """`apply`, for a projection that wants to look only at what changed."""
-    draft = _entered(state, record)
-    if draft is None:
-        return state, Touched()
-    racks = tuple([draft.racks[number].name for number in members(draft.touched_racks)])
-    return finished(draft), Touched(racks, tuple(dict.fromkeys(draft.touched_jobs)))
-
-
-def _entered(state: State, record: Record) -> Draft | None:
-    decisions = record.decisions
-    if record.event is None or (decisions and isinstance(decisions[0], Reject | Duplicate)):
-        return None
-    try:
-        draft = draft_of(state, record.time_ms)
-        enter_event(draft, record.event)
-        for decision in decisions:
-            enter_decision(draft, decision)
-    except (LookupError, ValueError, TypeError, AssertionError) as error:
-        cause = f"it names {error}, which is unknown" if isinstance(error, KeyError) else error
-        raise BadInput(f"record {record.seq} does not fit the records before it: {cause}") from error
-    return draft

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from keelrack.core import State, apply
+from keelrack.core.rebuilding import Misfit, apply_all
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import Record, to_ms
 from keelrack.replay.files import Journal
@@ -97,12 +98,19 @@ def rebuild(
     journal: Journal, until: Until | None = None, each: Callable[[Record], None] | None = None
 ) -> Rebuilt:
     """The state at `until`, or at the journal's end if that comes first. `each` sees every record."""
-    state = journal.start_state()
-    last = None
-    for last in records_until(journal, until):
-        state = applied(journal, state, last)
-        if each:
-            each(last)
+    last: Record | None = None
+
+    def records() -> Iterator[Record]:
+        nonlocal last
+        for last in records_until(journal, until):
+            yield last
+            if each:
+                each(last)
+
+    try:
+        state = apply_all(journal.start_state(), records())
+    except Misfit as error:
+        raise BadInput(f"{journal.where}: {error}") from None
     seq, time_ms = (last.seq, last.time_ms) if last else (journal.after_seq, state.now_ms)
     if until and until.time_ms is not None:
         time_ms = until.time_ms

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import msgspec
 
 from keelrack.core import State, apply
-from keelrack.core.reducer import trace
+from keelrack.core.rebuilding import trace
 from keelrack.events.codec import encode
 from keelrack.events.schema import NodeFailed, Record
 from keelrack.replay.rebuild import Until

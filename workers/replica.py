@@ -7,7 +7,8 @@ from typing import NoReturn, Self
 import anyio
 import structlog
 
-from keelrack.core import State, apply, initial_state
+from keelrack.core import State, initial_state
+from keelrack.core.rebuilding import apply_all
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.entries import Entry
 from keelrack.events.jetstream.errors import JournalGap
@@ -91,9 +92,8 @@ class Replica:
         return self._journal
 
     async def _apply(self, entry: Entry) -> None:
-        state, records = self.state, entry.records()
-        for record in records:
-            state = apply(state, record)
+        records = entry.records()
+        state = apply_all(self.state, records)
         self.checkpoint = Checkpoint(state, entry.head.last, entry.position, entry.head)
         self.unsent = [record for record in (*self.unsent, *records) if record.seq > entry.head.sent]
         try:

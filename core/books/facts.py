@@ -39,7 +39,8 @@ def enter_event(draft: Draft, event: Event) -> None:
     """The caller owes that `admission` has no objection."""
     if (key := identity(event)) is not None:
         draft.seen = draft.seen.add(key, None)
-    mature(draft, draft.now_ms)
+    if draft.unindexed is None:
+        mature(draft, draft.now_ms)
     match event:
         case JobSubmitted():
             job_facts.submit(draft, event)

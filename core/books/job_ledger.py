@@ -13,6 +13,10 @@ from keelrack.core.containers import NOTHING, Ordered
 
 def put_job(draft: Draft, old: Job | None, new: Job) -> None:
     """Store a new job, or the next version of `old`."""
+    if draft.unindexed is not None:
+        draft.unindexed.setdefault(new.name, old)
+        draft.jobs = draft.jobs.set(new.name, new)
+        return
     if old is None:
         changed = bool(new.layout or new.leaving or new.hold)
     else:
@@ -29,11 +33,31 @@ def put_job(draft: Draft, old: Job | None, new: Job) -> None:
 
 
 def drop_job(draft: Draft, job: Job) -> None:
+    draft.jobs = draft.jobs.delete(job.name)
+    if draft.unindexed is None:
+        _unindex(draft, job)
+    elif draft.unindexed.setdefault(job.name, job) is None:
+        del draft.unindexed[job.name]  # it came and went unseen
+
+
+def _unindex(draft: Draft, job: Job) -> None:
     exchange_stays(draft, job.name, job.stays, ())
     if job.held:
         exchange_holds(draft, job.name, job.held, ())
-    draft.jobs = draft.jobs.delete(job.name)
     _reindex(draft, job.name, job, None)
+
+
+def catch_up(draft: Draft) -> None:
+    """Index the changes that were put off, and put off no more."""
+    changed, draft.unindexed = draft.unindexed or {}, None
+    for name, old in changed.items():
+        new = draft.jobs.get(name)
+        if old is not None and (new is None or new.number != old.number):
+            _unindex(draft, old)
+            old = None
+        if new is not None:
+            put_job(draft, old, new)
+    mature(draft, draft.now_ms)
 
 
 @contextmanager

@@ -92,6 +92,8 @@ class Draft(Books):
     newcomers: list[str] = []
     opened: int = 0  # racks where something gave way, so that a job that did not fit may fit now
     matured: bool = False  # some job stopped being young
+    # While a rebuild puts off indexing: the jobs that have changed, each as the indexes last saw it.
+    unindexed: dict[str, Job | None] | None = None
 
 
 _FIELDS = len(Books.__struct_fields__)

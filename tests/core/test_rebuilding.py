@@ -5,7 +5,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from keelrack.core import apply, initial_state, next_deadline_ms, reducer, snapshot, step, views
+from keelrack.core import apply, initial_state, next_deadline_ms, rebuilding, reducer, snapshot, step, views
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import ClockTicked, JobCancelled, JobSubmitted, NodeFailed, Slice
 from tests.support.reducer import Bench, commands
@@ -73,9 +73,9 @@ def test_a_trace_names_what_a_record_touched(bench):
     before = bench.state
     bench.step({"type": "job.checkpointed", "job": "soft"})
     bench.step({"type": "node.failed", "node": "r0n1"})
-    state, touched = reducer.trace(before, bench.records[-2])
+    state, touched = rebuilding.trace(before, bench.records[-2])
     assert (touched.racks, touched.jobs) == ((), ("soft",))
-    state, touched = reducer.trace(state, bench.records[-1])
+    state, touched = rebuilding.trace(state, bench.records[-1])
     assert (state, touched.racks, touched.jobs) == (bench.state, ("r0",), ("big",))
 
 

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 
 from keelrack.core import apply, initial_state, next_deadline_ms, snapshot, step, views
+from keelrack.core.rebuilding import apply_all
 from keelrack.events import decode_event
 from keelrack.events.schema import Alarm, BaseCommand, Place, Record, Relocate, Swap, format_time
 
@@ -77,6 +78,7 @@ class Bench:
     def check_books(self):
         """A rebuild gives the live state, and so does a snapshot, whose indexes are worked out afresh."""
         assert self.rebuilt == self.state
+        assert apply_all(initial_state(), self.records) == self.state
         reloaded = snapshot.load(snapshot.dump(self.state))
         wrong = [f for f in reloaded.__struct_fields__ if getattr(reloaded, f) != getattr(self.state, f)]
         assert not wrong, wrong

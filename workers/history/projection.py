@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from keelrack.core import State, initial_state, views
-from keelrack.core.reducer import Touched, trace
+from keelrack.core.rebuilding import Touched, trace
 from keelrack.events.schema import (
     Command,
     CommandFailed,

@@ -10,7 +10,7 @@ from pathlib import Path
 import anyio.to_thread
 import msgspec
 
-from keelrack.core import apply
+from keelrack.core.rebuilding import apply_all
 from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.journal import follow_journal, last_head
@@ -66,6 +66,7 @@ async def archive_journal(
     before_seq, before_ms = before or Until()
     if before_seq is not None:
         last = min(last, before_seq - 1)
+    await anyio.Path(directory).mkdir(parents=True, exist_ok=True)  # even with nothing to put there yet
     segments: dict[Path, int] = {}
     with ExitStack() as stack:
         writer: JournalWriter | None = None
@@ -79,9 +80,7 @@ async def archive_journal(
                     path = directory / f"{cut.seq + 1:012d}-{identity[:8]}.jsonl.gz"
                     writer, segments[path] = _begin(stack, path, cut), 0
                 writer.write(entry.lines[:-1])
-                state = cut.state
-                for record in entry.records():
-                    state = apply(state, record)
+                state = apply_all(cut.state, entry.records())
                 cut = Checkpoint(state, entry.head.last, entry.position, entry.head)
                 segments[path] += entry.head.count
                 if segments[path] >= segment_records:
@@ -108,7 +107,6 @@ async def _has_record(cluster: Cluster, saved: Record) -> bool:
 
 def _begin(stack: ExitStack, path: Path, start: Checkpoint) -> JournalWriter:
     """Each segment has its own snapshot, so it replays alone and older ones may be thrown away."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     return stack.enter_context(open_excerpt(path, start.state, start.seq))
 
 
