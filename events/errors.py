@@ -11,3 +11,8 @@ class BadInput(KeelrackError, ValueError):
 
 class InvalidEvent(BadInput):
     """Bytes that are no event. The message names the field or the limit."""
+
+
+def first_error(error: BaseException) -> BaseException:
+    """Task groups wrap what their tasks raise, and the first error is what ended the group."""
+    return first_error(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -7,7 +7,7 @@ from keelrack.events.schema import Command, Defrag, JobSubmitted, Place, Slice, 
 
 
 class UnsafeCommand(Exception):
-    """The policy made a command that would break a promise of the contract."""
+    """The policy made a command that the books do not allow."""
 
 
 def check_command(books: Books, command: Command) -> None:

@@ -54,6 +54,9 @@ def write_private(path: Path, content: bytes) -> None:
         file.write(content)
 
 
+def state_folder() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state", "keelrack")
+
+
 def _card(port: int) -> Path:
-    state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
-    return Path(state, "keelrack", "servers", f"{port}.json")
+    return state_folder() / "servers" / f"{port}.json"

@@ -46,7 +46,7 @@ class Place(LayoutCommand, frozen=True, kw_only=True, tag="place"):
 
 
 class Swap(LayoutCommand, frozen=True, kw_only=True, tag="swap"):
-    """Replace one node within its rack, at the same rank. All other ranks stay."""
+    """`replacement` takes over the rank of `failed`, in the same rack, while the job runs on."""
 
     failed: str
     replacement: str

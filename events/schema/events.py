@@ -130,7 +130,7 @@ class JobCancelled(BaseEvent, frozen=True, kw_only=True, tag="job.cancelled"):
 
 
 class CommandSucceeded(BaseEvent, frozen=True, kw_only=True, tag="command.succeeded"):
-    """The command's layout is in force and the job is off every node in its `leaving`."""
+    """A worker has done all that the command asked, which frees the nodes in its `leaving`."""
 
     job: Name
     generation: Generation

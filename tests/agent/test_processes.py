@@ -160,6 +160,16 @@ def test_a_job_never_sees_the_agents_credentials(operator, processes):
     assert is_alive(env["pid"])
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux drops old output")
+def test_the_operator_chooses_how_much_of_a_log_is_kept(operator, processes):
+    operator.up()
+    operator.start_agents("a", "--log-mib", 1)
+    operator.publish(rack("r1", "a"), job([sys.executable, "-c", "print('x\\n' * 2**21)"], 1))
+    assert operator.outcome() == "succeeded"
+    (log,) = processes.directory.glob("agents/a/jobs/*/*.log")
+    assert log.stat().st_blocks * 512 <= 2 * 2**20 < log.stat().st_size
+
+
 def test_an_outage_of_nats_and_kills_of_executors_and_agents_end_no_job(operator, processes, nats_program):
     folder = processes.directory
     with embedded_server(folder) as server:

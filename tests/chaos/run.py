@@ -13,11 +13,11 @@ from keelrack.core import views
 from keelrack.events import schema
 from keelrack.events.jetstream.journal import last_head
 from keelrack.workers.history.build import build_database
-from keelrack.workers.history.compare import differences
 from keelrack.workers.history.status import read_status
 from keelrack.workers.replica import Replica
 from tests.chaos import checks, faults
 from tests.chaos.site import Stuck, running_site, until
+from tests.support.histories import differences
 from tests.support.processes import KEELRACK
 
 

@@ -9,11 +9,11 @@ from keelrack.core import snapshot, views
 from keelrack.events import decode_event, encode
 from keelrack.events.schema import CommandFailed, CommandSucceeded
 from keelrack.replay.decide import Decider
-from keelrack.workers.history.compare import differences
 from keelrack.workers.history.projection import Projection
 from keelrack.workers.history.query import fetch
 from keelrack.workers.history.store import open_store
 from tests.history.paper import database_of, rows
+from tests.support.histories import differences
 
 NODES = [f"n{number}" for number in range(20)]
 

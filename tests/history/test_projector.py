@@ -16,7 +16,6 @@ from keelrack.events.jetstream.journal import last_head
 from keelrack.events.jetstream.streams import StreamOptions
 from keelrack.replay.rebuild import Until
 from keelrack.workers.history.build import build_database
-from keelrack.workers.history.compare import differences
 from keelrack.workers.history.projector import run_projector
 from keelrack.workers.history.status import beside, read_status
 from keelrack.workers.transfer.archive import archive_journal
@@ -24,6 +23,7 @@ from keelrack.workers.transfer.export import export_journal
 from keelrack.workers.transfer.restore import restore_journal
 from tests.history.paper import SECRET, afternoon, journal_of, rows
 from tests.services.support import job, rack, scheduler, send
+from tests.support.histories import differences
 from tests.support.processes import wait_until
 from tests.support.services import background, eventually
 

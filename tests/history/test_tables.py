@@ -13,12 +13,12 @@ from keelrack.core.views import NODE_STATES
 from keelrack.events.errors import BadInput, KeelrackError
 from keelrack.events.schema import Record, Reject
 from keelrack.workers.history.build import build_database
-from keelrack.workers.history.compare import differences
 from keelrack.workers.history.projection import Projection
 from keelrack.workers.history.query import fetch
 from keelrack.workers.history.store import open_store
 from tests.history.cookbook import DOCS
 from tests.history.paper import SECRET, Paper, afternoon, database_of, journal_of, minute, rows
+from tests.support.histories import differences
 
 
 @pytest.fixture

@@ -36,7 +36,7 @@ def webhook(status="firing", starts="2026-01-05T09:00:00Z", **labels):
         ("Xid (PCI:0008:01:00): 79, pid='<unknown>', GPU has fallen off the bus.", "xid/79/0008:01:00"),
         ("GPU 0008:01:00.0: GPU has fallen off the bus.", "xid/79/0008:01:00"),
         ("Xid (0000:3B:00): 48, DBE", "xid/48/0000:3b:00"),
-        ("Xid (PCI:0018:01:00): 149, NETIR_LINK_EVT Fatal XC0 i0 Link 08", "xid/149/0018:01:00"),
+        ("Xid (PCI:0018:01:00): 149, NETIR Fatal XC1 i1 Link 03", "xid/149/0018:01:00"),
         ("Xid (PCI:0018:01:00): 145, RLW_REMAP Nonfatal XC0 i0 Link 08", None),
         ("Xid (PCI:0018:01:00): 145, RLW_REMAP Non-Fatal XC0", None),
         (

@@ -6,7 +6,8 @@ import anyio
 import structlog
 
 from keelrack.core import initial_state
-from keelrack.events.errors import KeelrackError
+from keelrack.events import clock
+from keelrack.events.errors import KeelrackError, first_error
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.entries import Entry
 from keelrack.events.jetstream.journal import follow_journal, last_head
@@ -44,9 +45,7 @@ class LiveDashboard:
                 await self._follow()
                 self._forget()
             except Exception as raised:
-                error: BaseException = raised
-                while isinstance(error, ExceptionGroup):
-                    error = error.exceptions[0]
+                error = first_error(raised)
                 expected = isinstance(error, KeelrackError)
                 log.warning("the dashboard cannot read the journal", error=str(error), exc_info=not expected)
                 self._note = f"The journal cannot be read: {error}"
@@ -57,7 +56,7 @@ class LiveDashboard:
         note = self._note
         if not self._cluster.nc.is_connected:
             note = "The connection to NATS is lost, so what is shown may be out of date."
-        return Showing(self._timeline, f"cluster {self._cluster.name}", time.time_ns() // 1_000_000, note)
+        return Showing(self._timeline, f"cluster {self._cluster.name}", clock.now_ms(), note)
 
     def _watched(self) -> bool:
         return time.monotonic() - self._looked_at < IDLE_S

@@ -13,6 +13,7 @@ import structlog
 from anyio.to_thread import run_sync
 from prometheus_client import Gauge
 
+from keelrack.events import clock
 from keelrack.events.errors import BadInput, KeelrackError
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.entries import Entry
@@ -146,7 +147,7 @@ class _Run:
 
     async def _look(self) -> tuple[int, int]:
         """The journal's last record, and a time up to which that is all."""
-        now_ms = time.time_ns() // 10**6
+        now_ms = clock.now_ms()
         head = await last_head(self._cluster)
         if (await describe(self._cluster)).id != self._identity:
             raise _Interrupted("the journal was replaced")

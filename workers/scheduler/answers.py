@@ -13,6 +13,7 @@ from nats.aio.msg import Msg
 
 from keelrack.core import State, views
 from keelrack.core.explain import defrag_plans, dry_run, explain
+from keelrack.events.clock import now_ms
 from keelrack.events.codec import decode_event, encode
 from keelrack.events.errors import BadInput
 from keelrack.events.jetstream import queries
@@ -21,7 +22,7 @@ from keelrack.events.jetstream.lease import Lease
 from keelrack.events.jetstream.queries import Answer, Query
 from keelrack.events.schema import JobSubmitted, type_of
 from keelrack.workers.checkpoints import Checkpoint
-from keelrack.workers.scheduler.leader import Leader, now_ms
+from keelrack.workers.scheduler.leader import Leader
 
 _BACKLOG_WAIT_S = 3.0
 _MOST_OPEN = 256

@@ -11,6 +11,7 @@ import anyio
 import structlog
 
 from keelrack.core import next_deadline_ms, views
+from keelrack.events.clock import now_ms
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.entries import Head, InboxPosition
 from keelrack.events.jetstream.inbox import inbox_end
@@ -30,10 +31,6 @@ _FRESH_BACKLOG_S = 5.0
 _BARREN_TICKS = 50  # after this many in a row that leave a deadline due, ticks come once a second
 
 log = structlog.get_logger()
-
-
-def now_ms() -> int:
-    return time.time_ns() // 1_000_000
 
 
 class _Backlog(NamedTuple):

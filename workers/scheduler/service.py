@@ -8,7 +8,7 @@ import anyio
 import anyio.abc
 import structlog
 
-from keelrack.events.errors import KeelrackError
+from keelrack.events.errors import KeelrackError, first_error
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.errors import Fenced
 from keelrack.events.jetstream.lease import Lease
@@ -64,7 +64,7 @@ class _Scheduler:
                         async with self._lease.hold():
                             await self._lead()
                     except* Fenced as lost:
-                        log.warning("no longer the leader", cause=_first_message(lost))
+                        log.warning("no longer the leader", cause=str(first_error(lost)))
                 self._step_down()
 
     async def _stand_by(self) -> None:
@@ -133,7 +133,3 @@ class _Scheduler:
 
     def _checkpoint(self) -> Checkpoint:
         return (self._leader or self._replica).checkpoint
-
-
-def _first_message(error: BaseException) -> str:
-    return _first_message(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else str(error)

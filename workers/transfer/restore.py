@@ -1,7 +1,6 @@
 """Bringing a journal file into an empty server, so that the cluster carries on from it."""
 
 import tempfile
-import time
 import uuid
 from functools import partial
 from typing import IO, NamedTuple
@@ -10,6 +9,7 @@ import anyio.to_thread
 import msgspec
 
 from keelrack.core import POLICY_VERSION, State, step
+from keelrack.events import clock
 from keelrack.events.codec import encode
 from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.cluster import Cluster
@@ -81,7 +81,7 @@ def _check(path: FilePath, spool: IO[bytes]) -> _Checked:
         state = applied(journal, state, last)
         spool.write(encode(last) + b"\n")
     seq, then_ms = (last.seq, last.time_ms) if last else (journal.after_seq, state.now_ms)
-    now_ms = max(time.time_ns() // 1_000_000, then_ms)
+    now_ms = max(clock.now_ms(), then_ms)
     # Workers remember generations that the lost cluster issued after this file was made. The clock
     # is in it for the same file restored twice, where a fixed gap would give the same numbers again.
     floor = max(state.generation + _GENERATION_GAP, now_ms)

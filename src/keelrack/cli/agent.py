@@ -1,20 +1,21 @@
 """`keelrack agent`, `keelrack logs`, and the options of `--executor agents`."""
 
-import math
 import os
 import re
 import socket
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
 from keelrack.cli.connection import connection_options
+from keelrack.cli.numbers import Seconds
 from keelrack.cli.output import json_option, print_json
 from keelrack.cli.service_options import service_options
 from keelrack.events.errors import BadInput
 from keelrack.events.jetstream.endpoint import Endpoint
+from keelrack.events.jetstream.local import state_folder
 from keelrack.events.validation import check_name
 from keelrack.workers.launch import MASTER_PORT
 
@@ -26,22 +27,10 @@ if TYPE_CHECKING:
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
-class _Seconds(click.FloatRange):
-    name = "seconds"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        seconds = super().convert(value, param, ctx)
-        return (
-            seconds
-            if math.isfinite(seconds)
-            else self.fail(f"{value} is not a number of seconds.", param, ctx)
-        )
-
-
 EXECUTOR_OPTIONS = [
     click.Option(
         ["--silence-grace"],
-        type=_Seconds(min=0.5),
+        type=Seconds(min=0.5),
         default=20,
         envvar="KEELRACK_SILENCE_GRACE",
         show_default=True,
@@ -98,19 +87,22 @@ def open_executor(
 @click.option(
     "--pass-env", metavar="NAME", multiple=True, help="Also give ranks this variable; * is a wildcard."
 )
-@click.option("--stop-grace", type=_Seconds(min=0), default=30, help="From SIGTERM to SIGKILL.")
+@click.option("--stop-grace", type=Seconds(min=0), default=30, help="From SIGTERM to SIGKILL.")
 @click.option(
     "--swap-grace",
-    type=_Seconds(min=0),
+    type=Seconds(min=0),
     default=900,
     help="How long after a swap a rank that crashes is started again.",
 )
-@click.option("--heartbeat", type=_Seconds(min=0.05), default=5, help="Between heartbeats.")
+@click.option("--heartbeat", type=Seconds(min=0.05), default=5, help="Between heartbeats.")
 @click.option(
     "--keep-days",
     type=click.IntRange(1, 36_500),
     default=14,
     help="How long output is kept after a job has left.",
+)
+@click.option(
+    "--log-mib", type=click.IntRange(1, 2**30), default=1024, help="How much of each log's end is kept."
 )
 @connection_options
 @service_options
@@ -128,6 +120,7 @@ def agent(
     swap_grace: float,
     heartbeat: float,
     keep_days: int,
+    log_mib: int,
 ) -> None:
     """Run ranks on this node, as `keelrack executor --executor agents` orders.
 
@@ -159,7 +152,7 @@ def agent(
         base_port=master_port,
         heartbeat_s=heartbeat,
         keep_s=keep_days * 86_400,
-        rules=Rules(host=host, stop_grace_s=stop_grace, swap_grace_s=swap_grace),
+        rules=Rules(host=host, stop_grace_s=stop_grace, swap_grace_s=swap_grace, log_bytes=log_mib * 2**20),
     )
 
     async def main() -> None:
@@ -217,8 +210,7 @@ def _default_folder(cluster: str, node: str) -> Path:
     """Not under the working directory: an agent that is restarted from elsewhere must find its ranks."""
     from keelrack.workers.agent.node import folder_name
 
-    state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
-    return Path(state, "keelrack", "agents", cluster, folder_name(node))
+    return state_folder() / "agents" / cluster / folder_name(node)
 
 
 def _check_user(name: str) -> None:

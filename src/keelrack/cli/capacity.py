@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 import click
 import msgspec
 
+from keelrack.cli.numbers import Number, share
 from keelrack.cli.output import console, json_option, print_json
-from keelrack.cli.planning import RACK_SIZE, RACKS, Number, check_fleet, progress_bar, share
+from keelrack.cli.planning import RACK_SIZE, RACKS, check_fleet, progress_bar
 from keelrack.events.errors import BadInput
 from keelrack.replay.capacity import model
 from keelrack.replay.capacity.chart import chart as draw

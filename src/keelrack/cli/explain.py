@@ -1,7 +1,5 @@
 """`keelrack explain` and `keelrack defrag --dry-run`: the scheduler's reasons and plans."""
 
-import time
-
 import click
 
 from keelrack.cli.calls import call
@@ -10,6 +8,7 @@ from keelrack.cli.connection import connection_options
 from keelrack.cli.output import console, json_option, print_json
 from keelrack.cli.render import print_explanation, print_plans
 from keelrack.cli.status import journal_options, rebuilt_from
+from keelrack.events import clock
 from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.endpoint import Endpoint
 
@@ -29,7 +28,7 @@ def explain(job: str, journal: str | None, until: str | None, as_json: bool, end
             raise KeelrackError(f"no job is called {job!r} as of record {rebuilt.seq} of {journal}")
     else:
         explanation = call(endpoint, lambda client: client.explain(job))
-        now_ms = time.time_ns() // 1_000_000
+        now_ms = clock.now_ms()
     if as_json:
         print_json(explanation)
     else:

@@ -73,21 +73,21 @@ class _LazyGroup(click.Group):
                 formatter.write_dl([(name, line) for name, (_, line) in section.items()])
 
     def invoke(self, ctx: click.Context) -> object:
-        from keelrack.events.errors import BadInput, KeelrackError
+        from keelrack.events.errors import BadInput, KeelrackError, first_error
 
         try:
             return super().invoke(ctx)
         except (KeelrackError, OSError, ExceptionGroup) as raised:
-            error: Exception = raised
-            while isinstance(error, ExceptionGroup):  # task groups wrap what their tasks raise
-                error = error.exceptions[0]
+            from keelrack.cli.render.terminal import printable
+
+            error = first_error(raised)
             if isinstance(error, BrokenPipeError):  # the reader, such as `head`, has had enough
                 os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
                 ctx.exit(0)
             if not isinstance(error, KeelrackError | OSError):
                 raise
             bad_path = isinstance(error, OSError) and error.filename is not None
-            click.echo(f"keelrack: {error}", err=True)
+            click.echo("\n".join(map(printable, f"keelrack: {error}".split("\n"))), err=True)
             ctx.exit(2 if isinstance(error, BadInput) or bad_path else 1)
 
 

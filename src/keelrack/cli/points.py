@@ -1,10 +1,10 @@
 """A point in a live journal, as the command line takes it: a record's number, a time or an age."""
 
 import re
-import time
 from typing import TYPE_CHECKING
 
 from keelrack.cli.values import parse_duration
+from keelrack.events import clock
 from keelrack.events.errors import BadInput
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ def read_point(flag: str, text: str | None) -> "Until | None":
     if text is None:
         return None
     if _AGE.fullmatch(text.strip()):
-        return Until(time_ms=time.time_ns() // 1_000_000 - parse_duration(text) * 1_000)
+        return Until(time_ms=clock.now_ms() - parse_duration(text) * 1_000)
     try:
         return parse_until(text)
     except BadInput as error:

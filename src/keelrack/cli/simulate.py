@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 import click
 import msgspec
 
+from keelrack.cli.numbers import Number, share
 from keelrack.cli.output import console, json_option, print_json
-from keelrack.cli.planning import RACK_SIZE, RACKS, Number, check_fleet, progress_bar, share
+from keelrack.cli.planning import RACK_SIZE, RACKS, check_fleet, progress_bar
 from keelrack.cli.values import parse_settings
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import Record, SettingsChange, limits

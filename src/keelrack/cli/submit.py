@@ -3,7 +3,6 @@
 import os
 import re
 import secrets
-import time
 from contextlib import suppress
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, cast
@@ -17,6 +16,7 @@ from keelrack.cli.output import console, json_option, print_json
 from keelrack.cli.render import print_explanation
 from keelrack.cli.render.terminal import say
 from keelrack.cli.values import parse_duration, parse_pairs
+from keelrack.events import clock
 from keelrack.events.errors import BadInput, KeelrackError
 from keelrack.events.importers.findings import digest
 from keelrack.events.importers.racks import NVL72_GPUS_PER_NODE
@@ -111,7 +111,7 @@ def submit(
         if as_json:
             print_json(explanation)
         else:
-            print_explanation(console(), explanation, time.time_ns() // 1_000_000, dry_run=True)
+            print_explanation(console(), explanation, clock.now_ms(), dry_run=True)
         return None
 
     status = call(endpoint, work)

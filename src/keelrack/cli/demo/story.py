@@ -1,11 +1,10 @@
 """The demo's story. It chooses only the events; what follows from them is up to the scheduler."""
 
-import time
-
 import anyio
 
 from keelrack.cli.demo.stage import Stage
 from keelrack.cli.render import print_explanation
+from keelrack.events import clock
 from keelrack.events.schema import (
     Defrag,
     JobCompleted,
@@ -94,7 +93,7 @@ async def _defragment(stage: Stage) -> None:
     stage.narrator.chapter("A rack-scale job waits, and defrag frees a rack for it")
     await stage.client.submit(_RACK_SCALE_JOB, nodes=16, team="llm")
     explanation = await stage.client.explain(_RACK_SCALE_JOB)
-    print_explanation(stage.narrator.console, explanation, time.time_ns() // 1_000_000)
+    print_explanation(stage.narrator.console, explanation, clock.now_ms())
     await anyio.sleep(stage.narrator.pause_s)
     stage.say("")
     stage.say("The demo will not sit out those delays: it sets defrag_after_s and min_run_s to 0.")
