@@ -184,6 +184,7 @@ def _decode_header(where: str, line: str) -> _Header:
 
 def _read_records(journal: Journal, segments: Iterator[_Segment], warn: Warn) -> Iterator[Record]:
     last, last_time = journal.after_seq, None
+    unknown: set[str] = set()
     for segment in segments:
         journal._file = segment.name
         known = last  # segments may overlap, as an archive and a later export do
@@ -191,7 +192,7 @@ def _read_records(journal: Journal, segments: Iterator[_Segment], warn: Warn) ->
             try:
                 record = _records.decode(line)
             except (msgspec.DecodeError, RecursionError):
-                if (lenient := _decode_leniently(journal.where, line, warn)) is None:
+                if (lenient := _decode_leniently(journal.where, line, warn, unknown)) is None:
                     continue
                 record = lenient
             if record.seq != last + 1:
@@ -228,8 +229,11 @@ def _out_of_order(last: int, seq: int) -> str:
     return f"a gap: {missing} missing; the file can be read up to record {last} (--until {last})"
 
 
-def _decode_leniently(where: str, line: str, warn: Warn) -> Record | None:
-    """The slow path: a record with decisions of unknown types, a line to skip (None), or an error."""
+def _decode_leniently(where: str, line: str, warn: Warn, unknown: set[str]) -> Record | None:
+    """The slow path: a record with decisions of unknown types, a line to skip (None), or an error.
+
+    `unknown` gathers the types that have been warned of.
+    """
     if is_cut_off(line):
         warn(f"{where}: the last line is cut off, and was left out")
         return None
@@ -241,6 +245,12 @@ def _decode_leniently(where: str, line: str, warn: Warn) -> Record | None:
         if "seq" not in fields and fields.get("type") in EVENT_TYPES:
             raise BadInput(f"{where}: a bare event among journal records; a file holds one kind or the other")
         if isinstance(decisions := fields.get("decisions"), list):
+            for kind in (each["type"] for each in decisions if _is_unknown(each)):
+                if kind not in unknown:
+                    unknown.add(kind)
+                    warn(
+                        f"{where}: decisions of the unknown type {kind[:60]!r} are left out; upgrade Keelrack"
+                    )
             fields["decisions"] = [each for each in decisions if not _is_unknown(each)]
         return _records.decode(encode(fields))
     except RecursionError:

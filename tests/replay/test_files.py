@@ -126,11 +126,15 @@ def test_a_newer_format_is_refused(tmp_path):
         read(write_lines(tmp_path / "new.jsonl", [{"keelrack_journal": 99}]))
 
 
-def test_unknown_fields_and_notices_are_skipped(tmp_path, records):
+def test_unknown_fields_are_skipped_and_unknown_notices_warned_of_once(tmp_path, records):
     objects = [json.loads(encode(record)) for record in records]
     objects[1]["mood"] = "fine"
-    objects[1]["decisions"].append({"type": "from_the_future"})
-    assert read(write_lines(tmp_path / "later.jsonl", objects)) == records
+    for each in objects[1:]:
+        each["decisions"].append({"type": "from_the_future"})
+    warnings = []
+    assert read(write_lines(tmp_path / "later.jsonl", objects), warnings.append) == records
+    (warning,) = warnings
+    assert "line 2: decisions of the unknown type 'from_the_future' are left out" in warning
 
 
 def test_a_last_line_cut_anywhere_is_left_out_with_a_warning(tmp_path, records):
