@@ -117,8 +117,10 @@ def _gpu_offer(seeker: Seeker, rack: Rack, gpus: int) -> tuple[tuple[int, ...], 
     books, everything = seeker.books, unused_gpus(rack, 0)
     nodes, spares = seeker.open_nodes(rack)
     nodes &= rack.occupied & ~_beyond_hope(rack, gpus)
-    if spares and nodes & ~rack.firm and survey(seeker, rack).capacity(seeker.borrows) < 1:
+    if spares and nodes & ~rack.firm and not _can_give_a_node(seeker, rack):
         nodes &= rack.firm  # the others are needed as spares
+    if not nodes:
+        return None
     tenants: dict[int, list[Stay]] = {}
     for stay in rack.stays:
         for position in members(stay.nodes & nodes):
@@ -143,6 +145,10 @@ def _gpu_offer(seeker: Seeker, rack: Rack, gpus: int) -> tuple[tuple[int, ...], 
                     part = gpu_slice(rack, node, lowest(free | sum(unit.nodes for unit in chosen), gpus))
                     best = merit, part, [unit.victims[0] for unit in chosen]
     return best
+
+
+def _can_give_a_node(seeker: Seeker, rack: Rack) -> bool:
+    return (seeker.borrows or rack.room > 0) and survey(seeker, rack).capacity(seeker.borrows) > 0
 
 
 def _beyond_hope(rack: Rack, gpus: int) -> int:
