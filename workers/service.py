@@ -1,5 +1,6 @@
 """What every service process has: structured logs, a clean stop on a signal, metrics and health."""
 
+import gc
 import logging
 import signal
 import sys
@@ -11,6 +12,9 @@ import anyio.abc
 import structlog
 
 from keelrack.workers.monitoring import serve_monitoring
+
+# At Python's 700, one batch of events lives through several collections, and is walked in each.
+_ALLOCATIONS_PER_COLLECTION = 50_000
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class ServiceOptions:
 def run_service(main: Callable[[], Awaitable[None]], options: ServiceOptions) -> None:
     """Run `main` until it returns, or cancel it on SIGTERM or SIGINT. A second signal ends the process."""
     configure_logs(options.log_level, options.log_format)
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     anyio.run(_supervise, main, options)
 
 

@@ -5,6 +5,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from random import Random
 from statistics import fmean, median, quantiles
 from time import thread_time_ns
@@ -112,5 +113,7 @@ def long_queue(quick: bool) -> Iterator[Figure]:
     for kind, samples in sorted(full.items()):
         bound = 3 * fmean(empty[kind]) if empty[kind] else None
         yield Figure(f"{kind} with {waiting:,} waiting, mean", fmean(samples), "µs", at_most=bound)
-    slowest = quantiles([sample for samples in full.values() for sample in samples], n=100)[-1]
+    for count, run in ((100, _churn(100, rounds)), (waiting, full)):
+        yield Figure(f"Any step with {count:,} waiting, mean", fmean(chain(*run.values())), "µs")
+    slowest = quantiles(chain(*full.values()), n=100)[-1]
     yield Figure(f"Any step with {waiting:,} waiting, p99", slowest / 1000, "ms", at_most=5)

@@ -29,6 +29,9 @@ from keelrack.workers.history.store import Unusable, Unwritable
 from keelrack.workers.monitoring import readiness
 
 _LAST_READ_S = 3.0
+# Much of a write's cost is the same for any batch, so a projector that lags makes its batches larger.
+_FAR_BEHIND = 2_000  # records
+_CATCHING_UP = 3  # times the usual interval
 _RECORDS_AT_ONCE = 16  # under `keelrack up`, the scheduler waits its turn on the same event loop
 
 _SEQ = Gauge("keelrack_projector_seq", "The last record in the published copy.")
@@ -108,11 +111,13 @@ class _Run:
         try:
             await self._read(0)
             while True:
+                end, end_ms = await self._look()
+                wait_s = interval_s * (_CATCHING_UP if end - self._projection.seq > _FAR_BEHIND else 1)
                 # No cancel scope reaches this task, so a batch that has been taken is always written.
-                publishing = asyncio.create_task(self._publish(*await self._look()))
+                publishing = asyncio.create_task(self._publish(end, end_ms))
                 try:
                     # A large file takes long to copy, and the disk should be idle half of the time.
-                    await self._read(max(interval_s, 2 * self._publish_s))
+                    await self._read(max(wait_s, 2 * self._publish_s))
                 finally:
                     with anyio.CancelScope(shield=True):
                         await publishing
