@@ -98,7 +98,8 @@ def story():
     told.answer("command.failed", "flaky", reason="no image")
     told.confirm()
     told.tell(job("too large", 64), {"type": "job.updated", "job": "too large", "priority": 5})
-    told.tell(job("given up", 12, slice_size=6), {"type": "job.cancelled", "job": "given up"})
+    told.tell(job("given up", 10, slice_size=5), job("urgent", 10, slice_size=5, priority=9))
+    told.tell(*({"type": "job.cancelled", "job": name} for name in ("given up", "urgent")))
     told.tell(
         {"type": "node.cordoned", "rack": "r0", "reason": "cooling"},
         {"type": "node.uncordoned", "rack": "r0"},
