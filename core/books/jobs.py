@@ -147,7 +147,7 @@ def timeouts(job: Job, settings: Settings) -> list[tuple[int, StopReason]]:
     due: list[tuple[int, StopReason]] = []
     if job.stop_due is not None:
         return due
-    if job.asked_ms is not None:
+    if job.asked_ms is not None and job.failing_ms is None:  # a requeue would forget the failure
         due.append((job.asked_ms + 1000 * settings.command_timeout_s, "command_failed"))
     if job.layout:
         if (limit_s := job.spec.time_limit_s) is not None:

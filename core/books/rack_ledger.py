@@ -23,6 +23,7 @@ def put_rack(draft: Draft, old: Rack, new: Rack) -> None:
     if new.free != old.free:
         draft.by_free = moved(draft.by_free, bit, old.free, new.free)
         draft.free_nodes += new.free - old.free
+        draft.opened |= bit if new.free > old.free else 0
     if new.room != old.room:
         draft.by_room = moved(draft.by_room, bit, old.room, new.room)
         draft.room_nodes += new.room - old.room

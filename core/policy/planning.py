@@ -68,6 +68,9 @@ def claim_for(seeker: Seeker, racks: int = EVERYWHERE, may_move: bool = True) ->
         layout, moves = _without_stops(seeker) or (layout, ())
     if layout is None or quotas.obstacle(books, job, gpus_in(books, layout)):
         return None
+    victims = seeker.doomed.values()
+    if books.teams and job.spec.preemptible and quotas.overreaches(books, job, victims, seeker.guaranteed):
+        return None  # racks are surveyed one by one, and together they took too much
     if seeker.guaranteed and seeker.doomed and not quotas.guaranteed(books, job, gpus_in(books, layout)):
         seeker.guaranteed = False  # on these larger nodes it would borrow, and soon be stopped in its turn
         seeker.reset()

@@ -18,6 +18,8 @@ _CHOICES = 24
 _MOST_SURVEYS = 512
 _GPU_CHOICES = 8
 
+_Offers = dict[int, tuple[tuple[int, ...], Survey]]  # by rack, each with its merit
+
 
 def make_room(seeker: Seeker, sizes: Sizes, racks: int) -> tuple[Slice, ...] | None:
     """A layout within `racks` that is free once `seeker.doomed` have stopped, or None."""
@@ -50,9 +52,8 @@ def _clear_slices(seeker: Seeker, sizes: Sizes, racks: int) -> tuple[Slice, ...]
             for found in _candidates(seeker, size, count, racks)
         }
         for _ in range(count):
-            if not offers:
+            if (found := _best_offer(seeker, offers, size, reserved)) is None:
                 return None
-            _, found = min(offers.values(), key=lambda offer: offer[0])
             rack, known = found.rack, len(seeker.doomed)
             layout.append(Slice(rack.name, select(rack.nodes, clear(seeker, found, size))))
             if seeker.job.spec.spread:
@@ -62,10 +63,24 @@ def _clear_slices(seeker: Seeker, sizes: Sizes, racks: int) -> tuple[Slice, ...]
             for number in sorted(changed | {rack.number}):
                 offers.pop(number, None)
                 if racks >> number & 1 and sum(len(part.nodes) for part in layout) < seeker.job.spec.nodes:
-                    found = survey(seeker, books.racks[number])
-                    if found.capacity(seeker.borrows) >= size:
-                        offers[number] = _merit(seeker, found, size, reserved), found
+                    _offer(seeker, offers, survey(seeker, books.racks[number]), size, reserved)
     return tuple(layout)
+
+
+def _best_offer(seeker: Seeker, offers: _Offers, size: int, reserved: int) -> Survey | None:
+    """A victim's team has that much less to give back on every rack, so an offer may be stale."""
+    while offers:
+        _, found = min(offers.values(), key=lambda offer: offer[0])
+        if not (seeker.books.teams and seeker.doomed) or (fresh := survey(seeker, found.rack)) == found:
+            return found
+        _offer(seeker, offers, fresh, size, reserved)
+    return None
+
+
+def _offer(seeker: Seeker, offers: _Offers, found: Survey, size: int, reserved: int) -> None:
+    offers.pop(found.rack.number, None)
+    if found.capacity(seeker.borrows) >= size:
+        offers[found.rack.number] = _merit(seeker, found, size, reserved), found
 
 
 def _candidates(seeker: Seeker, size: int, count: int, racks: int) -> list[Survey]:

@@ -1,5 +1,7 @@
 """Teams' limits. Work within a quota is guaranteed; preemptible work may borrow beyond it, up to a cap."""
 
+from collections.abc import Iterable
+
 from keelrack.core.books.decisions import gpus_in
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.state import Books, Draft
@@ -38,6 +40,21 @@ def borrowed(books: Books, team_name: str) -> int:
     team = books.teams.get(team_name)
     used = books.team_gpus.get((team_name, False), 0) + books.team_gpus.get((team_name, True), 0)
     return used - (team.quota_gpus or 0 if team else 0)
+
+
+def overreaches(books: Books, job: Job, victims: Iterable[Job], within_quota: bool) -> bool:
+    """Whether these stops take more from some other team than it has borrowed.
+
+    A job within its own quota may also stop one that is only partly borrowed.
+    """
+    sizes: dict[str, list[int]] = {}
+    for victim in victims:
+        if victim.spec.team != job.spec.team:
+            sizes.setdefault(victim.spec.team, []).append(victim.gpus)
+    return any(
+        sum(gpus) - (max(gpus) - 1 if within_quota else 0) > borrowed(books, team)
+        for team, gpus in sizes.items()
+    )
 
 
 def never_allowed(books: Books, spec: JobSubmitted, gpus: int) -> str | None:

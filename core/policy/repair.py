@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from keelrack.core.bits import select, union
 from keelrack.core.books.jobs import Job
+from keelrack.core.books.racks import Rack
 from keelrack.core.books.safety import misfit
 from keelrack.core.books.state import Books, Draft
 from keelrack.core.policy import claims, defrag, orders, preemption, stops
@@ -82,15 +83,16 @@ class _Repair:
             self.relocations = dict(enumerate(fit(seeker, sizes, seeker.pool) or ()))
 
     def _mend_slice(self, index: int) -> None:
-        self._restart_returned(index, cordoned_too=False)
+        self._restart_returned(index, self._rack(index).usable)
         ailing = _ailing(self.draft, self.job, index)
         if ailing and self._spares(index) >= len(ailing):
             self._swap(index)
-        self._restart_returned(index, cordoned_too=True)
+        self._restart_returned(index, self._sound(index) & ~self._rack(index).to_drain())
         if not _ailing(self.draft, self.job, index):
             return
         if not (self._wait_in_rack(index) or self._relocate(index)):
             self._swap(index)  # not enough, but the spares are its own from now on
+            self._restart_returned(index, self._sound(index))  # a drain stops no job
 
     def _seeker(self, index: int, in_rack: bool, over_holds: bool = True) -> Seeker:
         job = self.job
@@ -105,22 +107,26 @@ class _Repair:
             seeker.take(rack, rack.mask(part.nodes))
         return seeker
 
-    def _restart_returned(self, index: int, cordoned_too: bool) -> None:
+    def _rack(self, index: int) -> Rack:
+        return self.draft.rack_named(self.job.layout[index].rack)
+
+    def _sound(self, index: int) -> int:
+        rack = self._rack(index)
+        return ~(rack.down | rack.quarantined)
+
+    def _restart_returned(self, index: int, among: int) -> None:
         """A lost node that has come back is its own replacement."""
         part = self.job.layout[index]
         for node, _ in self.job.lost:
-            rack = self.draft.rack_named(part.rack)
-            sound = ~(rack.down | rack.quarantined | rack.to_drain()) if cordoned_too else rack.usable
-            if node in part.nodes and rack.bits.get(node, 0) & sound and not orders.spent(self.draft):
+            returned = node in part.nodes and self._rack(index).bits.get(node, 0) & among
+            if returned and not orders.spent(self.draft):
                 reason = f"{node} came back before it was replaced"
                 orders.swap(self.draft, self.job, index, node, replace(part, nodes=(node,)), reason)
 
     def _spares(self, index: int) -> int:
         if self.job.spec.gpus is not None:
             return self._spare(index) is not None
-        return self._seeker(index, in_rack=True).vacancy(self.draft.rack_named(self.job.layout[index].rack))[
-            1
-        ]
+        return self._seeker(index, in_rack=True).vacancy(self._rack(index))[1]
 
     def _spare(self, index: int) -> Slice | None:
         rack = 1 << self.draft.rack_numbers[self.job.layout[index].rack]
@@ -138,7 +144,7 @@ class _Repair:
     def _wait_in_rack(self, index: int) -> bool:
         """Claim nodes of its own rack: lent spares, ones being left, or a cheaper neighbour's."""
         draft, job = self.draft, self.job
-        rack, needed = draft.rack_named(job.layout[index].rack), len(_ailing(draft, job, index))
+        rack, needed = self._rack(index), len(_ailing(draft, job, index))
         if self._carry_on(rack.name, needed) is not None:
             return True
         seeker = self._seeker(index, in_rack=True)

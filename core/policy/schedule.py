@@ -42,13 +42,18 @@ def look_after_placed_jobs(draft: Draft, event: Event) -> None:
         if draft.troubled and len(draft.decisions) > decided:  # a repair may give up room that another needs
             _mend(draft)
     if isinstance(event, ClockTicked):
+        decided = len(draft.decisions)
         stops.fire_timeouts(draft)
+        if draft.troubled and len(draft.decisions) > decided:  # a stopped job needs its spares no more
+            _mend(draft)
 
 
 def _serve(draft: Draft) -> None:
-    unsettled = bool(draft.opened) or claims.disturbed(draft) or not queue.serve_newcomer(draft)
-    if not (unsettled or claims.disturbed(draft)):
-        return
+    if not (draft.opened or claims.disturbed(draft)):
+        if queue.serve_newcomer(draft) and not claims.disturbed(draft):
+            return
+        if draft.opened and draft.troubled:
+            _mend(draft)
     for _ in range(_MOST_ROUNDS):
         opened, draft.opened = draft.opened, 0
         claims.advance_all(draft, opened)

@@ -93,7 +93,8 @@ class Seeker:
         """Whether it may use nodes that are being saved up for that job."""
         job, now_ms = self.job, self.books.now_ms
         assert holder.hold is not None
-        if job.spec.preemptible and not job.layout:
+        overtook = not job.layout or job.placed_generation > holder.queued_generation
+        if job.spec.preemptible and (overtook or job.spec.priority < holder.spec.priority):
             return True  # as a guest, whom the holder may stop
         if holder.interrupted:
             return False  # jobs mostly end well before their limits, so backfill does cost the holder time
@@ -141,19 +142,31 @@ class Seeker:
         other = self.books.jobs[stay.job]
         if self.recalls and self._is_lent(rack, stay):
             return 0
-        ripe_ms = other.young_until_ms or 0
-        if self.books.teams:
-            team = other.spec.team
-            borrowed = quotas.borrowed(self.books, team) - reclaimed.get(team, 0)
-            borrowed += self.job.spec.nodes * rack.gpus if team == self.job.spec.team else 0
-            if self.guaranteed and borrowed > 0:
-                reclaimed[team] = reclaimed.get(team, 0) + other.gpus
-                return ripe_ms
-            if borrowed <= 0 and not self.guaranteed:
-                return None  # it runs within its quota, and would only take the nodes back
+        if other.failing_ms is not None:  # it is about to end, and a preemption would run it again
+            return other.failing_ms + 1000 * self.books.settings.failure_grace_s
+        if not self.books.teams:
+            return self._outranked_ms(rack, stay, other)
+        team = other.spec.team
+        borrowed = quotas.borrowed(self.books, team) - reclaimed.get(team, 0)
+        spec = self.job.spec
+        if team == spec.team and not spec.preemptible:  # firm work has first call on the quota
+            borrowed += spec.gpus or spec.nodes * rack.gpus
+        # A preemptible job must leave that team its whole quota, or the two would stop each other in turn.
+        exposed = borrowed >= other.gpus if spec.preemptible else borrowed > 0 or self.guaranteed
+        if self.guaranteed and borrowed > 0:
+            at_ms: int | None = other.young_until_ms or 0
+        elif exposed or team == spec.team:
+            at_ms = self._outranked_ms(rack, stay, other)
+        else:
+            return None
+        if at_ms == 0:
+            reclaimed[team] = reclaimed.get(team, 0) + other.gpus
+        return at_ms
+
+    def _outranked_ms(self, rack: Rack, stay: Stay, other: Job) -> int | None:
         if self.job.held and self._is_guest(rack, stay, other):
             return 0
-        return ripe_ms if stay.priority < self.job.spec.priority else None
+        return (other.young_until_ms or 0) if stay.priority < self.job.spec.priority else None
 
     def _is_lent(self, rack: Rack, stay: Stay) -> bool:
         if not (rack.spares and stay.nodes & rack.loanable):

@@ -10,8 +10,11 @@ import pytest
 from keelrack.core import explain, next_deadline_ms, snapshot, views
 from tests.support.storm import Storm
 
+STORMS = int(os.environ.get("KEELRACK_STORMS", 20))
+LATE_REPAIRS = (10, 126)  # a timeout, or a new job, makes room for a drain
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("KEELRACK_STORMS", 20))))
+
+@pytest.mark.parametrize("seed", sorted({*range(STORMS), *LATE_REPAIRS}))
 def test_the_books_hold_through_a_storm_and_all_is_mended_in_the_calm(seed):
     storm = Storm(seed)
     bench = storm.bench
