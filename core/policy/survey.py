@@ -44,7 +44,7 @@ def survey(seeker: Seeker, rack: Rack, moves: bool = False) -> Survey:
             reclaimed[job.spec.team] = reclaimed.get(job.spec.team, 0) + job.gpus
     units: dict[int, Unit] = {}
     stuck = 0
-    victims: tuple[str, ...]
+    victims: tuple[str, ...] = ()
     movers: tuple[Stay, ...]
     for stay in rack.stays:
         here = stay.nodes & nodes
@@ -53,7 +53,8 @@ def survey(seeker: Seeker, rack: Rack, moves: bool = False) -> Survey:
         if seeker.will_leave(stay):
             spares -= stay.spares
             continue
-        if seeker.may_stop(rack, stay, reclaimed):
+        # A job's slices lie side by side, and its GPUs count against its team's loan only once.
+        if (books.teams and stay.job in victims) or seeker.may_stop(rack, stay, reclaimed):
             spares -= stay.spares
             victims, movers = (stay.job,), ()
         elif moves and seeker.may_move(stay):
