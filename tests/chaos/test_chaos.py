@@ -8,13 +8,15 @@ from tests.chaos import checks
 from tests.chaos.faults import plan
 from tests.chaos.load import Ledger
 from tests.chaos.run import run_chaos
+from tests.support.tools import installed
 
 SEED, FAULTS, LONGEST_S = 9062, 8, 4
 
 
 @pytest.mark.timeout(600)
 async def test_a_short_storm_loses_nothing(nats_program, tmp_path):
-    result = await run_chaos(tmp_path, nats_program, seed=SEED, count=FAULTS, longest_s=LONGEST_S)
+    program = installed("nats-server") or nats_program  # a 2.9 cluster can itself lose an event, rarely
+    result = await run_chaos(tmp_path, program, seed=SEED, count=FAULTS, longest_s=LONGEST_S)
     assert {check: breaches for check, breaches in result["breaches"].items() if breaches} == {}
     assert result["faults"] == FAULTS
     assert min(result["events_acknowledged"], result["commands_carried_out"]) > 20

@@ -43,6 +43,12 @@ async def run_scheduler(
     await _Scheduler(cluster, options, task_status.started).run()
 
 
+def _warn_of_old_cluster(cluster: Cluster) -> None:
+    version = cluster.nc.connected_server_version
+    if cluster.clustered and (version.major, version.minor, version.patch) < (2, 10, 23):
+        log.warning("a NATS cluster older than 2.10.23 can lose acknowledged events in a fail-over")
+
+
 class _Scheduler:
     def __init__(self, cluster: Cluster, options: SchedulerOptions, started: Callable[[], None]) -> None:
         self._cluster = cluster
@@ -57,6 +63,7 @@ class _Scheduler:
         with readiness("scheduler", self._is_ready), metrics.reporting(self._checkpoint):
             description = await create_streams(self._cluster, self._options.streams)
             log.info("scheduler started", cluster=self._cluster.name, simulated=description.simulated)
+            _warn_of_old_cluster(self._cluster)
             while True:
                 async with self._replica:
                     await self._stand_by()
