@@ -22,7 +22,7 @@ from keelrack.events.schema import (
 )
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
-_NAME_FIELDS = ("job", "node", "rack", "team", "fault", "same", "user", "name", "on_node")
+_NAME_FIELDS = ("job", "node", "rack", "team", "fault", "same", "user", "name", "on_node", "group", "kind")
 
 
 def check_name(field: str, name: str, most_bytes: int = limits.NAME_BYTES) -> None:
@@ -69,6 +69,8 @@ def validate(event: Event) -> None:
             for member in event.members or ():
                 check_name("members", member)
         case PolicyChanged():
+            if event.settings.abandoned_journal is not None:
+                check_name("abandoned_journal", event.settings.abandoned_journal)
             for level in event.settings.levels or ():
                 check_name("levels", level)
 
@@ -80,8 +82,13 @@ def _check_job(job: JobSubmitted) -> None:
         raise InvalidEvent(f"`slice_size` {job.slice_size} must divide `nodes` {job.nodes}")
     if job.on_node is not None and (job.nodes != 1 or job.gpus is not None):
         raise InvalidEvent("`on_node` is for a job of one whole node")
-    for name in job.after:
-        check_name("after", name)
+    if job.group is None and (job.max_running or job.max_disrupted):
+        raise InvalidEvent("`max_running` and `max_disrupted` count the jobs of a group, so set `group` too")
+    if job.on_node in job.exclude:
+        raise InvalidEvent(f"`on_node` {job.on_node!r} is also in `exclude`")
+    for field in ("after", "after_any", "exclude"):
+        for name in getattr(job, field):
+            check_name(field, name)
     _check_labels("selector", job.selector)
     if job.run is not None:
         _check_run(job.run)

@@ -10,6 +10,8 @@ from keelrack.events.schema.fields import Recovery
 StopReason = Literal[
     "cancelled", "completed", "failed", "time_limit", "preempted", "no_capacity", "command_failed"
 ]
+# Tells apart the stops that share a reason.
+StopCause = Literal["fault", "drain", "maintenance", "cap", "quota", "priority", "short_job", "hang", "crash"]
 Outcome = Literal["succeeded", "failed", "cancelled", "time_limit"]
 
 
@@ -38,11 +40,14 @@ class BaseCommand(Struct, frozen=True, kw_only=True, tag_field="type"):
 class LayoutCommand(BaseCommand, frozen=True, kw_only=True):
     """A command under which the job runs.
 
-    `restart_generation` is that of the latest command that restarted the job: a place, relocate or defrag,
-    and under the `recovery` "restart" a swap too. A rank started under an older one starts again, which is
-    how a worker that missed a command still does right. Under "slice", `slice_generations` says the same
-    for each slice, and counts instead. `attempt` counts the job's places. A `planned` command moves ranks
-    that are alive, so they can save first.
+    `restart_generation` is that of the latest command that restarted the job. A rank started under an older
+    one starts again, which is how a worker that missed a command still does right. Under the `recovery`
+    "restart" every command does that, and under "hot" only one that moves every slice. Under "slice",
+    `slice_generations` says the same for each slice, and counts instead. `rank_generations` says it, in
+    pairs of a rank and a generation, for ranks that crashed alone.
+
+    `attempt` counts the job's places. A `planned` command moves ranks that are alive, so they can save
+    first. `user` and `team` own the job.
     """
 
     restart_generation: int = 0
@@ -51,6 +56,10 @@ class LayoutCommand(BaseCommand, frozen=True, kw_only=True):
     slice_generations: tuple[int, ...] = ()
     attempt: int = 0
     planned: bool = False
+    rank_generations: tuple[tuple[int, int], ...] = ()
+    user: str | None = None
+    team: str = "default"
+    warm_spares: bool = False
 
 
 class Place(LayoutCommand, frozen=True, kw_only=True, tag="place"):
@@ -58,7 +67,10 @@ class Place(LayoutCommand, frozen=True, kw_only=True, tag="place"):
 
 
 class Swap(LayoutCommand, frozen=True, kw_only=True, tag="swap"):
-    """`replacement` takes over the rank of `failed`, in the same rack, while the job runs on."""
+    """`replacement` takes over the rank of `failed`, in the same rack, while the job runs on.
+
+    Where the two are the same node, its rank is started again there.
+    """
 
     failed: str
     replacement: str
@@ -77,7 +89,7 @@ class Defrag(LayoutCommand, frozen=True, kw_only=True, tag="defrag"):
 class Stop(BaseCommand, frozen=True, kw_only=True, tag="stop"):
     """Take the job off all its nodes.
 
-    `detail` gives the cause in words, and `for_job` the job that needed the room. A `requeued` job
+    `detail` gives the `cause` in words, and `for_job` the job that needed the room. A `requeued` job
     sits out `backoff_s` before it may start again.
     """
 
@@ -86,6 +98,7 @@ class Stop(BaseCommand, frozen=True, kw_only=True, tag="stop"):
     for_job: str | None = None
     backoff_s: int = 0
     requeued: bool = False
+    cause: StopCause | None = None
 
 
 class BaseNotice(Struct, frozen=True, kw_only=True, tag_field="type"):
@@ -98,8 +111,10 @@ class Reject(BaseNotice, frozen=True, kw_only=True, tag="reject"):
     reason: str
 
 
-class Duplicate(BaseNotice, frozen=True, kw_only=True, tag="duplicate"):
-    """An event with this source and id was accepted before."""
+class Duplicate(BaseNotice, frozen=True, kw_only=True, omit_defaults=True, tag="duplicate"):
+    """An event with this source and id was accepted before. If it was a submission, it got `job_id`."""
+
+    job_id: int | None = None
 
 
 class Accepted(BaseNotice, frozen=True, kw_only=True, tag="accepted"):
@@ -150,6 +165,7 @@ class JobRequeued(JobNotice, frozen=True, kw_only=True, tag="job_requeued"):
 
     reason: StopReason
     detail: str = ""
+    cause: StopCause | None = None
 
 
 class JobEnded(JobNotice, frozen=True, kw_only=True, tag="job_ended"):

@@ -10,6 +10,8 @@ from keelrack.events.schema.fields import (
     ExitCode,
     Generation,
     GpuCount,
+    JobCount,
+    JobId,
     Labels,
     Name,
     NodeCount,
@@ -28,6 +30,7 @@ class Run(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_
 
     Before a stop, ranks get `stop_signal` and then have `stop_grace_s` to end. With `hang_after_s`, a job
     that makes no `progress` for that long has failed; its first sign of progress may take `hang_start_s`.
+    `workdir` is counted from `submit_dir` on a node that has that directory.
     """
 
     command: tuple[str, ...] = ()
@@ -41,6 +44,7 @@ class Run(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_
     hang_start_s: PositiveSeconds | None = None
     progress: Literal["output", "heartbeat"] = "output"
     progress_pattern: str | None = None
+    submit_dir: str | None = None
 
 
 class BaseEvent(
@@ -64,11 +68,12 @@ class RackRegistered(BaseEvent, frozen=True, kw_only=True, tag="rack.registered"
 
 
 class NodeFailed(BaseEvent, frozen=True, kw_only=True, tag="node.failed"):
-    """Opens a fault. A node can have several."""
+    """Opens a fault. A node can have several. Reports group faults by `kind`, or else by name."""
 
     node: Name
     fault: Name = "default"
     reason: str = ""
+    kind: Name | None = None
 
 
 class NodeRecovered(BaseEvent, frozen=True, kw_only=True, tag="node.recovered"):
@@ -115,7 +120,11 @@ class MaintenanceCancelled(BaseEvent, frozen=True, kw_only=True, tag="maintenanc
 
 
 class JobSubmitted(BaseEvent, frozen=True, kw_only=True, gc=False, tag="job.submitted"):
-    """Asks for nodes, or for some GPUs of one node."""
+    """Asks for nodes, or for some GPUs of one node.
+
+    Jobs of one owner with the same `group` belong together. The job starts only while fewer than
+    `max_running` of them are placed, and is disturbed only while fewer than `max_disrupted` are down.
+    """
 
     job: Name
     nodes: NodeCount = 1
@@ -138,6 +147,12 @@ class JobSubmitted(BaseEvent, frozen=True, kw_only=True, gc=False, tag="job.subm
     after: Annotated[tuple[Name, ...], Meta(max_length=limits.DEPENDENCIES)] = ()
     held: bool = False
     on_node: Name | None = None
+    after_any: Annotated[tuple[Name, ...], Meta(max_length=limits.DEPENDENCIES)] = ()
+    exclude: Annotated[tuple[Name, ...], Meta(max_length=limits.EXCLUDED_NODES)] = ()
+    group: Name | None = None
+    max_running: JobCount | None = None
+    max_disrupted: JobCount | None = None
+    warm_spares: bool = False
 
 
 class JobUpdated(BaseEvent, frozen=True, kw_only=True, tag="job.updated"):
@@ -148,6 +163,7 @@ class JobUpdated(BaseEvent, frozen=True, kw_only=True, tag="job.updated"):
     time_limit_s: PositiveSeconds | None = None
     held: bool | None = None
     user: Name | None = None
+    job_id: JobId | None = None
 
 
 class JobProgressed(BaseEvent, frozen=True, kw_only=True, tag="job.progressed"):
@@ -164,20 +180,27 @@ class JobCheckpointed(BaseEvent, frozen=True, kw_only=True, tag="job.checkpointe
 
 
 class JobCompleted(BaseEvent, frozen=True, kw_only=True, tag="job.completed"):
-    """The job ended by itself. `generation` is the newest command that the reporter has applied."""
+    """The job ended by itself. `generation` is the newest command that the reporter has applied.
+
+    A failure with a `rank` and no `cause` is a crash of that rank alone, while the others run on. The cause
+    "state_lost" says that a hot swap found no copy of some state, so the job asks to start again.
+    """
 
     job: Name
     outcome: Literal["succeeded", "failed"] = "succeeded"
     generation: Generation | None = None
     exit_code: ExitCode | None = None
     reason: str = ""
+    rank: Annotated[int, Meta(ge=0, lt=limits.JOB_NODES)] | None = None
+    cause: Literal["hang", "state_lost"] | None = None
 
 
 class JobCancelled(BaseEvent, frozen=True, kw_only=True, tag="job.cancelled"):
-    """Ends a job, waiting or placed. `user` says who asks."""
+    """Ends a job, waiting or placed. `user` says who asks. With `job_id`, it ends no other run."""
 
     job: Name
     user: Name | None = None
+    job_id: JobId | None = None
 
 
 class CommandSucceeded(BaseEvent, frozen=True, kw_only=True, tag="command.succeeded"):
@@ -216,7 +239,8 @@ class PolicyChanged(BaseEvent, frozen=True, kw_only=True, tag="policy.changed"):
 class TeamConfigured(BaseEvent, frozen=True, kw_only=True, tag="team.configured"):
     """States a team's guaranteed GPUs and the most it may use. With neither, the team has no limits.
 
-    Only its `members` may submit to it, if it names any, and at no priority above `max_priority`.
+    Only its `members` may submit to it, if it names any, and at no priority above `max_priority`. No job
+    of its may ask for longer than `max_time_limit_s`, which is also the limit of one that states none.
     """
 
     team: Name
@@ -224,6 +248,7 @@ class TeamConfigured(BaseEvent, frozen=True, kw_only=True, tag="team.configured"
     cap_gpus: Count | None = None
     members: Annotated[tuple[Name, ...], Meta(max_length=limits.TEAM_MEMBERS)] | None = None
     max_priority: Priority | None = None
+    max_time_limit_s: PositiveSeconds | None = None
 
 
 class ClockTicked(BaseEvent, frozen=True, kw_only=True, tag="clock.ticked"):

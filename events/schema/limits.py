@@ -8,6 +8,7 @@ IDENTITY_BYTES = 512  # `source`, `id` and labels: URIs and Kubernetes label key
 LABELS = 64
 LEVELS = 8
 DEPENDENCIES = 4_096
+EXCLUDED_NODES = 4_096
 RETRIES = 1_000
 TEAM_MEMBERS = 4_096
 
@@ -21,6 +22,7 @@ COUNTER = 2**53 - 1  # the largest integer that every JSON reader keeps exactly
 CLUSTER_NODES = 250_000
 CLUSTER_RACKS = 32_768
 CLUSTER_JOBS = 250_000
+USER_JOBS = 50_000  # waiting or placed, so that no one user can use up the cluster's
 CLUSTER_TEAMS = 10_000
 CLUSTER_WINDOWS = 4_096  # of planned maintenance
 NODE_FAULTS = 64

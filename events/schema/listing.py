@@ -28,7 +28,10 @@ _Texts = Annotated[tuple[_Text, ...], Meta(max_length=MOST_CHOICES)]
 
 
 class JobFilter(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """A job passes if it matches one value of each field that has any. `name` takes patterns: `sweep-*`."""
+    """A job passes if it matches one value of each field that has any.
+
+    `name` takes patterns, such as `sweep-*`, and matches a job's own name or its group's.
+    """
 
     user: _Texts = ()
     team: _Texts = ()

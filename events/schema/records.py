@@ -7,7 +7,7 @@ from msgspec import Struct
 from keelrack.events.schema.decisions import Decision
 from keelrack.events.schema.events import Event
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MILLISECOND = timedelta(milliseconds=1)

@@ -1,6 +1,6 @@
 """What `status`, `explain` and a dry run answer with. The same shapes come from a live cluster and a file."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -62,6 +62,8 @@ class JobStatus(Struct, frozen=True, kw_only=True):
     progress_ms: int | None = None  # when it was last seen to make progress
     ended_ms: int | None = None
     exit_code: int | None = None
+    group: str | None = None
+    metadata: dict[str, Any] | None = None
 
 
 class TeamStatus(Struct, frozen=True):
@@ -75,6 +77,7 @@ class TeamStatus(Struct, frozen=True):
     max_priority: int | None = None
     recent_use: float = 0
     share: float = 0
+    max_time_limit_s: int | None = None
 
 
 class MaintenanceStatus(Struct, frozen=True, kw_only=True):

@@ -7,6 +7,7 @@ from msgspec import Struct, structs
 from keelrack.events.schema.fields import (
     Count,
     Levels,
+    Name,
     NodeCount,
     Order,
     OutageCount,
@@ -45,6 +46,8 @@ class SettingsChange(Struct, frozen=True, kw_only=True, omit_defaults=True, forb
     known_teams_only: bool | None = None
     default_recovery: Literal["none", Recovery] | None = None
     max_stop_grace_s: Seconds | None = None
+    short_jobs_first: bool | None = None
+    abandoned_journal: Name | None = None
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -74,6 +77,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     known_teams_only: bool = False
     default_recovery: Literal["none", Recovery] = "none"
     max_stop_grace_s: int = 900
+    short_jobs_first: bool = False
+    abandoned_journal: str = ""
 
     def changed(self, change: SettingsChange) -> "Settings":
         given = {name: value for name, value in structs.asdict(change).items() if value is not None}
