@@ -2,6 +2,7 @@
 
 import math
 import posixpath
+import secrets
 from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
@@ -13,6 +14,7 @@ MASTER_PORT = 29500  # torchrun's default
 MEMBERS_VERSION = 1
 # In `run.env`, since an executor of an earlier release would refuse a new field of `run`.
 SUBMIT_DIR = "KEELRACK_SUBMIT_DIR"
+JOB_KEY = "KEELRACK_JOB_KEY"
 
 # A job may choose these in `run.env`. The others state the layout, which is not the job's to change.
 _OVERRIDABLE = ("PET_NPROC_PER_NODE", "PET_MASTER_PORT")
@@ -41,12 +43,18 @@ class Members(Struct, frozen=True, kw_only=True):
 
 
 class RankFiles(Struct, frozen=True, kw_only=True):
-    """Paths as the rank sees them. It reads `members` and `stop`, and touches the other two."""
+    """Paths as the rank sees them. It reads `members` and `stop`, and touches `checkpoint` and `heartbeat`.
+
+    It creates `stall` for as long as a peer holds up its step. It writes a reason to `restart`, and exits
+    with an error, when the job's state is lost and all ranks must start again.
+    """
 
     members: str
     stop: str
     checkpoint: str
     heartbeat: str
+    stall: str = ""
+    restart: str = ""
 
 
 def nodes_of(slices: Sequence[Slice]) -> list[str]:
@@ -133,6 +141,11 @@ def rank_environment(
     return {**env, **place, **{name: env[name] for name in _OVERRIDABLE if name in env}}
 
 
+def new_job_key() -> str:
+    """The secret by which the ranks of one run know each other. It belongs in no journal, log or argv."""
+    return secrets.token_hex(32)
+
+
 def launch_environment(
     command: LayoutCommand,
     members: Members,
@@ -142,23 +155,59 @@ def launch_environment(
     files: RankFiles,
     grace_s: float,
 ) -> dict[str, str]:
-    """All that a rank is told: `rank_environment`, and how the job is recovered and stopped."""
+    """All that a rank is told but its secrets. The executor adds those, and among them `JOB_KEY`."""
     run = command.run or Run()
-    launcher = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(math.ceil(grace_s))}  # torchrun's own is 30 s
-    if run.stop_signal in ("USR1", "USR2"):  # torchrun would die of these, and not pass them on
-        launcher["PET_SIGNALS_TO_HANDLE"] = f"SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIG{run.stop_signal}"
     return {
-        **launcher,
+        **_launcher_defaults(run, grace_s),
         **rank_environment(members, rank, env=run.env, gpus=gpus, members_path=files.members),
         **(_slice_rendezvous(members, rank) if command.recovery == "slice" else {}),
+        **_job_environment(command, files),
+    }
+
+
+def standby_environment(
+    command: LayoutCommand,
+    node: str,
+    *,
+    gpus: Sequence[int],
+    files: RankFiles,
+    grace_s: float,
+    assignment_path: str,
+) -> dict[str, str]:
+    """What a warm spare is told while it has no rank.
+
+    It gets one when a file appears at `assignment_path`, with `launch_environment` as a JSON object.
+    """
+    run = command.run or Run()
+    return {
+        **_launcher_defaults(run, grace_s),
+        "PET_NPROC_PER_NODE": str(len(gpus)),
+        **run.env,
+        **_job_environment(command, files),
+        "KEELRACK_NODE": node,
+        "CUDA_VISIBLE_DEVICES": ",".join(map(str, gpus)),
+        "KEELRACK_STANDBY": "1",
+        "KEELRACK_ASSIGNMENT_FILE": assignment_path,
+    }
+
+
+def _launcher_defaults(run: Run, grace_s: float) -> dict[str, str]:
+    defaults = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(math.ceil(grace_s))}  # torchrun's own is 30 s
+    if run.stop_signal in ("USR1", "USR2"):  # torchrun would die of these, and not pass them on
+        defaults["PET_SIGNALS_TO_HANDLE"] = f"SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIG{run.stop_signal}"
+    return defaults
+
+
+def _job_environment(command: LayoutCommand, files: RankFiles) -> dict[str, str]:
+    """The variables that do not depend on a place in the layout."""
+    return {
+        "KEELRACK_JOB": command.job,
         "KEELRACK_JOB_ID": str(command.job_id),
         "KEELRACK_ATTEMPT": str(command.attempt),
         "KEELRACK_RECOVERY": command.recovery or "",
-        "KEELRACK_STOP_SIGNAL": run.stop_signal,
-        "KEELRACK_STOP_FILE": files.stop,
-        "KEELRACK_CHECKPOINT_FILE": files.checkpoint,
-        "KEELRACK_HEARTBEAT_FILE": files.heartbeat,
-        "SKYPILOT_TASK_ID": f"{command.job}-{command.job_id}" if command.job_id else command.job,
+        "KEELRACK_STOP_SIGNAL": (command.run or Run()).stop_signal,
+        "SKYPILOT_TASK_ID": f"{command.job}-{command.job_id}",
+        **{f"KEELRACK_{name.upper()}_FILE": path for name, path in msgspec.structs.asdict(files).items()},
     }
 
 
