@@ -11,11 +11,11 @@ from keelrack.replay.redact import redact_record, redact_state
 
 
 def open_excerpt(
-    path: FilePath, state: State | None, after_seq: int, *, redact: bool = False
+    path: FilePath, state: State | None, after_seq: int, *, redact: bool = False, journal_id: str = ""
 ) -> AbstractContextManager[JournalWriter]:
     """A file for the records that follow `state`. With `redact`, the caller owes redacted records."""
     start = snapshot.dump(redact_state(state) if redact else state) if state and after_seq else None
-    return write_journal(path, after_seq=after_seq, snapshot=start)
+    return write_journal(path, after_seq=after_seq, snapshot=start, journal_id=journal_id)
 
 
 def write_excerpt(
@@ -30,7 +30,7 @@ def write_excerpt(
             break
         state, after_seq = applied(journal, state, record), record.seq
     written = 0
-    with open_excerpt(path, state, after_seq, redact=redact) as writer:
+    with open_excerpt(path, state, after_seq, redact=redact, journal_id=journal.id) as writer:
         for record in records:
             writer.write(redact_record(record) if redact else record)
             written += 1

@@ -2,8 +2,8 @@
 
 import gzip
 import os
-import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -17,10 +17,11 @@ import msgspec
 from keelrack.core import State, initial_state, snapshot
 from keelrack.events.codec import encode
 from keelrack.events.errors import BadInput
-from keelrack.events.eventfile import Warn, decode_events, is_cut_off, json_lines, warn_on_stderr
+from keelrack.events.eventfile import Warn, decode_events, is_cut_off, warn_on_stderr
 from keelrack.events.schema import EVENT_TYPES, FORMAT_VERSION, Decision, Event, Record, to_ms, type_of
 from keelrack.events.textfile import FilePath, file_name
 from keelrack.replay.foreign import decide_log
+from keelrack.replay.lines import HEADER, documents, readable
 
 _SEGMENT_SUFFIXES = (".jsonl", ".jsonl.gz")
 _DECISION_TYPES = tuple(type_of(kind) for kind in get_args(Decision))
@@ -35,18 +36,23 @@ class _Header(msgspec.Struct, frozen=True, omit_defaults=True):
     """A file's first line. Records go on from `after` + 1; `snapshot` is the state after that record."""
 
     keelrack_journal: int
+    journal: str = ""
     after: int = 0
     snapshot: msgspec.Raw = _NO_SNAPSHOT
 
 
 @dataclass
 class Journal:
-    """An open journal. `records` streams, so it can be read once; `where` is the line last read."""
+    """An open journal. `records` streams, so it can be read once; `where` is the line last read.
+
+    `id` is the identity of the cluster's journal that it was exported from, if the file tells.
+    """
 
     name: str
     records: Iterator[Record]
     after_seq: int = 0
     snapshot: bytes | None = None
+    id: str = ""
     decided: bool = False  # it was an event file, so the decisions are today's policy's
     _file: str = ""
     _line: int = 0
@@ -72,6 +78,10 @@ class _Segment:
     header: _Header | None
     first_seq: int | None  # None for an event file
 
+    @property
+    def id(self) -> str:
+        return self.header.journal if self.header else ""
+
 
 def read_journal(path: FilePath, warn: Warn = warn_on_stderr) -> Journal:
     """Open a journal file, an event file or a directory of segments; plain, gzipped or `-`.
@@ -81,10 +91,11 @@ def read_journal(path: FilePath, warn: Warn = warn_on_stderr) -> Journal:
     """
     journal = Journal(file_name(path), iter(()))
     if os.path.isdir(path):
-        paths = _segments_in(Path(path))
+        journal.id, paths = _segments_in(Path(path))
         first, rest = _open_segment(paths[0]), map(_open_segment, paths[1:])
     else:
         first, rest = _open_segment(path), map(_open_segment, ())
+        journal.id = first.id
     if first.first_seq is None:
         journal.records = decide_log(first.name, list(_timed_events(first, warn)), warn)
         journal.decided = True
@@ -93,6 +104,11 @@ def read_journal(path: FilePath, warn: Warn = warn_on_stderr) -> Journal:
         journal.after_seq, journal.snapshot = first.header.after, bytes(first.header.snapshot)
     journal.records = _read_records(journal, chain([first], rest), warn)
     return journal
+
+
+def journal_id_of(path: FilePath) -> str:
+    """`read_journal(path).id`, from the headers alone."""
+    return _segments_in(Path(path))[0] if os.path.isdir(path) else _open_segment(path).id
 
 
 def last_record_in(directory: Path) -> Record | None:
@@ -123,27 +139,33 @@ def _journal_files(directory: Path) -> list[Path]:
     return [path for path in paths if path.name.lower().endswith(_SEGMENT_SUFFIXES) and path.name[0] != "."]
 
 
-def _segments_in(directory: Path) -> list[Path]:
-    """In order of their first records, whatever they are called."""
-    starts = []
+def _segments_in(directory: Path) -> tuple[str, list[Path]]:
+    """The journal's id, and its files in order of their first records, whatever they are called."""
+    starts, ids = [], dict[str, Path]()
     for path in _journal_files(directory):
-        if (first_seq := _open_segment(path).first_seq) is None:
+        segment = _open_segment(path)
+        if segment.id and ids.setdefault(segment.id, path) and len(ids) > 1:
+            raise BadInput(
+                f"{' and '.join(map(str, ids.values()))} are of different journals; "
+                "keep the files of different journals in different directories"
+            )
+        if (first_seq := segment.first_seq) is None:
             raise BadInput(f"{path}: an event file, in a directory that is read as one journal")
         starts.append((first_seq, path))
     if not starts:
         raise BadInput(f"{directory}: the directory holds no journal segment (*.jsonl or *.jsonl.gz)")
-    return [path for _, path in sorted(starts)]
+    return next(iter(ids), ""), [path for _, path in sorted(starts)]
 
 
 def _open_segment(path: FilePath) -> _Segment:
     """Tell a journal from an event file by its first two lines."""
     name = file_name(path)
-    lines = json_lines(path)
+    lines = documents(path)
     head = list(islice(lines, 2))
     if not head:
         raise BadInput(f"{name}: the file is empty; expected a journal or an event file")
     first, *second = (_fields(line) for _, line in head)
-    if "keelrack_journal" in first or head[0][1].startswith('{"keelrack_journal"'):  # whole or not
+    if "keelrack_journal" in first or head[0][1].startswith(HEADER):  # whole or not
         header = _decode_header(f"{name}, line {head[0][0]}", head[0][1])
         return _Segment(name, chain(head[1:], lines), header, header.after + 1)
     if "seq" in first:
@@ -267,48 +289,51 @@ def _is_unknown(decision: object) -> bool:
 class JournalWriter:
     """Writes a header, then records, to a stream of the caller's."""
 
-    def __init__(self, stream: BinaryIO, *, after_seq: int = 0, snapshot: bytes | None = None) -> None:
+    def __init__(
+        self, stream: BinaryIO, *, after_seq: int = 0, snapshot: bytes | None = None, journal_id: str = ""
+    ) -> None:
         self._stream = stream
-        header = _Header(FORMAT_VERSION, after_seq, msgspec.Raw(snapshot) if snapshot else _NO_SNAPSHOT)
-        stream.write(encode(header) + b"\n")
+        start = msgspec.Raw(snapshot) if snapshot else _NO_SNAPSHOT
+        stream.writelines(readable(encode(_Header(FORMAT_VERSION, journal_id, after_seq, start))))
 
     def write(self, record: Record | bytes) -> None:
-        """Bytes are one record that is JSON already, with no line end."""
-        self._stream.write((record if isinstance(record, bytes) else encode(record)) + b"\n")
+        """Bytes are records that are JSON already, one on a line, with no line end after the last."""
+        lines = record.split(b"\n") if isinstance(record, bytes) else [encode(record)]
+        self._stream.write(b"".join(chain.from_iterable(map(readable, lines))))
 
 
 @contextmanager
 def write_journal(
-    path: FilePath, *, after_seq: int = 0, snapshot: bytes | None = None
+    path: FilePath, *, after_seq: int = 0, snapshot: bytes | None = None, journal_id: str = ""
 ) -> Iterator[JournalWriter]:
     """Write a journal file, gzipped if it ends in .gz, or to standard output for `-`.
 
     A file takes its name only once it is whole and on disk, so a failure leaves an older one intact.
+    Only its owner can read it, since it holds jobs' environments.
     """
     with ExitStack() as stack:
-        stream: Any = sys.stdout.buffer if os.fspath(path) == "-" else stack.enter_context(_replacing(path))
+        stream: Any = sys.stdout.buffer if os.fspath(path) == "-" else stack.enter_context(private_file(path))
         if os.fspath(path).endswith(".gz"):
             stream = stack.enter_context(gzip.GzipFile("", "wb", compresslevel=6, fileobj=stream, mtime=0))
-        yield JournalWriter(stream, after_seq=after_seq, snapshot=snapshot)
+        yield JournalWriter(stream, after_seq=after_seq, snapshot=snapshot, journal_id=journal_id)
         stream.flush()
 
 
 @contextmanager
-def _replacing(path: FilePath) -> Iterator[BinaryIO]:
+def private_file(path: FilePath) -> Iterator[BinaryIO]:
+    """A file that only its owner can read, which replaces `path` once it is whole and on disk."""
     if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device cannot be replaced
         with open(path, "wb") as stream:
             yield stream
         return
     target = Path(path).resolve()
-    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
-        stream = partial.open("wb")
+        descriptor, name = tempfile.mkstemp(".partial", f".{target.name}.", target.parent)
     except OSError as error:
         raise BadInput(f"{path}: cannot be written: {error.strerror}") from None
+    partial = Path(name)
     try:
-        with stream:
-            with suppress(OSError):  # a journal holds jobs' environments, so a private file stays private
-                shutil.copymode(target, partial)
+        with open(descriptor, "wb") as stream:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())

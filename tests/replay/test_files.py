@@ -1,5 +1,6 @@
 """Journal files and event files: reading, writing, rebuilding and verifying."""
 
+import gzip
 import json
 
 import pytest
@@ -10,7 +11,9 @@ from keelrack.core.queries import views
 from keelrack.events.codec import encode
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import JobNotice, Record, Reject, type_of
-from keelrack.replay.files import read_journal, write_journal
+from keelrack.replay import lines
+from keelrack.replay.excerpt import write_excerpt
+from keelrack.replay.files import journal_id_of, read_journal, write_journal
 from keelrack.replay.rebuild import Until, parse_until, rebuild
 from keelrack.replay.simulator.scenario import START_MS
 from keelrack.replay.verify import verify
@@ -198,9 +201,46 @@ def test_overlapping_files_of_different_journals_are_not_blended(tmp_path, recor
         read(archive)
 
 
-def test_a_private_file_stays_private_when_it_is_written_again(path, records):
-    path.chmod(0o600)
+def test_only_its_owner_can_read_a_journal_file_even_if_anyone_could_read_the_one_before(path, records):
+    path.chmod(0o644)
     assert save(path, records).stat().st_mode & 0o777 == 0o600
+
+
+def test_a_file_carries_its_journals_identity_and_a_directory_holds_one_journal(tmp_path, records):
+    folder = tmp_path / "archive"
+    folder.mkdir()
+    save(folder / "a.jsonl", records[:2])
+    assert journal_id_of(folder) == ""
+    save(folder / "b.jsonl", records[2:], after_seq=2, journal_id="ours")
+    assert (journal_id_of(folder), read_journal(folder).id) == ("ours", "ours")
+    write_excerpt(read_journal(folder), tmp_path / "copy.jsonl", since=None, until=None, redact=True)
+    assert read_journal(tmp_path / "copy.jsonl").id == "ours"
+    save(folder / "c.jsonl", records, journal_id="theirs")
+    with pytest.raises(BadInput, match=r"b\.jsonl and .*c\.jsonl are of different journals"):
+        read_journal(folder)
+
+
+def test_a_line_of_millions_of_values_is_refused_before_it_is_decoded(tmp_path):
+    start = (
+        b'{"seq":1,"time":"2026-01-01T00:00:00Z","decisions":[],"event":{"type":"clock.ticked","metadata":'
+    )
+    (tmp_path / "x.gz").write_bytes(gzip.compress(start + b'{"a":[' + b"[]," * 3_000_000 + b"[]]}}}\n"))
+    with pytest.raises(BadInput, match=r"x\.gz, line 1: it is over the limit of 4,000,000 values"):
+        read_journal(tmp_path / "x.gz")
+
+
+@pytest.mark.parametrize("limit", ["_LINE_BYTES", "_HEADER_VALUES", "_RECORD_VALUES"])
+def test_what_is_past_a_limit_on_lines_is_written_in_parts_and_read_back(path, records, monkeypatch, limit):
+    start = snapshot.dump(rebuild(read_journal(path), Until(seq=2)).state)
+    monkeypatch.setattr(lines, limit, 10)
+    monkeypatch.setattr(lines, "_PART_CHARS", 7)
+    save(path, records[2:], after_seq=2, snapshot=start)
+    assert "keelrack_part" in path.read_text()
+    assert (read_journal(path).snapshot, read(path)) == (start, records[2:])
+    path.write_bytes(path.read_bytes()[:-9])
+    warnings = []
+    assert read(path, warnings.append) == records[2:-1]
+    assert "cut off" in warnings[0]
 
 
 def test_segments_joined_end_to_end_read_as_one(tmp_path, records):
