@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 
 from msgspec import Struct, field
 
+from keelrack.events.faults import kind_in_name
 from keelrack.events.schema import NodeFailed, NodeRecovered, limits
 from keelrack.workers.intake.xid import Verdict, XidRules, describe
 
@@ -92,9 +93,11 @@ def node_events(
         if finding.reason is not None:
             known[node].add(fault := _with_code(finding.fault, code))
             reason = _CONTROL.sub(" ", finding.reason)[:_REASON_CHARACTERS]
-            event_id = _event_id(finding, fault)
+            event_id, kind = _event_id(finding, fault), kind_in_name(fault)
             events.append(
-                NodeFailed(source=source, id=event_id, time=time, node=node, fault=fault, reason=reason)
+                NodeFailed(
+                    source=source, id=event_id, time=time, node=node, fault=fault, reason=reason, kind=kind
+                )
             )
             continue
         below = [f for f in known[node] if finding.all_below and f"{f}/".startswith(f"{finding.fault}/")]

@@ -4,7 +4,8 @@ import pytest
 
 from keelrack.events import decode_event, encode
 from keelrack.events.errors import BadInput
-from keelrack.events.schema import type_of
+from keelrack.events.faults import kind_of_fault
+from keelrack.events.schema import NodeFailed, type_of
 from keelrack.workers.intake.findings import HealthRules, node_events
 from keelrack.workers.intake.health import read_health
 from keelrack.workers.intake.xid import XidRules
@@ -295,3 +296,22 @@ def test_what_is_not_understood_is_counted(report, said):
     (reason,) = findings.puzzles
     assert said in reason
     assert (findings.found, findings.ignored) == ([], {reason: 2})
+
+
+@pytest.mark.parametrize(
+    ("report", "kind"),
+    [
+        (webhook(err_code="79"), "alert/GpuXid"),
+        (sentinel(isFatal=True, errorCode=["DBE"]), "nvsentinel/GpuMemWatch"),
+        ("NVRM: Xid (PCI:0008:01:00): 79, GPU has fallen off the bus.", "xid/79"),
+    ],
+)
+def test_a_faults_kind_names_no_device_and_is_the_same_in_a_journal_that_has_none(report, kind):
+    (event,) = events(report, node="n1", known={})
+    assert event.kind == kind != event.fault
+    assert kind_of_fault(NodeFailed(node="n1", fault=event.fault)) == kind
+
+
+def test_another_senders_fault_is_its_own_kind_unless_it_states_one():
+    assert kind_of_fault(NodeFailed(node="n1", fault="site/psu/2")) == "site/psu/2"
+    assert kind_of_fault(NodeFailed(node="n1", fault="site/psu/2", kind="power")) == "power"
