@@ -8,7 +8,7 @@ import msgspec
 from keelrack.events.codec import decode_event
 from keelrack.events.errors import BadInput, InvalidEvent
 from keelrack.events.schema import Event
-from keelrack.events.textfile import FilePath, file_name, read_lines
+from keelrack.events.textfile import LINE_BYTES, FilePath, file_name, read_lines
 
 Warn = Callable[[str], None]
 
@@ -20,13 +20,15 @@ def warn_on_stderr(message: str) -> None:
     print(f"keelrack: warning: {message}", file=sys.stderr)
 
 
-def json_lines(path: FilePath, *, whole: bool = False) -> Iterator[tuple[int, str]]:
+def json_lines(
+    path: FilePath, *, whole: bool = False, line_bytes: int = LINE_BYTES
+) -> Iterator[tuple[int, str]]:
     """The numbered lines of a JSON Lines file that are not blank.
 
     A journal may be of any length. Its reader checks each of these lines, so only the blanks need a limit.
     """
     blanks = blank_bytes = 0
-    for number, line in read_lines(path, strict=True, whole=whole):
+    for number, line in read_lines(path, strict=True, whole=whole, line_bytes=line_bytes):
         if line.strip():
             yield number, line
             continue

@@ -18,10 +18,13 @@ from keelrack.events.errors import BadInput
 
 FilePath = str | os.PathLike[str]
 
-# The most that is held at once, after unpacking: a file that is read whole, or one line of a stream.
-# It is generous, since a snapshot of the largest cluster is one line.
-_MOST_BYTES = 512 << 20
-_MOST_LINES = 20_000_000
+# A few hundred KB can unpack to gigabytes, and a parser needs 20 times what it reads. So text is measured
+# before it is parsed. Kubernetes's JSON has about 25 KB, 700 lines and 500 values for each node.
+LINE_BYTES = 2 << 20  # an event has at most 256 KiB
+DOCUMENT_BYTES = 256 << 20
+DOCUMENT_VALUES = 5_000_000
+_DOCUMENT_LINES = 5_000_000
+_SMALL_FILE_BYTES = 16 << 20
 _CHUNK_BYTES = 1 << 16
 _LINE = re.compile(r".*\n|.+")
 _UNDECODED = re.compile("[\udc80-\udcff]+")
@@ -34,26 +37,34 @@ def file_name(path: FilePath) -> str:
     return "standard input" if os.fspath(path) == "-" else os.fspath(path)
 
 
-def read_text(path: FilePath, *, strict: bool = True) -> str:
-    """The whole file, with "\\n" line ends."""
-    return "".join(_passages(path, strict, whole=True))
+def read_text(path: FilePath, *, strict: bool = True, most_bytes: int = _SMALL_FILE_BYTES) -> str:
+    """The whole file, with "\\n" line ends. It may be one line, as JSON often is."""
+    return "".join(_passages(path, strict, most_bytes, most_bytes))
 
 
-def read_lines(path: FilePath, *, strict: bool = False, whole: bool = False) -> Iterator[tuple[int, str]]:
+def read_lines(
+    path: FilePath, *, strict: bool = False, whole: bool = False, line_bytes: int = LINE_BYTES
+) -> Iterator[tuple[int, str]]:
     """Each line as soon as it is there, with its number and its "\\n", which a last line may lack.
 
     Bytes that are not UTF-8 become U+FFFD, which suits a log. With `strict` they are refused.
     A caller that keeps what it reads says `whole`, and a file past the limit is refused before line 1.
     """
-    passages = _passages(path, strict, whole)
+    passages = _passages(path, strict, DOCUMENT_BYTES if whole else None, line_bytes)
     return enumerate((line for passage in passages for line in _LINE.findall(passage)), 1)
 
 
-def _passages(path: FilePath, strict: bool, whole: bool) -> Iterator[str]:
-    """The text in runs of whole lines."""
+def check_values(text: str, name: str, marks: str = ",[{", most: int = DOCUMENT_VALUES) -> None:
+    """Call it before parsing a document, in which each value follows one of the `marks`."""
+    if sum(map(text.count, marks)) > most:
+        raise BadInput(f"{name}: it is over the limit of {most:,} values; give it in smaller parts")
+
+
+def _passages(path: FilePath, strict: bool, most_bytes: int | None, line_bytes: int) -> Iterator[str]:
+    """The text in runs of whole lines. Without `most_bytes`, it may be of any length."""
     name, number, rest = file_name(path), 1, ""
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    chunks = _within_limits(_unpacked(path), name) if whole else _unpacked(path)
+    chunks = _within_limits(_unpacked(path), name, most_bytes) if most_bytes else _unpacked(path)
     try:
         for chunk in webencodings.iter_decode(chunks, "utf-8", "surrogateescape")[0]:
             ends, newline, start = newlines.decode(chunk).rpartition("\n")
@@ -66,12 +77,12 @@ def _passages(path: FilePath, strict: bool, whole: bool) -> Iterator[str]:
                     yield passage
                 number += ends.count("\n") + 1
             rest += start
-            if len(rest) > _MOST_BYTES:
-                raise BadInput(f"{name}, line {number}: it is over the limit of {_MOST_BYTES >> 20} MiB")
+            if len(rest) > line_bytes:
+                raise BadInput(f"{name}, line {number}: it is over the limit of {line_bytes >> 20} MiB")
     except UnicodeError as error:
         raise BadInput(f"{name}, from line {number}: the text's encoding is damaged ({error})") from None
     except EOFError:
-        where = name if whole else f"{name}, line {number}"
+        where = name if most_bytes else f"{name}, line {number}"
         raise BadInput(f"{where}: the compressed file is cut off; copy it again") from None
     except OSError as error:
         raise BadInput(f"{name}: cannot be read: {error.strerror or error}") from None
@@ -79,14 +90,14 @@ def _passages(path: FilePath, strict: bool, whole: bool) -> Iterator[str]:
         yield _checked(rest, strict, name, number)
 
 
-def _within_limits(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
+def _within_limits(chunks: Iterator[bytes], name: str, most_bytes: int) -> Iterator[bytes]:
     """All is measured before any is decoded, which keeps a refusal quick."""
     held: deque[bytes] = deque()
     size = lines = 0
     for chunk in chunks:
         size, lines = size + len(chunk), lines + (chunk.count(b"\n") or chunk.count(b"\r"))
-        if size > _MOST_BYTES or lines > _MOST_LINES:
-            limit = f"{_MOST_BYTES >> 20} MiB" if size > _MOST_BYTES else f"{_MOST_LINES:,} lines"
+        if size > most_bytes or lines > _DOCUMENT_LINES:
+            limit = f"{most_bytes >> 20} MiB" if size > most_bytes else f"{_DOCUMENT_LINES:,} lines"
             raise BadInput(f"{name}: its text is over the limit of {limit}; give it in smaller parts")
         held.append(chunk)
     while held:

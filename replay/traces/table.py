@@ -11,13 +11,12 @@ from math import isfinite
 
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import to_ms
-from keelrack.events.textfile import FilePath, file_name, read_text
+from keelrack.events.textfile import FilePath, file_name, read_lines
 
 DATED = re.compile(r"\d{1,4}[/.-]\d\d?[/.-]\d{1,4}[T ]\d\d?:\d\d.*|1\d{9}")
 
 _TITLE_ROWS = 50
 _MOST_COLUMNS = 1_000
-_MOST_LINES = 5_000_000
 _EARLIEST_EPOCH_S = 10**8  # 1973. A smaller number in a column of dates is something else.
 _LATEST_EPOCH_S = 10**10
 _NO_VALUE = ("", "none", "unknown", "nan", "nat", "null", "n/a")
@@ -229,10 +228,7 @@ def _starts_cell(date: re.Match[str]) -> bool:
 def read_table(path: FilePath, known: Collection[str], expected: str) -> Table:
     """The header is the first line that has two of the `known` columns. `expected` is for the error."""
     name = file_name(path)
-    text = read_text(path)
-    if text.count("\n") > _MOST_LINES:
-        raise BadInput(f"{name}: a trace has at most {_MOST_LINES:,} lines; export a shorter period")
-    lines = list(enumerate(re.findall(r".*\n|.+", text), 1))
+    lines = list(read_lines(path, strict=True, whole=True))
     keys = {key(column) for column in known}
     for index, (number, line) in enumerate(lines[:_TITLE_ROWS]):
         for delimiter, _ in Counter(_DELIMITER.findall(line)).most_common(1):

@@ -48,12 +48,12 @@ def test_characters_and_line_ends_may_straddle_chunks(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("content", [b"x" * 200, b"x\n" * 100])
-def test_text_past_the_limit_is_refused(tmp_path, monkeypatch, content):
-    monkeypatch.setattr("keelrack.events.textfile._MOST_BYTES", 100)
+def test_text_past_the_limit_is_refused(tmp_path, content):
     path = tmp_path / "file"
     path.write_bytes(gzip.compress(content))
+    assert len(read_text(path, most_bytes=200)) == 200
     with pytest.raises(BadInput, match="over the limit"):
-        read_text(path)
+        read_text(path, most_bytes=199)
 
 
 def test_a_line_from_a_pipe_arrives_before_the_pipe_closes(monkeypatch):

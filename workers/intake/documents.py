@@ -10,6 +10,7 @@ import msgspec
 import yaml
 
 from keelrack.events.errors import BadInput
+from keelrack.events.textfile import DOCUMENT_VALUES, check_values
 
 # A kernel log's lines begin with "[" too, so an array counts only if an object or its end follows.
 _JSON_START = re.compile(r"^[ \t]*(?:\{|\[\s*[{\]])", re.MULTILINE)
@@ -19,7 +20,7 @@ _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _TITLE_LINES = 5
 _YAML_BYTES = 64 << 20  # YAML is read far more slowly than JSON
-_YAML_VALUES = 5_000_000
+_YAML_WRITTEN_VALUES = 1_500_000
 
 
 def json_start(text: str) -> int | None:
@@ -35,6 +36,7 @@ def json_start(text: str) -> int | None:
 
 def json_documents(text: str, name: str) -> Iterator[tuple[int, Any]]:
     """Each document with its first line: one, one a line, or several printed one after another."""
+    check_values(text, name)
     text = _unfenced(text)
     decoder, at = json.JSONDecoder(), json_start(text) or 0
     line, counted = 1, 0
@@ -59,9 +61,9 @@ class _TextLoader(yaml.BaseLoader):
 
     def construct_document(self, node: yaml.Node) -> Any:
         values, size = _measure(node, {})
-        if values > _YAML_VALUES or size > _YAML_BYTES:
+        if values > DOCUMENT_VALUES or size > _YAML_BYTES:
             raise BadInput(
-                f"with its aliases written out, the YAML is over the limit of {_YAML_VALUES:,} values, "
+                f"with its aliases written out, the YAML is over the limit of {DOCUMENT_VALUES:,} values, "
                 f"or {_YAML_BYTES >> 20} MiB"
             )
         return super().construct_document(node)
@@ -105,6 +107,7 @@ def yaml_documents(text: str, name: str) -> list[Any]:
     """The documents that are not empty. Scalars are strings or None."""
     if len(text) > _YAML_BYTES:
         raise BadInput(f"{name}: the YAML is over the limit of {_YAML_BYTES >> 20} MiB; give it as JSON")
+    check_values(text, name, "\n,[{", _YAML_WRITTEN_VALUES)
     try:
         return [document for document in yaml.load_all(_unfenced(text), _TextLoader) if document is not None]
     except BadInput as error:

@@ -13,7 +13,7 @@ from keelrack.cli.render.terminal import say
 from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.schema import NodeFailed
-from keelrack.events.textfile import file_name, read_lines, read_text
+from keelrack.events.textfile import DOCUMENT_BYTES, file_name, read_lines, read_text
 from keelrack.events.words import count, node_list
 from keelrack.workers.intake.findings import Findings, HealthRules, node_events
 from keelrack.workers.intake.xid import XidRules
@@ -89,7 +89,8 @@ def health(
             note("without --node, a fault on a line that has no host name ends this with an error")
         rejected = sum(map(act, follow_kernel_log(read_lines(file), file_name(file), rules)))
     else:
-        rejected = act(findings := read_health(read_text(file, strict=False), file_name(file), rules))
+        text = read_text(file, strict=False, most_bytes=DOCUMENT_BYTES)
+        rejected = act(findings := read_health(text, file_name(file), rules))
         if not publish and any(each.all_below and each.reason is None for each in findings.found):
             note("only --publish can find every fault from an earlier report that an all-clear closes")
         if not findings.found:

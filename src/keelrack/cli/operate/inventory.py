@@ -14,7 +14,7 @@ from keelrack.cli.common.values import parse_pairs
 from keelrack.events.errors import BadInput, KeelrackError
 from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.schema import limits
-from keelrack.events.textfile import file_name, read_text
+from keelrack.events.textfile import DOCUMENT_BYTES, file_name, read_text
 from keelrack.events.words import count, listing, node_list
 from keelrack.workers.intake.node_signs import NodeRules
 from keelrack.workers.intake.racks import NVL72_GPUS_PER_NODE, Inventory
@@ -73,7 +73,7 @@ def inventory(
     if imex is not None and (publish or as_json):
         raise BadInput("--imex prints a file for IMEX, so it goes with neither --publish nor --json")
     found = read_inventory(
-        read_text(file),
+        read_text(file, most_bytes=DOCUMENT_BYTES),
         file_name(file),
         gpus_per_node=gpus_per_node,
         labels=parse_pairs(labels, "--label"),
