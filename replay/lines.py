@@ -30,7 +30,7 @@ class _Part(msgspec.Struct):
 def documents(path: FilePath) -> Iterator[tuple[int, str]]:
     """Each line with its number. One that was written in parts has the number of the last."""
     parts: list[str] = []
-    for number, line in json_lines(path):
+    for number, line in json_lines(path, line_bytes=_LINE_BYTES):
         if line.startswith(_PART) or parts:
             try:
                 part = msgspec.json.decode(line, type=_Part)

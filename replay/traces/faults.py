@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 
 from keelrack.events.errors import BadInput
-from keelrack.events.textfile import FilePath, file_name, read_text
+from keelrack.events.textfile import FilePath, check_values, file_name, read_text
 from keelrack.replay.simulator.scenario import DAY_MS, Outage
 
 # The published trace watched 400 servers but lists only those that failed. It is known by its counts
@@ -83,7 +83,7 @@ def read_faults(path: FilePath, servers: int | None = None) -> FaultTrace:
     """`servers` is how many the trace watched, counting those that never failed."""
     name = file_name(path)
     # The sort is stable, so a fault of no length keeps its start before its end.
-    reports = sorted(_reports(name, read_text(path)), key=lambda each: each[1].event_time)
+    reports = sorted(_reports(name, read_text(path, most_bytes=64 << 20)), key=lambda each: each[1].event_time)
     by_server: dict[str, list[Outage]] = {}
     for line, report in reports:
         outages = by_server.setdefault(str(report.node_id), [])
@@ -122,6 +122,7 @@ def _describe(fault_type: dict[str, Any] | str | None) -> tuple[str, str]:
 
 def _reports(name: str, text: str) -> Iterator[tuple[int, _Report]]:
     """Objects are taken one at a time, so that an error can name its line. JSON Lines reads as well."""
+    check_values(text, name)
     body = text.strip()
     if not body.startswith(("[", "{")):
         raise BadInput(f"{name}, line 1: {'not JSON' if body else 'the file is empty'}; expected {_EXPECTED}")
