@@ -76,7 +76,6 @@ def apply_all(state: State, records: Iterable[Record]) -> State:
         draft.now_ms = max(draft.now_ms, record.time_ms)
         _enter(draft, event, record)
         draft.decisions.clear()
-        draft.news.clear()
     _index(draft)
     return finished(draft)
 
@@ -106,6 +105,7 @@ def _accepted(record: Record) -> Event | None:
 
 
 def _enter(draft: Draft, event: Event, record: Record) -> None:
+    draft.policy = record.policy
     if job_id := recorded_id(record):
         draft.submissions = job_id - 1
     try:

@@ -6,16 +6,16 @@ from msgspec.structs import replace
 
 from keelrack.core.books.admission import objection
 from keelrack.core.books.decisions import enter_decision
-from keelrack.core.books.facts import enter_event, identity
+from keelrack.core.books.facts import enter_event
 from keelrack.core.books.node_facts import former_name
 from keelrack.core.books.queue_ledger import finished
+from keelrack.core.books.repeats import answer_to_repeat
 from keelrack.core.books.state import Draft, State, draft_of
 from keelrack.core.policy.schedule import decide, look_after_placed_jobs
 from keelrack.core.policy.wake import next_min_run_expiry_ms
 from keelrack.events.schema import (
     Alarm,
     Decision,
-    Duplicate,
     Event,
     JobSubmitted,
     RackRegistered,
@@ -38,8 +38,8 @@ def step_with_error(
     state: State, event: Event, now_ms: int, seq: int
 ) -> tuple[State, tuple[Decision, ...], Exception | None]:
     """`step`, with the error behind an `alarm`, for a caller that can log its traceback."""
-    if (key := identity(event)) is not None and key in state.seen:
-        return state, (Duplicate(),), None
+    if (answer := answer_to_repeat(state, event)) is not None:
+        return state, (answer,), None
     if (reason := objection(state, event, now_ms)) is not None:
         return state, (Reject(reason=reason),), None
     if isinstance(event, JobSubmitted) and seq > state.submissions:
@@ -48,7 +48,7 @@ def step_with_error(
     try:
         _enter(draft, event)
         decide(draft, event)
-        return finished(draft), (*draft.decisions, *draft.news), None
+        return finished(draft), _decided(draft, event), None
     except Exception as error:  # a fault of ours must not wedge the cluster on one event
         return *_keep_facts(state, event, now_ms, error), error
 
@@ -58,7 +58,14 @@ def _enter(draft: Draft, event: Event) -> None:
     was = former_name(draft, event) if isinstance(event, RackRegistered) else None
     enter_event(draft, event, was)
     if isinstance(event, RackRegistered) and was is not None:
-        draft.news.append(RackRenamed(rack=event.rack, was=was))
+        draft.decisions.append(RackRenamed(rack=event.rack, was=was))
+
+
+def _decided(draft: Draft, event: Event) -> tuple[Decision, ...]:
+    """In the order in which they were made, but a new job's `job_accepted` follows its `place`."""
+    if isinstance(event, JobSubmitted) and event.job in draft.jobs:
+        return *draft.decisions[1:], draft.decisions[0]
+    return tuple(draft.decisions)
 
 
 def _keep_facts(
@@ -73,7 +80,7 @@ def _keep_facts(
             if with_repairs:
                 look_after_placed_jobs(draft, event)
             enter_decision(draft, alarm)
-            return finished(draft), (*draft.decisions, *draft.news, alarm)
+            return finished(draft), (*_decided(draft, event), alarm)
     return state, (Reject(reason=f"the event could not be entered: {alarm.reason}"), alarm)
 
 

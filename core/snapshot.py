@@ -1,23 +1,25 @@
 """The state as JSON. Only facts are stored; loading works the indexes out again."""
 
+from itertools import repeat
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from keelrack.core.books.job_ledger import put_job
+from keelrack.core.books.job_ledger import count_job, put_job
 from keelrack.core.books.jobs import Ended, Job, Orders, Owner, Stint, Trouble, Wait
 from keelrack.core.books.queue_ledger import finished
 from keelrack.core.books.rack_ledger import enter_node, open_rack, reshape_rack
 from keelrack.core.books.racks import Cordon, Node, Rack
-from keelrack.core.books.state import Account, Draft, Position, Roster, State, Strike, Team, Use, Window
+from keelrack.core.books.runs import RunTable, Variant
+from keelrack.core.books.state import Account, Draft, Position, Roster, Seen, State, Strike, Team, Use, Window
 from keelrack.core.books.windows import next_stage
 from keelrack.events.errors import BadInput
-from keelrack.events.schema import Outcome, Settings
+from keelrack.events.schema import LayoutCommand, Outcome, Run, Settings
 
 # The fields of the structs stored here are part of this format: add only ones that have a default.
-SNAPSHOT_VERSION = 2
+SNAPSHOT_VERSION = 3
 
 
 class _Versioned(Struct):
@@ -54,12 +56,17 @@ class _Snapshot(_Versioned):
     strikes: dict[str, tuple[Strike, ...]] = {}
     failures: list[tuple[Owner, tuple[int, ...]]] = []
     untold: list[tuple[int, str, Outcome]] = []
+    seen_as: list[Seen] = []  # what each of `seen` was
+    runs: list[Run] = []
+    job_runs: dict[str, Variant] = {}  # by job, whose `run` is left out of its spec and its command
 
 
 def dump(state: State) -> bytes:
     """One line of JSON. Equal states give equal bytes."""
     racks = map(state.racks.__getitem__, range(len(state.racks)))
     jobs = sorted(state.jobs.values(), key=lambda job: job.number)
+    table, seen = RunTable(), state.seen.items()
+    job_runs = {job.name: table.add(job.spec.run) for job in jobs if job.spec.run is not None}
     snapshot = _Snapshot(
         version=SNAPSHOT_VERSION,
         now_ms=state.now_ms,
@@ -69,9 +76,12 @@ def dump(state: State) -> bytes:
         recheck_ms=state.recheck_ms,
         rest_until_ms=state.rest_until_ms,
         racks=[_stored(state, rack) for rack in racks],
-        jobs=[job.bare() for job in jobs],
+        jobs=[_with_run(job.bare(), None) for job in jobs],
         teams=dict(state.teams.items()),
-        seen=[key for key, _ in state.seen.items()],
+        seen=[key for key, _ in seen],
+        seen_as=[first for _, first in seen],
+        runs=table.runs,
+        job_runs=job_runs,
         ended=[ended for _, ended in state.ended.items()],
         rosters=dict(state.rosters.items()),
         use=sorted(state.use.items()),
@@ -85,6 +95,15 @@ def dump(state: State) -> bytes:
     return msgspec.json.encode(snapshot, order="deterministic")
 
 
+def _with_run(job: Job, run: Run | None) -> Job:
+    if job.spec.run is run:
+        return job
+    orders = job.orders
+    if isinstance(orders.command, LayoutCommand):
+        orders = replace(orders, command=replace(orders.command, run=run))
+    return replace(job, spec=replace(job.spec, run=run), orders=orders)
+
+
 def _stored(state: State, rack: Rack) -> _Rack:
     nodes = [(name, state.nodes[name]) for name in rack.nodes]
     return _Rack(rack.name, rack.gpus, rack.labels, rack.cordon, rack.cordon_reason, nodes, rack.drain_by_ms)
@@ -94,7 +113,7 @@ def load(data: bytes) -> State:
     """Raises BadInput if the snapshot is damaged, or of a version that this release cannot read."""
     try:
         version = msgspec.json.decode(data, type=_Versioned).version
-        if version == SNAPSHOT_VERSION:
+        if 2 <= version <= SNAPSHOT_VERSION:
             return _rebuilt(msgspec.json.decode(data, type=_Snapshot))
         if version == 1:
             return _rebuilt(_from_version_1(msgspec.json.decode(data)))
@@ -148,11 +167,14 @@ def _rebuilt(snapshot: _Snapshot) -> State:
             enter_node(draft, name, node)
         reshape_rack(draft, rack, tuple(name for name, _ in stored.nodes), stored.gpus, stored.labels)
     for job in snapshot.jobs:
+        if (variant := snapshot.job_runs.get(job.name)) is not None:
+            job = _with_run(job, variant.among(snapshot.runs))
         put_job(draft, None, job)
+        count_job(draft, job, 1)
         for awaited, _ in job.wait.awaits:
             draft.dependents = draft.dependents.add((awaited, job.number, job.name))
-    for key in snapshot.seen:
-        draft.seen = draft.seen.add(key, None)
+    for key, first in zip(snapshot.seen, snapshot.seen_as or repeat(Seen()), strict=False):
+        draft.seen = draft.seen.add(key, first)
     for ended in snapshot.ended:
         draft.ended = draft.ended.add(ended.spec.job, ended)
     return finished(draft)

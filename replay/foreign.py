@@ -13,7 +13,7 @@ from itertools import islice, pairwise
 from msgspec.structs import replace
 
 from keelrack.core.books.admission import objection
-from keelrack.core.books.facts import identity
+from keelrack.core.books.repeats import identity
 from keelrack.core.queries import views
 from keelrack.events.eventfile import Warn
 from keelrack.events.schema import (

@@ -1,6 +1,6 @@
 """Whether an event makes sense in this state. Only the policy's step asks; a rebuild reads the answer."""
 
-from keelrack.core.books.jobs import Job
+from keelrack.core.books.jobs import Imposed, Job
 from keelrack.core.books.state import Books
 from keelrack.events.schema import (
     CommandFailed,
@@ -66,16 +66,20 @@ def _of_submission(books: Books, spec: JobSubmitted) -> str | None:
         return f"the name {spec.job!r} is in use until that job has ended and left its nodes"
     if books.settings.known_teams_only and spec.team not in books.rosters:
         return f"no team is called {spec.team!r}, and this cluster takes jobs of configured teams only"
-    for name in spec.after:
-        if name not in books.jobs and name not in books.ended:
-            return f"`after` names {name!r}, and no job of that name is known or remembered"
+    for field, names in ("after", spec.after), ("after_any", spec.after_any):
+        for name in names:
+            if name not in books.jobs and name not in books.ended:
+                return f"`{field}` names {name!r}, and no job of that name is known or remembered"
+    if spec.user is not None and books.user_jobs.get(spec.user, 0) >= limits.USER_JOBS:
+        most = f"{limits.USER_JOBS:,} jobs, which is the most for one user"
+        return f"{spec.user!r} already has {most}; cancel some, or wait until some have ended"
     if spec.on_node is not None and spec.on_node not in books.nodes:
         return _unknown_node(spec.on_node)
     grace_s, most_s = spec.run.stop_grace_s or 0 if spec.run else 0, books.settings.max_stop_grace_s
     if grace_s > most_s:
         return f"a stop grace of {grace_s} s is more than this cluster's `max_stop_grace_s` of {most_s}"
     too_many = _beyond(len(books.jobs) + 1, limits.CLUSTER_JOBS, "jobs, waiting or placed")
-    return too_many or _of_roster(books, spec.team, spec.user, spec.priority)
+    return too_many or _of_roster(books, spec.team, spec)
 
 
 def _of_request(books: Books, job: Job, event: JobUpdated | JobCancelled) -> str | None:
@@ -83,14 +87,31 @@ def _of_request(books: Books, job: Job, event: JobUpdated | JobCancelled) -> str
     if event.user is not None and event.user != job.spec.user:
         owner = "no user" if job.spec.user is None else repr(job.spec.user)
         return f"job {job.name!r} belongs to {owner}, so {event.user!r} may not change or cancel it"
+    if event.job_id not in (None, job.number):
+        return f"the job that is now called {job.name!r} has the id {job.number}, not {event.job_id}"
     if isinstance(event, JobCancelled):
         return None
-    return _of_roster(books, job.spec.team, event.user, event.priority)
+    if event.user is not None and (undone := _undone(job.imposed, event)):
+        return f"an operator {undone}, and only an operator can undo that"
+    return _of_roster(books, job.spec.team, event)
 
 
-def _of_roster(books: Books, team: str, user: str | None, priority: int | None) -> str | None:
+def _undone(imposed: Imposed, event: JobUpdated) -> str | None:
+    if imposed.held and event.held is False:
+        return f"holds job {event.job!r}"
+    if imposed.priority is not None and event.priority is not None and event.priority > imposed.priority:
+        return f"set the priority of job {event.job!r} to {imposed.priority}"
+    if imposed.time_limit_s is not None and (event.time_limit_s or 0) > imposed.time_limit_s:
+        return f"set the time limit of job {event.job!r} to {imposed.time_limit_s} s"
+    return None
+
+
+def _of_roster(books: Books, team: str, asked: JobSubmitted | JobUpdated) -> str | None:
     if (roster := books.rosters.get(team)) is None:
         return None
+    user, priority, most_s = asked.user, asked.priority, roster.max_time_limit_s
+    if most_s is not None and (asked.time_limit_s or 0) > most_s:
+        return f"a time limit of {asked.time_limit_s} s is above the most for team {team!r}, {most_s} s"
     if user is not None and roster.members is not None and user not in roster.members:
         return f"{user!r} is not a member of team {team!r}"
     if priority is not None and roster.max_priority is not None and priority > roster.max_priority:
@@ -161,6 +182,8 @@ def _of_completion(job: Job, event: JobCompleted) -> str | None:
         return f"job {job.name!r} {doing}, so it cannot have ended by itself"
     if job.outcome is not None:
         return f"job {job.name!r} is already ending ({job.outcome})"
+    if event.rank is not None and event.rank >= job.spec.nodes:
+        return f"job {job.name!r} has no rank {event.rank}"
     if event.generation is None:
         return None
     if event.generation > job.generation:

@@ -126,6 +126,11 @@ def _rearrange(draft: Draft, job: Job, command: Swap | Relocate | Defrag) -> Non
     mended = {node for part in left for node in part.nodes}
     orders = _ordered(draft, job, command)
     if isinstance(command, Swap):
+        if job.trouble.failing_ms is not None and command.failed == command.replacement:
+            used = job.retries_used + (job.trouble.cause is None)
+            new = replace(job, trouble=NO_TROUBLE, exit_code=None, retries_used=used)
+            put_job(draft, job, new)
+            job = draft.jobs[job.name]
         mended.add(command.failed)
         draft.tell(
             JobSwapped, job, failed=command.failed, replacement=command.replacement, reason=command.reason
@@ -148,9 +153,14 @@ def _rearrange(draft: Draft, job: Job, command: Swap | Relocate | Defrag) -> Non
 
 
 def _disturbed(stint: Stint, command: Swap | Relocate | Defrag, now_ms: int) -> Stint:
-    stint = replace(stint, slice_generations=command.slice_generations)
-    if isinstance(command, Swap) and command.restart_generation != command.generation:
-        return stint
+    stint = replace(
+        stint, slice_generations=command.slice_generations, rank_generations=command.rank_generations
+    )
+    if command.restart_generation != command.generation:
+        if isinstance(command, Swap):
+            return stint
+        if command.recovery == "hot":  # the ranks that stay have the job's work
+            return replace(stint, restarted_ms=now_ms)
     stint = replace(stint, restarted_ms=now_ms, restart_generation=command.generation)
     if any(each != command.generation for each in command.slice_generations):
         return stint  # a slice runs on, so no work is lost
@@ -170,7 +180,7 @@ def _stop(draft: Draft, job: Job, command: Stop) -> None:
         avoids = tuple(dict.fromkeys([*tried, *wait.avoids]))[:_REMEMBERED_NODES] if start_failed else ()
         wait = replace(wait, avoids=avoids)
     if requeues(command) and not again:
-        draft.tell(JobRequeued, job, reason=command.reason, detail=command.detail)
+        draft.tell(JobRequeued, job, reason=command.reason, detail=command.detail, cause=command.cause)
     orders = _ordered(draft, job, command)
     stopping = replace(
         job,

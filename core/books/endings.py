@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from keelrack.core.books import strikes, use
-from keelrack.core.books.job_ledger import drop_job, put_job
+from keelrack.core.books.job_ledger import count_job, drop_job, put_job
 from keelrack.core.books.jobs import Ended, Job, Wait
 from keelrack.core.books.state import Draft
 from keelrack.events.schema import JobEnded, Outcome
@@ -13,12 +13,13 @@ _DEPENDENTS_AT_ONCE = 128  # one job can have any number, and the rest are told 
 
 def end(draft: Draft, job: Job, outcome: Outcome, reason: str) -> None:
     drop_job(draft, job)
+    count_job(draft, job, -1)
     use.charge(draft, job, -job.gpus)
     if outcome == "succeeded":
         strikes.forgive(draft, job.layout)
     spec, stint = job.spec, job.stint
-    if spec.run is not None or spec.metadata is not None or spec.after:
-        spec = replace(spec, run=None, metadata=None, after=())
+    if spec.run is not None or spec.after or spec.after_any or spec.exclude:
+        spec = replace(spec, run=None, after=(), after_any=(), exclude=())
     placed_ms = stint.placed_ms if job.generation else None
     past = job.number, draft.now_ms, job.exit_code, stint.attempts, stint.restarts
     ended = Ended(spec, outcome, reason, job.submitted_ms, placed_ms, job.generation, *past)
@@ -31,10 +32,10 @@ def end(draft: Draft, job: Job, outcome: Outcome, reason: str) -> None:
 
 
 def submit_dependent(draft: Draft, job: Job) -> None:
-    """Each name in `after` stands for the run that has it, or that had it last."""
-    names = dict.fromkeys(job.spec.after)
+    """Each name in `after` and `after_any` stands for the run that has it, or that had it last."""
+    names = dict.fromkeys((*job.spec.after, *job.spec.after_any))
     awaits = tuple((draft.jobs[name].number, name) for name in names if name in draft.jobs)
-    over = ((name, draft.ended.get(name)) for name in names if name not in draft.jobs)
+    over = ((name, draft.ended.get(name)) for name in job.spec.after if name not in draft.jobs)
     failed = next(((name, each.outcome) for name, each in over if each and each.outcome != "succeeded"), None)
     job = replace(job, wait=replace(job.wait, awaits=awaits))
     put_job(draft, None, job)
@@ -51,7 +52,7 @@ def tell_dependents(draft: Draft) -> None:
         number, name, outcome = first
         if (entry := _first_dependent(draft, number)) is None:
             draft.untold = draft.untold.remove(first)
-        elif outcome != "succeeded":
+        elif outcome != "succeeded" and name in draft.jobs[entry[2]].spec.after:
             _cancel_after(draft, entry[2], name, outcome)
         else:
             job = draft.jobs[entry[2]]

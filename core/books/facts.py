@@ -3,7 +3,7 @@
 from typing import assert_never
 
 from keelrack.core.bits import EVERYWHERE
-from keelrack.core.books import command_facts, endings, job_facts, node_facts, windows
+from keelrack.core.books import command_facts, endings, job_facts, node_facts, repeats, windows
 from keelrack.core.books.job_ledger import lifted, mature, note_borrowing
 from keelrack.core.books.state import Draft, Roster, Team
 from keelrack.events.schema import (
@@ -32,15 +32,9 @@ from keelrack.events.schema import (
 )
 
 
-def identity(event: Event) -> tuple[str, str] | None:
-    """What tells a repeat of this event, where its sender gave it an id."""
-    return None if event.id is None else (event.source or "", event.id)
-
-
 def enter_event(draft: Draft, event: Event, renames: str | None = None) -> None:
     """The caller owes that `admission` has no objection. `renames` is a registered rack's former name."""
-    if (key := identity(event)) is not None:
-        draft.seen = draft.seen.add(key, None)
+    repeats.remember(draft, event)
     if draft.unindexed is None:
         mature(draft, draft.now_ms)
     draft.woken = draft.recheck_ms is not None and draft.recheck_ms <= draft.now_ms
@@ -125,7 +119,9 @@ def _change_settings(draft: Draft, new: Settings) -> None:
 
 
 def _configure_team(draft: Draft, event: TeamConfigured) -> None:
-    draft.rosters = draft.rosters.set(event.team, Roster(event.members, event.max_priority))
+    draft.rosters = draft.rosters.set(
+        event.team, Roster(event.members, event.max_priority, event.max_time_limit_s)
+    )
     limited = event.quota_gpus is not None or event.cap_gpus is not None
     # The placed jobs of a team with limits have an index of their own.
     stale = () if limited == (event.team in draft.teams) else draft.jobs.values()

@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from keelrack.core.books import endings
-from keelrack.core.books.job_ledger import put_job
-from keelrack.core.books.jobs import Job, Wait
+from keelrack.core.books import endings, runs
+from keelrack.core.books.job_ledger import count_job, put_job
+from keelrack.core.books.jobs import Imposed, Job, Wait
 from keelrack.core.books.state import Draft
 from keelrack.core.books.tenancy import racks_under
 from keelrack.events.schema import JobAccepted, JobCompleted, JobSubmitted, JobUpdated, limits
@@ -20,10 +20,15 @@ def quoted(words: str) -> str:
 def submit(draft: Draft, spec: JobSubmitted) -> None:
     if spec.id is not None or spec.time is not None:
         spec = replace(spec, id=None, time=None)  # the journal keeps them; memory need not
+    if spec.run is not None:
+        spec = replace(spec, run=runs.shared(spec.run))
+    if spec.time_limit_s is None and (roster := draft.rosters.get(spec.team)) and roster.max_time_limit_s:
+        spec = replace(spec, time_limit_s=roster.max_time_limit_s)
     now_ms, draft.submissions = draft.now_ms, draft.submissions + 1
     job = Job(spec.job, draft.submissions, spec, now_ms, Wait(now_ms, now_ms, draft.generation))
     draft.tell(JobAccepted, job)
-    if spec.after:
+    count_job(draft, job, 1)
+    if spec.after or spec.after_any:
         endings.submit_dependent(draft, job)
     else:
         put_job(draft, None, job)
@@ -37,7 +42,14 @@ def update(draft: Draft, job: Job, event: JobUpdated) -> None:
         time_limit_s=event.time_limit_s or job.spec.time_limit_s,
         held=job.spec.held if event.held is None else event.held,
     )
-    new = replace(job, spec=spec)
+    imposed = job.imposed
+    if event.user is None and draft.policy not in (1, 2):  # under those, the owner had the last word
+        imposed = Imposed(
+            imposed.held if event.held is None else event.held,
+            imposed.priority if event.priority is None else event.priority,
+            event.time_limit_s or imposed.time_limit_s,
+        )
+    new = replace(job, spec=spec, imposed=imposed)
     if not job.layout and spec.held != job.spec.held:
         new = replace(new, hold=None, wait=endings.joining(draft, job))
     put_job(draft, job, new)
@@ -61,7 +73,9 @@ def complete(draft: Draft, job: Job, event: JobCompleted) -> None:
     if event.outcome == "failed":
         if not job.lost and job.trouble.failing_ms is None:
             detail = quoted(event.reason) or job.trouble.detail
-            trouble = replace(job.trouble, failing_ms=draft.now_ms, detail=detail)
+            trouble = replace(
+                job.trouble, failing_ms=draft.now_ms, detail=detail, rank=event.rank, cause=event.cause
+            )
             put_job(draft, job, replace(job, trouble=trouble, exit_code=event.exit_code))
     elif job.unconfirmed:
         trouble = replace(job.trouble, stop_due="completed", detail="")

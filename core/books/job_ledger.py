@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from keelrack.core.bits import NO_RACKS, RackMask, mask_of
 from keelrack.core.books.jobs import Job, Rank
 from keelrack.core.books.lifecycle import phase_of, timeouts
-from keelrack.core.books.queue_ledger import refiled
+from keelrack.core.books.queue_ledger import Key, refiled
 from keelrack.core.books.racks import Rack
 from keelrack.core.books.state import Books, Draft, Timer
 from keelrack.core.books.tenancy import (
@@ -217,6 +217,12 @@ def _count(draft: Draft, old: Job | None, new: Job | None) -> None:
                 )
 
 
+def count_job(draft: Draft, job: Job, more: int) -> None:
+    """For when a job is submitted, and when it ends."""
+    if job.spec.user is not None:
+        draft.user_jobs = _added(draft.user_jobs, job.spec.user, more)
+
+
 def note_borrowing(draft: Draft, team: str) -> None:
     if (draft.borrowed_gpus(team) > 0) != (team in draft.borrowers):
         draft.borrowers = (
@@ -224,8 +230,6 @@ def note_borrowing(draft: Draft, team: str) -> None:
         )
 
 
-def _added(
-    totals: Map[tuple[str, bool], int], key: tuple[str, bool], more: int
-) -> Map[tuple[str, bool], int]:
+def _added(totals: Map[Key, int], key: Key, more: int) -> Map[Key, int]:
     total = totals.get(key, 0) + more
     return totals.set(key, total) if total else totals.delete(key)

@@ -1,5 +1,7 @@
 """A job's record, and what follows from it alone."""
 
+from typing import Literal
+
 from msgspec import Struct, field
 from msgspec.structs import replace
 
@@ -37,7 +39,7 @@ class Wait(Struct, frozen=True, omit_defaults=True, gc=False):
     queued_ms: int  # when it last joined the queue
     queued_generation: int  # the cluster's at that time
     unplaceable: bool = False  # it was told that it can never fit
-    awaits: tuple[tuple[int, str], ...] = ()  # the id and name of each job that has to succeed first
+    awaits: tuple[tuple[int, str], ...] = ()  # the id and name of each job that has to end first
     avoids: tuple[str, ...] = ()  # the nodes on which its last starts failed
 
 
@@ -51,6 +53,7 @@ class Stint(Struct, frozen=True, omit_defaults=True, gc=False):
     restarted_ms: int = 0  # by the latest command that moved it or restarted it
     restart_generation: int = 0
     slice_generations: tuple[int, ...] = ()
+    rank_generations: tuple[tuple[int, int], ...] = ()
     working_ms: int = 0  # from when its work is unsaved, if it has not checkpointed since
     checkpointed_ms: int | None = None
     progress_ms: int | None = None
@@ -77,9 +80,19 @@ class Trouble(Struct, frozen=True, omit_defaults=True, gc=False):
     failing_ms: int | None = None  # it reported failure then, and waits for word of a failed node
     stop_due: StopReason | None = None
     detail: str = ""  # in words, why it failed or the stop is due
+    rank: int | None = None  # the one that failed, where the worker could tell
+    cause: Literal["hang", "state_lost"] | None = None
 
 
 NO_TROUBLE = Trouble()
+
+
+class Imposed(Struct, frozen=True, omit_defaults=True, gc=False):
+    """What a trusted sender has set. The owner cannot release that hold, nor go above those values."""
+
+    held: bool = False
+    priority: int | None = None
+    time_limit_s: int | None = None
 
 
 class Job(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -93,6 +106,7 @@ class Job(Struct, frozen=True, omit_defaults=True, gc=False):
     stint: Stint = field(default_factory=Stint)
     orders: Orders = field(default_factory=Orders)
     trouble: Trouble = field(default_factory=Trouble)
+    imposed: Imposed = Imposed()
     hold: Hold | None = None
     layout: tuple[Slice, ...] = ()
     leaving: tuple[Leaving, ...] = ()
@@ -151,6 +165,19 @@ class Job(Struct, frozen=True, omit_defaults=True, gc=False):
         return last is not None and last.reason == "no_capacity" and not self.spec.preemptible
 
     @property
+    def restarts_in_place(self) -> bool:
+        """Of a job that reported failure: it keeps its nodes, and one rank or all of them start again.
+
+        State can be lost only to a swap or a move, so a job that says so at every start is not believed.
+        """
+        if self.stint.recovery != "hot":
+            return False
+        if self.trouble.cause == "state_lost":
+            return self.generation > self.stint.restart_generation
+        alone = self.trouble.cause is None and self.trouble.rank is not None and self.spec.nodes > 1
+        return alone and self.retries_used < self.spec.retries
+
+    @property
     def claim(self) -> Hold | None:
         return self.hold if self.hold is not None and self.hold.kind == "claim" else None
 
@@ -186,7 +213,7 @@ class Job(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class Ended(Struct, frozen=True, omit_defaults=True, gc=False):
-    """What is remembered of a job that is over. `spec` has no `run` and no `metadata`."""
+    """What is remembered of a job that is over. `spec` has no `run`, and names no other jobs and no nodes."""
 
     spec: JobSubmitted
     outcome: Outcome

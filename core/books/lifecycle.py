@@ -16,7 +16,7 @@ Phase = Literal[
 
 # Each phase, with the state that users see for it and what it means.
 PHASES: dict[Phase, tuple[JobState, str]] = {
-    "blocked": ("waiting", "It is held, waits for other jobs to succeed, or sits out a back-off."),
+    "blocked": ("waiting", "It is held, waits for other jobs to end, or sits out a back-off."),
     "queued": ("waiting", "It waits for its turn and for room."),
     "clearing": ("waiting", "Room is being made for it."),
     "starting": ("starting", "It has nodes, and no worker has yet confirmed that it runs."),
@@ -45,7 +45,13 @@ TRANSITIONS: dict[Phase | None, dict[Phase, str]] = {
         "stopping": "stop",
         "ended": "completed",
     },
-    "failing": {"repairing": "node lost", "stopping": "stop", "ended": "completed"},
+    "failing": {
+        "repairing": "node lost",
+        "running": "started again in place",
+        "starting": "started again in place",
+        "stopping": "stop",
+        "ended": "completed",
+    },
     "stopping": {
         "ended": "stop confirmed",
         "queued": "stop confirmed, requeued",
@@ -94,7 +100,8 @@ def timeouts(job: Job, settings: Settings) -> list[tuple[int, StopReason]]:
         if (limit_s := job.spec.time_limit_s) is not None:
             due.append((job.stint.placed_ms + 1000 * limit_s, "time_limit"))
         if trouble.failing_ms is not None:
-            due.append((trouble.failing_ms + 1000 * settings.failure_grace_s, "failed"))
+            grace_s = 0 if job.restarts_in_place else settings.failure_grace_s  # its peers are waiting
+            due.append((trouble.failing_ms + 1000 * grace_s, "failed"))
         elif job.leave_by_ms not in (None, NEVER_MS):
             due.append((job.leave_by_ms or 0, "no_capacity"))
         if trouble.lost and job.hold is None:

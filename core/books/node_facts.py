@@ -7,7 +7,7 @@ from keelrack.core.books import strikes, windows
 from keelrack.core.books.job_ledger import lifted, note_drains, put_job
 from keelrack.core.books.jobs import Job, Leaving
 from keelrack.core.books.rack_ledger import enter_node, open_rack, put_node, put_rack, reshape_rack
-from keelrack.core.books.racks import LEAVING, Cordon, Node, summarised
+from keelrack.core.books.racks import LEAVING, Cordon, Node, Rack, summarised
 from keelrack.core.books.state import Books, Draft
 from keelrack.events.schema import NodeCordoned, NodeUncordoned, RackRegistered, Slice, limits
 
@@ -101,7 +101,8 @@ def open_fault(draft: Draft, name: str, fault: str, reason: str) -> None:
         settings = draft.settings
         recent = [at for at in outages if at > draft.now_ms - 1000 * settings.quarantine_window_s]
         node = replace(node, since_ms=draft.now_ms)
-        outages = (*recent, draft.now_ms)[-max(1, settings.quarantine_failures) :]
+        if node.stage != "begun":  # a reboot during maintenance says nothing against the node
+            outages = (*recent, draft.now_ms)[-max(1, settings.quarantine_failures) :]
     reason = reason[: limits.REASON_CHARS] or node.fault_reason
     put_node(
         draft, name, replace(node, faults=(*node.faults, fault), outages_ms=outages, fault_reason=reason)
@@ -120,13 +121,9 @@ def close_fault(draft: Draft, name: str, fault: str) -> None:
 
 
 def set_cordon(draft: Draft, event: NodeCordoned | NodeUncordoned) -> None:
-    cordon: Cordon | None = None
-    reason, by_ms = "", None
-    if isinstance(event, NodeCordoned):
-        cordon, reason = "drain" if event.drain else "cordon", event.reason[: limits.REASON_CHARS]
-        by_ms = None if event.deadline_s is None else draft.now_ms + 1000 * event.deadline_s
     if event.node is not None:
         node = draft.nodes[event.node]
+        cordon, reason, by_ms = _closure(draft, node, event)
         since_ms = node.since_ms if node.faults or bool(cordon) == bool(node.cordon) else draft.now_ms
         node = replace(node, cordon=cordon, cordon_reason=reason, drain_by_ms=by_ms, since_ms=since_ms)
         if cordon is None and node.quarantined_until_ms is not None:
@@ -136,11 +133,26 @@ def set_cordon(draft: Draft, event: NodeCordoned | NodeUncordoned) -> None:
     else:
         assert event.rack is not None
         rack = draft.rack_named(event.rack)
+        cordon, reason, by_ms = _closure(draft, rack, event)
         marked = replace(rack, cordon=cordon, cordon_reason=reason, drain_by_ms=by_ms)
         put_rack(draft, rack, summarised(marked, rack.stays))
         number = rack.number
     note_drains(draft, draft.racks[number])
     draft.open(bit(RackMask, number))
+
+
+def _closure(
+    draft: Draft, old: Node | Rack, event: NodeCordoned | NodeUncordoned
+) -> tuple[Cordon | None, str, int | None]:
+    """The cordon, its reason and its deadline. Only an uncordon ends a drain, or gives it more time."""
+    if isinstance(event, NodeUncordoned):
+        return None, "", None
+    reason = event.reason[: limits.REASON_CHARS]
+    by_ms = None if event.deadline_s is None else draft.now_ms + 1000 * event.deadline_s
+    if old.cordon != "drain" or draft.policy in (1, 2):  # under those, the latest event counted
+        return "drain" if event.drain else "cordon", reason, by_ms
+    deadlines = [each for each in (old.drain_by_ms, by_ms) if each is not None]
+    return "drain", (event.drain and reason) or old.cordon_reason, min(deadlines, default=None)
 
 
 def end_quarantines(draft: Draft) -> None:
@@ -158,6 +170,12 @@ def _lose(draft: Draft, name: str) -> None:
         if stay.kind != LEAVING and stay.nodes & rack.bits[name]:
             job = draft.jobs[stay.job]
             if all(node != name for node, _ in job.lost):
-                trouble = replace(job.trouble, lost=(*job.lost, (name, draft.now_ms)), failing_ms=None)
+                trouble = replace(
+                    job.trouble,
+                    lost=(*job.lost, (name, draft.now_ms)),
+                    failing_ms=None,
+                    rank=None,
+                    cause=None,
+                )
                 exit_code = job.exit_code if job.outcome else None  # a crash is put down to the node
                 put_job(draft, job, replace(job, trouble=trouble, exit_code=exit_code))

@@ -14,10 +14,7 @@ from keelrack.core.books.tickets import Shape, Size, Ticket
 from keelrack.core.containers import Ordered, Recent, Table
 from keelrack.events.schema import (
     Decision,
-    JobEnded,
     JobNotice,
-    JobStarted,
-    Notice,
     Outcome,
     Settings,
     Slice,
@@ -39,6 +36,15 @@ class Roster(Struct, frozen=True, gc=False):
 
     members: tuple[str, ...] | None
     max_priority: int | None
+    max_time_limit_s: int | None = None
+
+
+class Seen(Struct, frozen=True, array_like=True, gc=False):
+    """What an event with an id was. Snapshots before format 3 do not say."""
+
+    type: str | None = None
+    job: str | None = None
+    job_id: int | None = None
 
 
 Account = tuple[str, str]
@@ -96,7 +102,7 @@ class Books(Struct):
     untold: Ordered[tuple[int, str, Outcome]] = (
         Ordered()
     )  # ended jobs whose dependents are yet to learn of it
-    seen: Recent[tuple[str, str], None] = Recent(limits.REMEMBERED_IDS)
+    seen: Recent[tuple[str, str], Seen] = Recent(limits.REMEMBERED_IDS)
     ended: Recent[str, Ended] = Recent(limits.REMEMBERED_JOBS)
 
     # Indexes of racks, which `rack_ledger` keeps. Their values are sets of rack numbers.
@@ -142,6 +148,7 @@ class Books(Struct):
     borrowers: Map[str, None] = Map()  # teams that use more than their quota, or have none
     claimed_gpus: Map[tuple[str, bool], int] = Map()
     team_jobs: Map[str, Ordered[Timer]] = Map()  # the placed jobs of teams with limits, by when they end
+    user_jobs: Map[str, int] = Map()  # waiting or placed
     placed_jobs: int = 0
     open_commands: int = 0
     moving_nodes: int = 0
@@ -167,8 +174,8 @@ class Draft(Books):
     """A state under change, with notes on what this step has done so far."""
 
     previous: State = State()
+    policy: int | None = None  # the version that decided, while a journal is followed
     decisions: list[Decision] = []
-    news: list[Notice] = []  # the notices of jobs' stories, which follow the step's other decisions
 
     # What has changed. The books record it, and `policy/wake.py` reads it.
     touched_racks: RackMask = NO_RACKS
@@ -197,12 +204,17 @@ class Draft(Books):
         self.openings += 1
 
     def tell(self, kind: type[JobNotice], job: Job, **fields: Any) -> None:
+        spec = job.spec
         notice: Any = kind(
-            job=job.name, job_id=job.number, user=job.spec.user, metadata=job.spec.metadata, **fields
+            job=job.name,
+            job_id=job.number,
+            user=spec.user,
+            metadata=spec.metadata,
+            group=spec.group,
+            traceparent=spec.traceparent,
+            **fields,
         )
-        # The first release put these two before the step's commands, and programs may rely on that.
-        released = kind in (JobStarted, JobEnded) and not job.wait.awaits and not self.news
-        (self.decisions if released else self.news).append(notice)
+        self.decisions.append(notice)
 
 
 _FIELDS = len(Books.__struct_fields__)

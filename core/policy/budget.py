@@ -9,7 +9,7 @@ from keelrack.core.books.state import Draft
 STEP_WORK = 1500
 FRONT_WORK = 500  # on top of that, for the jobs at the front of the queue
 SEARCH_WORK = 400  # a search that has done this much settles for the best that it has found
-MOST_DECISIONS = 96
+MOST_DECISIONS = 192  # notices too
 
 
 def begin(draft: Draft) -> None:

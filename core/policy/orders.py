@@ -1,6 +1,6 @@
 """How the policy acts: each function records one decision and enters it in the draft."""
 
-from collections.abc import Container
+from collections.abc import Collection
 from typing import Any
 
 from keelrack.core.books.decisions import OUTCOMES, enter_decision, left_behind
@@ -18,14 +18,21 @@ from keelrack.events.schema import (
     Relocate,
     Slice,
     Stop,
+    StopCause,
     StopReason,
     Swap,
+    Unplaceable,
 )
 
 
 def notify(draft: Draft, notice: Notice) -> None:
     draft.decisions.append(notice)
     enter_decision(draft, notice)
+
+
+def unplaceable(draft: Draft, job: Job, reason: str) -> None:
+    draft.tell(Unplaceable, job, reason=reason)
+    enter_decision(draft, draft.decisions[-1])
 
 
 def recheck(draft: Draft, at_ms: int | None) -> None:
@@ -53,9 +60,31 @@ def swap(draft: Draft, job: Job, index: int, failed: str, to: Slice, reason: str
     """Put the one node of `to` in the place of `failed`, in the slice at `index`."""
     nodes = tuple([to.nodes[0] if node == failed else node for node in job.layout[index].nodes])
     terms = _terms(draft, job, with_slices(job.layout, {index: Slice(to.rack, nodes, to.gpus)}), [index])
-    if job.stint.recovery != "restart":
-        terms["restart_generation"] = job.stint.restart_generation
+    if job.stint.recovery in ("hot", "slice"):
+        terms |= _running_on(job)
     _issue(draft, Swap(reason=reason, failed=failed, replacement=to.nodes[0], **terms))
+
+
+def restart_in_place(draft: Draft, job: Job) -> None:
+    """Start the rank that crashed again on its node, or every rank if the job has lost its state."""
+    rank = job.trouble.rank or 0
+    node = [node for part in job.layout for node in part.nodes][rank]
+    terms = _terms(draft, job, job.layout, range(len(job.layout)))
+    terms["planned"] = False
+    reason = "no copy of a lost worker's state was left, so every rank starts again"
+    if job.trouble.cause is None:
+        reason = f"rank {rank} crashed, and starts again alone"
+        ranks = dict(job.stint.rank_generations) | {rank: terms["generation"]}
+        terms.update(_running_on(job), rank_generations=tuple(sorted(ranks.items())))
+    _issue(draft, Swap(reason=reason, failed=node, replacement=node, **terms))
+
+
+def _running_on(job: Job) -> dict[str, Any]:
+    """The fields by which a command lets the ranks that it does not move keep their processes."""
+    return {
+        "restart_generation": job.stint.restart_generation,
+        "rank_generations": job.stint.rank_generations,
+    }
 
 
 def relocate(draft: Draft, job: Job, changes: dict[int, Slice], reason: str) -> None:
@@ -68,13 +97,12 @@ def defrag(draft: Draft, job: Job, changes: dict[int, Slice], for_job: str | Non
     _issue(draft, Defrag(reason=reason, for_job=for_job, **terms))
 
 
-def _terms(draft: Draft, job: Job, layout: tuple[Slice, ...], changed: Container[int]) -> dict[str, Any]:
+def _terms(draft: Draft, job: Job, layout: tuple[Slice, ...], changed: Collection[int]) -> dict[str, Any]:
     """The fields of every command that gives a job a layout. `changed` has the slices that are new."""
     generation, stint = draft.generation + 1, job.stint
-    recovery = stint.recovery
-    if not job.layout:
-        default = draft.settings.default_recovery
-        recovery = job.spec.recovery or (None if default == "none" else default)
+    default = draft.settings.default_recovery
+    recovery = stint.recovery if job.layout else job.spec.recovery or (None if default == "none" else default)
+    runs_on = recovery == "hot" and len(changed) < len(layout)
     slices = range(len(layout) if recovery == "slice" else 0)
     return {
         "job": job.name,
@@ -83,13 +111,17 @@ def _terms(draft: Draft, job: Job, layout: tuple[Slice, ...], changed: Container
         "slices": layout,
         "leaving": _leaving(job, layout) if job.layout else (),
         "run": job.spec.run,
-        "recovery": recovery,
+        "recovery": recovery or "restart",
+        "user": job.spec.user,
+        "team": job.spec.team,
+        "warm_spares": job.spec.warm_spares,
         "restart_generation": generation,
         "slice_generations": tuple(
             generation if at in changed else stint.slice_generations[at] for at in slices
         ),
         "attempt": stint.attempts + (not job.layout),
         "planned": bool(job.layout) and not job.lost,
+        **(_running_on(job) if runs_on else {}),
     }
 
 
@@ -101,6 +133,7 @@ def stop(
     for_job: str | None = None,
     backoff_s: int = 0,
     retry: bool = False,
+    cause: StopCause | None = None,
 ) -> None:
     command = Stop(
         job=job.name,
@@ -112,6 +145,7 @@ def stop(
         detail=detail,
         for_job=for_job,
         backoff_s=backoff_s,
+        cause=cause,
         requeued=job.outcome is None and (retry or reason not in OUTCOMES),
     )
     _issue(draft, command)

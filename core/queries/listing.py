@@ -79,7 +79,7 @@ def _passing(state: Books, wanted: JobFilter) -> list[Job | Ended]:
         jobs = [job for job in jobs if job.spec.team in teams]
     if wanted.name:
         matches = _matcher(wanted.name)
-        jobs = [job for job in jobs if matches(job.spec.job)]
+        jobs = [job for job in jobs if matches(job.spec.job) or (job.spec.group and matches(job.spec.group))]
     if states := set(wanted.state):
         jobs = [job for job in jobs if not states.isdisjoint(_states_of(job))]
     return jobs

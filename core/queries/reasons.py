@@ -40,6 +40,8 @@ def _of_draining(books: Books, job: Job, by_ms: int) -> str:
 
 def why_waiting(books: Books, job: Job) -> Refusal:
     """Of a job in the state "waiting"."""
+    if job.imposed.held:
+        return Refusal("held", "it is held until an operator releases it")
     if job.spec.held:
         return Refusal("held", "it is held until it is released")
     if awaits := job.wait.awaits:

@@ -136,6 +136,8 @@ def status_of(state: Books, job: Job | Ended) -> JobStatus:
         attempts=past.attempts or int(job.generation > 0),
         restarts=past.restarts,
         exit_code=job.exit_code,
+        group=spec.group,
+        metadata=spec.metadata,
         slices=() if isinstance(job, Ended) else job.layout,
         reason=job.reason if isinstance(job, Ended) else reason_for(state, job),
     )
@@ -229,6 +231,7 @@ def teams(state: Books, now_ms: int) -> tuple[TeamStatus, ...]:
                 *((roster.members, roster.max_priority) if roster else (None, None)),
                 recent_use=round(parts.get(name, 0), 4),
                 share=round(weight(state, name, mean) / all_shares, 4),
+                max_time_limit_s=roster.max_time_limit_s if roster else None,
             )
         )
     return tuple(found)

@@ -112,29 +112,34 @@ class Reject(BaseNotice, frozen=True, kw_only=True, tag="reject"):
 
 
 class Duplicate(BaseNotice, frozen=True, kw_only=True, omit_defaults=True, tag="duplicate"):
-    """An event with this source and id was accepted before. If it was a submission, it got `job_id`."""
+    """An event with this source and id was accepted before. If it was a submission, it got `job_id`.
+
+    Where that event was of another job or type, `conflict` says so, and the gateway answers with a rejection.
+    """
 
     job_id: int | None = None
+    conflict: str | None = None
 
 
 class Accepted(BaseNotice, frozen=True, kw_only=True, tag="accepted"):
     """An event that has an `id` took effect. Sent on NATS only: in a journal, its record says as much."""
 
 
-class Unplaceable(BaseNotice, frozen=True, kw_only=True, tag="unplaceable"):
-    """The registered racks, or its team's limits, could never hold the job. It waits all the same."""
-
-    job: str
-    reason: str
-
-
 class JobNotice(BaseNotice, frozen=True, kw_only=True):
-    """A step in one run's story, with the run's id and the `user` and `metadata` of its submission."""
+    """A step in one run's story, with the run's id and what its submission said of its owner and origin."""
 
     job: str
     job_id: int = 0
     user: str | None = None
     metadata: dict[str, Any] | None = None
+    group: str | None = None
+    traceparent: str | None = None
+
+
+class Unplaceable(JobNotice, frozen=True, kw_only=True, tag="unplaceable"):
+    """The registered racks, or its team's limits, could never hold the job. It waits all the same."""
+
+    reason: str
 
 
 class JobAccepted(JobNotice, frozen=True, kw_only=True, tag="job_accepted"):

@@ -153,6 +153,7 @@ class JobSubmitted(BaseEvent, frozen=True, kw_only=True, gc=False, tag="job.subm
     max_running: JobCount | None = None
     max_disrupted: JobCount | None = None
     warm_spares: bool = False
+    traceparent: str | None = None
 
 
 class JobUpdated(BaseEvent, frozen=True, kw_only=True, tag="job.updated"):

@@ -13,6 +13,7 @@ from keelrack.events.schema.decisions import (
     JobStarted,
     JobSwapped,
     Outcome,
+    Unplaceable,
 )
 from keelrack.events.schema.reports import JobState, JobStatus
 
@@ -21,7 +22,7 @@ MOST_PAGE_JOBS = 10_000
 MOST_CHOICES = 100
 
 StateFilter = Literal[JobState, Outcome, "held"]
-StoryNotice = JobAccepted | JobStarted | JobSwapped | JobMoved | JobRequeued | JobEnded
+StoryNotice = JobAccepted | JobStarted | JobSwapped | JobMoved | JobRequeued | JobEnded | Unplaceable
 
 _Text = Annotated[str, Meta(max_length=2 * limits.NAME_BYTES)]
 _Texts = Annotated[tuple[_Text, ...], Meta(max_length=MOST_CHOICES)]

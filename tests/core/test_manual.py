@@ -42,7 +42,7 @@ def test_the_lifecycle_is_drawn_from_its_tables():
 
 
 def test_every_setting_is_listed_with_its_default():
-    listed = dict(re.findall(r"(?m)^\| `(\w+)` \| (\S+) \|", page("policy.md")))
+    listed = dict(re.findall(r"(?m)^\| `(\w+)` \| (\S*) ?\|", page("policy.md")))
     defaults = structs.asdict(Settings())
     assert listed == {name: json.dumps(value).strip('"') for name, value in defaults.items()}
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from keelrack.core import apply, initial_state, next_deadline_ms, rebuilding, reducer, snapshot, step
 from keelrack.core.queries import views
 from keelrack.events.errors import BadInput
-from keelrack.events.schema import ClockTicked, JobCancelled, JobSubmitted, NodeFailed, Slice
+from keelrack.events.schema import ClockTicked, Duplicate, JobCancelled, JobSubmitted, NodeFailed, Slice
 from tests.support.reducer import Bench, commands
 
 
@@ -111,3 +111,21 @@ def test_a_damaged_snapshot_is_refused(bench, damage):
 def test_a_snapshot_of_a_later_version_is_refused_by_its_number(bench):
     with pytest.raises(BadInput, match="version 99"):
         snapshot.load(edited(version=99, racks="of another form")(snapshot.dump(bench.state)))
+
+
+def test_a_cordon_in_an_older_journal_still_ends_the_drain():
+    bench = Bench(1)
+    bench.send("node.cordoned", node="r0n0", drain=True)
+    before = bench.state
+    bench.send("node.cordoned", node="r0n0")
+    assert bench.state.nodes["r0n0"].cordon == "drain"
+    assert apply(before, replace(bench.records[-1], policy=2)).nodes["r0n0"].cordon == "cordon"
+
+
+def test_a_repeat_learns_its_jobs_id_and_another_use_of_the_id_is_named_also_after_a_snapshot():
+    bench = Bench(2)
+    bench.run("first"), bench.run("a", id="x")
+    bench.state = snapshot.load(snapshot.dump(bench.state))
+    assert bench.run("a", id="x") == [Duplicate(job_id=2)]
+    for (answer,) in bench.run("b", id="x"), bench.send("job.cancelled", job="a", id="x"):
+        assert answer.job_id is None and "job.submitted of job 'a'" in answer.conflict

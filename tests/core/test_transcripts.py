@@ -99,7 +99,14 @@ class Player:
         """What the job's newest command tells an executor about restarting."""
         decisions = (each for record in self.bench.records for each in record.decisions)
         *_, last = (each for each in decisions if isinstance(each, BaseCommand) and each.job == job)
-        names = "recovery", "attempt", "planned", "restart_generation", "slice_generations"
+        names = (
+            "recovery",
+            "attempt",
+            "planned",
+            "restart_generation",
+            "slice_generations",
+            "rank_generations",
+        )
         return [", ".join(f"{name} {value}" for name in names if (value := getattr(last, name)))]
 
     def explain(self, job):

@@ -18,7 +18,9 @@ from keelrack.workers.following.checkpoints import newest_checkpoint
 from tests.stored.facts import facts_of
 from tests.workers.services.support import scheduler
 
-LATER_REMARKS = {"metadata", "fault_reason", "since_ms", "ended_ms", "use_ms"}
+# What a journal of each format gives, and its snapshots never held.
+NOT_IN_FORMAT_2 = {"metadata", "seen_as"}
+NOT_IN_FORMAT_1 = NOT_IN_FORMAT_2 | {"fault_reason", "since_ms", "ended_ms", "use_ms"}
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -30,16 +32,18 @@ def read_json(path):
     return json.loads(path.read_bytes())
 
 
-def as_of_format_1(state):
-    """Without the remarks that a journal of format 1 gives and its snapshots never held."""
+def as_stored_in(folder, state):
+    unknown = {"format-1": NOT_IN_FORMAT_1, "format-2": NOT_IN_FORMAT_2}.get(folder.name, ())
 
     def without(value):
         if isinstance(value, dict):
-            return {key: without(each) for key, each in value.items() if key not in LATER_REMARKS}
+            return {key: without(each) for key, each in value.items() if key not in unknown}
         return [without(each) for each in value] if isinstance(value, list) else value
 
     stored = json.loads(snapshot.dump(state))
-    return without(stored | {"ended": [each | {"number": 0} for each in stored["ended"]]})
+    if folder.name == "format-1":
+        stored["ended"] = [each | {"number": 0} for each in stored["ended"]]
+    return without(stored)
 
 
 def test_the_files_all_give_the_same_cluster(folder):
@@ -47,7 +51,7 @@ def test_the_files_all_give_the_same_cluster(folder):
     assert facts_of(views.status(state, state.now_ms)) == read_json(folder / "facts.json")
     excerpted = rebuild(read_journal(folder / "since.jsonl")).state
     for other in (excerpted, snapshot.load((folder / "snapshot.json").read_bytes())):
-        assert other == state if folder.name != "format-1" else as_of_format_1(other) == as_of_format_1(state)
+        assert as_stored_in(folder, other) == as_stored_in(folder, state)
 
 
 async def test_a_scheduler_carries_on_from_what_a_server_holds(folder, cluster):

@@ -17,7 +17,7 @@ from keelrack.core.policy.rules.demand import could_ever_hold, least_gpus, never
 from keelrack.core.policy.rules.kinds import by_kind
 from keelrack.core.policy.rules.teams import Allowance
 from keelrack.core.policy.search import diagnosis, ladder, placement
-from keelrack.events.schema import Slice, Unplaceable
+from keelrack.events.schema import Slice
 
 
 def requests_for(books: Books, job: Job, team: Allowance | None, passes: frozenset[str]) -> list[Request]:
@@ -103,7 +103,7 @@ def flag_if_unplaceable(draft: Draft, job: Job) -> bool:
     if job.wait.unplaceable or (reason := unplaceable(draft, job)) is None:
         return False
     orders.hold(draft, job.name, None)
-    orders.notify(draft, Unplaceable(job=job.name, reason=reason))
+    orders.unplaceable(draft, job, reason)
     return True
 
 

@@ -6,7 +6,7 @@ from keelrack.core.books.lifecycle import command_timeout_s, timeouts
 from keelrack.core.books.state import Draft
 from keelrack.core.policy import budget, orders
 from keelrack.core.policy.actions import quarantine
-from keelrack.events.schema import Stop, StopReason
+from keelrack.events.schema import Stop, StopCause, StopReason
 
 MOST_FAILED_STARTS = 5
 _FIRST_BACKOFF_S = 10
@@ -46,11 +46,14 @@ def _stop(draft: Draft, job: Job, reason: StopReason, detail: str) -> None:
         assert isinstance(job.orders.command, Stop)
         last = job.orders.command
         reason = "cancelled" if job.outcome == "cancelled" else last.reason
-        orders.stop(draft, job, reason, last.detail, last.for_job, last.backoff_s, last.requeued)
+        orders.stop(draft, job, reason, last.detail, last.for_job, last.backoff_s, last.requeued, last.cause)
+    elif reason == "failed" and job.restarts_in_place:
+        orders.restart_in_place(draft, job)
     elif reason == "failed":
+        cause: StopCause = "hang" if job.trouble.cause == "hang" else "crash"
         retry = job.retries_used < job.spec.retries
         backoff_s = min(_LONGEST_RETRY_BACKOFF_S, _FIRST_BACKOFF_S * 3**job.retries_used) if retry else 0
-        orders.stop(draft, job, reason, detail, backoff_s=backoff_s, retry=retry)
+        orders.stop(draft, job, reason, detail, backoff_s=backoff_s, retry=retry, cause=cause)
         quarantine.if_to_blame(draft, job.layout)
     elif reason != "command_failed":
         orders.stop(draft, job, reason, detail)
