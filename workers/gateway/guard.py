@@ -52,7 +52,7 @@ class Guard:
             return (403, "a user's token cannot report health") if path.startswith(WEBHOOKS) else None
         if _matches(given, options.webhook_token):
             return None if path.startswith(WEBHOOKS) else (403, f"this token is only for {WEBHOOKS}")
-        if method in _READS and is_loopback(options.host):
+        if method in _READS and is_loopback(options.host) and (options.open_reads or not options.has_tokens):
             # A web page can point its own name at 127.0.0.1, and is then same-origin with us.
             host = _HOST.fullmatch(headers.get("host", "localhost"))
             if host and is_loopback(host["v6"] or host["name"] or ""):

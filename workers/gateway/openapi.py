@@ -70,5 +70,5 @@ def _operation(operation: Operation, schema_of: dict[Any, Any]) -> dict[str, Any
         "parameters": parameters,
         **({"requestBody": {"required": True, **content(operation.body)}} if operation.body else {}),
         "responses": {str(code): responses[code] for code in sorted(responses)},
-        "security": [{"token": []}] if operation.body else [{"token": []}, {}],  # loopback reads need none
+        "security": [{"token": []}],
     }

@@ -23,7 +23,9 @@ _TOKEN = re.compile(r"[!-~]+")
 class GatewayOptions:
     """`token` allows everything, `webhook_token` only health reports. No `port`: the default, if free.
 
-    `user_tokens` has each user's own token, with which they act on their own jobs only.
+    `user_tokens` has each user's own token, with which they act on their own jobs only. Once there is a
+    token, reads want one too, since a proxy's requests all come from loopback. `open_reads` lifts that for
+    a trial cluster whose NATS server is open to this machine anyway.
     """
 
     host: str = "127.0.0.1"
@@ -32,6 +34,7 @@ class GatewayOptions:
     webhook_token: str | None = field(default=None, repr=False)
     health: HealthRules = field(default_factory=HealthRules)
     user_tokens: Mapping[str, str] = field(default_factory=dict, repr=False)
+    open_reads: bool = False
 
     def __post_init__(self) -> None:
         for token in (self.token, self.webhook_token, *self.user_tokens.values()):

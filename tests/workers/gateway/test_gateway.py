@@ -33,6 +33,7 @@ async def gateway(cluster, **options):
 @pytest.fixture
 async def http(scheduled):
     async with gateway(scheduled, token="right", webhook_token="hooks") as client:
+        client.headers.update(TOKEN)
         yield client
 
 
@@ -46,7 +47,7 @@ async def post(http, path, body, status=200):
 
 
 async def check_against_description(http, path, response):
-    api = (await http.get("/openapi.json")).json()
+    api = (await http.get("/openapi.json", headers=TOKEN)).json()
     described = api["paths"][path][response.request.method.lower()]["responses"][str(response.status_code)]
     schema = described["content"]["application/json"]["schema"] | {"components": api["components"]}
     jsonschema.Draft202012Validator(schema).validate(response.json())
@@ -175,13 +176,20 @@ async def test_cross_origin_requests_are_refused_even_with_the_token(http):
     assert (await http.get("/", headers=link)).status_code == 200
 
 
-async def test_beyond_loopback_reads_need_the_token_too():
-    """The guard is called directly, so that the test opens no port on another address."""
-    guard = Guard(Response("inside"), GatewayOptions(host="0.0.0.0", token="right"))
-    async with httpx.AsyncClient(transport=httpx.ASGITransport(guard), base_url="http://localhost") as http:
-        refused = await http.get("/")
+async def test_a_gateway_with_a_token_wants_it_for_every_read(http):
+    reads = [each.path for each in routes.OPERATIONS if each.method == "GET"]
+    for path in *reads, "/", "/openapi.json":
+        refused = await http.get(path, headers={"Authorization": ""})
         assert (refused.status_code, refused.headers["www-authenticate"][:5]) == (401, "Basic")
-        assert (await http.get("/", headers=TOKEN)).text == "inside"
+    assert (await http.get("/v1/jobs", headers={"Authorization": "Bearer hooks"})).status_code == 403
+
+
+@pytest.mark.parametrize(("host", "status"), [("127.0.0.1", 200), ("0.0.0.0", 401)])
+async def test_reads_can_be_open_only_on_loopback(host, status):
+    """The guard is called directly, so that the test opens no port on another address."""
+    guard = Guard(Response("inside"), GatewayOptions(host=host, token="right", open_reads=True))
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(guard), base_url="http://localhost") as http:
+        assert [(await http.request(method, "/")).status_code for method in ("GET", "POST")] == [status, 401]
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "gateway.test"])

@@ -24,7 +24,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
     "--gateway-token",
     envvar="KEELRACK_GATEWAY_TOKEN",
     show_envvar=True,
-    help="What HTTP callers must send to write; safer in the environment.",
+    help="What HTTP callers must send; safer in the environment.",
 )
 @click.option("--gateway-token-file", type=_FILE, help="The same, in a file, which is made if it is missing.")
 @click.option(
