@@ -1,9 +1,9 @@
 """The keyword arguments of both clients, and the endpoint and events that are made of them."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, TypedDict, cast
+from typing import Any, TypedDict, cast
 
 import msgspec
 
@@ -12,7 +12,6 @@ from keelrack.events.errors import InvalidEvent
 from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.jetstream.local import DEFAULT_URL
 from keelrack.events.schema import Event, JobSubmitted, Run, type_of
-from keelrack.events.schema.fields import Recovery
 
 _WORDS = ("user", "password", "token", "owner")
 
@@ -34,43 +33,6 @@ class Access(TypedDict, total=False):
     owner: str
 
 
-class JobFields(TypedDict, total=False):
-    """The fields of `job.submitted`, with those of its `run` among them."""
-
-    nodes: int
-    gpus: int | None
-    slice_size: int | None
-    spares: int | None
-    priority: int
-    team: str
-    preemptible: bool
-    movable: bool | None
-    time_limit_s: int | None
-    checkpoint_interval_s: int | None
-    selector: Mapping[str, str]
-    same: str | None
-    spread: bool
-    on_node: str | None
-    recovery: Recovery | None
-    retries: int
-    after: Sequence[str]
-    held: bool
-    user: str | None
-    command: Sequence[str]
-    env: Mapping[str, str]
-    secrets: Sequence[str]
-    image: str | None
-    workdir: str | None
-    stop_grace_s: int | None
-    stop_signal: Literal["TERM", "INT", "HUP", "QUIT", "USR1", "USR2"]
-    hang_after_s: int | None
-    hang_start_s: int | None
-    progress: Literal["output", "heartbeat"]
-    progress_pattern: str | None
-    id: str | None
-    metadata: Mapping[str, Any] | None
-
-
 def endpoint_of(url: str | None, cluster: str | None, access: Access) -> Endpoint:
     given: dict[str, Any] = dict(access)
     for name in Access.__annotations__:
@@ -84,6 +46,7 @@ def endpoint_of(url: str | None, cluster: str | None, access: Access) -> Endpoin
 
 
 def job_event(job: str, fields: Mapping[str, Any]) -> JobSubmitted:
+    """The fields are those of `job.submitted`, with those of its `run` among them."""
     run = {name: value for name, value in fields.items() if name in Run.__struct_fields__}
     rest = {name: value for name, value in fields.items() if name not in run}
     if run.get("hang_start_s") is not None and run.get("hang_after_s") is None:

@@ -6,12 +6,12 @@ import uuid
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import AsyncExitStack, aclosing
-from typing import Literal, NamedTuple, NoReturn, Self, Unpack, cast
+from typing import Any, Literal, NamedTuple, NoReturn, Self, Unpack, cast
 
 import anyio
 from msgspec.structs import replace
 
-from keelrack.events.client.arguments import Access, JobFields, checked, endpoint_of, job_event, job_name
+from keelrack.events.client.arguments import Access, checked, endpoint_of, job_event, job_name
 from keelrack.events.client.feed import Listener, NoticeFeed
 from keelrack.events.client.filters import Filters, jobs_query
 from keelrack.events.client.lookups import Lookups
@@ -103,8 +103,11 @@ class AsyncClient:
         """Who owns the jobs that this client submits: the user of its credentials, or else the login name."""
         return self.connection.endpoint.owner or self._login
 
-    async def submit(self, job: str, **fields: Unpack[JobFields]) -> Receipt:
-        """Return once the job is queued. With an `id` of your own, a repeated call submits it only once."""
+    async def submit(self, job: str, **fields: Any) -> Receipt:
+        """Return once the job is queued. With an `id` of your own, a repeated call submits it only once.
+
+        The fields are those of `JobSubmitted` and of its `Run`.
+        """
         return await self.send(job_event(job, fields))
 
     async def cancel(self, job: str) -> Receipt:
@@ -215,7 +218,7 @@ class AsyncClient:
         """Where the feed ends now, so that `feed(after=position)` has all that happens from here on."""
         return await feed_position(self.connection)
 
-    async def dry_run(self, job: str, **fields: Unpack[JobFields]) -> Explanation:
+    async def dry_run(self, job: str, **fields: Any) -> Explanation:
         """What would happen to the job if it were submitted now."""
         event = cast(JobSubmitted, self._signed(job_event(job, fields)))
         try:

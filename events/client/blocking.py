@@ -3,11 +3,11 @@
 import atexit
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable
 from contextlib import ExitStack
-from typing import Literal, Self, TypeVar, Unpack
+from typing import Any, Literal, Self, TypeVar, Unpack
 
 from anyio.from_thread import start_blocking_portal
 
-from keelrack.events.client.arguments import Access, JobFields
+from keelrack.events.client.arguments import Access
 from keelrack.events.client.asynchronous import ANSWER_S, AsyncClient
 from keelrack.events.client.filters import Filters
 from keelrack.events.client.results import Receipt
@@ -53,7 +53,7 @@ class Client:
             atexit.unregister(self.close)
             stack.close()
 
-    def submit(self, job: str, **fields: Unpack[JobFields]) -> Receipt:
+    def submit(self, job: str, **fields: Any) -> Receipt:
         return self._call(lambda: self._client.submit(job, **fields))
 
     def cancel(self, job: str) -> Receipt:
@@ -91,7 +91,7 @@ class Client:
     def position(self) -> int:
         return self._call(self._client.position)
 
-    def dry_run(self, job: str, **fields: Unpack[JobFields]) -> Explanation:
+    def dry_run(self, job: str, **fields: Any) -> Explanation:
         return self._call(lambda: self._client.dry_run(job, **fields))
 
     def status(self, most_waiting: int = 200) -> Status:

@@ -35,11 +35,11 @@ def test_recovery_options_reach_the_journal_and_are_absent_unless_given(keelrack
     node = client.status().racks[0].nodes[0].node
     recovery = ["--recovery", "Hot", "--retries", 2, "--stop-grace", "2m", "--stop-signal", "sigusr1"]
     hangs = ["--hang-after", "5m", "--hang-start", "1h", "--progress-pattern", r"step \d+"]
-    keelrack("submit", *recovery, *hangs, "--on-node", node, "--", "train")
+    keelrack("submit", *recovery, *hangs, "--warm-spares", "--on-node", node, "--", "train")
     keelrack("submit", "--progress", "heartbeat", "--", "train")
     keelrack("submit", "--", "train")
     full, beating, plain = submitted(keelrack)
-    assert (full.recovery, full.retries, full.on_node) == ("hot", 2, node)
+    assert (full.recovery, full.retries, full.on_node, full.warm_spares) == ("hot", 2, node, True)
     assert full.run == Run(
         command=("train",),
         env=HERE,
@@ -73,7 +73,9 @@ def test_a_task_shares_a_node_only_if_it_needs_part_of_one(keelrack, client):
 def test_waiting_for_the_outcome(keelrack, client):
     client.send(rack("r1"))
     assert "has ended: succeeded" in keelrack("submit", "--wait", "--", "sleep", "0.1").stdout
-    assert keelrack.json("submit", "--wait", "--time-limit", 1, code=1)["status"]["outcome"] == "time_limit"
+    assert (
+        keelrack.json("submit", "--wait", "--time-limit", "1s", code=1)["status"]["outcome"] == "time_limit"
+    )
 
 
 def test_a_repeat_is_rejected_unless_it_has_the_same_id(keelrack):
@@ -106,6 +108,7 @@ def test_a_dry_run_answers_and_submits_nothing(keelrack, client):
         (["--nodes", 0], "nodes"),
         (["--nodes", 6, "--slice-size", 4], "must divide"),
         (["--time-limit", "1:2:3:4"], "not a time"),
+        (["--time-limit", 30], "write 30m for Slurm's minutes, or 30s"),
         (["--stop-grace", "2:00"], "write 2h00m or 2m00s"),
         (["--nodes", 2, "--gpus", 4], "--nodes 2 gets every GPU"),
         (["--gres=gpu:4"], "--nodes gives whole nodes"),

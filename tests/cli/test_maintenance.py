@@ -3,8 +3,8 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from keelrack.cli.operate.times import parse_time
 from keelrack.events.errors import BadInput
+from keelrack.events.times import parse_time
 from tests.support.command_line import rack
 
 NOW = datetime(
@@ -94,3 +94,10 @@ def test_plan_list_and_cancel(keelrack, client):
     keelrack("maintenance", "cancel", "fw")
     assert [each["name"] for each in keelrack.json("maintenance")] == [f"r1-n3-{year}0701T0000Z"]
     assert "'fw'" in keelrack("maintenance", "cancel", "fw", code=1).stderr
+
+
+def test_a_host_list_may_name_racks(keelrack, client):
+    client.send_all([rack("r1"), rack("r2"), rack("r3")])
+    keelrack("maintenance", "plan", "r[2-3],r1-n1", "--start", "in 1h")
+    planned = {(each["rack"], each["node"]) for each in keelrack.json("maintenance")}
+    assert planned == {("r2", None), ("r3", None), (None, "r1-n1")}

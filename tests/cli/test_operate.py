@@ -5,8 +5,8 @@ import sysconfig
 
 import pytest
 
-from keelrack.cli.common.values import parse_duration
 from keelrack.events.schema import NodeCordoned
+from keelrack.events.times import parse_duration
 from tests.support.command_line import rack
 
 
@@ -55,6 +55,7 @@ def test_policy(keelrack):
     new = {"order": "fifo", "default_recovery": "restart", "max_stop_grace_s": 300, "known_teams_only": True}
     pairs = "order=FIFO", "default_recovery=restart", "max_stop_grace_s=5m", "known_teams_only=yes"
     assert new.items() <= keelrack.json("policy", *pairs).items()
+    assert keelrack.json("policy", "abandoned_journal=0aB7")["abandoned_journal"] == "0aB7"
     assert ["spares", "1", "2"] in [line.split() for line in keelrack("policy").stdout.splitlines()]
 
 

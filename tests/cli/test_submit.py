@@ -44,16 +44,15 @@ def test_an_array_is_waited_for_and_safe_to_repeat(keelrack, client):
     first, second = keelrack.json(*command), keelrack.json(*command)
     assert [row["status"]["outcome"] for row in first] == ["succeeded"] * 2
     assert [(row["job"], row["outcome"]) for row in second] == [(row["job"], "duplicate") for row in first]
-    keelrack("submit", "--array", "1,2", "--time-limit", 1, "--wait", code=1)
+    keelrack("submit", "--array", "1,2", "--time-limit", "1s", "--wait", code=1)
 
 
 def test_slurm_habits_are_understood_or_pointed_out(keelrack, client):
     client.send(rack("r1"))
     for name, limit in {"a": "30:00", "b": "2-12", "c": "1-00:30"}.items():
         keelrack("submit", "--name", name, "--time-limit", limit)
-    remarks = keelrack("submit", "-n", 8, "--time-limit", 30).stderr
+    remarks = keelrack("submit", "-n", 8, "--time-limit", "30s").stderr
     assert [job.time_limit_s for job in submitted(keelrack).values()] == [1800, 216_000, 88_200, 30]
-    assert "write 30m" in remarks
     assert "not a number of tasks" in remarks
     assert "give --nodes 4" in keelrack("submit", "--gpus", 16, code=2).stderr
 

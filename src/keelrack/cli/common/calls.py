@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
 import click
@@ -15,6 +16,7 @@ from keelrack.events.schema import Event
 
 if TYPE_CHECKING:
     from keelrack.events.client import AsyncClient, Receipt
+    from keelrack.events.schema.reports import Status
 
 T = TypeVar("T")
 
@@ -39,6 +41,15 @@ def call(endpoint: Endpoint, work: "Callable[[AsyncClient], Awaitable[T]]", *, s
             return await work(client)
 
     return anyio.run(run)
+
+
+async def status_if_any(client: "AsyncClient") -> "Status | None":
+    """None if no scheduler says. An order can be stored all the same, so its command goes on without."""
+    from keelrack.events.jetstream.errors import Denied, NoLeader
+
+    with suppress(NoLeader, Denied):
+        return await client.status(0)
+    return None
 
 
 def note(message: str) -> None:

@@ -1,4 +1,4 @@
-"""Values as people type them on a command line: durations, KEY=VALUE pairs and policy settings."""
+"""Values as people type them on a command line: KEY=VALUE pairs and policy settings."""
 
 import difflib
 import re
@@ -10,10 +10,8 @@ import msgspec
 
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import Settings, SettingsChange
-from keelrack.workers.intake.sbatch.options import slurm_seconds
+from keelrack.events.times import parse_duration
 
-_WITH_UNITS = re.compile(r"(?:(\d+)d)?(?:(\d+)h)?(?:(\d+)m)?(?:(\d+)s?)?")
-_AS_A_CLOCK = re.compile(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)")
 _TRUTH = {
     "true": True,
     "yes": True,
@@ -24,27 +22,6 @@ _TRUTH = {
     "off": False,
     "0": False,
 }
-
-
-def parse_duration(text: str) -> int:
-    """Seconds, from `90`, `10m`, `1d12h` or Slurm's `1-12:00:00`."""
-    plain = text.replace(" ", "").lower()
-    found = _WITH_UNITS.fullmatch(plain) or _AS_A_CLOCK.fullmatch(plain)
-    if re.fullmatch(r"\d+:\d\d", plain):
-        first, second = plain.split(":")
-        raise BadInput(f"{text!r} can be read in two ways; write {first}h{second}m or {first}m{second}s")
-    if not found or not 0 < len(plain) < 40:
-        raise BadInput(f"{text!r} is not a duration; write seconds, or 10m, 1d12h or 36:00:00")
-    days, hours, minutes, seconds = (int(part or 0) for part in found.groups())
-    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
-
-
-def parse_time_limit(text: str) -> int:
-    """A duration, or a time limit as Slurm reads it: `30:00` is 30 minutes and `2-12` two and a half days.
-
-    A bare number is seconds, as in every duration, and not Slurm's minutes.
-    """
-    return slurm_seconds(text.strip()) if re.fullmatch(r"\s*\d+([-:]\d+)+\s*", text) else parse_duration(text)
 
 
 def parse_pairs(pairs: Iterable[str], what: str) -> dict[str, str]:
@@ -90,7 +67,9 @@ def _setting(name: str, text: str, default: object) -> Any:
             raise BadInput(f"{name} is true or false, not {text!r}")
         return _TRUTH[text.lower()]
     if isinstance(default, str):
-        *others, last = choices = get_args(Settings.__annotations__[name])
+        if not (choices := get_args(Settings.__annotations__[name])):
+            return text
+        *others, last = choices
         if text.lower() not in choices:
             raise BadInput(f"{name} is {', '.join(others)} or {last}, not {text!r}")
         return text.lower()

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 
 import click
 
-from keelrack.cli.common.calls import call, check_receipts
+from keelrack.cli.common.calls import call, check_receipts, note
 from keelrack.cli.common.connection import connection_options
 from keelrack.cli.common.output import json_option, print_json
-from keelrack.cli.common.values import parse_time_limit
 from keelrack.cli.jobs.choosing import Choice, choice_options, choose
 from keelrack.cli.render.terminal import printable
 from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.schema import JobCancelled, JobUpdated, limits
+from keelrack.events.times import parse_time_limit
 
 if TYPE_CHECKING:
     from keelrack.events.client import AsyncClient, Receipt
@@ -60,6 +60,8 @@ def update(
     """Give jobs a new priority or time limit."""
     if priority is None and time_limit is None:
         raise click.UsageError("give --priority or --time-limit")
+    if time_limit and time_limit.strip().isdecimal():
+        note(f"--time-limit {time_limit} is in seconds; for Slurm's minutes write {time_limit}m")
     limit_s = None if time_limit is None else parse_time_limit(time_limit)
     names = choose(endpoint, choice, "Update")
     events = [JobUpdated(job=name, priority=priority, time_limit_s=limit_s) for name in names]

@@ -3,12 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from keelrack.cli.common.calls import note
+from keelrack.cli.common.calls import note, status_if_any
 from keelrack.events.errors import BadInput
 from keelrack.events.words import count, listing
 from keelrack.replay.capacity import model
@@ -30,15 +29,12 @@ class Rack(Struct, frozen=True):
 
 async def racks_for(client: "AsyncClient", selector: Mapping[str, str]) -> list[Rack]:
     """The racks that a job may use. It is empty if there are none yet, or if no scheduler says."""
-    from keelrack.events.jetstream.errors import Denied, NoLeader
-
-    with suppress(NoLeader, Denied):
-        return [
-            Rack(len(rack.nodes), rack.gpus_per_node, rack.labels.get(_PRODUCT))
-            for rack in (await client.status(0)).racks
-            if rack.nodes and selector.items() <= rack.labels.items()
-        ]
-    return []
+    status = await status_if_any(client)
+    return [
+        Rack(len(rack.nodes), rack.gpus_per_node, rack.labels.get(_PRODUCT))
+        for rack in (status.racks if status else ())
+        if rack.nodes and selector.items() <= rack.labels.items()
+    ]
 
 
 def check_gpus(gpus: int, racks: Sequence[Rack]) -> None:

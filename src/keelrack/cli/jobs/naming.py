@@ -4,8 +4,6 @@ import re
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from keelrack.events.schema.reports import JobStatus
-
 if TYPE_CHECKING:
     from keelrack.events.client import AsyncClient
 
@@ -26,7 +24,3 @@ async def name_or_id(client: "AsyncClient", text: str) -> str | int:
     with suppress(UnknownJob):
         return (await client.job(text)).job
     return job_id
-
-
-async def find_run(client: "AsyncClient", text: str) -> JobStatus:
-    return await client.job(await name_or_id(client, text))

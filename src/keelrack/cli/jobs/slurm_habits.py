@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from keelrack.cli.common.calls import note
-from keelrack.cli.common.values import parse_time_limit
 from keelrack.events.errors import BadInput
+from keelrack.events.times import parse_time_limit
 from keelrack.events.words import duration
 
 _INSTEAD = {
@@ -46,7 +46,9 @@ def check(words: Sequence[str], options: Mapping[str, Any]) -> None:
     if re.search(r"(?m)^-n\n?[0-9]+$", "\n".join(words)):
         note(f"-n {options['name']} is the job's name here, not a number of tasks")
     limit = (options["time_limit_s"] or "").strip()
-    if re.fullmatch(r"[0-9]{1,9}", limit):
-        note(f"--time-limit {limit} is in seconds, not in minutes as in Slurm; for those write {limit}m")
-    elif re.fullmatch(r"[0-9]{1,9}:[0-9]{1,9}", limit):
+    if (number := limit.replace(" ", "")).isdecimal():
+        raise BadInput(
+            f"--time-limit {number} needs a unit: write {number}m for Slurm's minutes, or {number}s"
+        )
+    if re.fullmatch(r"[0-9]{1,9}:[0-9]{1,9}", limit):
         note(f"--time-limit {limit} is {duration(parse_time_limit(limit))}, as in Slurm")

@@ -13,7 +13,7 @@ from keelrack.cli.common.calls import call, note
 from keelrack.cli.common.connection import connection_options
 from keelrack.cli.common.degrees import degree_options, degrees_of
 from keelrack.cli.common.output import json_option
-from keelrack.cli.common.values import parse_duration, parse_pairs, parse_time_limit
+from keelrack.cli.common.values import parse_pairs
 from keelrack.cli.jobs import arrays, fitting, sending, slurm_habits
 from keelrack.cli.jobs.task_file import read_task_file, refuse_obstacles, task_fields
 from keelrack.events.errors import BadInput
@@ -21,6 +21,7 @@ from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.schema import Run
 from keelrack.events.schema.fields import Recovery
 from keelrack.events.textfile import file_name
+from keelrack.events.times import parse_duration, parse_time_limit
 from keelrack.workers.intake.findings import digest
 from keelrack.workers.intake.racks import NVL72_GPUS_PER_NODE
 from keelrack.workers.runtime.launch import SUBMIT_DIR
@@ -68,7 +69,7 @@ class _Signal(click.Choice[str]):
 @click.option("--team")
 @click.option("--preemptible/--no-preemptible", default=None, help="It may be stopped and requeued.")
 @click.option("--movable/--no-movable", default=None, help="Whether defrag may restart it elsewhere.")
-@click.option("--time-limit", "time_limit_s", metavar="DURATION", help="Seconds, or 90m, 2h, 1-12:00:00.")
+@click.option("--time-limit", "time_limit_s", metavar="DURATION", help="Such as 90m, 2h or 1-12:00:00.")
 @click.option(
     "--checkpoint-interval", "checkpoint_interval_s", metavar="DURATION", help="How often it saves."
 )
@@ -83,6 +84,9 @@ class _Signal(click.Choice[str]):
     "--recovery",
     type=click.Choice(get_args(Recovery), case_sensitive=False),
     help="What starts again after a lost node: every rank, only its replacement, or its slice.",
+)
+@click.option(
+    "--warm-spares", is_flag=True, default=None, help="Idle spares start its command ahead of a hot swap."
 )
 @click.option("--retries", type=int, help="How often to run it again if it fails or hangs.  [default: 0]")
 @click.option("--stop-grace", "stop_grace_s", metavar="DURATION", help="Time to save before it is killed.")

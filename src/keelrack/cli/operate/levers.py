@@ -1,17 +1,16 @@
 """An operator's levers: cordons, the brake, the policy's settings and teams' limits."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import click
 import msgspec
 from msgspec.structs import replace
 
-from keelrack.cli.common.calls import call, note, send_and_report
+from keelrack.cli.common.calls import call, note, send_and_report, status_if_any
 from keelrack.cli.common.connection import connection_options
 from keelrack.cli.common.output import console, json_option, print_json
-from keelrack.cli.common.values import parse_duration, parse_settings
+from keelrack.cli.common.values import parse_settings
 from keelrack.cli.operate.targets import find_targets, target_options, target_words
 from keelrack.cli.render.status import print_teams
 from keelrack.cli.render.terminal import print_columns, say
@@ -28,6 +27,7 @@ from keelrack.events.schema import (
     TeamConfigured,
 )
 from keelrack.events.schema.reports import TeamStatus
+from keelrack.events.times import parse_duration
 from keelrack.events.words import duration
 
 if TYPE_CHECKING:
@@ -91,15 +91,10 @@ def uncordon(
 
 def _recoveries(endpoint: Endpoint, nodes: list[str]) -> Iterator[NodeRecovered]:
     """The faults that a node's hooks keep open are left to them, or it would get work before its check."""
-    from keelrack.events.jetstream.errors import Denied, NoLeader
     from keelrack.workers.agent.admission import HOOK, UNCHECKED
 
-    async def open_faults(client: "AsyncClient") -> dict[str, tuple[str, ...]]:
-        with suppress(NoLeader, Denied):  # the order itself can still be stored
-            return {each.node: each.faults for rack in (await client.status(0)).racks for each in rack.nodes}
-        return {}
-
-    faults = call(endpoint, open_faults)
+    status = call(endpoint, status_if_any)
+    faults = {each.node: each.faults for rack in status.racks for each in rack.nodes} if status else {}
     for node in nodes:
         closed = {"*"}
         if {HOOK, UNCHECKED}.intersection(faults.get(node, ())):
@@ -160,7 +155,7 @@ def policy(pairs: tuple[str, ...], more: tuple[str, ...], as_json: bool, endpoin
 
 
 def _setting(value: object) -> str:
-    return ",".join(value) or "(none)" if isinstance(value, tuple) else str(value).lower()
+    return (",".join(value) if isinstance(value, tuple) else str(value).lower()) or "(none)"
 
 
 @click.command()

@@ -1,15 +1,12 @@
 """`keelrack maintenance`: plans, lists and cancels times at which nodes or racks are closed."""
 
-from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING
 
 import click
 
-from keelrack.cli.common.calls import call, send_and_report
+from keelrack.cli.common.calls import call, send_and_report, status_if_any
 from keelrack.cli.common.connection import connection_options
 from keelrack.cli.common.output import console, json_option, print_json
-from keelrack.cli.common.values import parse_duration
 from keelrack.cli.operate.targets import find_targets, target_options, target_words
 from keelrack.cli.render.status import print_maintenance
 from keelrack.cli.render.terminal import say
@@ -17,10 +14,8 @@ from keelrack.events import clock
 from keelrack.events.errors import BadInput
 from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.schema import MaintenanceCancelled, MaintenancePlanned, limits, to_ms
+from keelrack.events.times import parse_duration, parse_time
 from keelrack.events.words import duration, instant, listing
-
-if TYPE_CHECKING:
-    from keelrack.events.client import AsyncClient
 
 _TYPING_TIME = timedelta(minutes=1)  # at 14:00:30, "today 14:00" is not yet a mistake
 
@@ -115,8 +110,6 @@ def plan(
 def _window(
     start: str, end: str | None, length: str | None, now: datetime
 ) -> tuple[datetime, datetime | None]:
-    from keelrack.cli.operate.times import parse_time
-
     if end is not None and length is not None:
         raise click.UsageError("give --end or --for, not both")
     starts = parse_time(start, now)
@@ -147,14 +140,8 @@ def _spelled_out(time: datetime, now: datetime) -> str:
 @connection_options
 def cancel(names: tuple[str, ...], as_json: bool, endpoint: Endpoint) -> None:
     """Call off maintenance, or end it early. NAME also stands for every NAME/NODE and NAME/RACK."""
-    from keelrack.events.jetstream.errors import Denied, NoLeader
-
-    async def planned(client: "AsyncClient") -> list[str]:
-        with suppress(NoLeader, Denied):  # the order itself can still be stored
-            return [each.name for each in (await client.status(0)).maintenance]
-        return []
-
-    known = call(endpoint, planned)
+    status = call(endpoint, status_if_any)
+    known = [each.name for each in status.maintenance] if status else []
     found: list[str] = []
     for name in names:
         parts = [each for each in known if each.startswith(f"{name}/")]

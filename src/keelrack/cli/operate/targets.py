@@ -1,19 +1,15 @@
 """The nodes and racks that an operator names on a command line."""
 
 from collections.abc import Callable
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from keelrack.cli.common.calls import call
+from keelrack.cli.common.calls import call, status_if_any
 from keelrack.cli.common.completion import complete_nodes, complete_racks
 from keelrack.events.hostlist import expand
 from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.words import listing, node_list
-
-if TYPE_CHECKING:
-    from keelrack.events.client import AsyncClient
 
 _hostlists = click.argument("hostlists", metavar="[NAMES]...", nargs=-1, shell_complete=complete_nodes)
 _node = click.option(
@@ -32,28 +28,15 @@ def target_options(command: Callable[..., Any]) -> Callable[..., Any]:
 def find_targets(
     endpoint: Endpoint, hostlists: tuple[str, ...], exact: tuple[str, ...], racks: tuple[str, ...]
 ) -> tuple[list[str], tuple[str, ...]]:
-    """The nodes and the racks. A plain name means a node, unless only a rack is called that."""
-    from keelrack.events.jetstream.errors import Denied, NoLeader
-    from keelrack.events.jetstream.queries import ask_rack
-
-    plain = [text for text in hostlists if not set(text) & set("[,")]
-    listed = [node for text in hostlists for node in ([text] if text in plain else expand(text))]
+    """The nodes and the racks. A name, alone or in a host list, means a node unless only a rack has it."""
+    listed = [name for text in hostlists for name in (expand(text) if set(text) & set("[,") else [text])]
     if not (listed or exact or racks):
         raise click.UsageError("name a node or a rack")
-
-    async def rack_names(client: "AsyncClient") -> list[str]:
-        found = []
-        with suppress(NoLeader, Denied):  # the order itself can still be stored
-            for name in filter(str.isprintable, plain):
-                if not await ask_rack(client.connection, node=name) and await ask_rack(
-                    client.connection, name
-                ):
-                    found.append(name)
-        return found
-
-    named = call(endpoint, rack_names) if plain else []
-    nodes = [node for node in listed if node not in named]
-    return list(dict.fromkeys([*nodes, *exact])), (*racks, *named)
+    known = status.racks if listed and (status := call(endpoint, status_if_any)) else ()
+    only_racks = {rack.rack for rack in known} - {node.node for rack in known for node in rack.nodes}
+    nodes = [name for name in listed if name not in only_racks]
+    named = [name for name in listed if name in only_racks]
+    return list(dict.fromkeys([*nodes, *exact])), tuple(dict.fromkeys([*racks, *named]))
 
 
 def target_words(nodes: list[str], racks: tuple[str, ...]) -> str:

@@ -1,15 +1,14 @@
-"""A time to come, as an operator types it. A misread time would stop jobs, so a doubtful one is refused."""
+"""Durations and times as people type them. A misread one would stop jobs, so a doubtful one is refused."""
 
 import re
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta, tzinfo
 from zoneinfo import ZoneInfo
 
-from dateutil import parser, tz
-
-from keelrack.cli.common.values import parse_duration
 from keelrack.events.errors import BadInput
 
+_WITH_UNITS = re.compile(r"(?:(\d+)d)?(?:(\d+)h)?(?:(\d+)m)?(?:(\d+)s?)?")
+_AS_IN_SLURM = re.compile(r"(?:([0-9]{1,9})-)?([0-9]{1,9})(?::([0-9]{1,9}))?(?::([0-9]{1,9}))?")
 _EXAMPLES = "write '2027-03-01 22:00', 'tomorrow 6am', 'sat 02:00 Europe/Paris', 'in 2h' or 'now'"
 _FROM_NOW = re.compile(r"(?:in |\+|now ?\+)? ?((?:\d+ ?[dhms] ?)+)", re.IGNORECASE)
 _ZONE_NAME = re.compile(r" ([A-Za-z]+/[A-Za-z][\w/+-]*)$")
@@ -19,11 +18,49 @@ _NO_DATE = re.compile(r"([A-Z]{3,9},? )?\d\d?(:\d\d){0,2} ?([AP]M)? ?Z? ?([+-][\
 _UTC = re.compile(r"(?:utc|gmt) ?([+-]\d)?", re.IGNORECASE)
 
 
+def parse_duration(text: str) -> int:
+    """Seconds, from `90`, `10m`, `1d12h` or Slurm's `1-12:00:00`."""
+    plain = text.replace(" ", "").lower()
+    if re.fullmatch(r"(\d+-)?\d+:[0-5]\d:[0-5]\d", plain):
+        return slurm_seconds(plain)
+    if re.fullmatch(r"\d+:\d\d", plain):
+        first, second = plain.split(":")
+        raise BadInput(f"{text!r} can be read in two ways; write {first}h{second}m or {first}m{second}s")
+    if not (0 < len(plain) < 40 and (found := _WITH_UNITS.fullmatch(plain))):
+        raise BadInput(f"{text!r} is not a duration; write 45s, 10m, 1d12h or 36:00:00")
+    days, hours, minutes, seconds = (int(part or 0) for part in found.groups())
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+
+
+def slurm_seconds(text: str) -> int:
+    """From Slurm's `M`, `M:S`, `H:M:S`, `D-H`, `D-H:M` or `D-H:M:S`."""
+    if not (found := _AS_IN_SLURM.fullmatch(text)):
+        raise BadInput(f"{text!r} is not a time; write minutes, HH:MM:SS or D-HH:MM:SS")
+    days, *parts = found.groups()
+    units = (3_600, 60, 1) if days or parts[2] else (60, 1, 0)
+    return int(days or 0) * 86_400 + sum(
+        int(part or 0) * unit for part, unit in zip(parts, units, strict=True)
+    )
+
+
+def parse_time_limit(text: str) -> int:
+    """A duration, or a time limit as Slurm reads it: `30:00` is 30 minutes and `2-12` two and a half days."""
+    return slurm_seconds(text.strip()) if re.fullmatch(r"\s*\d+([-:]\d+)+\s*", text) else parse_duration(text)
+
+
+def iso_time(text: str, zone: tzinfo | None = UTC) -> datetime:
+    """An ISO 8601 date or time, in `zone` unless it names another or ends in `UTC`. Raises ValueError."""
+    time = datetime.fromisoformat(re.sub(r" ?UTC$", "", plain := text.strip().upper()))
+    return time if time.tzinfo else time.replace(tzinfo=UTC if plain.endswith("UTC") else zone)
+
+
 def parse_time(text: str, now: datetime, after: datetime | None = None) -> datetime:
-    """In the zone that the text names, or else in that of `now`.
+    """A time to come, in the zone that the text names, or else in that of `now`.
 
     An hour or a weekday with no date is the first such one from `after` on, which defaults to `now`.
     """
+    from dateutil import tz  # it is slow to load, and most commands want only durations
+
     plain = " ".join(text.split())
     if plain.lower() == "now":
         return now
@@ -41,13 +78,14 @@ def parse_time(text: str, now: datetime, after: datetime | None = None) -> datet
 
 
 def _on_the_calendar(text: str, now: datetime, after: datetime) -> datetime:
+    from dateutil import parser, tz
+
     zone, rest = now.tzinfo, text
     if found := _ZONE_NAME.search(rest):
         zone, rest = ZoneInfo(found[1]), rest[: found.start()]
     rest = _UTC.sub(lambda utc: utc[1] or "Z", rest)  # dateutil reads UTC+2 as two hours behind
     with suppress(ValueError):
-        time = datetime.fromisoformat(rest)
-        return time if time.tzinfo else time.replace(tzinfo=zone)
+        return iso_time(rest, zone)
     if not _HOUR.search(rest):
         raise ValueError(text)
 
