@@ -1,13 +1,13 @@
 """Rebuilds the state from a journal's recorded events and decisions. The policy is never asked."""
 
 from collections.abc import Callable, Iterator
-from datetime import UTC, datetime
 from typing import NamedTuple
 
 from keelrack.core import State, apply
 from keelrack.core.rebuilding import Misfit, apply_all
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import Record, to_ms
+from keelrack.events.times import iso_time
 from keelrack.replay.files import Journal
 
 
@@ -37,12 +37,12 @@ def parse_until(text: str) -> Until:
     if text.isascii() and text.isdigit() and len(text) < 20:
         return Until(seq=int(text))
     try:
-        time = datetime.fromisoformat(text.upper().removesuffix("UTC").strip())
+        time = iso_time(text)
     except ValueError:
         raise BadInput(
             f"{text!r} is neither a record's number nor a time; write 1234 or 2026-03-01T12:00:00Z"
         ) from None
-    return Until(time_ms=to_ms(time if time.tzinfo else time.replace(tzinfo=UTC)))
+    return Until(time_ms=to_ms(time))
 
 
 def check_stretch(since: Until | None, until: Until | None) -> None:

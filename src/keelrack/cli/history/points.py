@@ -3,9 +3,9 @@
 import re
 from typing import TYPE_CHECKING
 
-from keelrack.cli.common.values import parse_duration
 from keelrack.events import clock
 from keelrack.events.errors import BadInput
+from keelrack.events.times import parse_duration
 
 if TYPE_CHECKING:
     from keelrack.replay.rebuild import Until

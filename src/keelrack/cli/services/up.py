@@ -124,7 +124,9 @@ def up(
         find_nats_server()  # it may have to be fetched, and here Ctrl-C still interrupts that
     directory.mkdir(parents=True, exist_ok=True)
     token_file = directory / "gateway-token"
-    gateway_options = GatewayOptions(port=gateway_port, token=stored_token(token_file))
+    # Only a cluster whose NATS server is open to this machine anyway is read with no token.
+    open_reads = url is None and not secure and executor in ("simulated", "none")
+    gateway_options = GatewayOptions(port=gateway_port, token=stored_token(token_file), open_reads=open_reads)
 
     async def main() -> None:
         async with stack as client, running(serve, client, gateway_options) as gateway:
@@ -148,7 +150,7 @@ def _welcome(running: _Running) -> str:
         f"Keelrack is up: cluster {running.cluster}, executor {running.executor}.",
         "",
         f"  NATS       {running.url}" + (f"  ({access})" if running.nats_token_file else ""),
-        f"  Dashboard  {running.gateway}  (writes over HTTP need the token in {running.gateway_token_file})",
+        f"  Dashboard  {running.gateway}  (its token, or password, is in {running.gateway_token_file})",
         f"  History    {running.database}",
         "",
         "Next, in another terminal:",
