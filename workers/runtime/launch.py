@@ -12,7 +12,6 @@ from keelrack.events.schema import LayoutCommand, Run, Slice, Swap
 
 MASTER_PORT = 29500  # torchrun's default
 MEMBERS_VERSION = 1
-# In `run.env`, since an executor of an earlier release would refuse a new field of `run`.
 SUBMIT_DIR = "KEELRACK_SUBMIT_DIR"
 JOB_KEY = "KEELRACK_JOB_KEY"
 
@@ -62,9 +61,14 @@ def nodes_of(slices: Sequence[Slice]) -> list[str]:
     return [node for part in slices for node in part.nodes]
 
 
+def submit_directory(run: Run) -> str | None:
+    """Where the job was submitted. Journals of format 2 have it among the job's variables."""
+    return run.submit_dir or run.env.get(SUBMIT_DIR)
+
+
 def working_directory(run: Run, exists: Callable[[str], bool]) -> str | None:
     """`run.workdir`, counted from the directory of submission if the node has that. None is the default."""
-    submitted_in = run.env.get(SUBMIT_DIR)
+    submitted_in = submit_directory(run)
     if not submitted_in or not exists(submitted_in):
         return run.workdir
     return posixpath.join(submitted_in, run.workdir) if run.workdir else submitted_in
@@ -200,12 +204,14 @@ def _launcher_defaults(run: Run, grace_s: float) -> dict[str, str]:
 
 def _job_environment(command: LayoutCommand, files: RankFiles) -> dict[str, str]:
     """The variables that do not depend on a place in the layout."""
+    run = command.run or Run()
     return {
+        **({SUBMIT_DIR: run.submit_dir} if run.submit_dir else {}),
         "KEELRACK_JOB": command.job,
         "KEELRACK_JOB_ID": str(command.job_id),
         "KEELRACK_ATTEMPT": str(command.attempt),
         "KEELRACK_RECOVERY": command.recovery or "",
-        "KEELRACK_STOP_SIGNAL": (command.run or Run()).stop_signal,
+        "KEELRACK_STOP_SIGNAL": run.stop_signal,
         "SKYPILOT_TASK_ID": f"{command.job}-{command.job_id}",
         **{f"KEELRACK_{name.upper()}_FILE": path for name, path in msgspec.structs.asdict(files).items()},
     }
