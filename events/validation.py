@@ -6,6 +6,7 @@ from collections import Counter
 import msgspec
 
 from keelrack.events.errors import InvalidEvent
+from keelrack.events.patterns import compile_pattern
 from keelrack.events.schema import (
     Event,
     JobSubmitted,
@@ -98,10 +99,7 @@ def _check_run(run: Run) -> None:
     if (size := len(msgspec.json.encode(run))) > limits.RUN_BYTES:
         raise InvalidEvent(f"`run` is {size:,} bytes; the limit is {limits.RUN_BYTES // 1024} KiB")
     if run.progress_pattern is not None:
-        try:
-            re.compile(run.progress_pattern)
-        except (re.error, RecursionError, OverflowError) as error:
-            raise InvalidEvent(f"`run.progress_pattern` is not a regular expression: {error}") from None
+        compile_pattern(run.progress_pattern)
     for secret in run.secrets:
         check_name("run.secrets", secret)
 

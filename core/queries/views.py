@@ -144,7 +144,13 @@ def status_of(state: Books, job: Job | Ended) -> JobStatus:
     if isinstance(job, Ended):
         return replace(status, outcome=job.outcome, ended_ms=job.ended_ms)
     recovery = job.stint.recovery or spec.recovery
-    return replace(status, held=spec.held, recovery=recovery, progress_ms=job.stint.progress_ms)
+    return replace(
+        status,
+        held=spec.held,
+        recovery=recovery,
+        progress_ms=job.stint.progress_ms,
+        retries_left=spec.retries - job.retries_used,
+    )
 
 
 def waiting_jobs(state: Books) -> int:
