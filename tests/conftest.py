@@ -123,3 +123,8 @@ def live(processes, nats_server):
     executor.wait_for("executing")
     yield processes
     processes.stop_all()
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Bytes can hold a time, as gzip's do, and every parallel worker must name the tests alike."""
+    return argname if isinstance(val, bytes) else None
