@@ -44,7 +44,9 @@ def slurm_seconds(text: str) -> int:
 
 
 def parse_time_limit(text: str) -> int:
-    """A duration, or a time limit as Slurm reads it: `30:00` is 30 minutes and `2-12` two and a half days."""
+    """A duration with its unit, or a limit as Slurm reads it: `30:00` is 30 minutes and `2-12` 60 hours."""
+    if (number := text.replace(" ", "")).isdecimal():
+        raise BadInput(f"a time limit needs a unit: write {number}m for Slurm's minutes, or {number}s")
     return slurm_seconds(text.strip()) if re.fullmatch(r"\s*\d+([-:]\d+)+\s*", text) else parse_duration(text)
 
 

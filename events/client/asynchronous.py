@@ -24,7 +24,7 @@ from keelrack.events.jetstream.inbox import publish_events
 from keelrack.events.jetstream.job_feed import feed_position, follow_feed, start_of
 from keelrack.events.jetstream.notices import Heard
 from keelrack.events.owners import login_name, sent_by
-from keelrack.events.schema import Accepted, Event, JobCancelled, JobSubmitted, Reject
+from keelrack.events.schema import Duplicate, Event, JobCancelled, JobSubmitted, Reject
 from keelrack.events.schema.listing import PAGE_JOBS, FeedItem, JobPage
 from keelrack.events.schema.reports import Explanation, JobStatus, Status
 
@@ -110,8 +110,13 @@ class AsyncClient:
         """
         return await self.send(job_event(job, fields))
 
-    async def cancel(self, job: str) -> Receipt:
-        """Return once the cancellation is recorded. `wait` tells when the job has left its nodes."""
+    async def cancel(self, job: str | int) -> Receipt:
+        """Return once the cancellation is recorded. `wait` tells when the job has left its nodes.
+
+        A number is a run's `job_id`, and never reaches a later job of the same name.
+        """
+        if isinstance(job, int):
+            return await self.send(JobCancelled(job=(await self.job(job)).job, job_id=job))
         return await self.send(JobCancelled(job=job))
 
     async def send(self, event: Event) -> Receipt:
@@ -148,7 +153,8 @@ class AsyncClient:
                 key = heard.source or "", heard.id
                 if key in waiting and heard.seq not in seqs:
                     seqs.add(heard.seq)
-                    receipts[waiting[key].popleft()] = _receipt(heard)
+                    index = waiting[key].popleft()
+                    receipts[index] = _receipt(stamped[index], heard)
                     if not waiting[key]:
                         del waiting[key]
         if waiting:
@@ -286,11 +292,12 @@ class AsyncClient:
         return self._session
 
 
-def _receipt(heard: Heard) -> Receipt:
-    event_id = heard.id or ""
-    if isinstance(heard.notice, Reject):
-        return Receipt(outcome="rejected", id=event_id, seq=heard.seq, reason=heard.notice.reason)
-    outcome: Literal["accepted", "duplicate"] = (
-        "accepted" if isinstance(heard.notice, Accepted) else "duplicate"
-    )
-    return Receipt(outcome=outcome, id=event_id, seq=heard.seq)
+def _receipt(event: Event, heard: Heard) -> Receipt:
+    receipt = Receipt(outcome="accepted", id=heard.id or "", seq=heard.seq)
+    match heard.notice:
+        case Reject(reason=reason) | Duplicate(conflict=str(reason)):
+            return replace(receipt, outcome="rejected", reason=reason)
+        case Duplicate(job_id=job_id):
+            return replace(receipt, outcome="duplicate", job_id=job_id)
+        case _:
+            return replace(receipt, job_id=heard.seq if isinstance(event, JobSubmitted) else None)

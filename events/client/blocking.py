@@ -56,7 +56,7 @@ class Client:
     def submit(self, job: str, **fields: Any) -> Receipt:
         return self._call(lambda: self._client.submit(job, **fields))
 
-    def cancel(self, job: str) -> Receipt:
+    def cancel(self, job: str | int) -> Receipt:
         return self._call(lambda: self._client.cancel(job))
 
     def send(self, event: Event) -> Receipt:

@@ -10,14 +10,15 @@ from keelrack.events.errors import KeelrackError
 class Receipt(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What became of an event. `stored`: it is in the inbox, and no scheduler has decided on it yet.
 
-    `seq` is its record in the journal, and for an accepted submission also the job's id. `reason` says
-    why it was rejected.
+    `seq` is its record in the journal, and `reason` says why it was rejected. `job_id` is the id of the job
+    that a submission made, or for a `duplicate` that of the job that it made the first time.
     """
 
     outcome: Literal["accepted", "duplicate", "rejected", "stored"]
     id: str
     seq: int | None = None
     reason: str | None = None
+    job_id: int | None = None
 
 
 class Rejected(KeelrackError):

@@ -7,7 +7,7 @@ import pytest
 from keelrack.events.schema import JobSubmitted, Run
 from tests.support.command_line import rack
 
-HERE = {"KEELRACK_SUBMIT_DIR": os.getcwd()}
+HERE = os.getcwd()
 
 
 def submitted(keelrack):
@@ -25,7 +25,9 @@ def test_a_command_reaches_the_journal_word_for_word(keelrack):
         5400,
         {"gpu": "x"},
     )
-    assert event.run == Run(command=tuple(argv), env={"A": "b=c", "HERE": "1", **HERE}, secrets=("KEY",))
+    assert event.run == Run(
+        command=tuple(argv), env={"A": "b=c", "HERE": "1"}, submit_dir=HERE, secrets=("KEY",)
+    )
     assert event.job.startswith("echo-")
     assert result["status"]["state"] == "waiting"
 
@@ -42,7 +44,7 @@ def test_recovery_options_reach_the_journal_and_are_absent_unless_given(keelrack
     assert (full.recovery, full.retries, full.on_node, full.warm_spares) == ("hot", 2, node, True)
     assert full.run == Run(
         command=("train",),
-        env=HERE,
+        submit_dir=HERE,
         stop_grace_s=120,
         stop_signal="USR1",
         hang_after_s=300,
@@ -50,7 +52,7 @@ def test_recovery_options_reach_the_journal_and_are_absent_unless_given(keelrack
         progress_pattern=r"step \d+",
     )
     assert beating.run.progress == "heartbeat"
-    assert msgspec.to_builtins(plain.run) == {"command": ("train",), "env": HERE}
+    assert msgspec.to_builtins(plain.run) == {"command": ("train",), "submit_dir": HERE}
     assert not {"recovery", "retries", "on_node"} & msgspec.to_builtins(plain).keys()
 
 
@@ -59,7 +61,7 @@ def test_options_override_a_task_and_what_is_ignored_is_named(keelrack):
     result = keelrack("submit", "-", "--nodes", 2, "--env", "A=1", input=task)
     (event,) = submitted(keelrack)
     assert (event.job, event.nodes, event.gpus, event.priority) == ("t", 2, None, 7)
-    assert event.run == Run(command=("bash", "-c", "y"), env={"A": "1", **HERE})
+    assert event.run == Run(command=("bash", "-c", "y"), env={"A": "1"}, submit_dir=HERE)
     assert "ignored in standard input: x" in result.stderr
 
 
@@ -115,7 +117,9 @@ def test_a_dry_run_answers_and_submits_nothing(keelrack, client):
         (["-t", "30"], "write --time-limit"),
         (["--array", "5-1"], "indices are written"),
         (["--array", "0-999999999"], "at most 4,096"),
-        (["--array", "0-9%2"], "give --array 0-9"),
+        (["--array", "0-9%x"], "as in 0-99%4"),
+        (["--max-running", 2], "set `group` too"),
+        (["--exclude", "n[1"], "brackets"),
         (["--tp", 2, "--gpus", 2], "leave --gpus out"),
         (["--stop-grace", "soon"], "--stop-grace: 'soon' is not a duration"),
         (["--stop-signal", "KILL"], "'TERM', 'INT'"),

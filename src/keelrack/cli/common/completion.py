@@ -31,7 +31,8 @@ def completion(ctx: click.Context, shell: str) -> None:
 
 def complete_jobs(ctx: click.Context, _: click.Parameter, start: str) -> list[str]:
     status = _status(ctx)
-    return _offer([job.job for job in status.jobs] if status else [], start)
+    names = [name for job in (status.jobs if status else ()) for name in (job.job, job.group) if name]
+    return _offer(list(dict.fromkeys(names)), start)
 
 
 def complete_racks(ctx: click.Context, _: click.Parameter, start: str) -> list[str]:

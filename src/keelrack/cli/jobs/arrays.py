@@ -1,17 +1,13 @@
-"""Job arrays: one submission that makes a job for each index, named `NAME_INDEX`, and waiting for them."""
+"""Job arrays: one submission that makes a group, with a job called `NAME_INDEX` for each index."""
 
-import glob
 import re
 import secrets
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from keelrack.cli.common.calls import note
-from keelrack.cli.jobs.choosing import every_job
-from keelrack.cli.jobs.naming import id_in
+from keelrack.cli.jobs.naming import ARRAY_ID, look_up
 from keelrack.events.errors import BadInput
-from keelrack.events.hostlist import natural_order
 from keelrack.events.schema import limits
 from keelrack.events.words import node_list
 from keelrack.workers.intake.findings import digest
@@ -23,15 +19,15 @@ _RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9})(?::(0*[1-9][0-9]{0,8}))?)?")
 _MOST = limits.DEPENDENCIES  # so that a job can come after a whole array
 
 
-def parse_indices(text: str) -> list[int]:
-    """From Slurm's `0-99`, `1,5,7` or `0-15:4`."""
-    if "%" in text:
+def parse_array(text: str) -> tuple[list[int], int | None]:
+    """The indices, and how many may run at once. From Slurm's `0-99`, `1,5,7`, `0-15:4` or `0-99%4`."""
+    ranges, throttled, most = text.strip("[]").partition("%")
+    if throttled and not re.fullmatch(r"[0-9]{1,9}", most):
         raise BadInput(
-            f"the array {text} limits how many run at once, which only a team's cap does here; "
-            f"give --array {text.partition('%')[0]}"
+            f"after % comes how many jobs of the array may run at once, as in 0-99%4, not {text!r}"
         )
     indices: set[int] = set()
-    for part in text.strip("[]").split(","):
+    for part in ranges.strip("[]").split(","):
         found = _RANGE.fullmatch(part.strip())
         span = found and range(int(found[1]), int(found[2] or found[1]) + 1, int(found[3] or 1))
         if not span:
@@ -39,7 +35,8 @@ def parse_indices(text: str) -> list[int]:
         indices.update(span[: _MOST + 1])
         if len(indices) > _MOST:
             raise BadInput(f"an array holds at most {_MOST:,} jobs, and {text[:40]} names more")
-    return sorted(indices)
+    # As in Slurm, %0 is no limit.
+    return sorted(indices), min(int(most or 0), limits.CLUSTER_JOBS) or None
 
 
 def members(name: str, indices: Sequence[int], fields: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -56,13 +53,13 @@ def members(name: str, indices: Sequence[int], fields: Mapping[str, Any]) -> dic
             **fields,
             "env": {**fields.get("env", {}), **variables},
             "id": event_id and f"{event_id}/{index}",
-            "metadata": {"array": name},
+            "metadata": {"array": name, ARRAY_ID: number},
         }
     return jobs
 
 
 async def dependencies(client: "AsyncClient", typed: Sequence[str]) -> tuple[str, ...]:
-    """The names for `after`. An array's name stands for all its jobs, and a run's id for its name."""
+    """The names for `after`. A group's name stands for all its jobs, and a run's id for its name."""
     from keelrack.events.jetstream.errors import Denied, NoLeader
 
     try:
@@ -72,19 +69,10 @@ async def dependencies(client: "AsyncClient", typed: Sequence[str]) -> tuple[str
 
 
 async def _named_by(client: "AsyncClient", text: str) -> list[str]:
-    patterns = [glob.escape(text), f"{glob.escape(text)}_[0-9]*"]
-    named = re.compile(rf"{re.escape(text)}(_[0-9]+)?")
-    newest_first = [
-        job.job for job in await every_job(client, {"name": patterns}) if named.fullmatch(job.job)
-    ]
-    # Of a job and an array that have the same name, the one that was submitted last is meant.
-    names = {text} if newest_first[:1] == [text] else set(takewhile(text.__ne__, newest_first))
-    if not names and (job_id := id_in(text)) is not None:
-        run = await client.job(job_id)
-        if (await client.job(run.job)).job_id != run.job_id:
-            raise BadInput(f"--after {text}: a later run has taken the name {run.job!r}; name that one")
-        return [run.job]
-    found = sorted(names, key=natural_order) or [text]
-    if found != [text]:
-        note(f"--after {text} waits for {node_list(found)}")
-    return found
+    runs, group = await look_up(client, text, later_wins=True)
+    names = [run.job for run in runs] or [text]
+    if group:
+        note(f"{text} stands for {node_list(names)}")
+    elif names != [text] and (await client.job(names[0])).job_id != runs[0].job_id:
+        raise BadInput(f"a later run has taken the name {names[0]!r} from the job {text}; name that one")
+    return names

@@ -18,8 +18,9 @@ from keelrack.events.schema import JobCancelled
 def cancel(choice: Choice, wait: bool, as_json: bool, endpoint: Endpoint) -> None:
     """Cancel jobs. A waiting one ends at once, and a placed one is stopped.
 
-    JOB is a name, an id, or a quoted pattern such as 'sweep-*'. Patterns and filters take only your
-    own jobs, and ask first.
+    JOB is a job's or a group's name, an id, or a quoted pattern such as 'sweep-*'. Groups, patterns and
+    filters take only your own jobs, and the last two ask first.
     """
-    events = [JobCancelled(job=name) for name in choose(endpoint, choice, "Cancel")]
-    change_jobs(endpoint, events, "Cancelled", as_json, wait=wait)
+    # Newest first, so that no job starts in the room of another, or is cancelled because of another.
+    targets = choose(endpoint, choice, "Cancel")[::-1]
+    change_jobs(endpoint, targets, JobCancelled(job=""), "Cancelled", as_json, wait=wait)

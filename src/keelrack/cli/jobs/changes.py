@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import click
+from msgspec.structs import replace
 
 from keelrack.cli.common.calls import call, check_receipts, note
 from keelrack.cli.common.connection import connection_options
 from keelrack.cli.common.output import json_option, print_json
-from keelrack.cli.jobs.choosing import Choice, choice_options, choose
+from keelrack.cli.jobs.choosing import Choice, Target, choice_options, choose
 from keelrack.cli.render.terminal import printable
 from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.schema import JobCancelled, JobUpdated, limits
@@ -18,7 +19,7 @@ from keelrack.events.times import parse_time_limit
 if TYPE_CHECKING:
     from keelrack.events.client import AsyncClient, Receipt
 
-_JOB_HELP = "JOB is a name, an id or a pattern, as for `keelrack cancel`."
+_JOB_HELP = "JOB is a name, a group, an id or a pattern, as for `keelrack cancel`."
 
 
 @click.command(epilog=_JOB_HELP)
@@ -27,8 +28,8 @@ _JOB_HELP = "JOB is a name, an id or a pattern, as for `keelrack cancel`."
 @connection_options
 def hold(choice: Choice, as_json: bool, endpoint: Endpoint) -> None:
     """Keep jobs from starting until they are released. One that runs already runs on."""
-    names = choose(endpoint, choice, "Hold", lambda job: job.state == "waiting" and not job.held)
-    change_jobs(endpoint, [JobUpdated(job=name, held=True) for name in names], "Held", as_json)
+    targets = choose(endpoint, choice, "Hold", lambda job: job.state == "waiting" and not job.held)
+    change_jobs(endpoint, targets, JobUpdated(job="", held=True), "Held", as_json)
 
 
 @click.command(epilog=_JOB_HELP)
@@ -37,8 +38,8 @@ def hold(choice: Choice, as_json: bool, endpoint: Endpoint) -> None:
 @connection_options
 def release(choice: Choice, as_json: bool, endpoint: Endpoint) -> None:
     """Let held jobs start."""
-    names = choose(endpoint, choice, "Release", lambda job: job.held)
-    change_jobs(endpoint, [JobUpdated(job=name, held=False) for name in names], "Released", as_json)
+    targets = choose(endpoint, choice, "Release", lambda job: job.held)
+    change_jobs(endpoint, targets, JobUpdated(job="", held=False), "Released", as_json)
 
 
 @click.command(epilog=_JOB_HELP)
@@ -62,30 +63,32 @@ def update(
         raise click.UsageError("give --priority or --time-limit")
     if time_limit and time_limit.strip().isdecimal():
         note(f"--time-limit {time_limit} is in seconds; for Slurm's minutes write {time_limit}m")
+        time_limit += "s"
     limit_s = None if time_limit is None else parse_time_limit(time_limit)
-    names = choose(endpoint, choice, "Update")
-    events = [JobUpdated(job=name, priority=priority, time_limit_s=limit_s) for name in names]
-    change_jobs(endpoint, events, "Updated", as_json)
+    targets = choose(endpoint, choice, "Update")
+    change = JobUpdated(job="", priority=priority, time_limit_s=limit_s)
+    change_jobs(endpoint, targets, change, "Updated", as_json)
 
 
 def change_jobs(
     endpoint: Endpoint,
-    events: Sequence[JobUpdated | JobCancelled],
+    targets: Sequence[Target],
+    change: JobUpdated | JobCancelled,
     done: str,
     as_json: bool,
     *,
     wait: bool = False,
 ) -> None:
-    """Send the events and say which took effect. With `wait`, do so once those jobs have ended."""
+    """Send the change to each job and say which took it. With `wait`, do so once those jobs have ended."""
 
     async def work(client: "AsyncClient") -> "tuple[list[Receipt], list[str]]":
-        receipts = await client.send_all(events)
-        names = [
-            event.job for event, each in zip(events, receipts, strict=True) if each.outcome == "accepted"
-        ]
+        sent = await client.send_all(replace(change, job=each.job, job_id=each.job_id) for each in targets)
+        late = await asyncio.gather(*(_too_late(client, *each) for each in zip(targets, sent, strict=True)))
+        changed = [each for each, receipt in zip(targets, sent, strict=True) if receipt.outcome == "accepted"]
         if wait:
-            await asyncio.gather(*map(client.wait, names))
-        return receipts, names
+            await asyncio.gather(*(client.wait(each.job_id or each.job) for each in changed))
+        receipts = [receipt for receipt, ended in zip(sent, late, strict=True) if not ended]
+        return receipts, [each.job for each in changed]
 
     receipts, names = call(endpoint, work)
     if as_json:
@@ -93,3 +96,10 @@ def change_jobs(
     else:
         click.echo("".join(f"{done} {printable(name)}\n" for name in names), nl=False)
     check_receipts(receipts)
+
+
+async def _too_late(client: "AsyncClient", target: Target, receipt: "Receipt") -> bool:
+    """It is no failure if a job that a group or a pattern took has ended in the meantime."""
+    if target.named or receipt.outcome != "rejected":
+        return False
+    return (await client.job(target.job_id or target.job)).state == "ended"

@@ -1,24 +1,24 @@
-"""Which jobs a command is to change: names, ids, or patterns and filters that the user confirms."""
+"""Which jobs a command is to change: names, groups, ids, or patterns and filters that the user confirms."""
 
+import asyncio
 import functools
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
 import click
 
-from keelrack.cli.common.calls import call
+from keelrack.cli.common.calls import call, note
 from keelrack.cli.common.completion import complete_jobs
 from keelrack.cli.common.output import console
-from keelrack.cli.jobs.naming import id_in, name_or_id
+from keelrack.cli.jobs.naming import Meant, Wanted, every_job, id_in, look_up
 from keelrack.cli.render.job_list import print_jobs
 from keelrack.cli.render.terminal import say
 from keelrack.events import clock
 from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.endpoint import Endpoint
-from keelrack.events.schema.listing import MOST_PAGE_JOBS, StateFilter
+from keelrack.events.schema.listing import StateFilter
 from keelrack.events.schema.reports import JobStatus
 from keelrack.events.words import count
 
@@ -28,8 +28,6 @@ if TYPE_CHECKING:
 _WILDCARD = re.compile(r"[*?\[]")
 _MOST_SHOWN = 20
 
-Wanted = dict[str, Sequence[str]]
-
 
 @dataclass(frozen=True)
 class Choice:
@@ -37,6 +35,14 @@ class Choice:
     filters: Wanted
     everyone: bool
     confirmed: bool
+
+
+class Target(NamedTuple):
+    """With its `job_id`, an event cannot reach a later job of the name. A `named` one was typed by itself."""
+
+    job: str
+    job_id: int | None = None
+    named: bool = True
 
 
 def filter_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -61,117 +67,109 @@ def choice_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @click.argument("jobs", metavar="[JOB]...", nargs=-1, shell_complete=complete_jobs)
     @filter_options
-    @click.option("--everyone", is_flag=True, help="Let patterns and filters take other users' jobs too.")
+    @click.option(
+        "--everyone", is_flag=True, help="Let groups, patterns and filters take other users' jobs too."
+    )
     @click.option("-y", "--yes", is_flag=True, help="Do not ask before acting on a pattern or a filter.")
     @functools.wraps(command)
     def with_choice(
         *args: Any, jobs: Sequence[str], filters: Wanted, everyone: bool, yes: bool, **values: Any
     ) -> Any:
         if not jobs and not any(filters.values()):
-            raise click.UsageError("give a job's name or id, a pattern such as 'sweep-*', or a filter")
+            raise click.UsageError(
+                "give a job's or a group's name, an id, a pattern such as 'sweep-*', or a filter"
+            )
         return command(*args, choice=Choice(tuple(dict.fromkeys(jobs)), filters, everyone, yes), **values)
 
     return with_choice
 
 
-async def every_job(client: "AsyncClient", wanted: Wanted) -> list[JobStatus]:
-    from keelrack.events.client.filters import jobs_query
-    from keelrack.events.jetstream.queries import ask_jobs
-
-    found: list[JobStatus] = []
-    before = None
-    while True:
-        page = await ask_jobs(client.connection, jobs_query(wanted, before=before, limit=MOST_PAGE_JOBS))
-        found += page.jobs
-        if (before := page.next) is None:
-            return found
-
-
 def choose(
-    endpoint: Endpoint, choice: Choice, verb: str, only: Callable[[JobStatus], bool] | None = None
-) -> list[str]:
-    """The names to act on. `only` narrows what patterns and filters take. Plain names need no scheduler."""
+    endpoint: Endpoint, choice: Choice, verb: str, only: Callable[[JobStatus], bool] = lambda _: True
+) -> list[Target]:
+    """The jobs to act on, oldest first. `only` narrows what groups, patterns and filters take."""
+    from keelrack.events.jetstream.errors import Denied, NoLeader
+
     filtered = any(choice.filters.values())
-    if not filtered and not any(id_in(word) is not None or _WILDCARD.search(word) for word in choice.words):
-        return list(choice.words)
 
-    async def look(client: "AsyncClient") -> tuple[list[str], list[JobStatus]]:
-        patterns = [word for word in choice.words if await _is_pattern(client, word)]
-        names = [await _name_of(client, word) for word in choice.words if word not in patterns]
-        if filtered:
-            return [], await _matches(client, choice, [*patterns, *map(_literal, names)], only)
-        return names, await _matches(client, choice, patterns, only) if patterns else []
+    async def look(client: "AsyncClient") -> tuple[list[Target], list[JobStatus]]:
+        targets: list[Target] = []
+        patterns: list[str] = []
+        meanings = await asyncio.gather(*(look_up(client, word) for word in choice.words))
+        for word, meant in zip(choice.words, meanings, strict=True):
+            # A job may well be called `a[1]` or `*`, and is then the only one meant.
+            if not meant.runs and _WILDCARD.search(word):
+                patterns.append(word)
+            elif filtered or (meant.group and choice.everyone):
+                patterns.append(_literal(word if meant.group else _target(word, meant).job))
+            else:
+                targets += _members(word, meant, client.user, only) if meant.group else [_target(word, meant)]
+        return targets, await _matches(client, choice, patterns, only) if filtered or patterns else []
 
-    names, matches = call(endpoint, look)
+    try:
+        targets, matches = call(endpoint, look)
+    except (NoLeader, Denied):  # an order that goes by names can still be stored
+        if filtered or any(id_in(word) is not None or _WILDCARD.search(word) for word in choice.words):
+            raise
+        note("no scheduler says which names are groups, so each is taken for a job's")
+        return [Target(word) for word in choice.words]
     if matches and not choice.confirmed:
-        _confirm(verb, matches, names)
-        matches = call(endpoint, lambda client: _still_live(client, matches))
-    return list(dict.fromkeys([*names, *(job.job for job in matches)]))
+        _confirm(verb, matches, len(targets))
+    once = {each.job: each for each in [*map(_found, matches), *targets]}
+    return sorted(once.values(), key=lambda each: each.job_id or 0)
 
 
 def _literal(name: str) -> str:
     return _WILDCARD.sub(r"[\g<0>]", name)
 
 
-async def _is_pattern(client: "AsyncClient", word: str) -> bool:
-    """A job may well be called `a[1]` or `*`, and is then the only one meant."""
-    from keelrack.events.client import UnknownJob
-
-    if not _WILDCARD.search(word):
-        return False
-    with suppress(UnknownJob):
-        await client.job(word)
-        return False
-    return True
+def _found(job: JobStatus) -> Target:
+    return Target(job.job, job.job_id or None, named=False)
 
 
-async def _name_of(client: "AsyncClient", word: str) -> str:
-    """Events go by name, so the id of an ended run must not reach the run that has its name now."""
-    if isinstance(job := await name_or_id(client, word), str):
-        return job
-    if (run := await client.job(job)).state == "ended":
-        raise KeelrackError(f"job {run.job!r} with the id {job} has ended ({run.outcome}); nothing was done")
-    return run.job
+def _target(word: str, meant: Meant) -> Target:
+    """The scheduler itself says what is wrong with a name that is unknown, or whose job has ended."""
+    if not meant.runs:
+        return Target(word)
+    (run,) = meant.runs
+    if run.state == "ended" and run.job != word:
+        raise KeelrackError(
+            f"job {run.job!r} with the id {run.job_id} has ended ({run.outcome}); nothing was done"
+        )
+    return Target(run.job, run.job_id or None)
+
+
+def _members(group: str, meant: Meant, user: str | None, only: Callable[[JobStatus], bool]) -> list[Target]:
+    """Many users call a group `sweep`, so a bare name never reaches another's."""
+    if (owner := meant.runs[0].user) not in (user, None):
+        raise KeelrackError(f"the group {group!r} belongs to {owner!r}; to mean it, add --owner {owner}")
+    if not (members := [_found(job) for job in meant.runs if job.state != "ended" and only(job)]):
+        raise KeelrackError(f"this applies to no job of the group {group!r}; nothing was done")
+    return members
 
 
 async def _matches(
-    client: "AsyncClient", choice: Choice, patterns: list[str], only: Callable[[JobStatus], bool] | None
+    client: "AsyncClient", choice: Choice, patterns: list[str], only: Callable[[JobStatus], bool]
 ) -> list[JobStatus]:
-    """Newest first, so that a job is reached before any that it was to run after."""
     own = not (choice.everyone or choice.filters["user"])
     if own and client.user is None:
         raise click.UsageError("this account has no name, so say whose jobs: give --owner or --everyone")
     wanted = {**choice.filters, "name": patterns} | ({"user": [client.user or ""]} if own else {})
-    found = [
-        job for job in await every_job(client, wanted) if job.state != "ended" and (not only or only(job))
-    ]
+    found = [job for job in await every_job(client, wanted) if job.state != "ended" and only(job)]
     if not found:
         hint = f" among those of {client.user}; --everyone looks at all users' jobs" if own else ""
         raise KeelrackError(f"no job that this applies to matches{hint}")
     return found
 
 
-def _confirm(verb: str, matches: list[JobStatus], names: list[str]) -> None:
+def _confirm(verb: str, matches: list[JobStatus], others: int) -> None:
     print_jobs(terminal := console(stderr=True), matches[:_MOST_SHOWN], clock.now_ms())
     if len(matches) > _MOST_SHOWN:
         say(terminal, f"and {len(matches) - _MOST_SHOWN:,} more")
-    named = f", and the {count(len(names), 'job')} that you named" if names else ""
+    named = f", and the {count(others, 'job')} that you named" if others else ""
     try:
         agreed = click.confirm(f"{verb} {count(len(matches), 'job')}{named}?", err=True)
     except click.Abort:
         raise KeelrackError("there was no answer, so nothing was done; in a script, give --yes") from None
     if not agreed:
         raise KeelrackError("nothing was done")
-
-
-async def _still_live(client: "AsyncClient", jobs: list[JobStatus]) -> list[JobStatus]:
-    """While the user thought it over, a job may have ended and left its name to another."""
-    from keelrack.events.jetstream.queries import MOST_RUNS, ask_runs
-
-    live: list[JobStatus] = []
-    for start in range(0, len(jobs), MOST_RUNS):
-        now = await ask_runs(
-            client.connection, [(job.job, job.job_id) for job in jobs[start : start + MOST_RUNS]]
-        )
-        live += [job for job in now if job and job.state != "ended"]
-    return live

@@ -1,20 +1,24 @@
 """`keelrack explain` and `keelrack defrag --dry-run`: the scheduler's reasons and plans."""
 
+from collections import Counter
 from typing import TYPE_CHECKING
 
 import click
 
-from keelrack.cli.common.calls import call
+from keelrack.cli.common.calls import call, note
 from keelrack.cli.common.completion import complete_jobs
 from keelrack.cli.common.connection import connection_options
 from keelrack.cli.common.output import console, json_option, print_json
-from keelrack.cli.jobs.naming import id_in, name_or_id
+from keelrack.cli.jobs.naming import Meant, id_in, look_up, meaning
 from keelrack.cli.jobs.status import journal_options, rebuilt_from
 from keelrack.cli.render import print_explanation, print_plans
 from keelrack.events import clock
 from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.endpoint import Endpoint
-from keelrack.events.schema.reports import Explanation
+from keelrack.events.owners import login_name
+from keelrack.events.schema import limits
+from keelrack.events.schema.listing import JobFilter
+from keelrack.events.schema.reports import Explanation, JobStatus
 
 if TYPE_CHECKING:
     from keelrack.events.client import AsyncClient
@@ -26,18 +30,25 @@ if TYPE_CHECKING:
 @json_option
 @connection_options
 def explain(job: str, journal: str | None, until: str | None, as_json: bool, endpoint: Endpoint) -> None:
-    """Say why JOB waits and what would start it, or why it was moved or stopped. JOB is a name or an id."""
+    """Say why JOB waits and what would start it, or why it was moved or stopped.
+
+    JOB is a name or an id. For a group, it explains the first job that waits.
+    """
 
     async def ask(client: "AsyncClient") -> Explanation:
-        return await client.explain(await name_or_id(client, job))
+        run = _subject(job, await look_up(client, job))
+        if run and run.state != "waiting":
+            return Explanation(job=run)
+        return await client.explain(run.job if run else job)
 
     if rebuilt := rebuilt_from(journal, until):
         from keelrack.core.queries import explain as core
-        from keelrack.core.queries.listing import look_up
+        from keelrack.core.queries import listing
 
         now_ms = rebuilt.time_ms
-        run = next(filter(None, look_up(rebuilt.state, [(job, None), (None, id_in(job))])), None)
-        if run is None:
+        named = listing.page(rebuilt.state, JobFilter(name=(job,)), None, limits.COUNTER, now_ms).jobs
+        run = _subject(job, meaning(job, named, login_name()))
+        if (run := run or listing.look_up(rebuilt.state, [(None, id_in(job))])[0]) is None:
             raise KeelrackError(f"no job is called {job!r} as of record {rebuilt.seq} of {journal}")
         waiting = core.explain(rebuilt.state, run.job, now_ms) if run.state == "waiting" else None
         explanation = waiting or Explanation(job=run)
@@ -48,6 +59,14 @@ def explain(job: str, journal: str | None, until: str | None, as_json: bool, end
         print_json(explanation)
     else:
         print_explanation(console(), explanation, now_ms)
+
+
+def _subject(word: str, meant: Meant) -> JobStatus | None:
+    """Of a group, the job that there is most to say about."""
+    if meant.group:
+        states = Counter(run.outcome or run.state for run in meant.runs)
+        note(f"the group {word} has {', '.join(f'{n:,} {state}' for state, n in states.items())}")
+    return min(meant.runs, key=lambda run: (run.state != "waiting", run.state == "ended"), default=None)
 
 
 @click.command()

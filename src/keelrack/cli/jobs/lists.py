@@ -10,8 +10,8 @@ from keelrack.cli.common.calls import call, note
 from keelrack.cli.common.completion import complete_jobs, complete_nodes, complete_racks
 from keelrack.cli.common.connection import connection_options
 from keelrack.cli.common.output import console, json_option, print_json
-from keelrack.cli.jobs.choosing import Wanted, every_job, filter_options
-from keelrack.cli.jobs.naming import id_in
+from keelrack.cli.jobs.choosing import filter_options
+from keelrack.cli.jobs.naming import Wanted, every_job, id_in
 from keelrack.cli.jobs.status import journal_options, rebuilt_from
 from keelrack.cli.render.job_list import print_jobs
 from keelrack.cli.render.node_list import print_nodes
@@ -48,7 +48,7 @@ def jobs(
 ) -> None:
     """List the placed jobs, the waiting ones and those that ended last: the newest 30 of each.
 
-    PATTERN is a name, or a quoted pattern such as 'sweep-*'.
+    PATTERN is a job's or a group's name, or a quoted pattern such as 'sweep-*'.
     """
     from keelrack.events.client.filters import jobs_query
     from keelrack.events.jetstream.queries import ask_jobs

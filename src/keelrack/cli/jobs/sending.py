@@ -1,5 +1,6 @@
 """Sends what `keelrack submit` has put together, and tells what became of it."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -35,17 +36,18 @@ async def send_job(
 ) -> bool:
     """False if it waited, and the job did not succeed."""
     receipt = await client.submit(name, **fields)
-    status = None
+    # By now a later job may have the name of one that was submitted before.
+    status, run = None, (receipt.outcome == "duplicate" and receipt.job_id) or name
     if not as_json:
         say(
             console(), f"Submitted {name}{' before, under that id' if receipt.outcome == 'duplicate' else ''}"
         )
     try:
         if wait:
-            async for status in client.watch(name):
+            async for status in client.watch(run):
                 _progress(status, as_json)
         else:
-            _progress(status := await client.job(name), as_json)
+            _progress(status := await client.job(run), as_json)
     except KeelrackError as error:
         if wait:
             raise
@@ -71,9 +73,13 @@ async def send_array(
         before = " before, under that id" * all(receipt.outcome == "duplicate" for receipt in receipts)
         say(console(), f"Submitted {name}{before}: {count(len(jobs), 'job')}, {node_list(jobs)}")
     ended: dict[str, JobStatus] = {}
-    for job in jobs if wait else ():
-        ended[job] = await client.wait(job)
+
+    async def await_end(job: str, job_id: int | None) -> None:
+        ended[job] = await client.wait(job_id or job)
         _progress(ended[job], as_json)
+
+    if wait:  # all at once, or the scheduler may have forgotten a job by the time that its turn comes
+        await asyncio.gather(*map(await_end, jobs, (receipt.job_id for receipt in receipts)))
     if as_json:
         rows = zip(jobs, msgspec.to_builtins(receipts), strict=True)
         print_json([{"job": job, **receipt, "status": ended.get(job)} for job, receipt in rows])

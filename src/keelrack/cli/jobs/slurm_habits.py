@@ -15,7 +15,9 @@ _INSTEAD = {
     "--time -t": "write --time-limit",
     "--job-name -J": "write --name",
     "--account -A": "write --team",
-    "--dependency -d": "write --after JOB",
+    "--dependency -d": "write --after JOB or --after-any JOB",
+    "-x": "write --exclude",
+    "-a": "write --array",
     "--segment": "write --slice-size",
     "--chdir -D": "write --workdir",
     "--export": "write --env",
@@ -46,9 +48,5 @@ def check(words: Sequence[str], options: Mapping[str, Any]) -> None:
     if re.search(r"(?m)^-n\n?[0-9]+$", "\n".join(words)):
         note(f"-n {options['name']} is the job's name here, not a number of tasks")
     limit = (options["time_limit_s"] or "").strip()
-    if (number := limit.replace(" ", "")).isdecimal():
-        raise BadInput(
-            f"--time-limit {number} needs a unit: write {number}m for Slurm's minutes, or {number}s"
-        )
     if re.fullmatch(r"[0-9]{1,9}:[0-9]{1,9}", limit):
         note(f"--time-limit {limit} is {duration(parse_time_limit(limit))}, as in Slurm")

@@ -17,6 +17,7 @@ from keelrack.cli.common.values import parse_pairs
 from keelrack.cli.jobs import arrays, fitting, sending, slurm_habits
 from keelrack.cli.jobs.task_file import read_task_file, refuse_obstacles, task_fields
 from keelrack.events.errors import BadInput
+from keelrack.events.hostlist import expand
 from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.schema import Run
 from keelrack.events.schema.fields import Recovery
@@ -24,10 +25,11 @@ from keelrack.events.textfile import file_name
 from keelrack.events.times import parse_duration, parse_time_limit
 from keelrack.workers.intake.findings import digest
 from keelrack.workers.intake.racks import NVL72_GPUS_PER_NODE
-from keelrack.workers.runtime.launch import SUBMIT_DIR
 
 if TYPE_CHECKING:
     from keelrack.events.client import AsyncClient
+
+_DEPENDENCIES = ("after", "after_any")
 
 
 class _WithCommand(click.Command):
@@ -73,9 +75,18 @@ class _Signal(click.Choice[str]):
 @click.option(
     "--checkpoint-interval", "checkpoint_interval_s", metavar="DURATION", help="How often it saves."
 )
-@click.option("--after", multiple=True, metavar="JOB,...", help="Start once these jobs or arrays succeed.")
+@click.option("--after", multiple=True, metavar="JOB,...", help="Start once these jobs or groups succeed.")
+@click.option("--after-any", multiple=True, metavar="JOB,...", help="Start once they end, in whatever way.")
 @click.option("--hold", "held", is_flag=True, default=None, help="Wait for `keelrack release`.")
-@click.option("--array", metavar="INDICES", help="One job for each of 0-99, 1,5,7 or 0-15:4.")
+@click.option(
+    "--array", metavar="INDICES", help="A job for each of 0-99, 1,5,7 or 0-15:4; %4 runs 4 at once."
+)
+@click.option("--group", metavar="NAME", help="Your jobs that belong with it.  [default: its array]")
+@click.option("--max-running", type=int, metavar="N", help="Start only while fewer of its group are placed.")
+@click.option(
+    "--max-disrupted", type=int, metavar="N", help="Move or drain it only while fewer of its group are down."
+)
+@click.option("--exclude", multiple=True, metavar="NODES", help="Nodes that it never gets, such as n[01-04].")
 @click.option("--selector", multiple=True, metavar="LABEL=VALUE", help="Only racks with this label.")
 @click.option("--same", metavar="LABEL", help="All slices share this label's value.")
 @click.option("--spread", is_flag=True, default=None, help="No two slices on one rack.")
@@ -149,11 +160,14 @@ def submit(
     fields = task_fields(task, given) if task else given
     if fields.get("command"):
         with suppress(OSError):  # the directory may have been removed
-            fields["env"] = {SUBMIT_DIR: os.getcwd(), **fields.get("env", {})}
+            fields["submit_dir"] = os.getcwd()
     if name is None:
         name = (task and task.name) or _made_up_name(task_files or given.get("command", ()), given.get("id"))
     array = task.array if task and array is None else array
-    indices = None if array is None else arrays.parse_indices(array)
+    indices = None
+    if array is not None:
+        indices, at_once = arrays.parse_array(array)
+        fields = {"group": name, "max_running": at_once, **fields}
     job_event(name, fields)  # a mistake is reported without a server
     if task and not task.accelerators:
         refuse_obstacles(task_files[0], task.obstacles, given, ignore)
@@ -175,8 +189,8 @@ def submit(
             note(f"ignored in {file_name(task_files[0])}: {'; '.join(task.ignored)}")
         if task and not task.accelerators and fields["nodes"] == 1 and "gpus" not in fields:
             note("the file asks for no GPUs, so the job gets a whole node; --gpus 1 would share one")
-        if "after" in fields:
-            fields["after"] = await arrays.dependencies(client, fields["after"])
+        for kind in fields.keys() & _DEPENDENCIES:
+            fields[kind] = await arrays.dependencies(client, fields[kind])
         if dry_run:
             await sending.rehearse(client, name, fields, indices, as_json)
             return True
@@ -201,8 +215,10 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
             given[name] = (parse_time_limit if name == "time_limit_s" else parse_duration)(given[name])
         except BadInput as error:
             raise BadInput(f"--{name.removesuffix('_s').replace('_', '-')}: {error}") from None
-    if "after" in given:
-        given["after"] = _listed(given["after"])
+    for kind in given.keys() & _DEPENDENCIES:
+        given[kind] = _listed(given[kind])
+    if "exclude" in given:
+        given["exclude"] = tuple(dict.fromkeys(node for each in given["exclude"] for node in expand(each)))
     if "selector" in given:
         given["selector"] = parse_pairs(given["selector"], "--selector")
     if "env" in given:

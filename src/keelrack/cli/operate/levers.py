@@ -27,7 +27,7 @@ from keelrack.events.schema import (
     TeamConfigured,
 )
 from keelrack.events.schema.reports import TeamStatus
-from keelrack.events.times import parse_duration
+from keelrack.events.times import parse_duration, parse_time_limit
 from keelrack.events.words import duration
 
 if TYPE_CHECKING:
@@ -170,6 +170,12 @@ def _setting(value: object) -> str:
 )
 @click.option("--members", metavar="USER,...", help="The only users who may submit to it.")
 @click.option("--max-priority", type=int, help="The highest priority that its jobs may have.")
+@click.option(
+    "--max-time-limit",
+    "max_time_limit_s",
+    metavar="DURATION",
+    help="The longest time limit of its jobs, and that of one that states none.",
+)
 @click.option("--clear", is_flag=True, help="Drop the limits that are not given, which otherwise stay.")
 @json_option
 @connection_options
@@ -178,6 +184,8 @@ def team(name: str | None, clear: bool, as_json: bool, endpoint: Endpoint, **lim
     given = {field: value for field, value in limits.items() if value is not None}
     if "members" in given:
         given["members"] = tuple(filter(None, map(str.strip, given["members"].split(","))))
+    if "max_time_limit_s" in given:
+        given["max_time_limit_s"] = parse_time_limit(given["max_time_limit_s"])
     changing = clear or bool(given)
     if changing and name is None:
         raise click.UsageError("name the team")

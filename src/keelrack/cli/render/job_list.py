@@ -1,6 +1,6 @@
 """Jobs as a table, one line each."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from rich.console import Console
 
@@ -11,8 +11,13 @@ from keelrack.events.words import duration, job_size
 _HEADER = ("ID", "JOB", "OWNER", "TEAM", "STATE", "SIZE", "ELAPSED", "ATTEMPTS", "EXIT", "REASON")
 
 
-def print_jobs(console: Console, jobs: Iterable[JobStatus], now_ms: int) -> None:
-    print_columns(console, _HEADER, (_row(job, now_ms) for job in jobs))
+def print_jobs(console: Console, jobs: Sequence[JobStatus], now_ms: int) -> None:
+    header, rows = list(_HEADER), [_row(job, now_ms) for job in jobs]
+    if any(job.group for job in jobs):
+        header.insert(2, "GROUP")
+        for row, job in zip(rows, jobs, strict=True):
+            row.insert(2, job.group or "-")
+    print_columns(console, header, rows)
 
 
 def _row(job: JobStatus, now_ms: int) -> list[str]:

@@ -120,6 +120,10 @@ def print_teams(console: Console, teams: Sequence[TeamStatus]) -> None:
         for row, team in zip(rows, teams, strict=True):
             row.append("-" if team.max_priority is None else str(team.max_priority))
             row.append("anyone" if team.members is None else listing(team.members) or "nobody")
+    if any(team.max_time_limit_s for team in teams):
+        header.append("MAX TIME")
+        for row, team in zip(rows, teams, strict=True):
+            row.append(duration(team.max_time_limit_s) if team.max_time_limit_s else "-")
     print_columns(console, header, rows)
 
 
