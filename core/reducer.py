@@ -17,6 +17,7 @@ from keelrack.events.schema import (
     Alarm,
     Decision,
     Event,
+    JobNotice,
     JobSubmitted,
     RackRegistered,
     RackRenamed,
@@ -63,9 +64,10 @@ def _enter(draft: Draft, event: Event) -> None:
 
 def _decided(draft: Draft, event: Event) -> tuple[Decision, ...]:
     """In the order in which they were made, but a new job's `job_accepted` follows its `place`."""
-    if isinstance(event, JobSubmitted) and event.job in draft.jobs:
-        return *draft.decisions[1:], draft.decisions[0]
-    return tuple(draft.decisions)
+    made = draft.decisions
+    if isinstance(event, JobSubmitted) and made[1:] and not isinstance(made[1], JobNotice):
+        return made[1], made[0], *made[2:]
+    return tuple(made)
 
 
 def _keep_facts(
