@@ -63,7 +63,9 @@ class LayoutCommand(BaseCommand, frozen=True, kw_only=True):
 
 
 class Place(LayoutCommand, frozen=True, kw_only=True, tag="place"):
-    """Start a waiting job."""
+    """Start a waiting job. `estimate_s` is how long it is expected to run."""
+
+    estimate_s: int | None = None
 
 
 class Swap(LayoutCommand, frozen=True, kw_only=True, tag="swap"):
@@ -188,6 +190,22 @@ class RackRenamed(BaseNotice, frozen=True, kw_only=True, tag="rack_renamed"):
     was: str
 
 
+class MaintenanceBegan(BaseNotice, frozen=True, kw_only=True, tag="maintenance_began"):
+    """The nodes of a window of maintenance have closed."""
+
+    name: str
+    node: str | None = None
+    rack: str | None = None
+
+
+class MaintenanceEnded(BaseNotice, frozen=True, kw_only=True, tag="maintenance_ended"):
+    """A window of maintenance is over, or was ended early."""
+
+    name: str
+    node: str | None = None
+    rack: str | None = None
+
+
 class Quarantine(BaseNotice, frozen=True, kw_only=True, tag="quarantine"):
     """A node failed too often, and gets no work until `until_ms`."""
 
@@ -255,6 +273,8 @@ Notice = (
     | JobRequeued
     | JobEnded
     | RackRenamed
+    | MaintenanceBegan
+    | MaintenanceEnded
     | Quarantine
     | Hold
     | Release

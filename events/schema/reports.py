@@ -146,3 +146,6 @@ class Explanation(Struct, frozen=True, kw_only=True):
     remedy: str | None = None
     plan: Plan | None = None
     expected_start_ms: int | None = None
+    start_is_estimated: bool = False  # it rests on guesses at how long jobs with no limit will run
+    start_unknown: str | None = None  # why there is no expected start
+    estimate_s: int | None = None  # how long the job is expected to run
