@@ -1,10 +1,12 @@
 """A cluster's streams, and what they say about it. Only a scheduler or a restore creates them."""
 
 import logging
+import random
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import get_args
 
 import anyio
 import msgspec
@@ -33,16 +35,25 @@ _OVERFLOW_AGE_S = 7 * 86_400
 _NAME_IN_USE = 10058
 _NO_PEERS = 10005
 _CREATION_TRIES = 20
+_FEEDS = 89_999  # so that a feed position, which starts with one, stays below 2**53
 
 _log = logging.getLogger("keelrack.nats")
 
 
 class Description(msgspec.Struct, frozen=True):
-    """Fixed when a cluster is created. `id` tells it from an earlier one of the same name."""
+    """Written when a cluster is created, and again by a restore.
+
+    `id` is the journal's identity, which a restore takes over from its file. `feed` is drawn anew both
+    times, and tells the positions of this stream of notices from those of any other. A restore also notes
+    its own time, and the last generation in its file: workers may know of later ones, which were lost.
+    """
 
     id: str
     simulated: bool
     format: int = 1  # of the streams and subjects, which clients check; journal entries carry their own
+    feed: int = 0
+    restored_ms: int = 0
+    restored_generation: int = 0
 
 
 @dataclass(frozen=True)
@@ -101,7 +112,7 @@ async def _create_streams(cluster: Cluster, options: StreamOptions) -> Descripti
         )
 
     # The journal comes first, and decides between schedulers that race to create the cluster.
-    proposed = Description(uuid.uuid4().hex, options.simulated)
+    proposed = Description(uuid.uuid4().hex, options.simulated, feed=random.randint(1, _FEEDS))
     await _ensure(cluster, replace(config("JOURNAL", "journal", proposed), deny_delete=True))
     description = await describe(cluster)
     if options.simulated and not description.simulated:
@@ -122,6 +133,16 @@ async def _create_streams(cluster: Cluster, options: StreamOptions) -> Descripti
     if options.inbox_mib:
         await _resize_inbox(cluster, size)
     return description
+
+
+async def describe_as_restored(cluster: Cluster, journal_id: str, at_ms: int, generation: int) -> None:
+    """Give every stream the identity of the journal that is being restored, if its file tells one."""
+    old = await describe(cluster)
+    feed = (old.feed + random.randrange(_FEEDS - 1)) % _FEEDS + 1  # any but the old one
+    new = Description(journal_id or old.id, old.simulated, old.format, feed, at_ms, generation)
+    for kind in get_args(Stream):
+        config = replace((await cluster.info(kind)).config, description=msgspec.json.encode(new).decode())
+        await cluster.retry(f"describe the {kind.lower()}", partial(cluster.js.update_stream, config))
 
 
 async def purge_before(cluster: Cluster, stream: Stream, seq: int) -> None:

@@ -13,6 +13,7 @@ from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.entries import Entry
 from keelrack.events.jetstream.errors import JournalGap
 from keelrack.events.jetstream.journal import JournalReader, follow_journal, head_at
+from keelrack.events.jetstream.streams import Description, describe
 from keelrack.events.schema import Record
 from keelrack.workers.following.checkpoints import Checkpoint, newest_checkpoint
 
@@ -22,7 +23,12 @@ log = structlog.get_logger()
 class Replica:
     """Use it with `async with`. It starts from the newest snapshot, and again if the journal has moved
     from under it. `unsent` are the records whose commands and notices may not have gone out.
+
+    `description` is that of the journal which `state` comes from, once there has been a call to catch up
+    or advance. A restore changes it under a follower that stays connected.
     """
+
+    description: Description
 
     def __init__(self, cluster: Cluster, start: Checkpoint | None = None) -> None:
         self.checkpoint = start or Checkpoint(initial_state())
@@ -87,16 +93,21 @@ class Replica:
         if not self._loaded:
             self.checkpoint, self.unsent, self._loaded = await newest_checkpoint(self._cluster), [], True
             log.debug("state loaded", seq=self.seq)
+        self.description = await describe(self._cluster)
         following = follow_journal(self._cluster, self.seq, position=self.checkpoint.position)
         self._journal = await self._stack.enter_async_context(following)
         return self._journal
 
     async def _apply(self, entry: Entry) -> None:
-        records = entry.records()
-        state = apply_all(self.state, records)
-        self.checkpoint = Checkpoint(state, entry.head.last, entry.position, entry.head)
-        self.unsent = [record for record in (*self.unsent, *records) if record.seq > entry.head.sent]
         try:
+            if entry.head.restoring and not entry.head.count:  # the first entry of a restore
+                if self.seq:
+                    raise JournalGap(f"the journal of {self._cluster} was replaced by a restore")
+                self.description = await describe(self._cluster)
+            records = entry.records()
+            state = apply_all(self.state, records)
+            self.checkpoint = Checkpoint(state, entry.head.last, entry.position, entry.head)
+            self.unsent = [record for record in (*self.unsent, *records) if record.seq > entry.head.sent]
             await anyio.lowlevel.checkpoint()
         except anyio.get_cancelled_exc_class():
             self._journal = None  # it has handed out entries that will not be applied now

@@ -15,9 +15,8 @@ from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.journal import follow_journal, last_head
 from keelrack.events.jetstream.streams import describe, purge_before
-from keelrack.events.schema import Record
 from keelrack.replay.excerpt import open_excerpt
-from keelrack.replay.files import JournalWriter, last_record_in, read_journal
+from keelrack.replay.files import JournalWriter, read_journal
 from keelrack.replay.rebuild import Until
 from keelrack.workers.following.checkpoints import (
     Checkpoint,
@@ -27,6 +26,7 @@ from keelrack.workers.following.checkpoints import (
     save_snapshot,
 )
 from keelrack.workers.hosting.disk import sync_folder
+from keelrack.workers.transfer.backups import protect
 
 SEGMENT_RECORDS = 1_000_000
 
@@ -50,23 +50,17 @@ async def archive_journal(
 ) -> Archived:
     """Archive whole entries, leaving at least the last `keep` records and any from `before` on."""
     identity = (await describe(cluster)).id
-    saved = await anyio.to_thread.run_sync(last_record_in, directory)
     end = await last_head(cluster)
     if end and end.restoring:
         raise KeelrackError(f"a restore of {cluster} is unfinished, so there is nothing to archive yet")
+    await protect(cluster, directory)
     start = cut = await oldest_checkpoint(cluster)
-    if saved and saved.seq > start.seq and not await _has_record(cluster, saved):
-        # A server that lost its disks starts afresh, and the next backup must not replace the only copy.
-        raise KeelrackError(
-            f"{directory} holds records up to {saved.seq:,}, which {cluster} does not have; if the server "
-            "has lost its data, restore from there, and otherwise choose another directory"
-        )
     # A new leader reads the records after `sent` to send their notices, so those stay too.
     last = min(end.last - keep, end.sent) if end else 0
     before_seq, before_ms = before or Until()
     if before_seq is not None:
         last = min(last, before_seq - 1)
-    await anyio.Path(directory).mkdir(parents=True, exist_ok=True)  # even with nothing to put there yet
+    await anyio.Path(directory).mkdir(0o700, parents=True, exist_ok=True)  # even with nothing to put there
     segments: dict[Path, int] = {}
     with ExitStack() as stack:
         writer: JournalWriter | None = None
@@ -77,8 +71,11 @@ async def archive_journal(
                 if not entry.lines:
                     continue
                 if writer is None:
-                    path = directory / f"{cut.seq + 1:012d}-{identity[:8]}.jsonl.gz"
-                    writer, segments[path] = _begin(stack, path, cut), 0
+                    # A restored journal has new entries, so its segments replace none of the old ones.
+                    path = directory / f"{cut.seq + 1:012d}-{entry.head.write[:8]}.jsonl.gz"
+                    # Each has its own snapshot, so it replays alone and older ones may be thrown away.
+                    segment = open_excerpt(path, cut.state, cut.seq, journal_id=identity)
+                    writer, segments[path] = stack.enter_context(segment), 0
                 writer.write(entry.lines[:-1])
                 state = apply_all(cut.state, entry.records())
                 cut = Checkpoint(state, entry.head.last, entry.position, entry.head)
@@ -91,23 +88,6 @@ async def archive_journal(
         await _cut(cluster, cut)
     left = end.last - cut.seq if end else 0
     return Archived([str(path) for path in segments], cut.seq - start.seq, cut.seq + 1, left)
-
-
-async def _has_record(cluster: Cluster, saved: Record) -> bool:
-    """Told by its time, since the file may be redacted."""
-    if (end := await last_head(cluster)) is None or end.last < saved.seq:
-        return False
-    async with follow_journal(cluster, saved.seq - 1) as journal:
-        async for entry in journal.backlog():
-            for record in entry.records():
-                if record.seq == saved.seq:
-                    return record.time == saved.time
-    return False
-
-
-def _begin(stack: ExitStack, path: Path, start: Checkpoint) -> JournalWriter:
-    """Each segment has its own snapshot, so it replays alone and older ones may be thrown away."""
-    return stack.enter_context(open_excerpt(path, start.state, start.seq))
 
 
 def _check_files(directory: Path, segments: dict[Path, int]) -> None:

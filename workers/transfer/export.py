@@ -1,6 +1,7 @@
 """Writing the server's journal, or a stretch of it, as a journal file."""
 
 from contextlib import ExitStack
+from pathlib import Path
 
 import structlog
 
@@ -8,12 +9,14 @@ from keelrack.core import State, apply
 from keelrack.events.errors import BadInput
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.journal import follow_journal, head_at
+from keelrack.events.jetstream.streams import describe
 from keelrack.events.textfile import FilePath
 from keelrack.replay.excerpt import open_excerpt
 from keelrack.replay.files import JournalWriter
 from keelrack.replay.rebuild import Until, check_stretch, is_since
 from keelrack.replay.redact import redact_record
 from keelrack.workers.following.checkpoints import NoSoundSnapshot, newest_checkpoint, oldest_checkpoint
+from keelrack.workers.transfer.backups import protect
 
 log = structlog.get_logger()
 
@@ -31,6 +34,9 @@ async def export_journal(
     A file that does not start at record 1 starts with a snapshot, so that it replays by itself.
     """
     check_stretch(since, until)
+    identity = (await describe(cluster)).id
+    if path != "-":
+        await protect(cluster, Path(path))
     state, seq, position = await _starting_point(cluster, since)
     if until and state and seq and until.compare(seq, state.now_ms) > 0:
         raise BadInput(
@@ -41,7 +47,7 @@ async def export_journal(
     with ExitStack() as stack:
 
         def begin() -> JournalWriter:
-            return stack.enter_context(open_excerpt(path, state, seq, redact=redact))
+            return stack.enter_context(open_excerpt(path, state, seq, redact=redact, journal_id=identity))
 
         writer = None if since else begin()
         async with follow_journal(cluster, seq, position=position) as journal:

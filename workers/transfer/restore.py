@@ -18,7 +18,13 @@ from keelrack.events.jetstream.errors import NoCluster
 from keelrack.events.jetstream.journal import last_head
 from keelrack.events.jetstream.journal_writer import ENTRY_BYTES, append
 from keelrack.events.jetstream.lease import Lease
-from keelrack.events.jetstream.streams import StreamOptions, create_streams, purge_before
+from keelrack.events.jetstream.streams import (
+    StreamOptions,
+    create_streams,
+    describe,
+    describe_as_restored,
+    purge_before,
+)
 from keelrack.events.schema import Record, SchedulerResumed, format_time
 from keelrack.events.textfile import FilePath
 from keelrack.replay.files import read_journal
@@ -41,6 +47,7 @@ class Restored(msgspec.Struct, frozen=True):
 class _Checked(NamedTuple):
     """The states before and after a file's records, and the record that will follow them."""
 
+    journal_id: str
     start: State
     after_seq: int
     end: State
@@ -48,29 +55,37 @@ class _Checked(NamedTuple):
     restored: Restored
 
 
-async def restore_journal(cluster: Cluster, path: FilePath, options: StreamOptions) -> Restored:
-    """The whole file is checked before anything is written. Schedulers may be running, and wait."""
-    await _require_empty(cluster)
+async def restore_journal(
+    cluster: Cluster, path: FilePath, options: StreamOptions, *, replacing: str | None = None
+) -> Restored:
+    """The whole file is checked before anything is written. Schedulers may be running, and wait.
+
+    The cluster must have no records, unless `replacing` is the identity of its journal, which is then lost.
+    """
+    await _require_room(cluster, replacing)
     with tempfile.TemporaryFile() as spool:
         checked = await anyio.to_thread.run_sync(_check, path, spool)
         await create_streams(cluster, options)
         async with Lease(cluster, SCHEDULER_LEASE).hold(seize=True):
             position = (await cluster.info("JOURNAL")).state.last_seq
-            await _require_empty(cluster)
-            await _write(cluster, position, checked, spool)
+            head = await _require_room(cluster, replacing)
+            await _write(cluster, position, head.inbox if head else InboxPosition(), checked, spool)
     return checked.restored
 
 
-async def _require_empty(cluster: Cluster) -> None:
+async def _require_room(cluster: Cluster, replacing: str | None) -> Head | None:
+    """Return the last head of the journal that gives way."""
     try:
         head = await last_head(cluster)
     except NoCluster:
-        return
-    if head and head.last and not head.restoring:
+        return None
+    if head and head.last and not head.restoring and (found := (await describe(cluster)).id) != replacing:
         raise KeelrackError(
-            f"{cluster} already has a journal, up to record {head.last:,}; "
-            "restore into an empty server, or under another --cluster"
+            f"{cluster} already has a journal, up to record {head.last:,}; restore into an empty server, or "
+            f"under another --cluster. If a scheduler began it after the store was lost, "
+            f"`--replace {found}` throws its records away."
         )
+    return head
 
 
 def _check(path: FilePath, spool: IO[bytes]) -> _Checked:
@@ -88,10 +103,14 @@ def _check(path: FilePath, spool: IO[bytes]) -> _Checked:
     event = SchedulerResumed(generation_floor=floor)
     resumed = Record(seq + 1, format_time(now_ms), event, step(state, event, now_ms)[1], POLICY_VERSION)
     restored = Restored(seq - journal.after_seq, seq, format_time(then_ms), floor)
-    return _Checked(start, journal.after_seq, state, resumed, restored)
+    return _Checked(journal.id, start, journal.after_seq, state, resumed, restored)
 
 
-async def _write(cluster: Cluster, position: int, checked: _Checked, spool: IO[bytes]) -> None:
+async def _write(
+    cluster: Cluster, position: int, inbox: InboxPosition, checked: _Checked, spool: IO[bytes]
+) -> None:
+    """`inbox` is how far this server's inbox has been read. What follows goes to the restored journal."""
+
     def head_of(first: int, count: int, time_ms: int) -> Head:
         last = first + count - 1
         return Head(
@@ -99,17 +118,21 @@ async def _write(cluster: Cluster, position: int, checked: _Checked, spool: IO[b
             first=first,
             count=count,
             time_ms=time_ms,
-            inbox=InboxPosition(),  # this server's inbox counts from 1, and none of it has been read
+            inbox=inbox,
             sent=min(last, checked.restored.last_seq),
             restoring=last <= checked.restored.last_seq,
         )
 
     head = head_of(checked.after_seq + 1, 0, checked.start.now_ms)
+    # A follower that meets the first entry reads the description again, so that comes before it.
+    await describe_as_restored(cluster, checked.journal_id, checked.resumed.time_ms, checked.end.generation)
     if checked.after_seq:  # first, so that no reader ever finds the entry without its snapshot
         await save_snapshot(cluster, Checkpoint(checked.start, head.last, position + 1, head), base=True)
     position = await append(cluster, position, head, b"")
     await cluster.retry("trim the journal", partial(purge_before, cluster, "JOURNAL", position))
     await drop_snapshots_before(cluster, position)
+    for stream in ("COMMANDS", "NOTICES"):  # whatever is there came from the journal that gave way
+        await cluster.retry("empty a stream", partial(cluster.js.purge_stream, cluster.stream(stream)))
 
     spool.seek(0)
     while lines := spool.readlines(ENTRY_BYTES):

@@ -1,17 +1,19 @@
 """Export, archive and restore."""
 
+import json
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from typing import get_args
 
 import pytest
 
 from keelrack.events.errors import BadInput, KeelrackError
-from keelrack.events.jetstream.cluster import connect
+from keelrack.events.jetstream.cluster import Stream, connect
 from keelrack.events.jetstream.errors import NoCluster
 from keelrack.events.jetstream.journal import last_head
 from keelrack.events.jetstream.objects import delete_object, list_objects
 from keelrack.events.jetstream.queries import ask_status
-from keelrack.events.jetstream.streams import StreamOptions, create_streams
+from keelrack.events.jetstream.streams import StreamOptions, create_streams, describe
 from keelrack.replay.files import read_journal
 from keelrack.replay.rebuild import Until, rebuild
 from keelrack.replay.verify import verify
@@ -21,7 +23,7 @@ from keelrack.workers.transfer import restore
 from keelrack.workers.transfer.archive import archive_journal
 from keelrack.workers.transfer.export import export_journal
 from keelrack.workers.transfer.restore import restore_journal
-from tests.workers.services.support import confirm, job, kinds, rack, records, scheduler, send, take
+from tests.workers.services.support import confirm, job, kinds, rack, records, scheduler, send, settings, take
 
 SECRET = {"command": ["train", "hunter2"], "env": {"KEY": "hunter2"}}
 
@@ -114,13 +116,13 @@ async def test_a_cluster_that_lost_its_records_cannot_archive_onto_their_backup(
     if stray:
         (folder / "failed-export.jsonl").touch()
     await create_streams(empty, StreamOptions())
-    with pytest.raises(KeelrackError, match="holds records up to 9"):
+    with pytest.raises(KeelrackError, match="holds the journal"):
         await archive_journal(empty, folder, keep=0)
 
     async with scheduler(empty.endpoint):  # nor once it has as many records of its own
         await send(empty, *(job(f"new-{n}") for n in range(12)))
         await records(empty, 12)
-    with pytest.raises(KeelrackError, match="holds records up to 9"):
+    with pytest.raises(KeelrackError, match="holds the journal"):
         await archive_journal(empty, folder, keep=0)
 
 
@@ -197,3 +199,78 @@ async def test_no_scheduler_leads_from_half_a_restore(scheduled, history, empty,
         await send(empty, job("new"))
         await take(empty)
         assert len((await ask_status(empty)).jobs) == 5
+
+
+def without_identity(path):
+    """Make it a file as earlier releases wrote them."""
+    header, *lines = path.read_text().splitlines(keepends=True)
+    path.write_text("".join([json.dumps(json.loads(header) | {"journal": ""}) + "\n", *lines]))
+
+
+@pytest.mark.parametrize("released", [False, True])
+async def test_an_export_replaces_only_a_file_of_its_own_journal(
+    scheduled, history, empty, tmp_path, released
+):
+    await export_journal(scheduled, path := tmp_path / "rest.jsonl")
+    if released:
+        without_identity(path)
+    async with scheduler(empty.endpoint):
+        for _ in range(2):  # with fewer records than the file, and then with more
+            with pytest.raises(KeelrackError, match="restore from there"):
+                await export_journal(empty, path)
+            await send(empty, *[settings(spares=1)] * 12)
+            await records(empty, 12)
+    assert read(path) == history
+
+    await send(scheduled, job("later"))
+    await take(scheduled)
+    assert await export_journal(scheduled, path) == 10
+    assert read_journal(path).id == (await describe(scheduled)).id
+
+
+async def test_a_cluster_restored_from_an_older_file_spares_the_newer(scheduled, history, empty, tmp_path):
+    await export_journal(scheduled, older := tmp_path / "older.jsonl", until=Until(seq=8))
+    await export_journal(scheduled, newer := tmp_path / "newer.jsonl")
+    await restore_journal(empty, older, StreamOptions())
+    with pytest.raises(KeelrackError, match="holds records up to 9"):
+        await export_journal(empty, newer)
+    assert await export_journal(empty, older) == 9
+
+
+async def test_a_restored_cluster_goes_on_with_its_archive(scheduled, history, empty, tmp_path):
+    folder = tmp_path / "archive"
+    await archive_journal(scheduled, folder, keep=3)
+    await export_journal(scheduled, folder / "rest.jsonl")
+    await restore_journal(empty, folder, StreamOptions())
+    async with scheduler(empty.endpoint):
+        await send(empty, job("new"))
+        await take(empty)
+    await archive_journal(empty, folder, keep=0)
+    assert read(folder)[:9] == history
+    await export_journal(empty, folder / "rest.jsonl")
+    assert rebuild(read_journal(folder)).state == await live_state(empty)
+    assert [each.stat().st_mode & 0o077 for each in (folder, *folder.iterdir())] == [0] * 4
+
+
+@pytest.mark.parametrize("strays", [0, 2, 30])
+async def test_a_restore_brings_its_identity_to_a_cluster_that_began_anew(
+    scheduled, history, empty, tmp_path, strays
+):
+    await export_journal(scheduled, path := tmp_path / "saved.jsonl")
+    async with scheduler(empty.endpoint), Replica(empty) as follower:
+        await send(empty, *[rack("stray"), *(job(f"stray-{n}") for n in range(strays))][:strays])
+        await ask_status(empty)  # which is answered once they are decided
+        await follower.catch_up()
+        anew = follower.description
+        if strays:
+            with pytest.raises(KeelrackError, match=f"--replace {anew.id}"):
+                await restore_journal(empty, path, StreamOptions(), replacing="another")
+        await restore_journal(empty, path, StreamOptions(), replacing=anew.id if strays else None)
+        await send(empty, job("new"))
+        assert (await take(empty))["job"] == "new"
+        await follower.catch_up()
+    assert set(follower.state.jobs) == {"j0", "j1", "j2", "j3", "new"}
+    restored = follower.description
+    assert restored.id == (await describe(scheduled)).id != anew.id
+    assert restored.feed != anew.feed and restored.restored_generation == 4
+    assert [await describe(empty, kind) for kind in get_args(Stream)] == [restored] * 5

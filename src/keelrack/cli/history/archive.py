@@ -61,11 +61,19 @@ def archive(directory: Path, keep: int | None, before: str | None, as_json: bool
 
 @click.command()
 @click.argument("file")
+@click.option(
+    "--replace",
+    "replacing",
+    metavar="ID",
+    help="Throw away the cluster's journal, which has this identity, as after a start on a lost store.",
+)
 @simulated_option
 @replicas_option
 @json_option
 @connection_options
-def restore(file: str, simulated: bool, replicas: int | None, as_json: bool, endpoint: Endpoint) -> None:
+def restore(
+    file: str, replacing: str | None, simulated: bool, replicas: int | None, as_json: bool, endpoint: Endpoint
+) -> None:
     """Bring an export, or a directory of archived segments, into a cluster that has no records yet.
 
     Schedulers may already be running there, and carry on from the file's last record.
@@ -81,7 +89,9 @@ def restore(file: str, simulated: bool, replicas: int | None, as_json: bool, end
 
     async def main() -> Restored:
         async with connect(endpoint) as cluster:
-            return await restore_journal(cluster, file, StreamOptions(simulated, replicas))
+            return await restore_journal(
+                cluster, file, StreamOptions(simulated, replicas), replacing=replacing
+            )
 
     done = anyio.run(main)
     if datetime.fromisoformat(done.time).timestamp() > time.time() + 60:
@@ -94,4 +104,4 @@ def restore(file: str, simulated: bool, replicas: int | None, as_json: bool, end
         print_json(done)
     else:
         click.echo(f"Restored {count(done.records, 'record')}, up to record {done.last_seq} at {done.time}.")
-        click.echo("A scheduler carries on from there. Jobs that started or ended later are unknown to it.")
+        click.echo("A scheduler carries on from there. Work that began later runs on, and an alarm lists it.")
