@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from keelrack.events.errors import KeelrackError
 
-# A list of what passes, not of what is kept back: the agent's environment also holds other jobs' secrets.
+# A list of what passes, not of what is kept back: nobody knows what else a site has put there.
 PASSED = (
     "PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "LC_*", "TZ", "TMPDIR",
     "LD_LIBRARY_PATH", "PYTHONPATH", "VIRTUAL_ENV", "CONDA_PREFIX",
@@ -44,20 +44,23 @@ class Host(Struct, frozen=True, kw_only=True):
             found |= {"USER": self.user, "LOGNAME": self.user, "HOME": pwd.getpwnam(self.user).pw_dir}
         return {"PYTHONUNBUFFERED": "1"} | found  # or `keelrack logs` would lag by a buffer
 
-    def secrets(self, names: Sequence[str]) -> dict[str, str]:
-        return {name: self._secret(name) for name in names}
+    def secrets(self, names: Sequence[str], user: str | None, team: str) -> dict[str, str]:
+        """Each is the user's secret of that name, or else the team's."""
+        owners = [(kind, name) for kind, name in (("users", user), ("teams", team)) if name is not None]
+        return {name: self._secret(name, owners) for name in names}
 
-    def _secret(self, name: str) -> str:
+    def _secret(self, name: str, owners: Sequence[tuple[str, str]]) -> str:
         if not _VARIABLE.match(name):
             raise MissingSecret(f"the secret {name!r} cannot be a variable; use letters, digits and _")
         if self.secrets_dir is None:
-            value, remedy = self.variables.get(name), "set it in the agent's environment"
-        else:
-            value, remedy = _read(self.secrets_dir / name), f"put it in {self.secrets_dir / name}"
+            raise MissingSecret(f"the secret {name!r} is not on this node, whose agent has no --secrets-dir")
+        paths = [self.secrets_dir / kind / _as_folder(owner) / name for kind, owner in owners]
+        value = next((found for path in paths if (found := _read(path)) is not None), None)
         if self._is_ours(name, value or ""):
             raise MissingSecret(f"the secret {name!r} is the agent's own, and no job may have it")
         if value is None:
-            raise MissingSecret(f"the secret {name!r} is not on this node; {remedy}")
+            places = " or ".join(map(str, paths))
+            raise MissingSecret(f"the secret {name!r} is not on this node; put it in {places}")
         return value
 
     def _is_ours(self, name: str, value: str) -> bool:
@@ -68,6 +71,11 @@ class Host(Struct, frozen=True, kw_only=True):
             re.search(rf"(?<![\w/.-]){re.escape(each)}(?![\w/.-])|//{re.escape(each)}@", value)
             for each in self.credentials
         )
+
+
+def _as_folder(owner: str) -> str:
+    """A name such as `../teams/a` must not lead to another owner's folder."""
+    return re.sub(r"[%/]|\A\.", lambda found: f"%{ord(found[0]):02X}", owner)
 
 
 def _read(path: Path) -> str | None:

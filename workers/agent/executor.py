@@ -1,4 +1,12 @@
-"""`--executor agents`: carries out a command by ordering the agents of its nodes."""
+"""`--executor agents`: carries out a command by ordering the agents of its nodes.
+
+A command takes two rounds. In the first, every node ends what must end. In the second, the members are told
+who they are, and the missing ranks start. Old ranks thus end before any new one starts, which might otherwise
+join them or read half a checkpoint.
+
+The executor keeps nothing, not even the key that a job's ranks share. Each agent proposes one in the first
+round, and a key that survivors already use wins. So every executor chooses the same.
+"""
 
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -9,17 +17,17 @@ from msgspec import structs
 
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.streams import wait_for_cluster
-from keelrack.events.schema import Command, JobCheckpointed, LayoutCommand, Place, Stop
+from keelrack.events.schema import Command, JobCheckpointed, Place, Stop
 from keelrack.workers.agent import verdicts
-from keelrack.workers.agent.protocol import Answer, Order, RankReport, pack
-from keelrack.workers.agent.reporter import SOURCE
+from keelrack.workers.agent.observations import observations
+from keelrack.workers.agent.protocol import Answer, JobKey, Order, pack
 from keelrack.workers.agent.roll import Roll
 from keelrack.workers.agent.silence import Silence
 from keelrack.workers.agent.watchdog import Watchdog, reach_journal_end
 from keelrack.workers.executor.protocol import CommandError, Progress, Superseded
 from keelrack.workers.following.replica import Replica
-from keelrack.workers.runtime.launch import MASTER_PORT, nodes_of
-from keelrack.workers.runtime.recovery import restarts_all
+from keelrack.workers.runtime import supervisor
+from keelrack.workers.runtime.launch import MASTER_PORT, new_job_key, nodes_of
 
 _FIRST_PAUSE_S = 0.05
 _LONGEST_PAUSE_S = 1.0
@@ -61,63 +69,44 @@ class AgentsExecutor:
             return None
         members = nodes_of(command.slices)
         gpus = tuple(state.rack_named(part.rack).gpus for part in command.slices)
-        order = Order(epoch=self._watchdog.epoch, command=command, gpus_per_node=gpus, user=job.spec.user)
-        if isinstance(command, LayoutCommand):
-            order = await self._choose_recovery(order, command, job.stint.placed_generation)
-
-        # Old ranks end before any new one starts, or it might join them or read half a checkpoint.
-        await self._make_way(order, [*members, *command.leaving], progress)
+        start = job.stint.placed_generation if job.stint.recovery == "slice" else job.stint.restart_generation
+        order = Order(epoch=self._watchdog.epoch, command=command, gpus_per_node=gpus, start=start)
+        keys = await self._make_way(order, [*members, *command.leaving], progress)
         if isinstance(command, Stop):
             return None
         heard = self._roll.heard
+        if command.recovery == "slice":  # no agent knows what has become of the rest of its slice
+            again = supervisor.to_start(command, observations(job, heard))
+            ranks = tuple((rank, command.generation) for rank in sorted(again))
+            order = structs.replace(order, command=structs.replace(command, rank_generations=ranks))
+            await self._make_way(order, members, progress)
         order = structs.replace(
             order,
             addresses=tuple(heard[node].report.address if node in heard else node for node in members),
             base_port=heard[members[0]].report.base_port if members[0] in heard else MASTER_PORT,
+            key=max(keys, key=lambda key: key.agreed).secret if keys else new_job_key(),
         )
         await self._order_all(order, members, lambda answer: _has_started(answer, command), progress)
-        if isinstance(order.command, LayoutCommand) and restarts_all(order.command, follows_members=True):
-            return True
         # Even a hot swap has restarted the job if no survivor lived to see it.
-        ranks = self._ranks_of(command, job.stint.placed_generation)
-        return all(rank.born > job.orders.confirmed for rank in ranks)
+        seen = [rank for rank in observations(job, heard) if rank.phase != "lost"]
+        return supervisor.restarts_all(command) or all(rank.born > job.orders.confirmed for rank in seen)
 
-    async def _choose_recovery(self, order: Order, command: LayoutCommand, placed: int) -> Order:
-        """The choice is made here, for the whole job, since no agent knows what the other ranks have done."""
-        if restarts_all(command, follows_members=True):
-            return order
-        unheard = [node for node in nodes_of(command.slices) if node not in self._roll.heard]
-        async with anyio.create_task_group() as tasks:  # this executor may have only just started
-            for node in unheard:
-                if not verdicts.counts_as_left(self._replica.state, node):
-                    tasks.start_soon(self._roll.ping, node)
-        ranks = self._ranks_of(command, placed)
-        if restarts_all(command, follows_members=any(rank.follows_members for rank in ranks)):
-            restart = structs.replace(command, restart_generation=command.generation)
-            return structs.replace(order, command=restart)
-        return structs.replace(order, start=max((rank.start for rank in ranks), default=0))
-
-    def _ranks_of(self, command: LayoutCommand, placed: int) -> list[RankReport]:
-        """The last word on each rank in the command's layout, leaving out earlier runs."""
-        heard = self._roll.heard
-        ranks = (
-            heard[node].report.rank_of(command.job) for node in nodes_of(command.slices) if node in heard
-        )
-        return [rank for rank in ranks if rank is not None and rank.generation >= placed]
-
-    async def _make_way(self, order: Order, nodes: Sequence[str], progress: Progress) -> None:
-        """End what must end. A last checkpoint is reported from here, before the command is confirmed."""
+    async def _make_way(self, order: Order, nodes: Sequence[str], progress: Progress) -> list[JobKey]:
+        """End what must end, and give the nodes' keys in rank order. A last checkpoint is reported here."""
         began, saved = time.monotonic(), False
+        keys: dict[str, JobKey | None] = {}
 
         def is_clear(answer: Answer) -> bool:
             nonlocal saved
             ago_s = answer.checkpoint_ago_s
             saved = saved or (ago_s is not None and ago_s < time.monotonic() - began)
+            keys[answer.report.node] = answer.key
             return answer.clear
 
         await self._order_all(order, nodes, is_clear, progress)
         if saved:
-            await self._watchdog.publish_news([JobCheckpointed(source=SOURCE, job=order.command.job)])
+            await self._watchdog.publish_news([JobCheckpointed(job=order.command.job)])
+        return [key for node in nodes if (key := keys.get(node))]
 
     async def _order_all(
         self, order: Order, nodes: Sequence[str], is_done: Callable[[Answer], bool], progress: Progress

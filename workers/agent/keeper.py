@@ -25,7 +25,7 @@ from keelrack.events.schema import Run
 from keelrack.workers.agent.relay import Relay
 from keelrack.workers.agent.signs import Signs
 from keelrack.workers.hosting.disk import write_atomically
-from keelrack.workers.runtime.launch import SUBMIT_DIR, working_directory
+from keelrack.workers.runtime.launch import submit_directory, working_directory
 from keelrack.workers.runtime.progress import OutputProgress
 from keelrack.workers.runtime.stopping import StopRequest
 
@@ -116,10 +116,8 @@ class _Keeper:
         """Looked up here and not in the agent, which a file server that hangs must not stop."""
         run = self._launch.run
         workdir = working_directory(run, os.path.isdir) or self._launch.workdir
-        if workdir is None and SUBMIT_DIR in run.env:
-            print(
-                f"keelrack: this node has no {run.env[SUBMIT_DIR]}, so the rank runs in the agent's directory"
-            )
+        if workdir is None and (missing := submit_directory(run)):
+            print(f"keelrack: this node has no {missing}, so the rank runs in the agent's directory")
             sys.stdout.flush()
         return workdir
 

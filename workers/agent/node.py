@@ -11,7 +11,7 @@ from keelrack.events import clock
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import LayoutCommand
 from keelrack.workers.agent import logfiles
-from keelrack.workers.agent.protocol import Order, Pulse, RankReport
+from keelrack.workers.agent.protocol import JobKey, Order, Pulse, RankReport
 from keelrack.workers.agent.signs import Signs, touched_ago_s
 from keelrack.workers.agent.tenancy import Rules, Seat, Tenancy, read_record, seat_of
 from keelrack.workers.hosting.disk import try_lock, write_atomically
@@ -63,10 +63,13 @@ class Node:
                 return False
             self._present[command.job] = tenancy
             tenancy.adopt(order, seat)
-        if order.user is not None:
-            logfiles.note_owner(self.folder_of(command.job), order.epoch, command.generation, order.user)
+        else:
+            tenancy.reconsider(order)
+        if seat.user is not None:
+            logfiles.note_owner(self.folder_of(command.job), order.epoch, command.generation, seat.user)
         if order.addresses is not None and isinstance(command, LayoutCommand):
-            tenancy.introduce(command, launch.members_of(command, order.addresses, order.base_port))
+            members = launch.members_of(command, order.addresses, order.base_port)
+            tenancy.introduce(command, members, order.key)
         return tenancy.record.seat is not None
 
     def settle(self, may_start: Callable[[str], bool] = lambda job: True) -> None:
@@ -90,6 +93,9 @@ class Node:
         """None at all if the job does not belong here."""
         seat = self._present[job].record.seat if job in self._present else None
         return seat.gpus if seat else ()
+
+    def key_of(self, job: str) -> JobKey | None:
+        return self._present[job].record.key if job in self._present else None
 
     def cut_ranks_short(self, reason: str) -> None:
         for tenancy in self._present.values():

@@ -1,11 +1,8 @@
-"""What agents, their executors and `keelrack logs` say to each other, over plain NATS with no stream.
-
-Agents are upgraded one by one, so readers ignore fields that they do not know.
-"""
+"""What agents, their executors and `keelrack logs` say to each other, over plain NATS with no stream."""
 
 import re
 import zlib
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
@@ -56,7 +53,7 @@ class Order(Struct, frozen=True, kw_only=True):
 
     Without `addresses` an agent only makes way: it ends what must end. With them it also starts its rank.
     `epoch` is the cluster's id: the generations of an earlier cluster of its name mean nothing now.
-    `start` is the generation at which the whole job last started, where some of its ranks run on.
+    `key` is the secret that the job's ranks share. It comes with the addresses.
     """
 
     epoch: Epoch
@@ -64,15 +61,14 @@ class Order(Struct, frozen=True, kw_only=True):
     gpus_per_node: tuple[int, ...] = ()  # one for each slice
     addresses: tuple[str, ...] | None = None  # one for each rank
     base_port: int = 0
-    start: int = 0
-    user: str | None = None  # the job's owner, who may read its output
+    key: str = ""
+    start: int = 0  # the generation at which the whole job last started, by which its logs go
 
 
 class RankReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One job on one node, under the newest command that the node has seen for it.
 
-    `follows_members` is taken for granted of an agent too old to tell. `start` is the generation at which
-    the whole job last started, and `born` the one under which this rank's process did.
+    `born` is the generation under which the rank's process started.
     """
 
     job: str
@@ -82,9 +78,9 @@ class RankReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
     pid: int | None = None
     exit_code: int | None = None
     error: str | None = None
-    follows_members: bool = True
-    start: int = 0
     born: int = 0
+    restart_request: str = ""
+    stalled: bool = False
     progressed: bool = False  # these two only make the agent report at once; the pulse has the times
     checkpointed_at: float | None = None
 
@@ -93,7 +89,6 @@ class Pulse(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A rank's signs of life. They are ages, so the clocks of two machines are never compared."""
 
     job: str
-    generation: int
     started_ago_s: float  # since it started, or was told of new members
     progress_ago_s: float | None = None
     checkpoint_ago_s: float | None = None
@@ -122,11 +117,29 @@ class Report(Struct, frozen=True, kw_only=True):
     fitness: Fitness | None = None
     wants_word: bool = False  # it will end its ranks unless it hears from an executor
     pulses: tuple[Pulse, ...] = ()
+    swap_grace_s: float = 0
     clock_steps: int = 0  # in this life
     last_clock_step_s: float = 0.0
 
     def rank_of(self, job: str) -> RankReport | None:
         return next((rank for rank in self.ranks if rank.job == job), None)
+
+    def pulse_of(self, job: str) -> Pulse | None:
+        return next((pulse for pulse in self.pulses if pulse.job == job), None)
+
+
+class Heard(NamedTuple):
+    """An agent's last report, and when it came by the executor's monotonic clock."""
+
+    report: Report
+    at: float
+
+
+class JobKey(Struct, frozen=True):
+    """A node's key for a job. Until it is `agreed`, it is only that node's proposal."""
+
+    secret: str
+    agreed: bool = False
 
 
 class Answer(Struct, frozen=True, kw_only=True):
@@ -137,6 +150,7 @@ class Answer(Struct, frozen=True, kw_only=True):
     clear: bool = False
     error: str | None = None  # why the order could not be understood
     checkpoint_ago_s: float | None = None  # of the order's job, even if its rank has gone
+    key: JobKey | None = None
 
 
 class FindLogs(Struct, frozen=True):

@@ -2,7 +2,7 @@
 
 import time
 from contextlib import suppress
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import anyio
 import msgspec
@@ -11,18 +11,13 @@ from nats.aio.msg import Msg
 
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.workers.agent.beacon import BEACON_EVERY_S
-from keelrack.workers.agent.protocol import Answer, Report, Subjects, Word
+from keelrack.workers.agent.protocol import Answer, Heard, Report, Subjects, Word
 
 _ANSWER_WAIT_S = 2.0
 _MOST_IN_FLIGHT = 256
 
 _reports = msgspec.json.Decoder(Report)
 _answers = msgspec.json.Decoder(Answer)
-
-
-class Heard(NamedTuple):
-    report: Report
-    at: float
 
 
 class Roll:
@@ -61,7 +56,7 @@ class Roll:
         except msgspec.DecodeError:
             return None
         self._note(node, answer.report)
-        return answer
+        return answer if answer.report.node == node else None
 
     async def _publish(self, subject: str, body: bytes) -> None:
         if self._cluster.nc.is_connected:
@@ -78,10 +73,12 @@ class Roll:
     async def _receive(self, message: Msg) -> None:
         with suppress(msgspec.DecodeError):
             report = _reports.decode(message.data)
-            if message.subject == self._subjects.of(report.node, "report"):  # permissions go by subject
+            if message.subject == self._subjects.of(report.node, "report"):
                 self._note(report.node, report)
 
     def _note(self, node: str, report: Report) -> None:
+        if report.node != node:  # permissions go by subject, and an agent may put any name in its report
+            return
         last = self.heard.get(node)
         if last is None or last.report.life != report.life or last.report.serial < report.serial:
             self.heard[node] = Heard(report, time.monotonic())

@@ -109,10 +109,10 @@ class _Agent:
         await self._answer(self._subjects.of(name, "order"), self._obey)
         await self._answer(self._subjects.of(name, "ping"), self._hear, self._subjects.of(name, "report"))
         await self._serve_logs(None)
+        await self._serve_logs("*")
         await self._tell(self._report())
         await self._ping_own_name()  # a round trip, after which a missing permission is known
         self._cluster.check_access(started)
-        await self._serve_logs("*")  # after the check, since permissions from before owners do not allow it
         _log.info("agent ready", node=name, address=self._address, dir=str(self._options.folder))
         await self.beacon.listen()
         await self._watch()
@@ -192,6 +192,7 @@ class _Agent:
             fitness=self._hooks.fitness if self._hooks else None,
             wants_word=self._isolation.wants_word,
             pulses=self._node.pulses(),
+            swap_grace_s=self._options.rules.swap_grace_s,
             clock_steps=clock.wall.steps,
             last_clock_step_s=clock.wall.last_step_s,
         )
@@ -214,7 +215,7 @@ class _Agent:
         command = order.command
         if self._hooks and isinstance(command, Place):
             self._hooks.placed(command.job, order.epoch, command.generation)
-        if isinstance(command, Swap) and command.replacement == self._node.name:
+        if isinstance(command, Swap) and command.failed != command.replacement == self._node.name:
             folder = self._node.folder_of(command.job)
             logfiles.note_replaced(folder, order.epoch, command.generation, command.failed)
         return True
@@ -225,14 +226,18 @@ class _Agent:
             order = unpack(message.data)
             self._guarded(lambda: taken.append(self._take(order)))
         except (msgspec.DecodeError, zlib.error, ValueError, LookupError) as error:
-            cause = f"its agent cannot take the order ({error}); is it older than the executor?"
+            cause = f"its agent cannot take the order ({error})"
             return encode(Answer(report=self._report(), error=cause))
         self._settle()
-        clear = bool(taken) and self._node.is_clear(order.command.job)
-        saved_s = self._node.checkpoint_ago_s(order.command.job)
-        return encode(
-            Answer(report=self._report(), superseded=taken == [False], clear=clear, checkpoint_ago_s=saved_s)
+        job = order.command.job
+        answer = Answer(
+            report=self._report(),
+            superseded=taken == [False],
+            clear=bool(taken) and self._node.is_clear(job),
+            checkpoint_ago_s=self._node.checkpoint_ago_s(job),
+            key=self._node.key_of(job),
         )
+        return encode(answer)
 
     async def _serve_logs(self, user: str | None) -> None:
         subjects, node = self._subjects, self._node

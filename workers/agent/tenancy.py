@@ -12,23 +12,20 @@ from msgspec import Struct, structs
 
 from keelrack.events import clock
 from keelrack.events.errors import BadInput
-from keelrack.events.schema import Command, LayoutCommand, Run, Swap
+from keelrack.events.schema import Command, LayoutCommand, Run
 from keelrack.workers.agent import logfiles
 from keelrack.workers.agent.environment import Host, MissingSecret
 from keelrack.workers.agent.keeper import Launch
-from keelrack.workers.agent.protocol import Order, Phase, Pulse, RankReport
+from keelrack.workers.agent.observations import observation
+from keelrack.workers.agent.protocol import JobKey, Order, Phase, Pulse, RankReport
 from keelrack.workers.agent.rank import Rank
 from keelrack.workers.agent.signs import Signs, touched_ago_s, touched_at
 from keelrack.workers.hosting.disk import write_atomically
-from keelrack.workers.runtime import launch, recovery, stopping
+from keelrack.workers.runtime import launch, stopping, supervisor
 
 VERSION = 1
 RECORD = "tenancy.json"
 
-# A rank may learn of a peer's death long after the swap, when a collective times out, and then it
-# may meet a peer that has yet to restart. A third crash is the job's own doing.
-_RESTARTS_AFTER_SWAP = 2
-_RESTART_PAUSE_S = 1.0
 _KILL_WAIT_S = 120.0  # freeing much pinned memory takes a while
 
 
@@ -48,6 +45,8 @@ class Seat(Struct, frozen=True, kw_only=True):
     start: int
     since: int
     run: Run
+    user: str | None = None
+    team: str = "default"
 
 
 class _Record(Struct, frozen=True, kw_only=True):
@@ -61,10 +60,8 @@ class _Record(Struct, frozen=True, kw_only=True):
     ending: tuple[int, ...] = ()  # the GPUs of a process that has to go
     env: dict[str, str] | None = None  # known once the members' addresses are; never holds secrets
     error: str | None = None
-    restarts: int = 0
-    restarts_until: float = 0
+    key: JobKey | None = None  # on disk, since a newcomer may get it from an agent that has restarted
     warning: stopping.StopRequest | None = None  # for the process that has to go
-    follows_members: bool = False
     born: int = 0  # the generation under which the rank's process started
     started_at: float = 0  # when it did, or was told of new members
 
@@ -79,10 +76,16 @@ def seat_of(order: Order, node: str) -> Seat | None:
         rank=nodes.index(node),
         ranks=len(nodes),
         gpus=command.slices[index].gpus or tuple(range(order.gpus_per_node[index])),
-        start=order.start or launch.restart_generation(command),
+        start=order.start or command.restart_generation,
         since=command.generation,
         run=command.run or Run(),
+        user=command.user,
+        team=command.team,
     )
+
+
+def _place(seat: Seat) -> object:
+    return seat.rank, seat.gpus, seat.run
 
 
 class Tenancy:
@@ -91,7 +94,6 @@ class Tenancy:
     def __init__(self, folder: Path, job: str, rules: Rules) -> None:
         self._folder, self._rules = folder, rules
         self._rank, self._signs = Rank(folder), Signs(folder)
-        self._start_at = 0.0
         self._cut_pid: int | None = None
         self._ending_since: float | None = None
         self.record = read_record(folder) or _Record(job=job)
@@ -112,34 +114,37 @@ class Tenancy:
         return self._log(self.record.seat) if self.record.seat else None
 
     def adopt(self, order: Order, seat: Seat) -> None:
-        """Take a newer layout. A running rank stays if its place has not changed."""
+        """Take a newer layout. A rank that keeps its place in the same run also keeps its log and its key."""
         command, old = order.command, self.record
         assert isinstance(command, LayoutCommand)
-        # For a job that does not follow its members, the executor has made the command one that restarts.
-        oldest = recovery.oldest_generations(command, follows_members=True)[seat.rank]
-        is_hot = isinstance(command, Swap) and command.recovery != "slice" and oldest < command.generation
-        if old.seat is not None and old.seat.since >= oldest and self._is_same_rank(order, old.seat, seat):
-            seat = structs.replace(seat, start=old.seat.start, since=old.seat.since)
-            if order.epoch != old.epoch and (log := self._log(old.seat)).exists():
-                log.rename(self._log(seat, order.epoch))
-            seen, follows = self._rank.observe(), self._follows_members()
-            stays = seen.alive or (command.recovery == "slice" and seen.exit_code == 0)
-        else:
-            stays = follows = False
+        key, stays = JobKey(launch.new_job_key()), False
+        if old.seat and old.epoch == order.epoch and _place(old.seat) == _place(seat):
+            stays = self._stays(command, old.seat)
+            if stays or old.seat.start == seat.start:
+                seat, key = structs.replace(seat, start=old.seat.start, since=old.seat.since), old.key or key
         self._change(
             epoch=order.epoch,
             generation=command.generation,
             seat=seat,
-            ending=old.ending if stays else self._occupied(),
-            warning=old.warning if stays else self._warning(command),
-            follows_members=follows,
+            key=key,
             env=None,
             error=None,
-            restarts=_RESTARTS_AFTER_SWAP if is_hot else 0,
-            restarts_until=time.time() + self._rules.swap_grace_s,
+            **({} if stays else self._ending(command)),
         )
         if not stays:
             self._secrets(seat)  # refuse now, before any rank of the job has started
+
+    def reconsider(self, order: Order) -> None:
+        """Until the members are told, a rank that was to stay may yet have to start again.
+
+        It may have left together with a drained peer, or its slice may have lost another rank. And a rank
+        whose peers have agreed on another key could never join them.
+        """
+        command, record = order.command, self.record
+        if record.seat and record.born and record.env is None and isinstance(command, LayoutCommand):
+            stranger = bool(order.key) and record.key and record.key.agreed and record.key.secret != order.key
+            if stranger or not self._stays(command, record.seat):
+                self._change(**self._ending(command))
 
     def leave(self, epoch: str, generation: int, cause: Command | None = None) -> None:
         """With no `cause`, the job has missed its stop."""
@@ -150,26 +155,22 @@ class Tenancy:
             epoch=epoch,
             generation=generation,
             seat=None,
-            ending=self._occupied(),
-            warning=self._warning(cause or stopping.missed_stop(self.record.job, generation)),
+            key=None,
             env=None,
             error=None,
+            **self._ending(cause or stopping.missed_stop(self.record.job, generation)),
         )
 
-    def introduce(self, command: LayoutCommand, members: launch.Members) -> None:
+    def introduce(self, command: LayoutCommand, members: launch.Members, key: str) -> None:
         """Tell the rank who its peers are, which also allows it to start."""
         seat = self.record.seat
         if seat is None or self.record.env is not None:
             return
-        follows = self._follows_members()
         self._signs.write_members(members)
         env = launch.launch_environment(
             command, members, seat.rank, gpus=seat.gpus, files=self._signs.paths, grace_s=self._grace_s(seat)
         )
-        # A survivor may have saved and left together with a drained peer, and the job is not done for that.
-        has_left = command.recovery != "slice" and self._rank.observe().exit_code == 0
-        ending = seat.gpus if has_left else self.record.ending
-        self._change(env=env, follows_members=follows, started_at=time.time(), ending=ending)
+        self._change(env=env, key=JobKey(key, agreed=True), started_at=time.time())
 
     def end_what_must_go(self) -> None:
         if not self.record.ending:
@@ -196,16 +197,9 @@ class Tenancy:
 
     def start_if_due(self) -> None:
         record, seat = self.record, self.record.seat
-        if seat is None or record.ending or record.error:
+        if seat is None or record.ending or record.error or record.env is None:
             return
-        if not record.follows_members and self._follows_members():
-            self._change(follows_members=True)
-        seen = self._rank.observe()
-        if self._is_excused(seen.exit_code):
-            self._say(seat, "that was soon after a swap, so the rank starts again")
-            self._change(restarts=record.restarts - 1, ending=seat.gpus)
-            self._start_at = time.monotonic() + _RESTART_PAUSE_S
-        elif seen.phase == "absent" and record.env is not None and time.monotonic() >= self._start_at:
+        if self._rank.observe().phase == "absent":
             self._start(seat, record.env)
 
     def report(self) -> RankReport:
@@ -217,7 +211,7 @@ class Tenancy:
             phase = "refused"
         elif record.seat is not None and record.env is not None and not record.seat.run.command:
             phase = "running"  # the job only holds its nodes
-        elif seen.phase == "absent" or seen.phase == "starting" or self._is_excused(seen.exit_code):
+        elif seen.phase == "absent" or seen.phase == "starting":
             phase = "waiting"
         else:
             phase = seen.phase
@@ -229,9 +223,9 @@ class Tenancy:
             pid=seen.pid,
             exit_code=seen.exit_code if phase == "exited" else None,
             error=record.error or seen.error,
-            follows_members=record.follows_members or not (record.seat and record.seat.run.command),
-            start=record.seat.start if record.seat else 0,
             born=record.born,
+            restart_request=self._signs.restart_request() if phase == "exited" and seen.exit_code else "",
+            stalled=phase == "running" and self._signs.is_stalled(),
             progressed=phase == "running" and touched_at(self._signs.heartbeat) is not None,
             checkpointed_at=touched_at(self._signs.checkpoint) if phase == "running" else None,
         )
@@ -239,54 +233,37 @@ class Tenancy:
     def pulse(self) -> Pulse | None:
         """None until a process has started in this seat: the files would speak of an earlier one."""
         record, seat = self.record, self.record.seat
-        if seat is None or record.ending or record.env is None or record.born < seat.since:
+        if seat is None or record.ending or record.env is None or not record.born:
             return None
         return Pulse(
             job=record.job,
-            generation=record.generation,
             started_ago_s=clock.wall.age_s(record.started_at),
             progress_ago_s=touched_ago_s(self._signs.heartbeat),
             checkpoint_ago_s=touched_ago_s(self._signs.checkpoint),
         )
 
-    def _follows_members(self) -> bool:
-        record = self.record
-        is_current = record.seat is not None and not record.ending and self._rank.observe().phase != "absent"
-        return record.follows_members or (is_current and self._signs.members_were_read())
-
     def _grace_s(self, seat: Seat) -> float:
         return stopping.grace_of(seat.run, self._rules.stop_grace_s)
 
-    def _warning(self, cause: Command) -> stopping.StopRequest | None:
-        record = self.record
-        if record.ending or record.seat is None:
-            return record.warning
-        return stopping.stop_request(
-            cause, record.seat.run, default_grace_s=self._rules.stop_grace_s, now=time.time()
-        )
+    def _stays(self, command: LayoutCommand, seat: Seat) -> bool:
+        node = launch.nodes_of(command.slices)[seat.rank]
+        seen = observation(node, self.report())
+        return not self.record.ending and supervisor.stays(command, seat.rank, seen)
 
-    def _is_same_rank(self, order: Order, old: Seat, new: Seat) -> bool:
-        command = order.command
-        node = launch.nodes_of(command.slices)[new.rank]
-        if isinstance(command, Swap) and command.failed == command.replacement == node:
-            return False
-        # Across epochs only a restored cluster carries on with a job, and it does so with a swap.
-        continues = order.epoch == self.record.epoch or isinstance(command, Swap)
-        return continues and (old.rank, old.gpus, old.run) == (new.rank, new.gpus, new.run)
-
-    def _is_excused(self, exit_code: int | None) -> bool:
-        grace_s = self._rules.swap_grace_s
-        in_time = clock.wall.age_s(self.record.restarts_until - grace_s) < grace_s
-        return bool(exit_code) and self.record.restarts > 0 and in_time
-
-    def _occupied(self) -> tuple[int, ...]:
-        return self.record.ending or (self.record.seat.gpus if self.record.seat else ())
+    def _ending(self, cause: Command) -> dict[str, Any]:
+        """The changes to the record by which the present process, if there is one, has to go."""
+        seat = self.record.seat
+        if self.record.ending or seat is None:
+            return {"born": 0}
+        grace_s = self._rules.stop_grace_s
+        warning = stopping.stop_request(cause, seat.run, default_grace_s=grace_s, now=time.time())
+        return {"born": 0, "ending": seat.gpus, "warning": warning}
 
     def _secrets(self, seat: Seat) -> dict[str, str] | None:
         """The job's secrets; or None, with the rank refused, if it cannot run here."""
         try:
             if seat.run.command or not seat.run.image:
-                return self._rules.host.secrets(seat.run.secrets)
+                return self._rules.host.secrets(seat.run.secrets, seat.user, seat.team)
             reason = "agents run no containers, so a job with `run.image` needs `run.command`"
         except MissingSecret as error:
             reason = str(error)
@@ -299,10 +276,10 @@ class Tenancy:
             return
         if seat.run.image:
             self._say(seat, "agents run no containers, so `run.image` is ignored")
-        host = self._rules.host
+        host, key = self._rules.host, self.record.key
         order = Launch(
             argv=seat.run.command,
-            env=host.inherited() | env | secrets,
+            env=host.inherited() | env | secrets | ({launch.JOB_KEY: key.secret} if key else {}),
             workdir=seat.run.workdir,
             user=host.user,
             stop_grace_s=self._grace_s(seat),
@@ -313,9 +290,9 @@ class Tenancy:
         self._change(born=self.record.generation, started_at=time.time())
         self._rank.start(order, self._log(seat))
 
-    def _log(self, seat: Seat, epoch: str | None = None) -> Path:
-        epoch = self.record.epoch if epoch is None else epoch
-        return self._folder / logfiles.name_of(epoch, seat.start, seat.rank, seat.ranks, seat.since)
+    def _log(self, seat: Seat) -> Path:
+        name = logfiles.name_of(self.record.epoch, seat.start, seat.rank, seat.ranks, seat.since)
+        return self._folder / name
 
     def _say(self, seat: Seat, remark: str) -> None:
         with logfiles.open_for_append(self._log(seat)) as log:

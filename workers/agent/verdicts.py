@@ -1,21 +1,22 @@
 """What the agents' reports mean, set against the scheduler's state. Nothing here does any I/O."""
 
 from collections.abc import Mapping
-from typing import Literal
+
+from msgspec import structs
 
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.state import State
-from keelrack.events.schema import JobCompleted, NodeFailed, NodeRecovered, Stop
-from keelrack.workers.agent.protocol import RankReport, Report
+from keelrack.events.schema import JobCompleted, LayoutCommand, NodeFailed, NodeRecovered, Stop
+from keelrack.workers.agent.observations import observations
+from keelrack.workers.agent.protocol import Heard, RankReport, Report
 from keelrack.workers.agent.reporter import SOURCE
-from keelrack.workers.agent.roll import Heard
+from keelrack.workers.runtime import supervisor
 from keelrack.workers.runtime.launch import nodes_of
 from keelrack.workers.runtime.stopping import missed_stop
 
 SILENT, BROKEN = "silent", "agent"  # the faults that the executor opens and closes
 
 _LONGEST_REASON = 500
-_MOST_CRASHES = 8
 
 
 def placed_jobs(state: State) -> list[Job]:
@@ -76,55 +77,21 @@ def health_of(
     return [NodeRecovered(source=SOURCE, node=report.node, fault=fault) for fault in closed]
 
 
-def ending_of(job: Job, heard: Mapping[str, Heard]) -> JobCompleted | None:
-    """The report that a job has ended by itself, if it has. With a node lost, a crash proves nothing."""
+def ending_of(job: Job, heard: Mapping[str, Heard], now: float | None = None) -> JobCompleted | None:
+    """The report that a job has ended by itself, if it has. With `now`, as if nothing had happened since."""
+    command = job.orders.command
     if not job.running or job.unconfirmed or job.trouble.failing_ms is not None:
         return None
-    nodes = nodes_of(job.layout)
-    reports = [heard[node].report.rank_of(job.name) if node in heard else None for node in nodes]
-    ranks = [rank for rank in reports if rank is not None and rank.generation >= job.generation]
-    if len(ranks) < len(nodes):
-        return None
-    crashed = [
-        {"rank": number, "node": node, "exit_code": rank.exit_code}
-        for number, (node, rank) in enumerate(zip(nodes, ranks, strict=True))
-        if rank.exit_code or rank.phase == "refused"
-    ]
-    outcome: Literal["succeeded", "failed"]
-    if all(rank.exit_code == 0 for rank in ranks):
-        outcome = "succeeded"
-    elif crashed and not job.lost and all(rank.phase != "lost" for rank in ranks):
-        outcome = "failed"
-    else:
-        return None
-    first = next((index for index, rank in enumerate(ranks) if rank.exit_code or rank.error), None)
-    return JobCompleted(
-        source=SOURCE,
-        id=f"{job.generation}-{outcome}",  # the same from every executor
-        job=job.name,
-        outcome=outcome,
-        generation=job.generation,
-        exit_code=0 if first is None else ranks[first].exit_code,
-        reason="" if first is None else f"rank {first} on {nodes[first]} {_how_it_ended(ranks[first])}",
-        metadata={"crashed": crashed[:_MOST_CRASHES]} if crashed else None,
+    assert isinstance(command, LayoutCommand)
+    ranks = observations(job, heard, now)
+    report = supervisor.ending(
+        command,
+        ranks,
+        commanded_ago_s=min(rank.started_ago_s for rank in ranks),
+        retries_left=job.spec.retries - job.retries_used,
+        swap_grace_s=heard[ranks[0].node].report.swap_grace_s if ranks[0].node in heard else 0,
     )
-
-
-def hung(job: Job, reason: str) -> JobCompleted:
-    return JobCompleted(
-        source=SOURCE,
-        id=f"{job.generation}-failed",
-        job=job.name,
-        outcome="failed",
-        generation=job.generation,
-        reason=reason,
-    )
-
-
-def _how_it_ended(rank: RankReport) -> str:
-    if rank.exit_code is None:
-        return f"was refused: {rank.error}"[:_LONGEST_REASON]
-    return f"exited with {rank.exit_code}" if rank.exit_code > 0 else f"was ended by signal {-rank.exit_code}"
+    return report and structs.replace(report, source=SOURCE)
 
 
 def _is_ordered(state: State, job: Job, node: str) -> bool:

@@ -10,21 +10,24 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import anyio
 import structlog
+from msgspec import structs
 from prometheus_client import Gauge
 
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.events.jetstream.errors import Denied, Refused, Unavailable
+from keelrack.events.jetstream.errors import Refused, Unavailable
 from keelrack.events.jetstream.inbox import publish_events
 from keelrack.events.jetstream.journal import last_head
 from keelrack.events.jetstream.streams import describe
 from keelrack.events.schema import NodeFailed
-from keelrack.workers.agent import pulses, verdicts
+from keelrack.workers.agent import verdicts
 from keelrack.workers.agent.admission import admit
+from keelrack.workers.agent.observations import observations
 from keelrack.workers.agent.protocol import Order, pack
 from keelrack.workers.agent.reporter import SOURCE, Finding, Reporter
 from keelrack.workers.agent.roll import Roll
 from keelrack.workers.agent.silence import Silence, Watched
 from keelrack.workers.following.replica import Replica
+from keelrack.workers.runtime import supervisor
 from keelrack.workers.runtime.launch import nodes_of
 
 _SWEEP_S = 0.25
@@ -60,7 +63,7 @@ class Watchdog:
         self._checked: set[str] = set()
         self._suspected: dict[Hashable, float] = {}
         self._suspected_before: dict[Hashable, float] = {}
-        self._alarmed = self._news_denied = False
+        self._alarmed = False
 
     async def run(self) -> None:
         grace_s = self._silence.grace_s
@@ -86,28 +89,25 @@ class Watchdog:
 
     async def pass_on_news(self) -> None:
         """A task of its own, so that it never delays word of a failure."""
-        newsroom = pulses.Newsroom()
+        told: dict[int, supervisor.Told] = {}  # for each run, by the generation that placed it
         while True:
-            cpu_s = time.process_time()
-            jobs = [job for job in verdicts.placed_jobs(self._replica.state) if job.running]
-            news = newsroom.news(jobs, self._roll.heard, time.monotonic())
+            cpu_s, now, news = time.process_time(), time.monotonic(), []
+            before, told = told, {}
+            for job in verdicts.placed_jobs(self._replica.state):
+                run, ranks = job.stint.placed_generation, observations(job, self._roll.heard, now)
+                due, told[run] = supervisor.news(job.name, ranks, before.get(run, supervisor.Told()), now)
+                news += due if job.running else []
             pause_s = max(_NEWS_EVERY_S, (time.process_time() - cpu_s) / _MOST_CPU)
             if news:
                 await self.publish_news(news)
             await anyio.sleep(pause_s)
 
-    async def publish_news(self, news: Sequence[pulses.News]) -> None:
-        """Jobs run as well without it, so permissions that predate these events must not end the executor."""
+    async def publish_news(self, news: Sequence[supervisor.News]) -> None:
+        """Jobs run as well without it, so it does not wait for room in a full inbox."""
         try:
-            if not self._news_denied:
-                await publish_events(self._cluster, news)
+            await publish_events(self._cluster, [structs.replace(each, source=SOURCE) for each in news])
         except Refused as error:
             _log.warning("progress or a checkpoint went unreported", cause=str(error))
-        except Denied as error:
-            self._news_denied = True
-            _log.error(
-                "progress and checkpoints go unreported until this executor restarts", cause=str(error)
-            )
 
     async def _check_silence(self) -> list[Finding]:
         now, grace_s = time.monotonic(), self._silence.grace_s
@@ -200,28 +200,20 @@ class Watchdog:
         }
 
     async def _check_jobs(self) -> list[Finding]:
-        state, heard = self._replica.state, self._roll.heard
+        """A crash or a hang may be the first sign of a node's death, so it counts once all have answered."""
+        heard, now = self._roll.heard, time.monotonic()
         ranks = (rank for each in heard.values() for rank in each.report.ranks)
+        ended = {rank.job for rank in ranks if rank.phase in ("exited", "refused")}
         findings: list[Finding] = []
-        for name in sorted({rank.job for rank in ranks if rank.phase in ("exited", "refused")}):
-            if (job := state.jobs.get(name)) is None or (ending := verdicts.ending_of(job, heard)) is None:
+        for job in verdicts.placed_jobs(self._replica.state):
+            if job.name not in ended and not (job.spec.run and job.spec.run.hang_after_s):
                 continue
-            # A crash may be the first sign of a peer's death, so it counts once all have answered since.
-            if ending.outcome == "succeeded" or await self._holds(job.generation, nodes_of(job.layout)):
+            if (suspected := verdicts.ending_of(job, heard, now)) is None:
+                continue
+            sure = suspected.outcome == "succeeded" or await self._holds(suspected.id, nodes_of(job.layout))
+            if sure and (ending := verdicts.ending_of(job, heard)):
                 findings.append(ending)
-        return findings + await self._check_hangs()
-
-    async def _check_hangs(self) -> list[Finding]:
-        """A job that waits for a dead node is repaired and not failed, so every node must answer first."""
-        heard = self._roll.heard
-        return [
-            verdicts.hung(job, reason)
-            for job in verdicts.placed_jobs(self._replica.state)
-            if pulses.hang_of(job, heard, time.monotonic())
-            and verdicts.ending_of(job, heard) is None
-            and await self._holds(("hang", job.generation), nodes_of(job.layout))
-            and (reason := pulses.hang_of(job, heard))
-        ]
+        return findings
 
     async def _check_clocks(self) -> None:
         """One alarm for all the steps that a sweep finds, since a bad time server steps the whole fleet."""

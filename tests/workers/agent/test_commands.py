@@ -100,7 +100,7 @@ async def test_small_jobs_share_a_node(site):
 
 async def test_a_drained_rank_ends_before_its_replacement_starts(site):
     await site.open(r1="abc")
-    nodes = await site.run_job()
+    nodes = await site.run_job(recovery="hot")
     before = await site.started(2)
     await site.publish(NodeCordoned(node=nodes[1], drain=True))
     after = await site.started(3)

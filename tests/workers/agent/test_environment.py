@@ -23,34 +23,58 @@ def test_credentials_stay_behind_even_when_everything_is_passed():
     assert set(host.inherited()) == {"PATH", "NCCL_DEBUG", "SITE", "PYTHONUNBUFFERED"}
 
 
-@pytest.mark.parametrize("name", ["KEELRACK_URL", "NATS_TOKEN", "COPY"])
-def test_credentials_cannot_be_asked_for_as_a_secret(name):
+@pytest.fixture
+def store(tmp_path):
+    """Puts a file into the secrets folder, and gives a host that has that folder."""
+
+    def put(path, content):
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_bytes(content)
+        return Host(variables=VARIABLES, credentials=("pass-word",), secrets_dir=tmp_path)
+
+    return put
+
+
+@pytest.mark.parametrize(
+    ("user", "team", "value"), [("ann", "llm", "ann's"), ("bob", "llm", "llm's"), (None, "llm", "llm's")]
+)
+def test_a_secret_is_the_users_or_else_the_teams(store, user, team, value):
+    store("users/ann/TOKEN", b"ann's")
+    assert store("teams/llm/TOKEN", b"llm's").secrets(["TOKEN"], user, team) == {"TOKEN": value}
+
+
+@pytest.mark.parametrize("owner", ["bob", "../users/ann", "../teams/llm", "ann/", "llm/.", ".", ".."])
+def test_no_other_name_leads_to_a_secret(store, owner):
+    for folder in ("users/ann", "teams/llm", "users", "teams", "."):
+        host = store(f"{folder}/TOKEN", b"value")
+    with pytest.raises(MissingSecret, match="not on this node; put it in"):
+        host.secrets(["TOKEN"], owner, owner)
+    with pytest.raises(MissingSecret, match="cannot be a variable"):
+        host.secrets(["../ann/TOKEN"], owner, owner)
+
+
+def test_the_agents_variables_are_no_secrets(store):
+    for host in (Host(variables=VARIABLES), store("teams/llm/TOKEN", b"value")):
+        with pytest.raises(MissingSecret, match="not on this node"):
+            host.secrets(["SITE"], "ann", "llm")
+
+
+@pytest.mark.parametrize(("name", "content"), [("NATS_TOKEN", b"any"), ("COPY", b"nats://a:pass-word@b")])
+def test_credentials_cannot_be_asked_for_as_a_secret(store, name, content):
     with pytest.raises(MissingSecret, match="the agent's own") as refusal:
-        Host(variables=VARIABLES, credentials=("pass-word",)).secrets([name])
+        store(f"teams/llm/{name}", content).secrets([name], None, "llm")
     assert "pass-word" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(
     "content", [b"value", b"value \n\n", b"\xef\xbb\xbfvalue\r\n", "value\r\n".encode("utf-16")]
 )
-def test_a_secret_file_reads_as_people_save_it(tmp_path, content):
-    (tmp_path / "TOKEN").write_bytes(content)
-    assert Host(variables={}, secrets_dir=tmp_path).secrets(["TOKEN"]) == {"TOKEN": "value"}
-
-
-def test_with_a_secrets_folder_nothing_outside_it_is_a_secret(tmp_path):
-    (tmp_path / "outside").write_text("value")
-    (tmp_path / "secrets").mkdir()
-    host = Host(variables=VARIABLES, secrets_dir=tmp_path / "secrets")
-    with pytest.raises(MissingSecret, match="cannot be a variable"):
-        host.secrets(["../outside"])
-    with pytest.raises(MissingSecret, match="not on this node"):
-        host.secrets(["SITE"])
+def test_a_secret_file_reads_as_people_save_it(store, content):
+    assert store("teams/llm/TOKEN", content).secrets(["TOKEN"], None, "llm") == {"TOKEN": "value"}
 
 
 @pytest.mark.parametrize("content", [b"value\xff", b"value\0", b"\n"])
-def test_a_secret_that_is_no_text_is_refused_without_being_quoted(tmp_path, content):
-    (tmp_path / "TOKEN").write_bytes(content)
+def test_a_secret_that_is_no_text_is_refused_without_being_quoted(store, content):
     with pytest.raises(MissingSecret, match="must be text") as refusal:
-        Host(variables={}, secrets_dir=tmp_path).secrets(["TOKEN"])
+        store("teams/llm/TOKEN", content).secrets(["TOKEN"], None, "llm")
     assert "value" not in str(refusal.value)

@@ -42,7 +42,7 @@ async def test_a_rank_that_crashes_because_its_peer_died_does_not_fail_the_job(s
     await site.publish(
         PolicyChanged(settings=SettingsChange(failure_grace_s=0))
     )  # the scheduler will not wait
-    nodes = await site.run_job(nodes=3)
+    nodes = await site.run_job(nodes=3, recovery="hot")
     before = await site.started(3)
     await site.power_off(nodes[0])
     site.exit(1, rank=1)
@@ -51,15 +51,15 @@ async def test_a_rank_that_crashes_because_its_peer_died_does_not_fail_the_job(s
     assert after[1]["PET_MASTER_ADDR"] == f"{after[0]['KEELRACK_NODE']}.test" != before[1]["PET_MASTER_ADDR"]
 
     site.exit(1, rank=2)  # this one notices only after the swap
-    await site.started(6)
+    await site.started(8)
     site.exit(0)
     await site.job_when(outcome="succeeded")
-    assert await site.command_types() == ["place", "swap"]
+    assert await site.command_types() == ["place", "swap", "swap"]
 
 
 async def test_two_nodes_that_die_at_once_are_both_replaced(site):
     await site.open(r1="abcde")
-    nodes = await site.run_job(nodes=3)
+    nodes = await site.run_job(nodes=3, recovery="hot")
     before = await site.started(3)
     for node in nodes[1:]:
         await site.power_off(node)
@@ -97,7 +97,7 @@ async def test_a_returning_node_ends_its_stale_rank_before_it_is_recovered(site)
 @pytest.mark.parametrize("disk", ["kept", "wiped"])
 async def test_a_reboot_within_the_grace_period_is_repaired_like_any_failure(site, disk):
     await site.open(grace_s=600, r1="ab")
-    nodes = await site.run_job()
+    nodes = await site.run_job(recovery="hot")
     before = await site.started(2)
     await site.power_off(nodes[1])
     if disk == "wiped":

@@ -25,15 +25,15 @@ class Bench:
     """Node `a`, and commands that name it."""
 
     def __init__(self, folder):
-        self.folder, self.node = folder, None
+        self.folder, self.node, self.key = folder, None, "key"
         self.run = Run(command=obedient(folder))
         self.restart()
 
-    def restart(self, stop_grace_s=30, swap_grace_s=900, **host):
+    def restart(self, stop_grace_s=30, **host):
         if self.node:
             self.node.close()
         host = Host(**{"variables": os.environ} | host)
-        rules = Rules(host=host, stop_grace_s=stop_grace_s, swap_grace_s=swap_grace_s)
+        rules = Rules(host=host, stop_grace_s=stop_grace_s, swap_grace_s=900)
         self.node = Node("a", "test", self.folder / "agent", rules)
 
     def order(self, kind, generation, nodes="ab", job="j", gpus=None, epoch="old", start=True, **fields):
@@ -41,9 +41,12 @@ class Bench:
             command = Stop(job=job, generation=generation, reason="cancelled", slices=())
         else:
             slices = (Slice("r", tuple(nodes), gpus),)
+            fields = {"restart_generation": generation, "recovery": "hot"} | fields
             command = kind(job=job, generation=generation, reason="", slices=slices, run=self.run, **fields)
         addresses = tuple(f"{node}.test" for node in nodes) if start else None
-        return self.node.obey(Order(epoch=epoch, command=command, gpus_per_node=(4,), addresses=addresses))
+        key = self.key if start else ""
+        order = Order(epoch=epoch, command=command, gpus_per_node=(4,), addresses=addresses, key=key)
+        return self.node.obey(order)
 
     def swap(self, generation, failed="b", replacement="c", nodes="ac", restart_generation=1, **more):
         fields = {"failed": failed, "replacement": replacement, "restart_generation": restart_generation}
@@ -158,30 +161,31 @@ def test_the_old_process_goes_before_the_rank_starts_again(bench, again):
     assert bench.reach("running").pid == new
 
 
-def test_a_restored_cluster_carries_on_with_the_rank_and_its_log(bench):
+def test_a_rank_whose_peers_have_agreed_on_another_key_starts_again(bench):
     bench.order(Place, 1)
-    pid = bench.started(1)["pid"]
-    bench.swap(2, epoch="new")
-    assert bench.reach("running").pid == pid
-    assert [file.name[-7:] for file in bench.node.folder_of("j").glob("*.log")] == ["new.log"]
+    assert bench.started(1)["KEELRACK_JOB_KEY"] == "key"
+    bench.key = "other"
+    bench.swap(2, start=False)
+    bench.swap(2)
+    assert bench.started(2)["KEELRACK_JOB_KEY"] == "other"
 
 
-def test_crashes_soon_after_a_swap_are_excused_twice(bench):
+def test_a_stall_and_a_request_to_restart_are_reported_and_the_next_process_inherits_neither(bench):
     bench.order(Place, 1)
-    bench.started(1)
-    bench.swap(2)
-    (bench.folder / "exit").write_text("1")
-    assert bench.reach("exited").exit_code == 1
-    assert len(starts(bench.folder)) == 3
-    assert bench.log().count("soon after a swap") == 2
+    env = bench.started(1)
+    Path(env["KEELRACK_STALL_FILE"]).touch()
+    assert bench.reach("running").stalled
+    Path(env["KEELRACK_RESTART_FILE"]).write_bytes(b"both copies are gone\xff" + b"!" * 10**6)
+    (bench.folder / "exit.0").write_text("1")
+    assert bench.reach("exited").restart_request.rstrip("!") == "both copies are gone\ufffd"
+    assert len(bench.rank().restart_request) < 1000
 
-
-def test_a_crash_long_after_a_swap_is_the_jobs_own(bench):
-    bench.restart(swap_grace_s=0)
     bench.swap(2)
-    (bench.folder / "exit").write_text("1")
-    bench.reach("exited")
-    assert len(starts(bench.folder)) == 1
+    bench.started(2)
+    assert not bench.reach("running").stalled
+    (bench.folder / "exit.0").write_text("1")
+    assert bench.reach("exited").restart_request == ""
+    assert bench.log().count("hello from rank 0") == 2
 
 
 def test_a_newer_job_evicts_a_stale_one_from_its_gpus_only(bench):
@@ -287,9 +291,12 @@ def test_a_job_with_no_command_holds_its_node(bench):
 
 
 def test_secrets_reach_the_rank_and_never_the_disk(bench):
-    bench.restart(variables={"HF_TOKEN": "hf-value", "OTHER": "other-value"})
+    (mine := bench.folder / "secrets" / "users" / "ann").mkdir(parents=True)
+    (mine / "HF_TOKEN").write_text("hf-value")
+    (mine / "OTHER").write_text("other-value")
+    bench.restart(secrets_dir=bench.folder / "secrets")
     bench.run = Run(command=obedient(bench.folder), secrets=("HF_TOKEN",))
-    bench.order(Place, 1)
+    bench.order(Place, 1, user="ann")
     env = bench.started(1)
     assert (env["HF_TOKEN"], env.get("OTHER")) == ("hf-value", None)
     files = [file for file in (bench.folder / "agent").rglob("*") if file.is_file()]
@@ -314,7 +321,7 @@ def test_a_rank_of_another_user_reads_its_members_but_not_the_agents_records():
         bench = Bench(Path(name))
         bench.restart(user="nobody")
         script = 'id -u >/dev/stdout; cat "$KEELRACK_MEMBERS_FILE" "${KEELRACK_MEMBERS_FILE%/*}/tenancy.json"'
-        touch = 'touch "$KEELRACK_CHECKPOINT_FILE"; '
+        touch = 'touch "$KEELRACK_CHECKPOINT_FILE" "$KEELRACK_STALL_FILE" "$KEELRACK_RESTART_FILE"; '
         bench.run = Run(command=("/bin/sh", "-c", touch + script), workdir="/")
         bench.order(Place, 1)
         bench.reach("exited")
@@ -344,28 +351,17 @@ def test_a_folder_serves_one_agent_of_one_node(tmp_path):
         Node("b", "test", tmp_path, rules)
 
 
-def test_a_rank_that_the_first_release_started_is_kept_through_a_swap_and_can_be_stopped(bench):
+def test_a_rank_that_the_last_release_started_is_kept_through_a_swap_and_can_be_stopped(bench):
     bench.order(Place, 1)
     pid = bench.started(1)["pid"]
     folder = bench.node.folder_of("j")
     record = json.loads((folder / "tenancy.json").read_text())
-    released = (
-        "version",
-        "job",
-        "epoch",
-        "generation",
-        "seat",
-        "ending",
-        "env",
-        "error",
-        "restarts",
-        "restarts_until",
-    )
-    (folder / "tenancy.json").write_text(json.dumps({name: record[name] for name in released}))
-    (folder / "checkpoint").unlink()
-    (folder / "heartbeat").unlink()
+    released = ("version", "job", "epoch", "generation", "seat", "ending", "env", "error", "born")
+    record = {name: record[name] for name in released} | {"restarts": 0, "follows_members": True}
+    (folder / "tenancy.json").write_text(json.dumps(record))
+    (folder / "restart").unlink()
+    (folder / "own").rmdir()
     bench.restart()
-    assert bench.rank().follows_members
     bench.swap(2)
     assert bench.reach("running").pid == pid
     bench.order(Stop, 3)

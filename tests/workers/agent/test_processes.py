@@ -104,7 +104,9 @@ def test_a_two_slice_job_goes_on_through_the_death_of_an_agent_and_its_rank(oper
     command = [sys.executable, EXAMPLES / "hot_swap.py", "--steps", 80, "--step-s", 0.03]
     env = {"PET_MASTER_PORT": str(datagram_ports(4) - 100)}
     operator.publish(
-        rack("r1", "abc"), rack("r2", "def"), job(command, 4, {"env": env}, slice_size=2, spares=1)
+        rack("r1", "abc"),
+        rack("r2", "def"),
+        job(command, 4, {"env": env}, slice_size=2, spares=1, recovery="hot"),
     )
 
     def started():
@@ -141,8 +143,10 @@ def test_a_job_never_sees_the_agents_credentials(operator, processes):
     operator.up()
     token = (processes.directory / "up" / "nats" / "token").read_text()
     url = processes.env["KEELRACK_URL"].replace("//", f"//{token}@")
-    processes.env |= {"KEELRACK_TOKEN": token, "SITE_BUS": url, "HF_TOKEN": "hf-value"}
-    operator.start_agents("a", "--pass-env", "*")
+    processes.env |= {"KEELRACK_TOKEN": token, "SITE_BUS": url}
+    (shared := processes.directory / "secrets" / "teams" / "default").mkdir(parents=True)
+    (shared / "HF_TOKEN").write_text("hf-value")
+    operator.start_agents("a", "--pass-env", "*", "--secrets-dir", "secrets")
     operator.publish(rack("r1", "a"), job(obedient(processes.directory), 1, {"secrets": ["HF_TOKEN"]}))
     (env,) = wait_until(lambda: starts(processes.directory))
     assert env["HF_TOKEN"] == "hf-value"

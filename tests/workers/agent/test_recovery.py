@@ -1,8 +1,6 @@
 """Recovery modes, warnings before a stop, and hangs, with ranks that need no PyTorch."""
 
 import json
-import os
-import sys
 
 import anyio
 import pytest
@@ -17,10 +15,9 @@ from keelrack.events.schema import (
     Run,
     SettingsChange,
 )
-from keelrack.workers.agent import signs
 from keelrack.workers.runtime.launch import nodes_of
 from tests.support.ranks import is_alive, starts
-from tests.support.services import eventually
+from tests.support.services import eventually, journal_records
 
 # Notes its start, and on the stop signal its stop file. It then saves for as long as the test likes.
 SAVER = """
@@ -57,17 +54,11 @@ async def confirmation(site):
     return (await eventually(probe))[0]
 
 
-@pytest.mark.parametrize(
-    ("recovery", "reads_members", "restarts"),
-    [(None, False, True), (None, True, False), ("restart", True, True), ("hot", False, False)],
-)
-async def test_who_starts_again_when_rank_0_and_then_another_is_lost(site, recovery, reads_members, restarts):
+@pytest.mark.parametrize(("recovery", "restarts"), [(None, True), ("hot", False)])
+async def test_who_starts_again_when_rank_0_and_then_another_is_lost(site, recovery, restarts):
     await site.open(grace_s=600, r1="abcde")
-    if not reads_members:
-        (site.folder / "plain").touch()
     nodes = await site.run_job(nodes=3, recovery=recovery)
     before = await site.started(3)
-    await anyio.sleep(1)  # agents look at the members file a few times a second
     await site.power_off(nodes[0])
     await site.power_off(nodes[1])  # which keeps the first repair from finishing
     await site.publish(NodeFailed(node=nodes[0]))
@@ -82,6 +73,21 @@ async def test_who_starts_again_when_rank_0_and_then_another_is_lost(site, recov
         f"{after[0]['KEELRACK_NODE']}.test"
     }
     assert len({env["SKYPILOT_TASK_ID"] for env in starts(site.folder)}) == 1
+
+
+async def test_a_newcomer_gets_the_jobs_key_though_the_executor_and_the_agents_are_new(site):
+    await site.open(grace_s=600, r1="abcd")
+    nodes = await site.run_job(recovery="hot")
+    await site.stop("executor", *nodes)
+    site.start_agents(nodes)
+    site.start_executor(grace_s=600)
+    await site.publish(NodeFailed(node=nodes[0]))
+    await site.started(3)
+    await site.run_job("other", nodes=1)
+    first, second, newcomer, other = (env["KEELRACK_JOB_KEY"] for env in starts(site.folder))
+    assert first == second == newcomer != other
+    assert len(first) >= 32
+    assert first not in repr(await journal_records(site.cluster))
 
 
 async def test_a_swap_and_a_relocation_restart_their_slice_and_no_other(site):
@@ -180,13 +186,3 @@ async def test_a_job_that_waits_for_a_dead_node_has_not_hung(site):
     (site.folder / "quiet.1").touch()
     await lines_in(site, "starts", 4)
     assert await site.events("job.completed") == []
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="inotify is Linux's")
-def test_a_read_of_the_members_is_seen_on_a_disk_that_keeps_no_access_times(tmp_path, monkeypatch):
-    monkeypatch.setattr(signs, "_keeps_access_times", lambda _: False)
-    files = signs.Signs(tmp_path)
-    files.members.write_text("{}")
-    assert not files.members_were_read()
-    os.close(os.open(files.members, os.O_RDONLY | os.O_NOATIME))
-    assert files.members_were_read()

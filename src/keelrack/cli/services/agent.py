@@ -81,7 +81,7 @@ def open_executor(
 @click.option(
     "--secrets-dir",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="A file for each secret.  [default: look in the agent's environment]",
+    help="Holds secrets as the files users/USER/NAME and teams/TEAM/NAME.",
 )
 @click.option(
     "--pass-env", metavar="NAME", multiple=True, help="Also give ranks this variable; * is a wildcard."
@@ -91,7 +91,7 @@ def open_executor(
     "--swap-grace",
     type=Seconds(min=0),
     default=900,
-    help="How long after a swap a rank that crashes is started again.",
+    help="How long after a hot swap a crash is put down to it, and uses no retry.",
 )
 @click.option("--heartbeat", type=Seconds(min=0.05), default=5, help="Between heartbeats.")
 @click.option(
