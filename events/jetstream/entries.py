@@ -28,6 +28,10 @@ class Head(msgspec.Struct, frozen=True, kw_only=True):
 
     `write` is unique to the entry. It holds `count` records from `first` on; one with none marks a
     change of leader. The commands and notices of records up to `sent` are known to have gone out.
+
+    The inbox is decided up to `inbox`. The entry also decided the messages `passed`, ahead of their turn.
+    The earlier entries that did so for a message beyond `inbox` all come after the position `passed_since`,
+    which is 0 if there is none.
     """
 
     format: int = FORMAT_VERSION
@@ -37,6 +41,8 @@ class Head(msgspec.Struct, frozen=True, kw_only=True):
     time_ms: int
     inbox: InboxPosition
     sent: int
+    passed: tuple[InboxPosition, ...] = ()
+    passed_since: int = 0
     restoring: bool = False
     part: int = 1
     parts: int = 1

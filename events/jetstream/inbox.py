@@ -4,6 +4,7 @@ import re
 import uuid
 from collections.abc import Iterable
 from datetime import datetime
+from typing import NamedTuple
 from urllib.parse import unquote
 
 import msgspec
@@ -19,6 +20,7 @@ from keelrack.events.jetstream.streams import purge_before
 from keelrack.events.owners import sent_by, source_of, user_of_token, user_token
 from keelrack.events.schema import Event, SchedulerResumed, limits, to_ms, type_of
 
+_BATCH_HEADER = "Keelrack-Batch"
 _CLOUD_ATTRIBUTES = ("specversion", "type", "source", "id", "time")
 _QUOTED_PAIR = re.compile(r"\\(.)")
 
@@ -30,6 +32,28 @@ class Sender(msgspec.Struct, frozen=True):
     id: str | None = None
 
 
+class Gist(NamedTuple):
+    """As much of a message as decides its place in line. Events sent together share a `batch`."""
+
+    type: str
+    batch: str | None = None
+    source: str | None = None
+    job: str | None = None
+    node: str | None = None
+    generation: int | None = None
+
+
+class _Fields(msgspec.Struct, frozen=True):
+    source: str | None = None
+    job: str | None = None
+    node: str | None = None
+    generation: int | None = None
+    data: "_Fields | None" = None  # of a CloudEvent
+
+
+_fields = msgspec.json.Decoder(_Fields)
+
+
 async def publish_event(cluster: Cluster, event: Event) -> int:
     """Store an event in the inbox, and return its sequence number there. Retries store it once."""
     return await publish_events(cluster, [event])
@@ -38,18 +62,17 @@ async def publish_event(cluster: Cluster, event: Event) -> int:
 async def publish_events(cluster: Cluster, events: Iterable[Event]) -> int:
     """Store events in order, many in flight at once, and return the last one's sequence number."""
     call = uuid.uuid4().hex
-    return await store(
-        cluster, "EVENTS", (_message(cluster, each, f"{call}.{n}") for n, each in enumerate(events))
-    )
+    return await store(cluster, "EVENTS", (_message(cluster, each, call, n) for n, each in enumerate(events)))
 
 
-def _message(cluster: Cluster, event: Event, message_id: str) -> Outgoing:
+def _message(cluster: Cluster, event: Event, call: str, number: int) -> Outgoing:
     body = encode(event)
     if len(body) > (most := min(limits.EVENT_BYTES, cluster.most_bytes)):
         raise InvalidEvent(f"the event is {len(body):,} bytes; the limit is {most // 1024} KiB")
     owner = cluster.endpoint.owner
     place = ("events", "user", user_token(owner)) if owner else ("events",)
-    return Outgoing(cluster.subject(*place, type_of(event)), body, {"Nats-Msg-Id": message_id})
+    headers = {"Nats-Msg-Id": f"{call}.{number}", _BATCH_HEADER: call}
+    return Outgoing(cluster.subject(*place, type_of(event)), body, headers)
 
 
 def read_event(message: Stored) -> Event:
@@ -88,6 +111,19 @@ def sender_of(message: Stored) -> Sender:
         sender = Sender(source_of(user, sender.source), sender.id)
     too_long = max(len(sender.source or ""), len(sender.id or "")) > limits.IDENTITY_BYTES
     return Sender() if too_long else sender
+
+
+def gist_of(message: Stored) -> Gist:
+    """Far cheaper than `read_event`, since it checks nothing. What cannot be read has no type."""
+    batch = message.headers.get(_BATCH_HEADER) if message.headers else None
+    try:
+        user, kind = _user_and_type(message.subject)
+        outer = _fields.decode(_structured(message).removeprefix(b"\xef\xbb\xbf"))
+    except (msgspec.DecodeError, InvalidEvent, UnicodeDecodeError, RecursionError):
+        return Gist("")
+    inner = outer.data or outer
+    source = outer.source if user is None else source_of(user, outer.source)
+    return Gist(kind, batch, source, inner.job, inner.node, inner.generation)
 
 
 async def inbox_end(cluster: Cluster) -> InboxPosition | None:

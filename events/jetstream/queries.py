@@ -1,7 +1,8 @@
 """Questions to the leading scheduler. It answers from its state, in as many messages as that takes."""
 
 import time
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Annotated, Any, TypeVar
 
 import anyio
@@ -25,6 +26,7 @@ MOST_RUNS = 1_000
 _PART_HEADER = "Keelrack-Part"
 _LEADER_WAIT_S = 6.0  # longer than a take-over
 _ANSWER_WAIT_S = 15.0
+_AT_WORK_EVERY_S = 2.0
 
 
 class _Query(msgspec.Struct, frozen=True, tag_field="type"):
@@ -136,9 +138,29 @@ async def ask_defrag_plans(cluster: Cluster) -> list[Plan]:
     return await _ask(cluster, DefragQuery(), msgspec.json.Decoder(list[Plan]))
 
 
-async def acknowledge(cluster: Cluster, request: Msg) -> None:
-    """An empty part 0 says that a leader is at work, which a frozen one's subscription does not."""
-    await cluster.nc.publish(request.reply, b"", headers={_PART_HEADER: "0/0"})
+@asynccontextmanager
+async def while_awaited(cluster: Cluster, request: Msg) -> AsyncIterator[None]:
+    """Run the block that answers a request, and cancel it if the asker has left.
+
+    An empty part 0 tells the asker that a leader is at work, which a frozen one's subscription does not.
+    It goes as a request that nobody answers, because then the server says when nobody hears it.
+    """
+
+    async def keep_in_touch() -> None:
+        with suppress(OSError, nats.errors.Error):
+            while True:
+                with suppress(TimeoutError):
+                    await cluster.nc.request(
+                        request.reply, b"", _AT_WORK_EVERY_S, headers={_PART_HEADER: "0/0"}
+                    )
+                    break  # no asker of ours, and it must not set the pace
+        tasks.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(keep_in_touch)
+        with suppress(OSError, nats.errors.Error):  # the asker tries again
+            yield
+        tasks.cancel_scope.cancel()
 
 
 async def send_answer(cluster: Cluster, request: Msg, answer: Answer) -> None:
@@ -150,7 +172,7 @@ async def send_answer(cluster: Cluster, request: Msg, answer: Answer) -> None:
 
 
 async def _ask(cluster: Cluster, query: Query, results: msgspec.json.Decoder[T]) -> T:
-    """The scheduler answers one at a time, so a crowd waits here, where waiting is not taken for silence."""
+    """The scheduler answers few at a time, so a crowd waits here, where waiting is not taken for silence."""
     asked_at = time.monotonic()
     async with cluster.open_queries:
         # Otherwise each of a crowd would wait out the same absence in turn.

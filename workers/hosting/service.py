@@ -17,6 +17,8 @@ from keelrack.workers.hosting.monitoring import serve_monitoring
 
 # At Python's 700, one batch of events lives through several collections, and is walked in each.
 _ALLOCATIONS_PER_COLLECTION = 50_000
+# After each system call the loop may wait this long for a busy thread, such as a query's. Python's is 5 ms.
+_SWITCH_S = 0.0005
 
 _CLOCK_STEPS = Counter("keelrack_clock_steps", "Times that this machine's wall clock was seen to jump.")
 
@@ -35,6 +37,7 @@ def run_service(main: Callable[[], Awaitable[None]], options: ServiceOptions) ->
     """Run `main` until it returns, or cancel it on SIGTERM or SIGINT. A second signal ends the process."""
     configure_logs(options.log_level, options.log_format)
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    sys.setswitchinterval(_SWITCH_S)
     anyio.run(_supervise, main, options)
 
 

@@ -1,11 +1,18 @@
-"""Answering queries from the leader's state."""
+"""Answering queries from the leader's state, off the loop that decides.
 
+There are two lanes, each with one thread: one for what only looks something up, and one for what searches or
+forecasts. So no number of `explain`s holds up a listing, and deciding keeps its share of the interpreter.
+Within a lane users take turns, and a query is dropped as soon as its asker is found to have left.
+"""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import assert_never
+from typing import NoReturn, assert_never
+from weakref import WeakValueDictionary
 
 import anyio
 import anyio.abc
-import anyio.to_thread
 import msgspec
 import nats.errors
 import structlog
@@ -19,16 +26,37 @@ from keelrack.events.errors import BadInput
 from keelrack.events.jetstream import queries
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.lease import Lease
+from keelrack.events.jetstream.log_requests import goes_to_an_inbox
 from keelrack.events.jetstream.queries import Answer, Query
 from keelrack.events.schema import JobSubmitted, type_of
 from keelrack.workers.following.checkpoints import Checkpoint
 from keelrack.workers.scheduler.leader import Leader
 
 _BACKLOG_WAIT_S = 3.0
-_MOST_OPEN = 8_192
+_MOST_QUICK = 8_192
+_MOST_SLOW = 256
+_SLOW = tuple(
+    f".{type_of(kind)}" for kind in (queries.ExplainQuery, queries.DryRunQuery, queries.DefragQuery)
+)
+_BUSY = Answer(error="the scheduler has too many such questions open; ask again in a moment")
 
 _queries: msgspec.json.Decoder[Query] = msgspec.json.Decoder(Query)
 log = structlog.get_logger()
+
+
+class _Lane:
+    def __init__(self, leader: Leader, most_open: int) -> None:
+        self.room = most_open
+        self.thread = ThreadPoolExecutor(1)
+        self._leader = leader
+        self._turns: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
+
+    async def answer(self, request: Msg) -> Answer:
+        """Replies go to a subject under the user's name, which tells whose turn this is."""
+        async with self._turns.setdefault(request.reply.partition(".")[2].partition(".")[0], anyio.Lock()):
+            return await asyncio.wrap_future(
+                self.thread.submit(_answer, self._leader.checkpoint, self._leader.time.now_ms(), request)
+            )
 
 
 class _Backlog:
@@ -36,61 +64,58 @@ class _Backlog:
 
     def __init__(self, leader: Leader) -> None:
         self._leader = leader
-        self._looking = anyio.Lock()
-        self._next: anyio.Event | None = None
+        self._wanted = asyncio.Event()
+        self._next = asyncio.Event()
 
     async def wait(self) -> None:
-        if self._next is not None:  # that look has yet to begin, so it covers this query too
+        self._wanted.set()
+        # Counted from the backlog's start, so that in a long flood a query is answered at once.
+        with anyio.move_on_after(_BACKLOG_WAIT_S - self._leader.line.busy_s):
             await self._next.wait()
-            return
-        done = self._next = anyio.Event()
-        with anyio.move_on_after(_BACKLOG_WAIT_S):
-            async with self._looking:
-                self._next = None
-                await self._leader.wait_for_backlog()
-        if self._next is done:
-            self._next = None
-        done.set()
+
+    async def keep_looking(self) -> NoReturn:
+        while True:
+            await self._wanted.wait()
+            self._wanted.clear()
+            done, self._next = self._next, asyncio.Event()
+            await self._leader.wait_for_backlog()
+            done.set()
 
 
 async def answer_queries(
     cluster: Cluster, lease: Lease, leader: Leader, *, task_status: anyio.abc.TaskStatus[None]
 ) -> None:
-    # One thread, so that however many ask, deciding keeps half of the interpreter.
-    thread = anyio.CapacityLimiter(1)
-    room = anyio.Semaphore(_MOST_OPEN)
+    quick, slow = _Lane(leader, _MOST_QUICK), _Lane(leader, _MOST_SLOW)
     backlog = _Backlog(leader)
 
-    async def serve(request: Msg) -> None:
-        with suppress(OSError, nats.errors.Error):  # the asker tries again
+    async def serve(request: Msg, lane: _Lane) -> None:
+        async with queries.while_awaited(cluster, request):
             await backlog.wait()
-            answer = await anyio.to_thread.run_sync(
-                _answer,
-                leader.checkpoint,
-                leader.time.now_ms(),
-                request,
-                limiter=thread,
-                abandon_on_cancel=True,
-            )
-            await queries.send_answer(cluster, request, answer)
-        room.release()
+            await queries.send_answer(cluster, request, await lane.answer(request))
+        lane.room += 1
 
-    requests = await cluster.nc.subscribe(cluster.subject("queries", "*"), pending_msgs_limit=_MOST_OPEN)
+    requests = await cluster.nc.subscribe(cluster.subject("queries", "*"), pending_msgs_limit=_MOST_QUICK)
     try:
         await cluster.info("EVENTS")  # after a round trip, the server knows of the subscription
         async with anyio.create_task_group() as tasks:
+            tasks.start_soon(backlog.keep_looking)
             task_status.started()
             while True:
-                await room.acquire()
                 request = await requests.next_msg(timeout=None)
+                await anyio.lowlevel.checkpoint()  # however many are waiting, the loop gets its turn
                 # An answer goes out with the scheduler's rights, so never to one of a cluster's subjects.
-                if lease.held and request.reply.startswith("_INBOX"):
-                    with suppress(OSError, nats.errors.Error):
-                        await queries.acknowledge(cluster, request)
-                    tasks.start_soon(serve, request)
+                if not (lease.held and goes_to_an_inbox(request)):
+                    continue
+                lane = slow if request.subject.endswith(_SLOW) else quick
+                if lane.room:
+                    lane.room -= 1
+                    tasks.start_soon(serve, request, lane)
                 else:
-                    room.release()
+                    with suppress(OSError, nats.errors.Error):
+                        await queries.send_answer(cluster, request, _BUSY)
     finally:
+        for lane in (quick, slow):
+            lane.thread.shutdown(wait=False)
         with anyio.move_on_after(1, shield=True), suppress(OSError, nats.errors.Error):
             await requests.unsubscribe()
 

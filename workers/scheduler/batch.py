@@ -1,5 +1,6 @@
 """Deciding a run of inbox messages. Nothing here counts until the leader has stored it."""
 
+import math
 import time
 
 import structlog
@@ -19,7 +20,8 @@ from keelrack.workers.scheduler.metrics import STEP_SECONDS
 _EXCERPT_BYTES = 200
 _SUBJECT_CHARACTERS = 300
 _SHORTEST_BATCH_S = 0.02  # the first event's commands wait for the last event's step
-_LONGEST_BATCH_S = 0.25  # the lease is not renewed meanwhile
+_LONGEST_BATCH_S = 0.1  # a fault that comes meanwhile waits
+_MOST_PASSED = 200  # they are listed in a header
 
 log = structlog.get_logger()
 
@@ -29,26 +31,39 @@ class Batch:
 
     With events waiting, a batch stays open for as long as the last one took to store and send (`commit_s`).
     Otherwise a slow server would get an entry for every event or two, just when a backlog must be cleared.
+    Whoever takes a message owes an entry for it in `passed`, or a new `inbox`.
     """
 
-    def __init__(self, start: Checkpoint, now_ms: int, commit_s: float = 0.0) -> None:
+    def __init__(
+        self, start: Checkpoint, now_ms: int, commit_s: float = 0.0, most_records: float = math.inf
+    ) -> None:
         self.state = start.state
         self.first = start.seq + 1
         self.inbox = start.head.inbox if start.head else InboxPosition()
         self.time_ms = max(now_ms, start.head.time_ms if start.head else 0)
+        self.passed: list[InboxPosition] = []
         self.records: list[Record] = []
         self.lines = bytearray()
+        self._most_records = most_records
         self._time = format_time(self.time_ms)
         self._closes_at = time.perf_counter() + min(max(commit_s, _SHORTEST_BATCH_S), _LONGEST_BATCH_S)
 
     @property
+    def may_pass(self) -> bool:
+        return len(self.passed) < _MOST_PASSED
+
+    @property
     def full(self) -> bool:
-        return bool(self.records) and (
-            len(self.lines) >= ENTRY_BYTES or time.perf_counter() >= self._closes_at
+        return not self.may_pass or (
+            bool(self.records)
+            and (
+                len(self.lines) >= ENTRY_BYTES
+                or len(self.records) >= self._most_records
+                or time.perf_counter() >= self._closes_at
+            )
         )
 
     def take(self, message: Stored) -> None:
-        self.inbox = InboxPosition(message.seq, message.time_ns)
         try:
             event = read_event(message)
         except InvalidEvent as error:

@@ -4,7 +4,6 @@ import asyncio
 import math
 import time
 import uuid
-from collections import deque
 from typing import NamedTuple
 
 import anyio
@@ -18,16 +17,21 @@ from keelrack.events.jetstream.entries import Head, InboxPosition
 from keelrack.events.jetstream.inbox import inbox_end
 from keelrack.events.jetstream.journal_writer import append
 from keelrack.events.jetstream.lease import LEASE_S, Lease
-from keelrack.events.jetstream.reader import Stored, StreamReader, read_stream
+from keelrack.events.jetstream.reader import StreamReader, read_stream
 from keelrack.events.schema import Alarm, ClockTicked, Record, Reject, SchedulerResumed, type_of
 from keelrack.workers.following.checkpoints import Checkpoint
 from keelrack.workers.scheduler import metrics
 from keelrack.workers.scheduler.batch import Batch
 from keelrack.workers.scheduler.housekeeping import Snapshots, trim_inbox
+from keelrack.workers.scheduler.line import Line
 from keelrack.workers.scheduler.outbox import commands_in, resend_notices, send_commands, send_notices
 from keelrack.workers.scheduler.timekeeping import JournalClock
 
 _LONGEST_WAIT_S = 0.5
+_LAG_S = 0.25  # after this long a backlog, faults and reports go first
+_READ_AHEAD_S = 0.1  # between two batches
+_SEND_S = 0.15  # for a batch's notices. A server that syncs each one stores only some 500 a second.
+_FEWEST_RECORDS = 16
 _FRESH_BACKLOG_S = 5.0
 _BARREN_TICKS = 50  # after this many in a row that leave a deadline due, ticks come once a second
 
@@ -54,23 +58,25 @@ class Leader:
         journal_clock: JournalClock,
     ) -> None:
         self.checkpoint = start
+        self.line = Line()
         self.time = journal_clock
         self.sent = start.head.sent if start.head else 0
         self._cluster = cluster
         self._lease = lease
         self._position = position
         self._snapshots = snapshots
-        self._unread: deque[Stored] = deque()
         self._progress = asyncio.Event()
         self._seen_outages: tuple[int, int] | None = None
         self._slept_s = clock.steady_s() - time.monotonic()
         self._backlog: _Backlog | None = None
         self._commit_s = 0.0
+        self._most_records = 4.0 * _FEWEST_RECORDS
         self._barren_ticks = 0
         self._no_tick_before_ms = 0
 
     async def take_over(self, unsent: list[Record]) -> None:
         """Fence out every earlier leader with an entry, then send what they may not have."""
+        await self.line.recall(self._cluster, self.checkpoint.head, self.checkpoint.position)
         await self._write(Batch(self.checkpoint, self.time.now_ms()))
         await self._lease.confirm()
         await send_commands(self._cluster, views.open_commands(self.checkpoint.state))
@@ -88,8 +94,7 @@ class Leader:
             tasks.start_soon(trim_inbox, self._cluster, self._journaled)
             while True:
                 await self._turn(inbox)
-                if not self._unread:
-                    self._unread.extend(await inbox.read(self._time_to_wait_s()))
+                await self._read(inbox)
 
     async def resign(self) -> None:
         """Note that everything went out, which spares subscribers a repeat from the next leader."""
@@ -103,39 +108,55 @@ class Leader:
         while not self._journaled().has_reached(end):
             await self._progress.wait()
 
+    async def _read(self, inbox: StreamReader) -> None:
+        """Reading is far quicker than deciding, and a fault may lie at the inbox's very end."""
+        if not self.line:
+            self.line.extend(await inbox.read(self._time_to_wait_s()))
+            return
+        until = time.monotonic() + _READ_AHEAD_S
+        while self.line.has_room:
+            self.line.extend(await inbox.read(until - time.monotonic() if inbox.behind else 0))
+            if not inbox.behind or time.monotonic() > until:
+                return
+
     async def _turn(self, inbox: StreamReader) -> None:
         if self._backlog is None and self._next_tick_ms() <= self.time.now_ms():
             asked_at = time.monotonic()
             self._backlog = _Backlog(await inbox_end(self._cluster), asked_at)
         await self._lease.confirm()
         # The time is read before the look for an outage, so that no freeze can come between unnoticed.
-        batch = Batch(self.checkpoint, self.time.now_ms(), self._commit_s)
+        batch = Batch(self.checkpoint, self.time.now_ms(), self._commit_s, self._most_records)
         if self._had_outage():
             self._backlog = None
             if next_deadline_ms(batch.state) is not None:
                 batch.decide(SchedulerResumed())
-        while self._unread and not batch.full:
-            batch.take(self._unread.popleft())
+        if self.line.busy_s > _LAG_S:
+            self.line.take_urgent(batch)
+        self.line.take_in_turn(batch)
         waited_s = (
             self.time.server_s() - batch.inbox.time_ns / 1e9 if batch.inbox != self._journaled() else 0.0
         )
         if self._backlog and time.monotonic() - self._backlog.asked_at > _FRESH_BACKLOG_S:
             self._backlog = None  # more may have piled up behind it
-        elif self._backlog and batch.inbox.has_reached(self._backlog.end):
+        elif self._backlog and self.line.clear_for_a_tick(batch, self._backlog.end):
             self._backlog = None
             self._tick(batch)
-        if batch.records:
+        if batch.records or batch.passed or batch.inbox != self._journaled():
             began = time.monotonic()
             await self._commit(batch)
             self._commit_s = time.monotonic() - began
-        metrics.LAG_EVENTS.set(len(self._unread) + inbox.behind)
+        metrics.LAG_EVENTS.set(len(self.line) + inbox.behind)
         metrics.LAG_SECONDS.set(max(0.0, waited_s))
 
     async def _commit(self, batch: Batch) -> None:
-        await self._write(batch)
+        write_s = await self._write(batch)
+        began = time.perf_counter()
         await self._lease.confirm()  # a leader that froze after its write leaves these to its successor
         await send_commands(self._cluster, commands_in(batch.records))
         await send_notices(self._cluster, batch.records)
+        if len(batch.records) >= _FEWEST_RECORDS:  # a far server's round trips are no reason to send fewer
+            pace = len(batch.records) / (time.perf_counter() - began)
+            self._most_records = max(_FEWEST_RECORDS, pace * max(_SEND_S, 3 * write_s))
         self.sent = self.checkpoint.seq
         self._note_progress()
         self._snapshots.offer(self.checkpoint, len(batch.lines))
@@ -146,7 +167,8 @@ class Leader:
         self._progress.set()
         self._progress = asyncio.Event()
 
-    async def _write(self, batch: Batch) -> None:
+    async def _write(self, batch: Batch) -> float:
+        """Return how long it took."""
         head = Head(
             write=uuid.uuid4().hex,
             first=batch.first,
@@ -154,11 +176,14 @@ class Leader:
             time_ms=batch.time_ms,
             inbox=batch.inbox,
             sent=self.sent,
+            passed=tuple(batch.passed),
+            passed_since=self.line.passed_since(batch, self._position),
         )
         started = time.perf_counter()
         self._position = await append(self._cluster, self._position, head, bytes(batch.lines))
-        metrics.WRITE_SECONDS.observe(time.perf_counter() - started)
+        metrics.WRITE_SECONDS.observe(took_s := time.perf_counter() - started)
         self.checkpoint = Checkpoint(batch.state, head.last, self._position, head)
+        return took_s
 
     def _had_outage(self) -> bool:
         """Since the last call, or on the first. The lease cannot tell that the machine was suspended."""

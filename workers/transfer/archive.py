@@ -68,6 +68,8 @@ async def archive_journal(
             async for entry in journal.backlog():
                 if entry.head.last > last or (before_ms is not None and entry.head.time_ms >= before_ms):
                     break
+                if end and 0 < end.passed_since < entry.position:  # a new leader reads these too
+                    break
                 if not entry.lines:
                     continue
                 if writer is None:

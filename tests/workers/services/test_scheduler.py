@@ -164,7 +164,7 @@ async def test_a_tick_waits_for_the_confirmation_at_the_end_of_the_backlog(endpo
     assert "scheduler.resumed" in kinds(await journal_records(cluster))
 
 
-@pytest.mark.parametrize(("commit_s", "events"), [(0.001, 1), (0.1, 4), (60, 9)])
+@pytest.mark.parametrize(("commit_s", "events"), [(0.001, 1), (0.05, 2), (60, 4)])
 def test_a_batch_grows_with_the_time_that_a_commit_takes(monkeypatch, commit_s, events):
     monkeypatch.setattr(batch, "time", fake := SimpleNamespace(perf_counter=lambda: 0))
     entry = batch.Batch(Checkpoint(initial_state()), 0, commit_s)
