@@ -1,14 +1,16 @@
 """JSON to events and back. Whatever decodes is safe to hand to the reducer."""
 
 import re
+from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any
+from urllib.parse import unquote
 
 import msgspec
 
 from keelrack.events.errors import InvalidEvent
-from keelrack.events.schema import EVENT_TYPES, Event, limits
-from keelrack.events.validation import validate
+from keelrack.events.schema import EVENT_TYPES, Event, JobSubmitted, limits
+from keelrack.events.validation import TRACEPARENT, validate
 
 CLOUD_EVENT_PREFIX = "keelrack."
 
@@ -16,6 +18,8 @@ _BOM = b"\xef\xbb\xbf"
 _LONGEST_MESSAGE = 500
 # An unclosed string matches too, or each of its escaped quotes would start a new search.
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
+_QUOTED_PAIR = re.compile(r"\\(.)")
+_CLOUD_ATTRIBUTES = ("specversion", "type", "source", "id", "time", "traceparent")
 _BRACKET = re.compile(rb"[\[\]{}]")
 
 _events: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
@@ -23,7 +27,7 @@ _encoder = msgspec.json.Encoder()
 
 
 class _CloudEvent(msgspec.Struct):
-    """A structured CloudEvent. Extension attributes are allowed and ignored."""
+    """A structured CloudEvent. Extension attributes are allowed, and all but `traceparent` are ignored."""
 
     specversion: str
     type: str
@@ -32,6 +36,7 @@ class _CloudEvent(msgspec.Struct):
     time: str | None = None
     data: dict[str, Any] | None = None
     data_base64: str | None = None
+    traceparent: Any = None
 
 
 def encode(message: object) -> bytes:
@@ -55,6 +60,42 @@ def decode_event(body: bytes | str) -> Event:
     return event
 
 
+def decode_message(body: bytes, headers: Mapping[str, str] | None) -> Event:
+    """As `decode_event`, for a message of NATS or HTTP, whose headers may hold part of the event."""
+    event = decode_event(structured(body, headers))
+    if not headers:
+        return event
+    return _traced(
+        event, next((text for name, text in headers.items() if name.lower() == "traceparent"), None)
+    )
+
+
+def structured(body: bytes, headers: Mapping[str, str] | None) -> bytes:
+    """A CloudEvent in binary mode has its attributes in headers; they are moved into the body."""
+    named = {name.lower(): value for name, value in (headers or {}).items()}
+    if "ce-specversion" not in named or named.get("content-type", "").lower().startswith(
+        "application/cloudevents"
+    ):
+        return body
+    try:
+        envelope = {
+            name: _unescape(named[f"ce-{name}"]) for name in _CLOUD_ATTRIBUTES if f"ce-{name}" in named
+        }
+        # The body is checked by itself, or it could close the envelope and add attributes of its own.
+        data = msgspec.json.decode(body.removeprefix(_BOM) or b"{}", type=msgspec.Raw)
+        return encode({**envelope, "data": data})
+    except (UnicodeError, msgspec.DecodeError, RecursionError) as error:
+        raise InvalidEvent(
+            f"the CloudEvent's headers are not UTF-8, or its body is not JSON: {error}"
+        ) from None
+
+
+def _unescape(value: str) -> str:
+    if len(value) > 1 and value[0] == value[-1] == '"':
+        value = _QUOTED_PAIR.sub(r"\1", value[1:-1])
+    return unquote(value, errors="strict")
+
+
 def _decode(data: bytes) -> Event:
     try:
         return _events.decode(data)
@@ -62,7 +103,16 @@ def _decode(data: bytes) -> Event:
         fields = msgspec.json.decode(data)
         if not isinstance(fields, dict) or "specversion" not in fields:
             raise
-    return _events.decode(encode(_unwrap(msgspec.convert(fields, _CloudEvent))))
+    envelope = msgspec.convert(fields, _CloudEvent)
+    return _traced(_events.decode(encode(_unwrap(envelope))), envelope.traceparent)
+
+
+def _traced(event: Event, traceparent: object) -> Event:
+    """As the W3C asks, a trace context that is malformed is dropped, and spoils nothing else."""
+    untraced = isinstance(event, JobSubmitted) and event.traceparent is None
+    if untraced and isinstance(traceparent, str) and re.fullmatch(TRACEPARENT, traceparent):
+        return msgspec.structs.replace(event, traceparent=traceparent)
+    return event
 
 
 def _unwrap(envelope: _CloudEvent) -> dict[str, Any]:

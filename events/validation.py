@@ -22,6 +22,8 @@ from keelrack.events.schema import (
     limits,
 )
 
+TRACEPARENT = r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}"  # W3C Trace Context
+
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _NAME_FIELDS = ("job", "node", "rack", "team", "fault", "same", "user", "name", "on_node", "group", "kind")
 
@@ -87,6 +89,8 @@ def _check_job(job: JobSubmitted) -> None:
         raise InvalidEvent("`max_running` and `max_disrupted` count the jobs of a group, so set `group` too")
     if job.on_node in job.exclude:
         raise InvalidEvent(f"`on_node` {job.on_node!r} is also in `exclude`")
+    if job.traceparent is not None and not re.fullmatch(TRACEPARENT, job.traceparent):
+        raise InvalidEvent("`traceparent` should be as the W3C header is: 00-TRACE_ID-PARENT_ID-FLAGS in hex")
     for field in ("after", "after_any", "exclude"):
         for name in getattr(job, field):
             check_name(field, name)

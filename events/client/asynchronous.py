@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from keelrack.events.client.arguments import Access, checked, endpoint_of, job_event, job_name
 from keelrack.events.client.feed import Listener, NoticeFeed
-from keelrack.events.client.filters import Filters, jobs_query
+from keelrack.events.client.filters import FeedFilters, Filters, feed_filter, jobs_query
 from keelrack.events.client.lookups import Lookups
 from keelrack.events.client.results import Receipt, Rejected, Unanswered, UnknownJob, WaitTimeout
 from keelrack.events.errors import BadInput, KeelrackError
@@ -206,12 +206,15 @@ class AsyncClient:
         explanation = await self.explain(status.job)
         return explanation if explanation.job.job_id == job else Explanation(job=await self.job(job))
 
-    async def feed(self, after: int | None = None) -> AsyncGenerator[FeedItem, None]:
-        """Every job's notices that follow the position `after`, or all that are kept. It never ends.
+    async def feed(
+        self, after: int | None = None, **wanted: Unpack[FeedFilters]
+    ) -> AsyncGenerator[FeedItem, None]:
+        """The jobs' notices that follow the position `after`, or all that are kept. It never ends.
 
-        Raises FeedGap if some of them are no longer kept.
+        Raises FeedGap if some of them are no longer kept, or if the position is from before a restore.
         """
-        async with follow_feed(self.connection, await start_of(self.connection, after)) as feed:
+        passing, start = feed_filter(wanted), await start_of(self.connection, after)
+        async with follow_feed(self.connection, start, passing) as feed:
             while True:
                 try:
                     items = await feed.read()

@@ -9,7 +9,7 @@ from anyio.from_thread import start_blocking_portal
 
 from keelrack.events.client.arguments import Access
 from keelrack.events.client.asynchronous import ANSWER_S, AsyncClient
-from keelrack.events.client.filters import Filters
+from keelrack.events.client.filters import FeedFilters, Filters
 from keelrack.events.client.results import Receipt
 from keelrack.events.errors import KeelrackError
 from keelrack.events.schema import Event
@@ -85,8 +85,10 @@ class Client:
     def explain(self, job: str | int) -> Explanation:
         return self._call(lambda: self._client.explain(job))
 
-    def feed(self, after: int | None = None) -> Generator[FeedItem, None, None]:
-        return self._iterate(self._client.feed(after))
+    def feed(
+        self, after: int | None = None, **wanted: Unpack[FeedFilters]
+    ) -> Generator[FeedItem, None, None]:
+        return self._iterate(self._client.feed(after, **wanted))
 
     def position(self) -> int:
         return self._call(self._client.position)

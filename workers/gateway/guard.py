@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from keelrack.workers.gateway.options import GatewayOptions, is_loopback
 
 WEBHOOKS = "/v1/webhooks/"
+LOGS = "/v1/logs/"
 
 _READS = ("GET", "HEAD")
 _HOST = re.compile(r"(?:\[(?P<v6>[^\]]*)\]|(?P<name>[^:]*))(?::[0-9]*)?")
@@ -52,7 +53,8 @@ class Guard:
             return (403, "a user's token cannot report health") if path.startswith(WEBHOOKS) else None
         if _matches(given, options.webhook_token):
             return None if path.startswith(WEBHOOKS) else (403, f"this token is only for {WEBHOOKS}")
-        if method in _READS and is_loopback(options.host) and (options.open_reads or not options.has_tokens):
+        open_reads = is_loopback(options.host) and (options.open_reads or not options.has_tokens)
+        if method in _READS and open_reads and not path.startswith(LOGS):
             # A web page can point its own name at 127.0.0.1, and is then same-origin with us.
             host = _HOST.fullmatch(headers.get("host", "localhost"))
             if host and is_loopback(host["v6"] or host["name"] or ""):
@@ -62,7 +64,7 @@ class Guard:
         if not options.has_tokens:
             return (
                 401,
-                "this gateway has no token and so takes no writes; start it with KEELRACK_GATEWAY_TOKEN",
+                "that needs a token, and this gateway has none; start it with KEELRACK_GATEWAY_TOKEN",
             )
         return 401, "the token is wrong" if given else "send the token as `Authorization: Bearer TOKEN`"
 

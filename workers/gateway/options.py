@@ -9,6 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import httpx2
+
 from keelrack.events.errors import BadInput
 from keelrack.events.owners import check_user
 from keelrack.events.textfile import read_text
@@ -25,7 +27,8 @@ class GatewayOptions:
 
     `user_tokens` has each user's own token, with which they act on their own jobs only. Once there is a
     token, reads want one too, since a proxy's requests all come from loopback. `open_reads` lifts that for
-    a trial cluster whose NATS server is open to this machine anyway.
+    a trial cluster whose NATS server is open to this machine anyway. Notices of the types in `notify` are
+    posted to `notify_url`.
     """
 
     host: str = "127.0.0.1"
@@ -35,6 +38,8 @@ class GatewayOptions:
     health: HealthRules = field(default_factory=HealthRules)
     user_tokens: Mapping[str, str] = field(default_factory=dict, repr=False)
     open_reads: bool = False
+    notify_url: str | None = field(default=None, repr=False)
+    notify: tuple[str, ...] = ("job_ended",)
 
     def __post_init__(self) -> None:
         for token in (self.token, self.webhook_token, *self.user_tokens.values()):
@@ -45,6 +50,8 @@ class GatewayOptions:
             if token in taken:
                 raise BadInput(f"the token of the user {user!r} is also another's; give each its own")
             taken.add(token)
+        if self.notify_url and not _is_web_address(self.notify_url):
+            raise BadInput("the URL for notices should look like https://host/path")
         if not is_loopback(self.host) and not self.has_tokens:
             raise BadInput(
                 f"listening on {self.host!r} needs a token, since whoever can submit a job can run code; "
@@ -67,6 +74,14 @@ def parse_user_tokens(text: str) -> dict[str, str]:
             raise BadInput(f"the users' tokens name {user!r} twice; keep one")
         tokens[user] = token
     return tokens
+
+
+def _is_web_address(text: str) -> bool:
+    try:
+        url = httpx2.URL(text)
+    except httpx2.InvalidURL:
+        return False
+    return url.scheme in ("http", "https") and bool(url.host) and (url.port or 0) < 2**16
 
 
 def is_loopback(host: str) -> bool:

@@ -20,10 +20,12 @@ from keelrack.events.codec import encode
 from keelrack.events.errors import BadInput, KeelrackError
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.workers.dashboard import LiveDashboard
+from keelrack.workers.gateway.calls import Call
 from keelrack.workers.gateway.guard import Guard
 from keelrack.workers.gateway.openapi import Problem, describe_api
 from keelrack.workers.gateway.options import DEFAULT_PORT, GatewayOptions
-from keelrack.workers.gateway.routes import OPERATIONS, Call, Operation
+from keelrack.workers.gateway.posts import post_notices
+from keelrack.workers.gateway.routes import OPERATIONS, Operation
 from keelrack.workers.hosting.http import listen, serve_http
 from keelrack.workers.hosting.monitoring import readiness
 from keelrack.workers.intake.breaker import Breaker
@@ -50,6 +52,8 @@ async def serve(
             breaker = Breaker(cluster, structlog.get_logger().error)
             tasks.start_soon(breaker.watch)
             tasks.start_soon(dashboard.run)
+            if options.notify_url:
+                tasks.start_soon(post_notices, cluster, options.notify_url, options.notify)
             tasks.start_soon(
                 serve_http, Guard(_app(client, options, dashboard.app, closing, breaker), options), listener
             )

@@ -9,14 +9,18 @@ import pytest
 
 from keelrack.events.client import AsyncClient, Client, FeedGap, UnknownJob
 from keelrack.events.jetstream import queries
+from keelrack.events.jetstream.cluster import connect
+from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.jetstream.errors import NoLeader
-from keelrack.events.jetstream.job_feed import follow_feed
-from keelrack.events.jetstream.streams import purge_before
+from keelrack.events.jetstream.job_feed import first_position, follow_feed
+from keelrack.events.jetstream.streams import StreamOptions, purge_before
 from keelrack.events.schema import JobCancelled, JobSubmitted, type_of
 from keelrack.workers.scheduler.outbox import resend_notices, send_notices
-from tests.support.command_line import rack
+from keelrack.workers.scheduler.service import SchedulerOptions, run_scheduler
+from keelrack.workers.transfer.restore import restore_journal
+from tests.support.command_line import CommandLine, rack
 from tests.support.processes import PATIENCE_S, Process
-from tests.support.services import journal_records
+from tests.support.services import background, journal_records
 
 
 async def story(feed, count):
@@ -32,7 +36,7 @@ async def test_a_thousand_waits_and_the_feed_outlast_a_killed_scheduler(processe
     names = [f"job-{n}" for n in range(1000)]
     async with AsyncClient(endpoint.url) as client:
         await client.send_all(JobSubmitted(job=name) for name in names)
-        feed = client.feed()
+        feed = client.feed(type=["job_accepted", "job_ended"])
         assert await story(feed, 1000) == [("job_accepted", name) for name in names]
         early = asyncio.gather(*map(client.wait, names))
         assert len(await asyncio.gather(*map(client.explain, names))) == 1000
@@ -76,7 +80,7 @@ async def test_a_new_leader_sends_only_the_jobs_notices_that_are_missing(schedul
     await resend_notices(scheduled, records)
     async with AsyncClient.over(scheduled) as client:
         await client.submit("c")
-        feed = client.feed()
+        feed = client.feed(type=["job_accepted", "job_ended"])
         assert [job for _, job in await story(feed, 3)] == ["a", "b", "c"]
         await feed.aclose()
 
@@ -85,11 +89,32 @@ async def test_a_reader_that_falls_too_far_behind_is_told(scheduled):
     async with AsyncClient.over(scheduled) as client:
         await client.send_all(JobSubmitted(job=name) for name in "abc")
         await purge_before(scheduled, "NOTICES", 4)
-        with pytest.raises(FeedGap, match="position 0"):
+        with pytest.raises(FeedGap, match="no longer holds"):
             await anext(client.feed(after=0))
-    async with follow_feed(scheduled, 0) as feed:
+    async with follow_feed(scheduled, await first_position(scheduled)) as feed:
         with pytest.raises(FeedGap):
             await feed.read(PATIENCE_S)
+
+
+async def test_a_position_from_another_journal_or_from_before_a_restore_is_refused(
+    scheduled, endpoint, tmp_path
+):
+    """The other feeds have grown past the old position, so only its identity can give it away."""
+    async with AsyncClient.over(scheduled) as client:
+        await client.submit("a")
+        position = await client.position()
+    await anyio.to_thread.run_sync(CommandLine(endpoint.url), "export", "-o", backup := tmp_path / "backup")
+    for name in "restored", "new":
+        async with connect(Endpoint(endpoint.url, name), patient=True) as other:
+            if name == "restored":
+                await restore_journal(other, backup, StreamOptions())
+            async with (
+                background(run_scheduler, other, SchedulerOptions()),
+                AsyncClient.over(other) as client,
+            ):
+                await client.send_all(JobSubmitted(job=f"job-{n}") for n in range(9))
+                with pytest.raises(FeedGap, match="another journal"):
+                    await anext(client.feed(position))
 
 
 async def test_the_blocking_client_follows_the_feed_and_finds_runs_by_id(scheduled, endpoint):
@@ -135,7 +160,7 @@ def test_the_example_service_goes_on_where_it_was_killed(live, endpoint):
             second.stop()
         assert client.jobs().total == 3
     steps = ["p-prepare", "p-train", "p-evaluate"]
-    lines = (first.output + second.output).splitlines()
+    lines = [each for each in (first.output + second.output).splitlines() if "unplaceable" not in each]
     assert "p-prepare job_accepted" not in second.output
     assert list(dict.fromkeys(lines)) == [
         *(f"{step} job_accepted" for step in steps),

@@ -6,12 +6,14 @@ from urllib.parse import quote
 import httpx
 import jsonschema
 import pytest
+from playwright.sync_api import expect
 from starlette.responses import Response
 
 from keelrack.events import encode
 from keelrack.events.errors import BadInput
-from keelrack.workers.gateway import GatewayOptions, routes, serve, service, stored_token
+from keelrack.workers.gateway import GatewayOptions, calls, routes, serve, service, stored_token
 from keelrack.workers.gateway.guard import Guard
+from tests.support.browser import chromium
 from tests.support.command_line import rack
 from tests.support.processes import free_port
 from tests.support.services import background, eventually, journal_records
@@ -78,7 +80,7 @@ async def test_a_batch_goes_whole_or_not_at_all(http):
 async def test_bad_bodies_get_a_reason_and_change_nothing(http, scheduled, path):
     for body in b"{", b"\xff\xfe\xfd", b'[{"a":' * 100_000, b'{"alerts": 3}':
         assert (await post(http, path, body, 400))["error"]
-    await post(http, path, b" " * (routes.BODY_BYTES + 1), 413)
+    await post(http, path, b" " * (calls.BODY_BYTES + 1), 413)
     assert await journal_records(scheduled) == []
 
 
@@ -215,3 +217,35 @@ def test_the_command(live):
     assert response.json()["outcome"] == "accepted"
     assert process.stop() == 0
     assert token not in process.output
+
+
+async def test_a_receipt_has_the_jobs_id_and_an_id_serves_one_event(http):
+    first, again = [await post(http, "/v1/events", JOB | {"id": "1"}) for _ in range(2)]
+    assert (first["job_id"], again["job_id"], again["outcome"]) == (first["seq"], first["seq"], "duplicate")
+    for other in JOB | {"job": "b"}, {"type": "job.cancelled", "job": "a"}:
+        assert "already used" in (await post(http, "/v1/events", other | {"id": "1"}, 409))["reason"]
+
+
+async def test_a_binary_cloudevent_is_taken(http, scheduled):
+    headers = {
+        "ce-specversion": "1.0",
+        "ce-type": "keelrack.job.submitted",
+        "ce-source": "/a%20b",
+        "ce-id": "1",
+    }
+    assert (await http.post("/v1/dry-run", json={"job": "a"}, headers=headers)).status_code == 200
+    assert (await http.post("/v1/events", json={"job": "a"}, headers=headers)).status_code == 200
+    assert (await http.post("/v1/events", content='{}, "id": "2"', headers=headers)).status_code == 400
+    (record,) = await journal_records(scheduled)
+    assert (record.event.job, record.event.source, record.event.id) == ("a", "/a b", "1")
+
+
+def test_the_dashboard_works_with_the_token_as_its_password(live):
+    port = free_port()
+    live.run("publish", "-", input=encode(rack("only-rack")).decode())
+    live.start("gateway", "--port", port, "--gateway-token-file", "token").wait_for("gateway listening")
+    token = (live.directory / "token").read_text().strip()
+    with chromium() as browser:
+        page = browser.new_context(http_credentials={"username": "", "password": token}).new_page()
+        page.goto(f"http://127.0.0.1:{port}/")
+        expect(page.get_by_text("only-rack").first).to_be_attached()

@@ -1,7 +1,8 @@
 """`keelrack gateway`."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
@@ -9,12 +10,34 @@ from keelrack.cli.common.connection import connection_options
 from keelrack.cli.operate.health import health_options
 from keelrack.cli.services.service_options import service_options
 from keelrack.events.jetstream.endpoint import Endpoint
+from keelrack.events.schema import type_of
+from keelrack.events.schema.listing import StoryNotice
 from keelrack.workers.intake.findings import HealthRules
 
 if TYPE_CHECKING:
     from keelrack.workers.hosting.service import ServiceOptions
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+def notify_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add the parameters `notify_url` and `notify`."""
+    url = click.option(
+        "--notify-url",
+        envvar="KEELRACK_NOTIFY_URL",
+        show_envvar=True,
+        metavar="URL",
+        help="Post jobs' notices there, with retries; safer in the environment.",
+    )
+    types = click.option(
+        "--notify",
+        type=click.Choice([type_of(kind) for kind in get_args(StoryNotice)]),
+        multiple=True,
+        default=["job_ended"],
+        show_default=True,
+        help="Which notices to post. May be repeated.",
+    )
+    return url(types(command))
 
 
 @click.command()
@@ -42,6 +65,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
     metavar="USER:TOKEN,...",
     help="Tokens that act on one user's own jobs; safer in the environment.",
 )
+@notify_options
 @health_options
 @connection_options
 @service_options
@@ -53,6 +77,8 @@ def gateway(
     webhook_token: str | None,
     webhook_token_file: Path | None,
     user_tokens: str,
+    notify_url: str | None,
+    notify: tuple[str, ...],
     rules: HealthRules,
     endpoint: Endpoint,
     service: "ServiceOptions",
@@ -70,6 +96,8 @@ def gateway(
         webhook_token=stored_token(webhook_token_file) if webhook_token_file else webhook_token,
         health=rules,
         user_tokens=parse_user_tokens(user_tokens),
+        notify_url=notify_url,
+        notify=notify,
     )
 
     async def main() -> None:
