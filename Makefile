@@ -2,11 +2,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# Most tests wait more than they compute, so three run at once. The tests of a file share its servers.
+WORKERS ?= 3
+PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
+
 # The versions that are tested. torchft does not start with a newer opentelemetry.
 TORCH := torch==2.13.0
 TORCHFT := torchft==0.2.0 opentelemetry-sdk==1.39.1
 
-.PHONY: demo demo-torch test-torch bench-recovery test check chaos fuzz bench constraints clean
+.PHONY: demo demo-torch test-torch bench-recovery quick test check chaos fuzz bench constraints clean
 
 demo: .venv/installed
 	$(BIN)/keelrack demo
@@ -17,8 +21,11 @@ demo-torch: .venv/installed-torch
 test-torch: .venv/installed-torchft
 	$(BIN)/pytest tests/training $(ARGS)
 
+quick: .venv/installed-dev
+	$(PYTEST) --quick $(ARGS)
+
 test: .venv/installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 check: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -31,6 +38,7 @@ chaos: .venv/installed-dev
 
 fuzz: .venv/installed-dev
 	KEELRACK_FUZZ_EXAMPLES=3000 $(BIN)/pytest tests/workers/intake/test_fuzz.py $(ARGS)
+	KEELRACK_EXAMPLES=300 $(BIN)/pytest tests/workers/gateway/test_description.py --timeout 0 $(ARGS)
 
 bench: .venv/installed
 	$(BIN)/keelrack bench $(ARGS)
