@@ -17,12 +17,20 @@ def test_every_field_of_a_job_has_an_option():
 
 def test_limits_reach_the_journal(keelrack, client):
     keelrack("submit", "--name", "sweep", "--array", "0-2%2")
-    options = "--group", "web", "--max-disrupted", 1, "--max-running", 5, "--exclude", "n[1-2],n7"
-    keelrack("submit", "--name", "web-1", *options, "--after-any", "sweep")
+    client.send(rack("r2", 1))
+    options = "--group", "web", "--max-disrupted", 1, "--max-running", 5, "--exclude", "n[1-2],r2"
+    assert (
+        "called n1, n2 yet" in keelrack("submit", "--name", "web-1", *options, "--after-any", "sweep").stderr
+    )
     jobs = submitted(keelrack)
     assert (jobs["sweep_2"].group, jobs["sweep_2"].max_running) == ("sweep", 2)
     web = jobs["web-1"]
-    assert (web.group, web.max_disrupted, web.max_running, web.exclude) == ("web", 1, 5, ("n1", "n2", "n7"))
+    assert (web.group, web.max_disrupted, web.max_running, web.exclude) == (
+        "web",
+        1,
+        5,
+        ("n1", "n2", "r2-n1"),
+    )
     assert (web.after, web.after_any) == ((), ("sweep_0", "sweep_1", "sweep_2"))
 
 

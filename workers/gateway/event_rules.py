@@ -3,6 +3,7 @@
 from typing import Any
 
 from keelrack.events.codec import CLOUD_EVENT_PREFIX
+from keelrack.events.patterns import PATTERN_BYTES
 from keelrack.events.schema import EVENT_TYPES, limits
 from keelrack.events.validation import TRACEPARENT
 
@@ -12,11 +13,11 @@ Schema = dict[str, Any]
 BEYOND_JSON_SCHEMA = f"""JSON Schema cannot state these rules of an event:
 
 - An integer is written with no fraction: `2`, and not `2.0`.
-- The length of a name, an id or a label is counted in bytes of UTF-8, not in characters.
+- The length of a name, an id, a label or a pattern is counted in bytes of UTF-8, not in characters.
 - An event has at most {limits.EVENT_BYTES} bytes and {limits.NESTING} levels of nesting.
 - A `run` has at most {limits.RUN_BYTES} bytes.
 - A `slice_size` below `nodes` must divide it, and `on_node` must not be in `exclude`.
-- `progress_pattern` is a regular expression.
+- `progress_pattern` is a regular expression of RE2, with no Unicode class.
 - `ends` is later than `starts`, and `cap_gpus` is no less than `quota_gpus`."""
 
 _TEXT = {"maxLength": limits.IDENTITY_BYTES, "pattern": r"^[^\u0000-\u001f\u007f-\u009f]*$"}
@@ -67,6 +68,7 @@ _TOGETHER: dict[str, list[Schema]] = {
 
 def add_rules(components: dict[str, Schema]) -> Schema:
     """Tighten the events among the components, and return the schema of a structured CloudEvent."""
+    components["Run"]["properties"]["progress_pattern"]["maxLength"] = PATTERN_BYTES
     envelopes = []
     for name, schema in components.items():
         fields = schema.get("properties", {})

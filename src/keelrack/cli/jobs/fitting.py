@@ -37,6 +37,17 @@ async def racks_for(client: "AsyncClient", selector: Mapping[str, str]) -> list[
     ]
 
 
+async def nodes_named(client: "AsyncClient", names: Sequence[str]) -> tuple[str, ...]:
+    """For `exclude`, which knows only nodes. A rack's name or a typing error there would exclude nothing."""
+    if (status := await status_if_any(client)) is None:
+        return tuple(names)
+    meanings = {rack.rack: [node.node for node in rack.nodes] for rack in status.racks}
+    meanings |= {node.node: [node.node] for rack in status.racks for node in rack.nodes}
+    if unknown := [name for name in names if name not in meanings]:
+        note(f"no node or rack is called {listing(unknown)} yet, which the job excludes")
+    return tuple(dict.fromkeys(node for name in names for node in meanings.get(name, [name])))
+
+
 def check_gpus(gpus: int, racks: Sequence[Rack]) -> None:
     """In Slurm, `--gpus` may span nodes. Here such a job would wait for ever."""
     if racks and gpus > (most := max(rack.gpus_per_node for rack in racks)):

@@ -86,7 +86,9 @@ class _Signal(click.Choice[str]):
 @click.option(
     "--max-disrupted", type=int, metavar="N", help="Move or drain it only while fewer of its group are down."
 )
-@click.option("--exclude", multiple=True, metavar="NODES", help="Nodes that it never gets, such as n[01-04].")
+@click.option(
+    "--exclude", multiple=True, metavar="NAMES", help="Nodes or racks that it never gets: n[01-04]."
+)
 @click.option("--selector", multiple=True, metavar="LABEL=VALUE", help="Only racks with this label.")
 @click.option("--same", metavar="LABEL", help="All slices share this label's value.")
 @click.option("--spread", is_flag=True, default=None, help="No two slices on one rack.")
@@ -189,6 +191,8 @@ def submit(
             note(f"ignored in {file_name(task_files[0])}: {'; '.join(task.ignored)}")
         if task and not task.accelerators and fields["nodes"] == 1 and "gpus" not in fields:
             note("the file asks for no GPUs, so the job gets a whole node; --gpus 1 would share one")
+        if fields.get("exclude"):
+            fields["exclude"] = await fitting.nodes_named(client, fields["exclude"])
         for kind in fields.keys() & _DEPENDENCIES:
             fields[kind] = await arrays.dependencies(client, fields[kind])
         if dry_run:
