@@ -30,6 +30,7 @@ async def run_stack(
     cluster: str = "default",
     port: int = 0,
     secured: bool = False,
+    syncing: Path | None = None,
     options: SchedulerOptions | None = None,
 ) -> AsyncIterator[Cluster]:
     """Run the services for the length of the block, and give a client's connection to their cluster.
@@ -44,7 +45,7 @@ async def run_stack(
         if endpoint is None:
             Endpoint(cluster=cluster)  # a bad name is refused before anything is made
             secured = secured or not (executor is None or simulated)
-            server = stack.enter_context(embedded_server(directory, port, secured=secured))
+            server = stack.enter_context(embedded_server(directory, port, secured=secured, syncing=syncing))
             endpoint = Endpoint(server.url, cluster, token=server.token)
             await stack.enter_async_context(running(_watch, server))
         services = await stack.enter_async_context(connect(endpoint, patient=True))

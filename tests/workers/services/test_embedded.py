@@ -12,7 +12,7 @@ import pytest
 from keelrack.events.errors import BadInput, KeelrackError
 from keelrack.events.jetstream.local import LocalServer, announce, find_local_server
 from keelrack.workers.hosting.embedded import binary
-from keelrack.workers.hosting.embedded.binary import find_nats_server
+from keelrack.workers.hosting.embedded.binary import can_sync, find_nats_server
 from keelrack.workers.hosting.embedded.server import embedded_server
 from tests.support.processes import wait_until
 
@@ -27,14 +27,16 @@ with embedded_server(pathlib.Path(sys.argv[1])) as server:
 # Stands for a machine whose package lists are empty, as a fresh container's are.
 APT_GET = """#!/bin/sh
 case "$*" in
+    indextargets*) echo http://mirror.invalid/debian-security/ http://mirror.invalid/debian/ ;;
     *Dir::State::Lists=*update) : > updated ;;
-    *Dir::State::Lists=*download*) test -e updated && : > nats-server_1_all.deb ;;
+    *Dir::State::Lists=*download*) test -e updated && /bin/cat sources.list > nats-server_1_all.deb; : ;;
     *) echo "E: Unable to locate package nats-server" >&2; exit 100 ;;
 esac
 """
 DPKG = """#!/bin/sh
 /bin/mkdir -p "$3/usr/sbin"
-echo unpacked > "$3/usr/sbin/nats-server" && /bin/chmod +x "$3/usr/sbin/nats-server"
+{ echo '#!/bin/sh'; echo 'echo v2.10.27; exit'; /bin/cat "$2"; } > "$3/usr/sbin/nats-server"
+/bin/chmod +x "$3/usr/sbin/nats-server"
 """
 
 
@@ -68,9 +70,30 @@ def test_the_distributions_package_is_unpacked_once_and_said_so(bare_machine, tm
     bare_machine("apt-get", APT_GET)
     bare_machine("dpkg", DPKG)
     said = []
-    assert find_nats_server(said.append).read_text() == "unpacked\n"
+    assert can_sync(find_nats_server(said.append))
     assert find_nats_server(said.append) == tmp_path / "cache" / "keelrack" / "nats-server"
     assert len(said) == 1 and os.listdir(tmp_path / "cache" / "keelrack") == ["nats-server"]
+
+
+def test_real_work_gets_a_server_that_can_sync_if_there_is_any_way(bare_machine, monkeypatch):
+    old = bare_machine("nats-server", "#!/bin/sh\necho nats-server: v2.9.10")
+    monkeypatch.setattr(binary, "_systems", lambda: ["debian", "bookworm"])
+    bare_machine("apt-get", "#!/bin/sh\necho 'E: no network' >&2; exit 100")
+    said = []
+    assert find_nats_server(said.append, syncing=True) == old and "no network" in said[-1]
+    bare_machine("apt-get", APT_GET)
+    bare_machine("dpkg", DPKG)
+    fetched = find_nats_server(print, syncing=True)
+    assert can_sync(fetched) and "http://mirror.invalid/debian/ trixie main" in fetched.read_text()
+    assert find_nats_server(print) == old
+
+
+@pytest.mark.parametrize(("executor", "syncs"), [("simulated", False), ("none", True), ("agents", True)])
+def test_up_syncs_each_write_when_real_work_can_run(processes, cluster_program, tmp_path, executor, syncs):
+    processes.env["KEELRACK_NATS_SERVER"] = str(cluster_program)
+    options = ("--dir", tmp_path / "data", "--port", 0, "--gateway-port", 0)
+    processes.start("up", "--executor", executor, *options).wait_for("Keelrack is up")
+    assert ("sync_interval: always" in (tmp_path / "data" / "nats" / "server.conf").read_text()) == syncs
 
 
 def test_otherwise_the_one_command_is_named(bare_machine, monkeypatch):

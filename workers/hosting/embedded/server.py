@@ -39,9 +39,14 @@ class EmbeddedServer:
 
 
 @contextmanager
-def embedded_server(directory: Path, port: int = 0, *, secured: bool = False) -> Iterator[EmbeddedServer]:
-    """Serve from `directory`/nats, on a free port if `port` is 0. A `secured` server wants a token."""
-    program = find_nats_server()
+def embedded_server(
+    directory: Path, port: int = 0, *, secured: bool = False, syncing: Path | None = None
+) -> Iterator[EmbeddedServer]:
+    """Serve from `directory`/nats, on a free port if `port` is 0. A `secured` server wants a token.
+
+    `syncing` is a program that `can_sync`, which is then told to do so before each acknowledgement.
+    """
+    program = syncing or find_nats_server()
     home = directory.resolve() / "nats"
     home.mkdir(mode=0o700, parents=True, exist_ok=True)  # the journal holds jobs' environments
     with ExitStack() as stack:
@@ -49,10 +54,9 @@ def embedded_server(directory: Path, port: int = 0, *, secured: bool = False) ->
         _lock(lock.fileno(), directory)
         token = _token(home / "token") if secured else None
         # In a file, because any user can read a process's arguments.
-        write_private(
-            home / "server.conf",
-            f'authorization {{ token: "{token}" }}\n'.encode() if token else b"jetstream {}\n",
-        )
+        settings = "jetstream { sync_interval: always }\n" if syncing else "jetstream {}\n"
+        settings += f'authorization {{ token: "{token}" }}\n' if token else ""
+        write_private(home / "server.conf", settings.encode())
         for stale in home.glob("*.ports"):
             stale.unlink()
         log = home / "server.log"

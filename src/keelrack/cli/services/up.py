@@ -101,7 +101,6 @@ def up(
     from keelrack.events.jetstream.streams import StreamOptions
     from keelrack.workers.gateway import GatewayOptions, serve, stored_token
     from keelrack.workers.history import DATABASE
-    from keelrack.workers.hosting.embedded.binary import find_nats_server
     from keelrack.workers.hosting.service import run_service
     from keelrack.workers.scheduler.service import SchedulerOptions
     from keelrack.workers.stack import run_stack, running
@@ -116,12 +115,11 @@ def up(
         cluster=cluster,
         port=DEFAULT_PORT if port is None else port,
         secured=secure,
+        syncing=None if url else _server_program(real_work=executor != "simulated"),
         options=SchedulerOptions(
             StreamOptions(replicas=replicas, inbox_mib=inbox_mib), snapshot_every, trust_clock
         ),
     )
-    if url is None:
-        find_nats_server()  # it may have to be fetched, and here Ctrl-C still interrupts that
     directory.mkdir(parents=True, exist_ok=True)
     token_file = directory / "gateway-token"
     # Only a cluster whose NATS server is open to this machine anyway is read with no token.
@@ -142,6 +140,21 @@ def up(
             await anyio.sleep_forever()
 
     run_service(main, service)
+
+
+def _server_program(*, real_work: bool) -> Path | None:
+    """One that is to sync each write. It may have to be fetched, and here Ctrl-C still interrupts that."""
+    from keelrack.workers.hosting.embedded.binary import can_sync, find_nats_server
+
+    program = find_nats_server(syncing=real_work)
+    if real_work and not can_sync(program):
+        click.echo(
+            f"keelrack: {program} is older than 2.10 and cannot sync each write, so a power failure can lose "
+            "the last two minutes of events.",
+            err=True,
+        )
+        return None
+    return program if real_work else None
 
 
 def _welcome(running: _Running) -> str:
