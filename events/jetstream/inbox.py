@@ -1,15 +1,15 @@
 """The inbox: publishing events to it, and reading a message in it as an event."""
 
-import re
 import uuid
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import datetime
 from typing import NamedTuple
-from urllib.parse import unquote
 
 import msgspec
+from nats.js.errors import NotFoundError
 
-from keelrack.events.codec import decode_event, encode
+from keelrack.events.codec import decode_message, encode, structured
 from keelrack.events.errors import BadInput, InvalidEvent
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.entries import InboxPosition
@@ -21,8 +21,7 @@ from keelrack.events.owners import sent_by, source_of, user_of_token, user_token
 from keelrack.events.schema import Event, SchedulerResumed, limits, to_ms, type_of
 
 _BATCH_HEADER = "Keelrack-Batch"
-_CLOUD_ATTRIBUTES = ("specversion", "type", "source", "id", "time")
-_QUOTED_PAIR = re.compile(r"\\(.)")
+_AVERTING = ("command.*", "node.*", "job.completed", "job.progressed", "job.updated", "user.*.job.updated")
 
 
 class Sender(msgspec.Struct, frozen=True):
@@ -77,7 +76,7 @@ def _message(cluster: Cluster, event: Event, call: str, number: int) -> Outgoing
 
 def read_event(message: Stored) -> Event:
     """The event in a message, or InvalidEvent. Its subject must agree, since permissions go by subject."""
-    event = decode_event(_structured(message))
+    event = decode_message(message.body, message.headers)
     user, on_subject = _user_and_type(message.subject)
     if type_of(event) != on_subject:
         raise InvalidEvent(
@@ -103,7 +102,9 @@ def _user_and_type(subject: str) -> tuple[str | None, str]:
 def sender_of(message: Stored) -> Sender:
     """The `source` and `id` of a message that is no valid event, so that its publisher hears why."""
     try:
-        sender = msgspec.json.decode(_structured(message).removeprefix(b"\xef\xbb\xbf"), type=Sender)
+        sender = msgspec.json.decode(
+            structured(message.body, message.headers).removeprefix(b"\xef\xbb\xbf"), type=Sender
+        )
         user, _ = _user_and_type(message.subject)
     except (msgspec.DecodeError, InvalidEvent, UnicodeDecodeError, RecursionError):
         return Sender()
@@ -118,7 +119,7 @@ def gist_of(message: Stored) -> Gist:
     batch = message.headers.get(_BATCH_HEADER) if message.headers else None
     try:
         user, kind = _user_and_type(message.subject)
-        outer = _fields.decode(_structured(message).removeprefix(b"\xef\xbb\xbf"))
+        outer = _fields.decode(structured(message.body, message.headers).removeprefix(b"\xef\xbb\xbf"))
     except (msgspec.DecodeError, InvalidEvent, UnicodeDecodeError, RecursionError):
         return Gist("")
     inner = outer.data or outer
@@ -136,36 +137,22 @@ async def inbox_end(cluster: Cluster) -> InboxPosition | None:
     return InboxPosition(info["state"]["last_seq"], time_ns)
 
 
+async def may_avert_timeouts_after(cluster: Cluster, seq: int) -> bool:
+    """Whether a later message is of a type that can keep a deadline from being missed."""
+
+    async def look() -> bool:
+        for kind in _AVERTING:
+            with suppress(NotFoundError):
+                subject = cluster.subject("events", kind)
+                await cluster.js.get_msg(cluster.stream("EVENTS"), seq + 1, subject, next=True)
+                return True
+        return False
+
+    return await cluster.retry("search the inbox", look)
+
+
 async def trim_inbox_before(cluster: Cluster, position: InboxPosition) -> None:
     """Try once, and only if that number still stands for that message."""
     message = await cluster.message("EVENTS", position.seq)
     if message and message.time == to_datetime(position.time_ns):
         await cluster.once("trim the inbox", lambda: purge_before(cluster, "EVENTS", position.seq))
-
-
-def _structured(message: Stored) -> bytes:
-    """A CloudEvent in binary mode has its attributes in headers; they are moved into the body."""
-    if not message.headers:
-        return message.body
-    headers = {name.lower(): value for name, value in message.headers.items()}
-    if "ce-specversion" not in headers or headers.get("content-type", "").lower().startswith(
-        "application/cloudevents"
-    ):
-        return message.body
-    try:
-        envelope = {
-            name: _unescape(headers[f"ce-{name}"]) for name in _CLOUD_ATTRIBUTES if f"ce-{name}" in headers
-        }
-        # The body is checked by itself, or it could close the envelope and add attributes of its own.
-        data = msgspec.json.decode(message.body or b"{}", type=msgspec.Raw)
-        return encode({**envelope, "data": data})
-    except (UnicodeError, msgspec.DecodeError, RecursionError) as error:
-        raise InvalidEvent(
-            f"the CloudEvent's headers are not UTF-8, or its body is not JSON: {error}"
-        ) from None
-
-
-def _unescape(value: str) -> str:
-    if len(value) > 1 and value[0] == value[-1] == '"':
-        value = _QUOTED_PAIR.sub(r"\1", value[1:-1])
-    return unquote(value, errors="strict")

@@ -14,7 +14,7 @@ from keelrack.core.queries import views
 from keelrack.events import clock
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.entries import Head, InboxPosition
-from keelrack.events.jetstream.inbox import inbox_end
+from keelrack.events.jetstream.inbox import inbox_end, may_avert_timeouts_after
 from keelrack.events.jetstream.journal_writer import append
 from keelrack.events.jetstream.lease import LEASE_S, Lease
 from keelrack.events.jetstream.reader import StreamReader, read_stream
@@ -33,6 +33,7 @@ _READ_AHEAD_S = 0.1  # between two batches
 _SEND_S = 0.15  # for a batch's notices. A server that syncs each one stores only some 500 a second.
 _FEWEST_RECORDS = 16
 _FRESH_BACKLOG_S = 5.0
+_SLOW_BACKLOG_S = 0.4
 _BARREN_TICKS = 50  # after this many in a row that leave a deadline due, ticks come once a second
 
 log = structlog.get_logger()
@@ -43,6 +44,7 @@ class _Backlog(NamedTuple):
 
     end: InboxPosition | None
     asked_at: float
+    searched_at: float
 
 
 class Leader:
@@ -120,9 +122,7 @@ class Leader:
                 return
 
     async def _turn(self, inbox: StreamReader) -> None:
-        if self._backlog is None and self._next_tick_ms() <= self.time.now_ms():
-            asked_at = time.monotonic()
-            self._backlog = _Backlog(await inbox_end(self._cluster), asked_at)
+        await self._look_at_backlog()
         await self._lease.confirm()
         # The time is read before the look for an outage, so that no freeze can come between unnoticed.
         batch = Batch(self.checkpoint, self.time.now_ms(), self._commit_s, self._most_records)
@@ -147,6 +147,18 @@ class Leader:
             self._commit_s = time.monotonic() - began
         metrics.LAG_EVENTS.set(len(self.line) + inbox.behind)
         metrics.LAG_SECONDS.set(max(0.0, waited_s))
+
+    async def _look_at_backlog(self) -> None:
+        now = time.monotonic()
+        if self._backlog is None:
+            if self._next_tick_ms() <= self.time.now_ms():
+                self._backlog = _Backlog(await inbox_end(self._cluster), now, now)
+        elif now - self._backlog.searched_at > _SLOW_BACKLOG_S and (read := self.line.last_read):
+            # A single server that syncs delivers nothing until it has stored a whole burst, but it answers.
+            if await may_avert_timeouts_after(self._cluster, read.seq):
+                self._backlog = self._backlog._replace(searched_at=now)
+            else:
+                self._backlog = _Backlog(read, now, now)
 
     async def _commit(self, batch: Batch) -> None:
         write_s = await self._write(batch)

@@ -48,6 +48,7 @@ _ANY_RACK: _Key = ("rack", None)
 
 class Line:
     def __init__(self) -> None:
+        self.last_read: InboxPosition | None = None
         self._searched: deque[tuple[Stored, list[_Key], str | None]] = deque()
         self._unsearched: deque[Stored] = deque()
         self._bytes = 0
@@ -75,8 +76,11 @@ class Line:
         return not self._unsearched
 
     def extend(self, messages: list[Stored]) -> None:
-        if messages and not self:
+        if not messages:
+            return
+        if not self:
             self._busy_since = time.monotonic()
+        self.last_read = _position(messages[-1])
         self._unsearched += messages
         self._bytes += sum(len(message.body) for message in messages)
 

@@ -120,6 +120,32 @@ async def test_a_swap_and_a_time_limit_wait_for_no_flood(endpoint, cluster, stal
         assert "sweep-0" not in str(await journal_records(cluster))
 
 
+@pytest.mark.parametrize("confirmed", [False, True])
+async def test_a_tick_waits_for_no_burst_that_is_undelivered_unless_it_holds_a_report(
+    endpoint, cluster, monkeypatch, confirmed
+):
+    withheld, answers_of_the_search = [], []
+    extend, search = Line.extend, leader.may_avert_timeouts_after
+
+    def withhold(self, messages):
+        withheld.extend(messages)
+        if True in answers_of_the_search[2:]:
+            extend(self, withheld[:])
+            withheld.clear()
+
+    async def noted(*arguments):
+        answers_of_the_search.append(await search(*arguments))
+        return answers_of_the_search[-1]
+
+    monkeypatch.setattr(leader, "may_avert_timeouts_after", noted)
+    async with scheduler(endpoint):
+        await send(cluster, rack(), job("a", time_limit_s=2))
+        await take(cluster)
+        monkeypatch.setattr(Line, "extend", withhold)
+        await send(cluster, SWEEP, *[report("job.completed")] * confirmed, SWEEP)
+        assert (await take(cluster))["reason"] == ("completed" if confirmed else "time_limit")
+
+
 async def test_each_event_is_decided_once_whoever_leads(endpoint, cluster, stalled, tmp_path):
     chance, sent = random.Random(1), 0
     for _ in range(5):

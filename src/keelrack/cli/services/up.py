@@ -21,6 +21,7 @@ from keelrack.cli.services.executors import (
     executor_options,
     refuse_foreign_options,
 )
+from keelrack.cli.services.gateway import notify_options
 from keelrack.cli.services.service_options import service_options
 from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.jetstream.local import DEFAULT_PORT, DEFAULT_URL
@@ -72,6 +73,7 @@ class _Running(msgspec.Struct, frozen=True):
 @inbox_option
 @snapshot_option
 @trust_clock_option
+@notify_options
 @service_options
 @json_option
 def up(
@@ -87,6 +89,8 @@ def up(
     inbox_mib: int | None,
     snapshot_every: int,
     trust_clock: bool,
+    notify_url: str | None,
+    notify: tuple[str, ...],
     service: "ServiceOptions",
     as_json: bool,
     **values: Any,
@@ -124,7 +128,13 @@ def up(
     token_file = directory / "gateway-token"
     # Only a cluster whose NATS server is open to this machine anyway is read with no token.
     open_reads = url is None and not secure and executor in ("simulated", "none")
-    gateway_options = GatewayOptions(port=gateway_port, token=stored_token(token_file), open_reads=open_reads)
+    gateway_options = GatewayOptions(
+        port=gateway_port,
+        token=stored_token(token_file),
+        open_reads=open_reads,
+        notify_url=notify_url,
+        notify=notify,
+    )
 
     async def main() -> None:
         async with stack as client, running(serve, client, gateway_options) as gateway:
