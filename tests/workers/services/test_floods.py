@@ -15,13 +15,14 @@ from keelrack.events.jetstream.entries import InboxPosition
 from keelrack.events.jetstream.inbox import publish_events
 from keelrack.events.jetstream.journal import follow_journal, last_head
 from keelrack.events.jetstream.reader import Stored
+from keelrack.events.schema import type_of
 from keelrack.workers.following.checkpoints import Checkpoint
 from keelrack.workers.scheduler import answers, leader
 from keelrack.workers.scheduler.batch import Batch
 from keelrack.workers.scheduler.line import Line
 from keelrack.workers.transfer.archive import archive_journal
 from tests.support.services import eventually, journal_records
-from tests.workers.services.support import confirm, job, rack, scheduler, send, settings, take
+from tests.workers.services.support import confirm, job, rack, record_of, scheduler, send, settings, take
 
 SWEEP = job("sweep", source="ann")
 
@@ -124,26 +125,26 @@ async def test_a_swap_and_a_time_limit_wait_for_no_flood(endpoint, cluster, stal
 async def test_a_tick_waits_for_no_burst_that_is_undelivered_unless_it_holds_a_report(
     endpoint, cluster, monkeypatch, confirmed
 ):
-    withheld, answers_of_the_search = [], []
+    withheld, found = [], []
     extend, search = Line.extend, leader.may_avert_timeouts_after
 
     def withhold(self, messages):
+        """All but the first two, until the tick has waited for them twice."""
         withheld.extend(messages)
-        if True in answers_of_the_search[2:]:
-            extend(self, withheld[:])
-            withheld.clear()
+        extend(self, delivered := [each for each in withheld if each.seq <= 2 or found.count(True) > 1])
+        del withheld[: len(delivered)]
 
     async def noted(*arguments):
-        answers_of_the_search.append(await search(*arguments))
-        return answers_of_the_search[-1]
+        found.append(await search(*arguments))
+        return found[-1]
 
+    monkeypatch.setattr(Line, "extend", withhold)
     monkeypatch.setattr(leader, "may_avert_timeouts_after", noted)
+    await send(cluster, rack(), job("a", time_limit_s=1), SWEEP, *[report("job.completed")] * confirmed)
     async with scheduler(endpoint):
-        await send(cluster, rack(), job("a", time_limit_s=2))
-        await take(cluster)
-        monkeypatch.setattr(Line, "extend", withhold)
-        await send(cluster, SWEEP, *[report("job.completed")] * confirmed, SWEEP)
-        assert (await take(cluster))["reason"] == ("completed" if confirmed else "time_limit")
+        assert (await take(cluster))["type"] == "place"
+        stop = next(each for each in (await record_of(cluster, "stop")).decisions if type_of(each) == "stop")
+        assert stop.reason == ("completed" if confirmed else "time_limit")
 
 
 async def test_each_event_is_decided_once_whoever_leads(endpoint, cluster, stalled, tmp_path):
