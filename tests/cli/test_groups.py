@@ -1,10 +1,13 @@
 """Groups and arrays on the command line: every command that takes a job's name takes a group's."""
 
+from anyio.to_thread import run_sync
+
 from keelrack.cli.jobs.submit import submit
 from keelrack.events.schema import JobSubmitted, Run
 from tests.cli.test_lists_and_changes import live, table
 from tests.cli.test_submit import submitted
-from tests.support.command_line import rack
+from tests.support.agents import Site
+from tests.support.command_line import CommandLine, rack
 
 
 def test_every_field_of_a_job_has_an_option():
@@ -91,3 +94,19 @@ def test_a_teams_longest_time_limit(keelrack, client):
     assert keelrack("team", "llm", "--quota", 8).stdout.split()[-1] == "2h"
     keelrack("submit", "--team", "llm", "--time-limit", "3h", code=1)
     keelrack("submit", "--team", "llm", "--time-limit", "2h")
+
+
+async def test_a_groups_output_is_shown_with_each_jobs_name(scheduled, tmp_path):
+    site, keelrack = Site(scheduled, tmp_path), CommandLine(scheduled.endpoint.url)
+    try:
+        await site.open(grace_s=600, r1="a")
+        command = "--gpus", 1, "--", "sh", "-c", "echo part $KEELRACK_ARRAY_INDEX"
+        await run_sync(keelrack, "submit", "--name", "sweep", "--array", "1,2", "--wait", *command)
+        await run_sync(keelrack, "submit", "--group", "sweep", "--hold")
+        shown = await run_sync(keelrack, "logs", "sweep")
+    finally:
+        await site.close()
+    assert sorted(line for line in shown.stdout.splitlines() if "part" in line) == [
+        "[sweep_1] part 1",
+        "[sweep_2] part 2",
+    ]

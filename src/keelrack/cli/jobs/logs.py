@@ -6,22 +6,28 @@ from typing import TYPE_CHECKING
 
 import click
 
+from keelrack.cli.common.calls import call, note
+from keelrack.cli.common.completion import complete_jobs
 from keelrack.cli.common.connection import connection_options
 from keelrack.cli.common.output import json_option, print_json
-from keelrack.cli.jobs.naming import name_or_id
+from keelrack.cli.jobs.naming import look_up
+from keelrack.cli.render.terminal import printable
 from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.endpoint import Endpoint
-from keelrack.events.jetstream.errors import NoLeader
+from keelrack.events.jetstream.errors import Denied, NoLeader
+from keelrack.events.schema.reports import JobStatus
 from keelrack.events.validation import check_name
+from keelrack.events.words import count
 
 if TYPE_CHECKING:
     from keelrack.events.client import AsyncClient
 
+_MOST_AT_ONCE = 32  # each reader asks every agent, twice a second while it follows
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 @click.command()
-@click.argument("job")
+@click.argument("job", shell_complete=complete_jobs)
 @click.option("--rank", type=click.IntRange(min=0), help="Only this rank, with no prefix.")
 @click.option("-f", "--follow", is_flag=True, help="Go on until the job has ended.")
 @click.option(
@@ -39,50 +45,72 @@ def logs(
     earlier: bool,
     as_json: bool,
 ) -> None:
-    """Show the output of a job, from its agents or its pods. JOB is a name or an id.
+    """Show the output of a job, from its agents or its pods. JOB is a name, a group or an id.
 
     With --json, each line is one object.
     """
     import anyio
 
-    from keelrack.cli.render.terminal import printable
-    from keelrack.events.client import AsyncClient
-    from keelrack.events.jetstream.cluster import connect
     from keelrack.workers.agent.logs import Selection, read_lines
     from keelrack.workers.kubernetes.logs import read_pod_lines, runs_on_kubernetes
 
-    def warn(message: str) -> None:
-        click.echo(f"keelrack: {printable(message)}", err=True)
+    async def show(client: "AsyncClient", name: str, job_id: int | None, labelled: bool) -> None:
+        cluster = client.connection
+        in_pods = await runs_on_kubernetes(cluster)
+        if in_pods and job_id and (await client.job(name)).job_id != job_id:
+            raise KeelrackError(f"a later job has the name {name!r}, and only its pods can be read")
+        lines = (
+            read_pod_lines(cluster, name, rank=rank, tail=tail, follow=follow, warn=note)
+            if in_pods
+            else read_lines(cluster, name, Selection(rank, earlier, tail, follow, job_id), note)
+        )
+        async for log, text in lines:
+            if as_json:
+                line = {"rank": log.rank, "node": log.node, "start": log.start, "text": text}
+                print_json({"job": name} | line if labelled else line)
+            else:
+                label = [name] * labelled + [str(log.rank), log.node] * (rank is None and log.ranks > 1)
+                click.echo((f"[{printable(' '.join(label))}] " if label else "") + _plain(text))
 
-    async def main() -> None:
-        async with connect(endpoint) as cluster:
-            async with AsyncClient.over(cluster) as client:
-                name, job_id, superseded = await _identify(client, job)
-            in_pods = await runs_on_kubernetes(cluster)
-            if in_pods and superseded:
-                raise KeelrackError(f"a later job has the name {name!r}, and only its pods can be read")
-            lines = (
-                read_pod_lines(cluster, name, rank=rank, tail=tail, follow=follow, warn=warn)
-                if in_pods
-                else read_lines(cluster, name, Selection(rank, earlier, tail, follow, job_id), warn)
-            )
-            async for log, text in lines:
-                if as_json:
-                    print_json({"rank": log.rank, "node": log.node, "start": log.start, "text": text})
-                    continue
-                # Of a line that redraws itself, as a progress bar does, only the last drawing is shown.
-                last = _COLOUR.sub("", text).rstrip("\r").rpartition("\r")[2]
-                prefix = f"[{log.rank} {printable(log.node)}] " if rank is None and log.ranks > 1 else ""
-                click.echo(prefix + "\t".join(map(printable, last.split("\t"))))
+    async def show_group(client: "AsyncClient", runs: list[JobStatus]) -> None:
+        places, unread = anyio.Semaphore(_MOST_AT_ONCE), []
+
+        async def show_member(run: JobStatus) -> None:
+            try:
+                await show(client, run.job, run.job_id, labelled=True)
+            except KeelrackError as error:
+                unread.append(run)
+                note(str(error))
+            finally:
+                places.release()
+
+        if not (runs := [run for run in runs if run.generation or (follow and run.state != "ended")]):
+            raise KeelrackError(f"no job of the group {job!r} has started, so it has no output")
+        if follow and sum(run.state != "ended" for run in runs) > _MOST_AT_ONCE:
+            note(f"{_MOST_AT_ONCE} jobs are followed at a time, and the others as those end")
+        async with anyio.create_task_group() as tasks:
+            for run in runs:
+                await places.acquire()
+                tasks.start_soon(show_member, run)
+        if unread:
+            raise KeelrackError(f"the output of {count(len(unread), 'job')} could not be read")
+
+    async def main(client: "AsyncClient") -> None:
+        runs: list[JobStatus] = []
+        with suppress(NoLeader, Denied):  # agents still answer, and they go by names
+            runs, group = await look_up(client, job)
+        if runs and group:
+            await show_group(client, runs)
+        elif runs and runs[0].job != job:
+            await show(client, runs[0].job, runs[0].job_id, labelled=False)
+        else:
+            await show(client, job, None, labelled=False)
 
     check_name("JOB", job)
-    anyio.run(main)
+    call(endpoint, main)
 
 
-async def _identify(client: "AsyncClient", text: str) -> tuple[str, int | None, bool]:
-    """The job's name, its id if that is what was typed, and whether a later job has taken the name."""
-    with suppress(NoLeader):  # agents still answer, and they go by names
-        if isinstance(job_id := await name_or_id(client, text), int):
-            name = (await client.job(job_id)).job
-            return name, job_id, (await client.job(name)).job_id != job_id
-    return text, None, False
+def _plain(line: str) -> str:
+    """Of a line that redraws itself, as a progress bar does, only the last drawing is shown."""
+    last = _COLOUR.sub("", line).rstrip("\r").rpartition("\r")[2]
+    return "\t".join(map(printable, last.split("\t")))

@@ -30,17 +30,6 @@ def id_in(text: str) -> int | None:
     return int(found[1]) if (found := _ID.fullmatch(text)) else None
 
 
-async def name_or_id(client: "AsyncClient", text: str) -> str | int:
-    """A name comes first, since one may be all digits. Only text that could be an id costs a query."""
-    from keelrack.events.client import UnknownJob
-
-    if (job_id := id_in(text)) is None:
-        return text
-    with suppress(UnknownJob):
-        return (await client.job(text)).job
-    return job_id
-
-
 async def look_up(client: "AsyncClient", text: str, *, later_wins: bool = False) -> Meant:
     """Raises UnknownJob for an id that no run has. A live job's name costs no search through all jobs."""
     from keelrack.events.client import UnknownJob

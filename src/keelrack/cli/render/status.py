@@ -53,7 +53,7 @@ def _print_placed(console: Console, status: Status, most: int | None) -> None:
     )
     shown = placed[:most]
     extras: dict[str, list[str]] = {
-        "RECOVERY": [job.recovery or "" for job in shown],
+        "RECOVERY": ["" if job.recovery in (None, "restart") else str(job.recovery) for job in shown],
         "ATTEMPT": [str(job.attempts) if job.attempts > 1 else "" for job in shown],
         "RESTARTS": [str(job.restarts or "") for job in shown],
         "PROGRESS": [
