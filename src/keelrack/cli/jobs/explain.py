@@ -37,7 +37,7 @@ def explain(job: str, journal: str | None, until: str | None, as_json: bool, end
 
     async def ask(client: "AsyncClient") -> Explanation:
         run = _subject(job, await look_up(client, job))
-        if run and run.state != "waiting":
+        if run and run.state == "ended":  # its name may be another's by now
             return Explanation(job=run)
         return await client.explain(run.job if run else job)
 
@@ -50,8 +50,8 @@ def explain(job: str, journal: str | None, until: str | None, as_json: bool, end
         run = _subject(job, meaning(job, named, login_name()))
         if (run := run or listing.look_up(rebuilt.state, [(None, id_in(job))])[0]) is None:
             raise KeelrackError(f"no job is called {job!r} as of record {rebuilt.seq} of {journal}")
-        waiting = core.explain(rebuilt.state, run.job, now_ms) if run.state == "waiting" else None
-        explanation = waiting or Explanation(job=run)
+        live = None if run.state == "ended" else core.explain(rebuilt.state, run.job, now_ms)
+        explanation = live or Explanation(job=run)
     else:
         explanation = call(endpoint, ask)
         now_ms = clock.now_ms()
