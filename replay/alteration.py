@@ -83,8 +83,8 @@ class Alteration:
         for name in change.quotas:
             event = TeamConfigured(team=name)
             if team := teams.get(name):
-                kept = {field: getattr(team, field) for field in ("cap_gpus", "members", "max_priority")}
-                event = structs.replace(event, **kept)
+                kept = ("cap_gpus", "members", "max_priority", "max_time_limit_s")
+                event = structs.replace(event, **{field: getattr(team, field) for field in kept})
             yield self.altered(event)
         yield from (NodeRecovered(node=f.node, fault=f.fault) for f in sorted(self._dropped) if not f.seq)
         if views.rack_names(start):

@@ -1,7 +1,12 @@
-"""Cuts an incident down to the fewest inputs for which the policy still gives the command in question."""
+"""Cuts an incident down to the fewest inputs for which the policy still gives the command in question.
 
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+Leaving out inputs can bring the same command about in another way: without its confirmations, any job is
+stopped in the end. So a cut counts only if the command has the same cause, and if it has no failed
+commands or jobs beyond those that the journal has there.
+"""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from msgspec import NODEFAULT, Struct, structs
 
@@ -19,23 +24,31 @@ from keelrack.events.schema import (
 )
 from keelrack.replay.files import Journal
 from keelrack.replay.rebuild import Until, is_since, states
-from keelrack.replay.scene import Input, Placed, Scene, Wait
+from keelrack.replay.scene import Confirm, Input, Placed, Scene, Wait
 from keelrack.replay.transcript import Stuck, lines_of, play
 
 # A scene lacks what the policy had in hand, such as a hold. Then more of the records before it are played.
 _RUN_UPS = (0, 4, 16, 64, 256, 1_024)
 _MOST_RECORDS = 10_000
+_MOST_PLAYED = 100_000  # inputs, over all tries. The smallest case so far then has to do.
 
 _Moment = tuple[State, Record]
 _Try = Callable[[Sequence[Input]], list[Input] | None]
 
 
 def cut_transcript(
-    journal: Journal, job: str | None, *, since: Until | None, until: Until | None, whole: bool = False
+    journal: Journal,
+    job: str | None,
+    *,
+    since: Until | None,
+    until: Until | None,
+    whole: bool = False,
+    progress: Callable[[int], None] | None = None,
 ) -> str:
     """A case for the stretch's last command, or the job's last.
 
     With `whole`, nothing is cut: the case has the whole cluster and the whole stretch, command or not.
+    `progress` is told the size of the case before each try.
     """
     moments = _lead_up(journal, job, since, until, whole)
     last = moments[-1][1]
@@ -50,8 +63,9 @@ def cut_transcript(
         taken = moments[-1 - run_up :]
         scene = Scene(taken)
         name = scene.name("job", command.job)
-        attempt = _goal(name, _kind(command))
-        if (inputs := attempt(scene.inputs) or attempt(_without_rivals(scene, name))) is not None:
+        attempt = _goal(name, command, taken, progress)
+        starts = scene.inputs, _without_rivals(scene, name), _confirming(scene.inputs)
+        if (inputs := next(filter(None, map(attempt, starts)), None)) is not None:
             return _case(f"record {last.seq}: {_kind(command)} {name}", _smallest(inputs, attempt))
         if len(taken) == len(moments):
             break
@@ -66,6 +80,11 @@ def _without_rivals(scene: Scene, job: str) -> list[Input]:
     """A scene lacks the owners' recent use, so another waiting job may take the turn that this one had."""
     *earlier, last = scene.inputs
     return [*(each for each in earlier if not isinstance(each, JobSubmitted) or each.job == job), last]
+
+
+def _confirming(inputs: list[Input]) -> list[Input]:
+    """Jobs that start only in the scene have no recorded workers, and their commands would time out."""
+    return [one for each in inputs for one in ((Confirm(), each) if isinstance(each, Wait) else (each,))]
 
 
 def _lead_up(
@@ -98,19 +117,50 @@ def _kind(decision: Decision) -> str:
     return f"stop ({decision.reason})" if isinstance(decision, Stop) else type_of(decision)
 
 
-def _goal(job: str, kind: str) -> _Try:
+def _gist(command: Command) -> tuple[str, str | None, bool]:
+    """What it does, and why: a stop's cause or whether a move was planned, and whether for another job."""
+    why = command.cause if isinstance(command, Stop) else "planned" * command.planned
+    return _kind(command), why, getattr(command, "for_job", None) is not None
+
+
+def _same(today: Command, recorded: Command) -> bool:
+    """The releases recorded no causes."""
+    if isinstance(today, Stop) and isinstance(recorded, Stop) and recorded.cause is None:
+        today = structs.replace(today, cause=None)
+    return _gist(today) == _gist(recorded)
+
+
+def _failures(decisions: Iterable[Decision]) -> Iterator[str]:
+    stops = (each.reason for each in decisions if isinstance(each, Stop))
+    return (reason for reason in stops if reason in ("command_failed", "failed", "no_capacity"))
+
+
+def _goal(
+    job: str, command: Command, moments: Sequence[_Moment], progress: Callable[[int], None] | None
+) -> _Try:
     """Gives the inputs that had an effect, if the last of them brings that command; else None."""
+    recorded = Counter(_failures(each for _, record in moments for each in record.decisions))
+    left, found = _MOST_PLAYED, False
 
     def attempt(inputs: Sequence[Input]) -> list[Input] | None:
+        nonlocal left, found
+        if found and (left := left - len(inputs)) < 0:
+            return None
+        if progress:
+            progress(len(inputs))
         try:
             played = play(inputs)
         except Stuck:
             return None
         if not played or played[-1].given is not inputs[-1]:
             return None
-        decisions = (each for _, each in played[-1].decisions if isinstance(each, Command))
-        hit = any(each.job == job and _kind(each) == kind for each in decisions)
-        return [each.given for each in played] if hit else None
+        answers = (each for _, each in played[-1].decisions if isinstance(each, Command) and each.job == job)
+        if not any(_same(each, command) for each in answers):
+            return None
+        if Counter(_failures(decision for each in played for _, decision in each.decisions)) - recorded:
+            return None
+        found = True
+        return [each.given for each in played]
 
     return attempt
 

@@ -1,7 +1,15 @@
-"""Runs the reducer with no server: the scheduler's part, for event files and the simulator."""
+"""Runs a scheduler in virtual time, with no server: for event files, transcripts, the simulator and what-if.
 
-from collections import deque
-from collections.abc import Iterator, Sequence
+`Decider` is the scheduler's part. `Driver` is the one loop around it: it keeps an agenda of what is yet to
+be sent, and puts a tick in wherever a deadline comes first. Whoever plays the workers overrides `_took`,
+sees each record there, and adds their answers to the agenda.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from heapq import heappop, heappush
+from itertools import count
+from math import inf
+from typing import Protocol
 
 from keelrack.core import POLICY_VERSION, State, initial_state, next_deadline_ms, step
 from keelrack.events.schema import (
@@ -19,7 +27,21 @@ from keelrack.events.schema import (
 
 CommandReport = CommandSucceeded | CommandProgressed | CommandFailed
 
+# The order of what is due at one instant. Workers report first and timeouts fire last, as on a live cluster.
+FIRST, LAST = 0, inf
+
 _TICK = ClockTicked()
+_Action = Callable[[], Record | None]
+
+
+class Scheduler(Protocol):
+    """Keelrack's reducer, or a model of another rule."""
+
+    state: State
+
+    def decide(self, event: Event, now_ms: int, /) -> Record: ...
+    def deadline_ms(self) -> int | None: ...
+    def tick(self, deadline_ms: int, now_ms: int, /) -> Record: ...
 
 
 class Decider:
@@ -53,36 +75,89 @@ class Decider:
         return record
 
 
-class Playback:
-    """Decides events one by one, with a tick at each deadline. With `confirm`, workers confirm at once."""
+class Driver:
+    """`late_ms` has deadlines that are to wait, and until when. `idle_ticks` came with nothing planned."""
+
+    def __init__(self, scheduler: Scheduler, late_ms: Mapping[int, int] | None = None) -> None:
+        self.scheduler = scheduler
+        self.now_ms = scheduler.state.now_ms
+        self.idle_ticks = 0
+        self._late_ms = late_ms or {}
+        self._agenda: list[tuple[int, float, int, Event | _Action, Callable[[], bool] | None]] = []
+        self._turn = count()
+
+    def plan(
+        self,
+        what: Event | _Action,
+        at_ms: int,
+        order: float = FIRST,
+        *,
+        unless: Callable[[], bool] | None = None,
+    ) -> None:
+        """An action may decide one record. `unless` tells that the plan has become void."""
+        heappush(self._agenda, (at_ms, order, next(self._turn), what, unless))
+
+    def run(self, goes_on: Callable[[int, float], bool]) -> Iterator[Record]:
+        """Take what is due next, for as long as there is any and `goes_on` agrees to its time and order."""
+        agenda = self._agenda
+        while True:
+            while agenda and (void := agenda[0][4]) and void():
+                heappop(agenda)
+            deadline_ms = self.scheduler.deadline_ms()
+            tick_ms = inf if deadline_ms is None else self._late_ms.get(deadline_ms, deadline_ms)
+            planned = bool(agenda) and agenda[0][:2] < (tick_ms, LAST)
+            at_ms, order = agenda[0][:2] if planned else (tick_ms, LAST)
+            if at_ms == inf or not goes_on(int(at_ms), order):
+                return
+            self.idle_ticks = 0 if agenda else self.idle_ticks + 1
+            self.now_ms = max(self.now_ms, int(at_ms))
+            if not planned:
+                record: Record | None = self.scheduler.tick(deadline_ms or 0, self.now_ms)
+            elif callable(what := heappop(agenda)[3]):
+                record = what()
+            else:
+                record = self.scheduler.decide(what, self.now_ms)
+            if record is not None:
+                self._took(record)
+                yield record
+
+    def run_until(self, time_ms: int, order: float = LAST) -> Iterator[Record]:
+        return self.run(lambda *due: due <= (time_ms, order))
+
+    def send(self, event: Event, time_ms: int) -> Record:
+        """Decide an event now, whatever else is due."""
+        self.now_ms = max(self.now_ms, time_ms)
+        self._took(record := self.scheduler.decide(event, self.now_ms))
+        return record
+
+    def _took(self, record: Record) -> None:
+        pass
+
+
+class Playback(Driver):
+    """Decides the events of a file one by one. With `confirm`, workers confirm each command at once."""
 
     def __init__(self, *, confirm: bool) -> None:
         self.decider = Decider()
         self._confirm = confirm
+        super().__init__(self.decider)
 
     def approach(self, event: Event, time_ms: int) -> Iterator[Record]:
         """The ticks that come before this event."""
         if isinstance(event, ClockTicked):
-            yield from self.tick_until(time_ms - 1)
+            yield from self.run_until(time_ms - 1)
         elif not isinstance(event, SchedulerResumed):  # no timeout runs while the scheduler is away
-            yield from self.tick_until(time_ms)
+            yield from self.run_until(time_ms)
 
-    def tick_until(self, time_ms: int) -> Iterator[Record]:
-        while (deadline := self.decider.deadline_ms()) is not None and deadline <= time_ms:
-            yield from self._settle(self.decider.tick(deadline))
+    def settle(self, event: Event, time_ms: int) -> list[Record]:
+        """The event's own record, and then those of the confirmations."""
+        return [self.send(event, time_ms), *self.run(lambda _, order: order == FIRST)]
 
-    def send(self, event: Event, time_ms: int) -> list[Record]:
-        """The event's own record comes first."""
-        return list(self._settle(self.decider.decide(event, time_ms)))
-
-    def _settle(self, record: Record) -> Iterator[Record]:
-        unread = deque([record])
-        while unread:
-            yield (record := unread.popleft())
-            for command in record.decisions:
-                if self._confirm and isinstance(command, BaseCommand):
-                    confirmation = CommandSucceeded(job=command.job, generation=command.generation)
-                    unread.append(self.decider.decide(confirmation, self.decider.now_ms))
+    def _took(self, record: Record) -> None:
+        for command in record.decisions:
+            if self._confirm and isinstance(command, BaseCommand):
+                # Before any tick, even one that is overdue.
+                self.plan(CommandSucceeded(job=command.job, generation=command.generation), 0)
 
 
 def decide_events(events: Sequence[Event]) -> Iterator[Record]:
@@ -93,8 +168,8 @@ def decide_events(events: Sequence[Event]) -> Iterator[Record]:
     playback = Playback(confirm=not any(isinstance(each, CommandReport) for each in events))
     for time_ms, event in sorted(zip(times_of(events), events, strict=True), key=lambda each: each[0]):
         yield from playback.approach(event, time_ms)
-        yield from playback.send(event, time_ms)
-    yield from playback.tick_until(playback.decider.now_ms)
+        yield from playback.settle(event, time_ms)
+    yield from playback.run_until(playback.now_ms)
 
 
 def times_of(events: Sequence[Event]) -> Iterator[int]:

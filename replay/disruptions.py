@@ -1,29 +1,52 @@
 """Defines waste and delay. SQL, the simulator and what-if all count them with this code.
 
 A disruption lasts from when a placed job is held up until it runs again. Its waste is the GPU time for
-which the job had nodes and stood still, plus the work that it has to do again. Time in the queue holds no
-GPUs, so that is delay and never waste.
+which the job had nodes and stood still, plus the unsaved work that it lost. Time in the queue holds no
+GPUs, so that is delay and never waste. A job that fails for good has one last disruption, which loses
+its unsaved work and ends with the job.
+
+All that is known of a job is read from the core's books, just before and just after each record. Those
+do not remember stalls, so the stalls since a job's last restart are kept here: they are no part of the
+work that its next restart loses.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from keelrack.core.books.decisions import OUTCOMES
-from keelrack.events.schema import Command, CommandSucceeded, Defrag, Relocate, Slice, Stop, Swap
+from keelrack.core import State
+from keelrack.core.books.decisions import requeues
+from keelrack.core.books.jobs import Job
+from keelrack.core.books.tenancy import gpus_in
+from keelrack.events.schema import (
+    BaseCommand,
+    CommandFailed,
+    CommandSucceeded,
+    Defrag,
+    Event,
+    JobCheckpointed,
+    JobCompleted,
+    JobEnded,
+    NodeFailed,
+    RackRegistered,
+    RackRenamed,
+    Record,
+    Slice,
+    Stop,
+    Swap,
+    type_of,
+)
+from keelrack.events.schema.decisions import LayoutCommand
 from keelrack.events.schema.fields import Recovery
-from keelrack.replay.restarts import restarted_slices, slices_with
 
 # Nodes that go down this soon after one another, as when a rack loses power, are one interruption.
 SAME_INTERRUPTION_MS = 60_000
 
 _MILDEST_FIRST = (None, "swap", "relocate", "defrag", "requeue")
-
-# Where a record leaves a job. It is "clear" if it runs with nothing amiss, or is ending.
-Outlook = Literal["clear", "held up", "queued"]
+_LAST_CAUSES = ("crash", "time_limit")
 
 
 class Disruption(Struct, frozen=True, kw_only=True, gc=False):
@@ -58,28 +81,14 @@ class Disruption(Struct, frozen=True, kw_only=True, gc=False):
         return self.gpus * self.unsaved_s if self.restarted else 0.0
 
 
-class Standing(NamedTuple):
-    """A job just before record `seq`. `unsaved_ms` is the time since it last saved its work or started."""
+class _Moment(NamedTuple):
+    """One job at one record. `job` is as the books had it just before."""
 
     seq: int
     now_ms: int
     job_id: int
-    job: str
+    job: Job
     recovery: Recovery | None
-    gpus: int
-    layout: tuple[Slice, ...]
-    generation: int
-    lacks_nodes: bool
-    unsaved_ms: int
-
-
-class Loss(NamedTuple):
-    """A node that the record takes from the job."""
-
-    cause: str
-    node: str
-    rack: str | None = None
-    rack_down: int | None = None
 
 
 class Disruptions:
@@ -88,121 +97,141 @@ class Disruptions:
     `keep` is given each new version of a row. `earlier` are the rows of the jobs that have not ended.
     """
 
-    def __init__(self, keep: Callable[[Disruption], None], earlier: Iterable[Disruption] = ()) -> None:
-        self._keep = keep
+    def __init__(
+        self,
+        keep: Callable[[Disruption], None],
+        id_of: Callable[[Job], int],
+        earlier: Iterable[Disruption] = (),
+    ) -> None:
+        self._keep, self._id_of = keep, id_of
         self._open: dict[int, Disruption] = {}
-        self._stalls: defaultdict[int, list[Disruption]] = defaultdict(
-            list
-        )  # from each job's last restart on
+        self._stalls = defaultdict[int, list[Disruption]](list)
         for row in sorted(earlier, key=lambda row: row.seq):
             self._file(row)
 
-    def __contains__(self, job_id: int) -> bool:
-        return job_id in self._open
+    def follow(self, before: State, record: Record, after: State, now_ms: int) -> None:
+        """Take in a record whose event was accepted."""
+        event, lost = record.event, _nodes_lost(before, record)
+        for name, commands in (dict.fromkeys(lost, ()) | commands_by_job(record)).items():
+            if (old := before.jobs.get(name)) is None:
+                continue
+            job_id, new = self._id_of(old), after.jobs.get(name)
+            if not old.layout and commands[1:] and commands[0].slices:  # placed, and at once disturbed
+                old, commands = replace(old, gpus=gpus_in(after, commands[0].slices)), commands[1:]
+            if job_id in self._open or name in lost or (commands and old.gpus):
+                recovery = next((each.recovery for each in commands if isinstance(each, LayoutCommand)), None)
+                at = _Moment(
+                    record.seq, now_ms, job_id, old, recovery or old.stint.recovery or old.spec.recovery
+                )
+                own = event if getattr(event, "job", None) == name else None
+                if job_id in self._open:
+                    self._follow_report(at, own, record)
+                if name in lost:
+                    self._follow_loss(at, event, lost[name], before, after)
+                for command in commands if old.gpus else ():  # else a start, or a stop said again
+                    self._follow_command(at, command, own)
+                if job_id in self._open:
+                    self._follow_outcome(at, new)
+            if new is None:
+                self._stalls.pop(job_id, None)
 
-    def follow(
-        self,
-        job: Standing,
-        report: CommandSucceeded | None,
-        loss: Loss | None,
-        commands: Sequence[Command],
-        outlook: Outlook,
-    ) -> None:
-        """Take in all that one record says about the job."""
-        if report is not None and job.job_id in self._open:
-            self._follow_report(job, report)
-        if loss is not None:
-            cause, node, rack, rack_down = loss
-            row = _stalling(self._begin(job, cause), job.layout, slices_with(node, job.layout))
-            self._put(replace(row, node=node, rack=rack, rack_down=rack_down))
-        for command in commands if job.layout else ():  # without a layout: a start, or a stop said again
-            self._follow_command(job, command)
-        if (latest := self._open.get(job.job_id)) is None:
-            return
-        if outlook == "clear":
-            self._end(job)
-        elif outlook == "queued" and latest.queued_at is None:
-            self._put(replace(latest, queued_at=job.now_ms))
-        elif outlook == "held up" and latest.queued_at is not None:
-            self._put(_out_of_the_queue(latest, job.now_ms))
-
-    def follow_save(self, job_id: int) -> None:
-        """The job saved as it was being stopped or moved, so this disruption loses it no work."""
-        if row := self._open.get(job_id):
-            self._put(replace(row, unsaved_s=0.0))
-
-    def forget(self, job_id: int) -> None:
-        """The job has ended."""
-        self._stalls.pop(job_id, None)
-
-    def _follow_report(self, job: Standing, event: CommandSucceeded) -> None:
+    def _follow_report(self, at: _Moment, event: Event | None, record: Record) -> None:
         """What the executor saw counts for more than what the command let one expect."""
-        row = self._open[job.job_id]
-        if event.restarted:
+        row = self._open[at.job_id]
+        if isinstance(event, JobCheckpointed) and at.job.unconfirmed and counts_late_saves(record):
+            self._put(replace(row, unsaved_s=0.0))
+        elif not isinstance(event, CommandSucceeded):
+            return
+        elif event.restarted:
             self._put(_restarting(row))
-        elif event.restarted is not None and row.remedy == "swap" and job.recovery in ("restart", "hot"):
+        elif event.restarted is not None and row.remedy == "swap" and at.recovery in ("restart", "hot"):
             self._put(replace(row, restarted=False))
-        elif row.stalled_slices and event.generation == job.generation and not job.lacks_nodes:
-            self._end(job)  # these slices run again, even if a drain moves the next one at once
+        elif row.stalled_slices and event.generation == at.job.generation and not at.job.lost:
+            self._end(at)  # these slices run again, even if a drain moves the next one at once
 
-    def _follow_command(self, job: Standing, command: Command) -> None:
-        row = self._open.get(job.job_id)
-        mending = "failure" if job.lacks_nodes else "drain"  # a failure from before the history began
+    def _follow_loss(self, at: _Moment, event: Event | None, node: str, before: State, after: State) -> None:
+        rack, layout = after.racks[before.nodes[node].rack], at.job.layout
+        row = self._begin(at, "node_removed" if isinstance(event, RackRegistered) else "failure")
+        row = _stalling(row, layout, _slices_with(node, layout))
+        self._put(replace(row, node=node, rack=rack.name, rack_down=rack.down.bit_count()))
+
+    def _follow_command(self, at: _Moment, command: BaseCommand, event: Event | None) -> None:
+        job, row = at.job, self._open.get(at.job_id)
+        crashed = job.trouble.failing_ms is not None or isinstance(event, JobCompleted)
+        # A job that lacks a node and has no open row lost it before the history began.
+        mending = "failure" if job.lost else "retry" if crashed else "drain"
         match command:
-            case Swap():
-                remedy, row = "swap", row or self._begin(job, mending)
-            case Relocate():
-                remedy, row = "relocate", row or self._begin(job, mending)
             case Defrag():
-                remedy, row = "defrag", self._begin(job, "defrag")
-            case Stop(reason="preempted"):
-                remedy, row = "requeue", self._begin(job, "preempted")
-            case Stop(reason="failed", requeued=True):
-                remedy, row = "requeue", self._begin(job, "retry")
-            case Stop(reason=reason) if reason not in OUTCOMES:
-                cause = reason if reason == "command_failed" else mending
-                remedy, row = "requeue", row or self._begin(job, cause)
-            case _:
+                remedy, row = "defrag", self._begin(at, "defrag")
+            case LayoutCommand():
+                remedy, row = type_of(command), row or self._begin(at, mending)
+            case Stop() if not requeues(command):
+                if cause := ends_unsaved(command, job):
+                    self._put(_restarting(self._begin(at, cause)))
                 return
+            case Stop(reason="preempted" | "failed"):
+                remedy, row = (
+                    "requeue",
+                    self._begin(at, "retry" if command.reason == "failed" else "preempted"),
+                )
+            case _:
+                cause = "command_failed" if command.reason == "command_failed" else mending
+                remedy, row = "requeue", row or self._begin(at, cause)
         row = replace(row, remedy=max(row.remedy, remedy, key=_MILDEST_FIRST.index))
-        if isinstance(command, Stop):
-            self._put(_restarting(row))
+        if isinstance(command, LayoutCommand):
+            self._put(_stalling(row, command.slices, restarted_slices(command, at.recovery), restart=True))
         else:
-            self._put(_stalling(row, command.slices, restarted_slices(command, job.recovery), restart=True))
+            self._put(_restarting(row))
 
-    def _begin(self, job: Standing, cause: str) -> Disruption:
-        slices: tuple[int, ...] | None = () if job.recovery == "slice" else None
-        if (earlier := self._open.get(job.job_id)) is None:
-            unsaved_s = self._unsaved_s(job)
-        elif earlier.seq == job.seq:
+    def _follow_outcome(self, at: _Moment, job: Job | None) -> None:
+        """`job` is as the record leaves it."""
+        row = self._open[at.job_id]
+        if job is None or (job.outcome and row.cause not in _LAST_CAUSES) or _works(job):
+            self._end(at)
+        elif job.layout or job.unconfirmed:
+            if row.queued_at is not None:
+                self._put(_out_of_the_queue(row, at.now_ms))
+        elif row.queued_at is None:
+            self._put(replace(row, queued_at=at.now_ms))
+
+    def _begin(self, at: _Moment, cause: str) -> Disruption:
+        slices: tuple[int, ...] | None = () if at.recovery == "slice" else None
+        if (earlier := self._open.get(at.job_id)) is None:
+            unsaved_s = self._unsaved_s(at)
+        elif earlier.seq == at.seq:
             return earlier
         else:  # the job has done no work since, and may have lost what it had
             unsaved_s, slices = 0.0 if earlier.restarted else earlier.unsaved_s, earlier.stalled_slices
-            self._end(job)
+            self._end(at)
         return Disruption(
-            job_id=job.job_id,
-            job=job.job,
-            seq=job.seq,
+            job_id=at.job_id,
+            job=at.job.name,
+            seq=at.seq,
             cause=cause,
-            gpus=job.gpus,
+            gpus=at.job.gpus,
             unsaved_s=unsaved_s,
-            began_at=job.now_ms,
-            stalled_gpus=job.gpus,
+            began_at=at.now_ms,
+            stalled_gpus=at.job.gpus,
             stalled_slices=slices,
         )
 
-    def _unsaved_s(self, job: Standing) -> float:
+    def _unsaved_s(self, at: _Moment) -> float:
         """Leaves out what is counted already: stalls since the last save, and all before a restart."""
-        saved_ms, work_ms = job.now_ms - job.unsaved_ms, job.unsaved_ms
-        for stall in reversed(self._stalls.get(job.job_id, ())):
+        job = at.job
+        if not job.layout or job.orders.confirmed < job.stint.restart_generation:
+            return 0.0
+        worked_until_ms = job.trouble.failing_ms or at.now_ms  # a job that has crashed saves no more
+        saved_ms = worked_until_ms - max(0, job.unsaved_ms(worked_until_ms))
+        work_ms = at.now_ms - saved_ms
+        for stall in reversed(self._stalls.get(at.job_id, ())):
             if stall.ended_at is None or stall.ended_at <= saved_ms:
                 break
             since_ms = saved_ms if stall.restarted else max(stall.began_at, saved_ms)
             work_ms -= (stall.ended_at - since_ms) * stall.stalled_gpus // stall.gpus
         return work_ms / 1000
 
-    def _end(self, job: Standing) -> None:
-        self._put(replace(_out_of_the_queue(self._open.pop(job.job_id), job.now_ms), ended_at=job.now_ms))
+    def _end(self, at: _Moment) -> None:
+        self._put(replace(_out_of_the_queue(self._open.pop(at.job_id), at.now_ms), ended_at=at.now_ms))
 
     def _put(self, row: Disruption) -> None:
         self._file(row)
@@ -215,6 +244,79 @@ class Disruptions:
             self._stalls[row.job_id] = [row]
         else:
             self._stalls[row.job_id].append(row)
+
+
+def commands_by_job(record: Record) -> dict[str, Sequence[BaseCommand]]:
+    """With an empty entry for each other job that the event names or that ends."""
+    jobs: dict[str, Sequence[BaseCommand]] = {name: ()} if (name := getattr(record.event, "job", "")) else {}
+    for each in record.decisions:
+        if isinstance(each, BaseCommand):
+            jobs[each.job] = (*jobs.get(each.job, ()), each)
+        elif isinstance(each, JobEnded):
+            jobs.setdefault(each.job, ())
+    return jobs
+
+
+def restarted_slices(command: LayoutCommand, recovery: Recovery | None) -> set[int]:
+    """By index. Once all of them start again, no peer has the job's state, and its unsaved work is lost.
+
+    A stored swap that states no recovery counts as hot until its executor reports otherwise.
+    """
+    every = set(range(len(command.slices)))
+    if recovery == "slice" and command.slice_generations:
+        return {at for at, each in enumerate(command.slice_generations) if each == command.generation}
+    if recovery == "restart" or command.restart_generation == command.generation:
+        return every
+    if recovery == "hot" and (command.restart_generation or isinstance(command, Swap)):
+        return every if len(every) == len(command.slices[0].nodes) == 1 else set()
+    return set() if isinstance(command, Swap) else every
+
+
+def ends_unsaved(stop: Stop, job: Job) -> str | None:
+    """The cause, if this stop ends the job and loses its unsaved work.
+
+    A job that never saves may be meant to run until its time limit, as a service or a notebook is.
+    """
+    if stop.reason == "failed" and not stop.requeued:
+        return "crash"
+    saves = job.spec.checkpoint_interval_s or job.stint.checkpointed_ms is not None
+    return "time_limit" if stop.reason == "time_limit" and saves else None
+
+
+def counts_late_saves(record: Record) -> bool:
+    """Whether a checkpoint between a command and its confirmation saves the work that a restart would lose.
+
+    The first release did not count it so, and its records, those of policy 1, keep their meaning.
+    """
+    return record.policy != 1
+
+
+def _nodes_lost(before: State, record: Record) -> dict[str, str]:
+    """By job, a node of its layout that the event took. The books forget one that was mended at once."""
+    match record.event:
+        case NodeFailed(node=str(node)) | CommandFailed(node=str(node)):
+            taken = {node}
+        case RackRegistered() as event if not any(isinstance(each, RackRenamed) for each in record.decisions):
+            had = before.rack_named(event.rack).nodes if event.rack in before.rack_numbers else ()
+            taken = {node for node in set(had) ^ set(event.nodes) if node in before.nodes}
+        case _:
+            return {}
+    lost = {}
+    racks = sorted({before.nodes[node].rack for node in taken})
+    for job in (before.jobs[stay.job] for rack in racks for stay in before.racks[rack].stays):
+        fresh = taken - {node for node, _ in job.lost}
+        nodes = [node for part in job.layout for node in part.nodes if node in fresh]
+        if nodes and job.running:
+            lost[job.name] = nodes[0]
+    return lost
+
+
+def _works(job: Job) -> bool:
+    return job.running and not job.lost and not job.unconfirmed
+
+
+def _slices_with(node: str, slices: tuple[Slice, ...]) -> set[int]:
+    return {at for at, part in enumerate(slices) if node in part.nodes}
 
 
 def _out_of_the_queue(row: Disruption, now_ms: int) -> Disruption:

@@ -99,7 +99,7 @@ def _literally(lines: Sequence[_Line], misfits: _Misfits) -> Iterator[Record]:
     reported = {line.event.job for line in lines if isinstance(line.event, CommandReport)}
     for line in lines:
         yield from playback.approach(line.event, line.time_ms)
-        (record,) = playback.send(line.event, line.time_ms)
+        (record,) = playback.settle(line.event, line.time_ms)
         _note_rejection(misfits, line, record)
         for job in (each.job for each in record.decisions if isinstance(each, Place)):
             if job not in reported:
@@ -107,7 +107,7 @@ def _literally(lines: Sequence[_Line], misfits: _Misfits) -> Iterator[Record]:
                 text = f"nothing confirms the start of job {job!r}, in a file that answers other commands"
                 misfits.note("unconfirmed", line, f"{text}; with no command.* events, all are confirmed")
         yield record
-    yield from playback.tick_until(playback.decider.now_ms)
+    yield from playback.run_until(playback.now_ms)
 
 
 def _with_ends_in_place(lines: list[_Line], misfits: _Misfits) -> list[_Line]:
@@ -164,12 +164,12 @@ class _Translation:
         for line in self._lines:
             while self._checks and self._checks[0][0] <= line.time_ms:
                 time_ms, job, number = heappop(self._checks)
-                yield from self._watched(self._playback.tick_until(time_ms))
+                yield from self._watched(self._playback.run_until(time_ms))
                 if job in self._over and self._over[job].number == number:
                     yield from self._watched(self._withdraw(job, time_ms))
             yield from self._watched(self._playback.approach(line.event, line.time_ms))
             yield from self._watched(self._take(line))
-        yield from self._watched(self._playback.tick_until(self._playback.decider.now_ms))
+        yield from self._watched(self._playback.run_until(self._playback.now_ms))
 
     def _watched(self, records: Iterable[Record]) -> Iterator[Record]:
         """A job that was kept only for the sake of those that run after it ends as soon as it starts."""
@@ -184,13 +184,13 @@ class _Translation:
                 end = self._over.get(job := self._started.pop())
                 if end and isinstance(end.event, JobCompleted) and end.event.outcome == "succeeded":
                     del self._over[job]
-                    sent = self._playback.send(replace(end.event, generation=None), record.time_ms)
+                    sent = self._playback.settle(replace(end.event, generation=None), record.time_ms)
                     yield from self._watched(sent)
 
     def _take(self, line: _Line) -> Iterator[Record]:
         event = line.event
         if (key := identity(event)) is not None and key in self._playback.decider.state.seen:
-            yield from self._playback.send(event, line.time_ms)
+            yield from self._playback.settle(event, line.time_ms)
         elif isinstance(event, CommandReport):
             text = "the file's reports do not answer Keelrack's commands, so they are left out"
             self._misfits.note("stray", line, f"{text} and each command is confirmed at once")
@@ -250,10 +250,10 @@ class _Translation:
         end = self._over.pop(name).event
         assert isinstance(end, JobCompleted)
         metadata = {**(end.metadata or {}), "outcome_elsewhere": end.outcome}
-        return self._playback.send(JobCancelled(job=name, metadata=metadata), time_ms)
+        return self._playback.settle(JobCancelled(job=name, metadata=metadata), time_ms)
 
     def _send(self, line: _Line, event: Event) -> list[Record]:
-        records = self._playback.send(event, line.time_ms)
+        records = self._playback.settle(event, line.time_ms)
         _note_rejection(self._misfits, line, records[0])
         return records
 

@@ -24,7 +24,7 @@ from keelrack.events.schema import (
 from keelrack.replay.decide import CommandReport
 from keelrack.replay.files import Journal
 from keelrack.replay.rebuild import Until, is_since, states
-from keelrack.replay.simulator.ledger import Ledger, Progress, is_accepted
+from keelrack.replay.simulator.ledger import Ledger, Progress, is_accepted, ledger_from
 from keelrack.replay.simulator.scenario import Costs, Work
 
 Report = CommandReport | JobCompleted | JobCheckpointed | JobProgressed
@@ -87,20 +87,13 @@ class Past(NamedTuple):
         return self.records[-1].time_ms if self.records else self.start_ms
 
 
-def ledger_from(state: State) -> Ledger:
-    """A ledger for the records that follow `state`."""
-    ledger = Ledger(Costs())
-    ledger.adopt(state)
-    return ledger
-
-
 def read_past(journal: Journal, since: Until | None = None, until: Until | None = None) -> Past:
     reader = None
-    for before, record, _ in states(journal, until):  # applying each record shows that it can be trusted
+    for before, record, after in states(journal, until):  # applying each record shows that it can be trusted
         if reader is None and is_since(record, since):
             reader = _Reader(before)
         if reader is not None:
-            reader.observe(before, record)
+            reader.observe(before, record, after)
     if reader is None and since is not None:
         raise BadInput(f"{journal.name}: no record lies in that stretch, so there is nothing to run again")
     if reader is None or not reader.ledger.jobs:
@@ -122,14 +115,14 @@ class _Reader:
         self._late_ms: dict[int, int] = {}
         self._restarts: defaultdict[Recovery | None, Counter[bool]] = defaultdict(Counter)
 
-    def observe(self, before: State, record: Record) -> None:
+    def observe(self, before: State, record: Record, after: State) -> None:
         now_ms, event = record.time_ms, record.event if is_accepted(record) else None
         self._records.append(record)
         if (deadline_ms := next_deadline_ms(before)) is not None and deadline_ms <= now_ms:
             self._late_ms[deadline_ms] = now_ms
         if isinstance(event, Report):
             self._hear(self._runs[event.job], record, event)
-        self.ledger.observe(record, now_ms)
+        self.ledger.observe(record, now_ms, after)
         if isinstance(event, JobSubmitted):
             ids = (
                 getattr(each, "job_id", 0)

@@ -1,8 +1,8 @@
 """Takes out of a journal what its owner may not want to share, in such a way that it still verifies.
 
-The policy never reads `run`, `metadata`, or the reason that a worker gives for a failed command or a job's
-end, which may quote the `run`. At most it copies them into decisions. So cutting them from events, decisions
-and snapshots alike changes nothing else.
+The policy reads nothing of `run` but its `stop_grace_s`, and never `metadata` or the reason that a worker
+gives for a failed command or a job's end, which may quote the `run`. At most it copies them into decisions.
+So cutting them from events, decisions and snapshots alike changes nothing else.
 """
 
 from typing import TypeVar
@@ -20,6 +20,7 @@ from keelrack.events.schema import (
     JobRequeued,
     Record,
     Reject,
+    Run,
     Stop,
 )
 
@@ -50,10 +51,15 @@ def redact_state(state: State) -> State:
     return replace(state, jobs=jobs, ended=ended)
 
 
+def redact_run(run: Run) -> Run | None:
+    """All that the policy reads of it."""
+    return None if run.stop_grace_s is None else Run(stop_grace_s=run.stop_grace_s)
+
+
 def _redacted(message: _Message) -> _Message:
-    changes: dict[str, object] = {
-        field: None for field in ("run", "metadata") if getattr(message, field, None) is not None
-    }
+    changes: dict[str, object] = {"metadata": None} if getattr(message, "metadata", None) is not None else {}
+    if (run := getattr(message, "run", None)) is not None:
+        changes["run"] = redact_run(run)
     if isinstance(message, CommandFailed | JobCompleted) and message.reason:
         changes["reason"] = REDACTED
     elif isinstance(message, Stop | JobRequeued):

@@ -23,7 +23,6 @@ from keelrack.events.schema import (
     PolicyChanged,
     RackRegistered,
     Record,
-    Run,
     Settings,
     SettingsChange,
     Slice,
@@ -33,6 +32,7 @@ from keelrack.events.schema import (
 )
 from keelrack.events.schema.reports import Status
 from keelrack.replay.decide import CommandReport
+from keelrack.replay.redact import redact_run
 from keelrack.replay.simulator.ledger import is_accepted
 from keelrack.replay.transcript_answers import START_MS
 
@@ -63,9 +63,27 @@ class Answer(NamedTuple):
 
 Input = Event | Placed | Wait | Confirm | Answer
 
-_PREFIXES = {"job": "j", "team": "t", "user": "u", "fault": "f", "name": "m", "rack": "r", "label": "v"}
+_PREFIXES = {
+    "job": "j",
+    "team": "t",
+    "user": "u",
+    "fault": "f",
+    "name": "m",
+    "rack": "r",
+    "label": "v",
+    "group": "g",
+}
 _MEANINGFUL = {("team", "default"), ("fault", "default"), ("fault", "*"), ("fault", "command")}
-_BLANK = {"source": None, "id": None, "time": None, "metadata": None, "reason": "", "generation_floor": None}
+_BLANK = {
+    "source": None,
+    "id": None,
+    "time": None,
+    "metadata": None,
+    "reason": "",
+    "generation_floor": None,
+    "kind": None,
+    "job_id": None,
+}
 
 
 class Scene:
@@ -122,20 +140,22 @@ class Scene:
         if value is None or field in _BLANK:
             return _BLANK.get(field)
         match field:
-            case "job" | "team" | "user" | "fault" | "name" | "rack":
+            case "job" | "team" | "user" | "fault" | "name" | "rack" | "group":
                 return self.name(field, value)
             case "node" | "on_node":
                 return self._node(value)
             case "nodes" if isinstance(event, RackRegistered):
                 return tuple(self._node(node, self.name("rack", event.rack)) for node in value)
-            case "after" | "members":
-                return tuple(self.name("job" if field == "after" else "user", name) for name in value)
+            case "after" | "after_any" | "members":
+                return tuple(self.name("user" if field == "members" else "job", name) for name in value)
+            case "exclude":
+                return tuple(map(self._node, value))
             case "labels" | "selector":
                 return {label: self.name("label", text) for label, text in value.items()}
             case "starts" | "ends":
                 return _time(to_ms(value) - self._origin_ms + START_MS)
-            case "run":  # the policy reads no more of it
-                return None if value.stop_grace_s is None else Run(stop_grace_s=value.stop_grace_s)
+            case "run":
+                return redact_run(value)
         return value
 
 
@@ -153,19 +173,24 @@ def _setting(state: State, status: Status) -> Iterator[tuple[int, Input]]:
             RackRegistered(rack=rack.rack, nodes=nodes, gpus_per_node=rack.gpus_per_node, labels=rack.labels),
         )
     for team in status.teams:
-        if team.quota_gpus is not None or team.cap_gpus is not None or "known_teams_only" in last:
-            yield 0, TeamConfigured(team=team.team, quota_gpus=team.quota_gpus, cap_gpus=team.cap_gpus)
+        limit = {name: getattr(team, name) for name in ("quota_gpus", "cap_gpus", "max_time_limit_s")}
+        if any(each is not None for each in limit.values()) or "known_teams_only" in last:
+            yield 0, TeamConfigured(team=team.team, **limit)
     jobs = [(job, state.jobs[job.job]) for job in status.jobs]
     present = {job.job for job in status.jobs}
     for job, kept in sorted(jobs, key=lambda pair: pair[0].placed_ms or 0):
         if job.slices:
-            yield job.placed_ms or 0, Placed(structs.replace(kept.spec, after=()), job.slices)
+            yield job.placed_ms or 0, Placed(structs.replace(kept.spec, after=(), after_any=()), job.slices)
     for event in _troubles(state, status):
         yield 0, event
     for job, kept in sorted(jobs, key=lambda pair: pair[0].job_id):
         if not job.slices and kept.outcome is None:
-            after = tuple(name for _, name in kept.wait.awaits if name in present)
-            yield job.submitted_ms, structs.replace(kept.spec, after=after)
+            awaited = {name for _, name in kept.wait.awaits} & present
+            after, after_any = (
+                tuple(name for name in names if name in awaited)
+                for names in (kept.spec.after, kept.spec.after_any)
+            )
+            yield job.submitted_ms, structs.replace(kept.spec, after=after, after_any=after_any)
             yield 0, Confirm()
     if last:
         yield 0, PolicyChanged(settings=SettingsChange(**last))

@@ -31,7 +31,9 @@ from keelrack.events.schema import (
     JobSubmitted,
     JobSwapped,
     JobUpdated,
+    MaintenanceBegan,
     MaintenanceCancelled,
+    MaintenanceEnded,
     MaintenancePlanned,
     NodeCordoned,
     NodeFailed,
@@ -51,6 +53,7 @@ from keelrack.events.schema import (
     SettingsChange,
     Slice,
     Stop,
+    StopCause,
     StopReason,
     Swap,
     TeamConfigured,
@@ -69,6 +72,13 @@ _STOPS: dict[StopReason, str] = {
     "preempted": "is preempted and requeued",
     "no_capacity": "cannot be repaired and is requeued",
     "command_failed": "is requeued after a command failed",
+}
+_REQUEUES: dict[StopCause | None, str] = {
+    "drain": "is requeued for a drain",
+    "maintenance": "is requeued for maintenance",
+    "cap": "is requeued, as its team is over its cap",
+    "hang": "is requeued, having hung",
+    "crash": "is requeued, having crashed",
 }
 
 
@@ -160,6 +170,10 @@ def decision_sentence(decision: Decision, before: State, now_ms: int) -> str | N
             return f"The nodes held for job {decision.job} are released."
         case Alarm():
             return _because("The policy broke and decided nothing", decision.reason)
+        case MaintenanceBegan():
+            return f"{_node_or_rack(decision)} is closed: maintenance {decision.name} has begun."
+        case MaintenanceEnded():
+            return f"{_node_or_rack(decision)} is out of maintenance {decision.name}, which has ended."
         case RackRenamed():
             return f"That is rack {decision.was} under a new name, so its jobs carry on."
         case Recheck() | Accepted() | JobAccepted() | JobSwapped() | JobMoved() | JobRequeued():
@@ -195,7 +209,8 @@ def _command_sentence(command: Command, before: State, now_ms: int) -> str:
             since = f" after waiting {duration(waited_ms / 1000)}" if waited_ms >= 1000 else ""
             said = f"{job} is placed on {_where(command.slices)}{since}"
         case Swap() if command.failed == command.replacement:
-            said = f"{job} restarts its rank on {command.failed}"
+            whole = command.restart_generation == command.generation
+            said = f"{job} restarts" if whole else f"{job} restarts its rank on {command.failed}"
         case Swap():
             said = f"{job} takes {command.replacement} in place of {command.failed}"
         case Relocate() | Defrag():
@@ -203,7 +218,8 @@ def _command_sentence(command: Command, before: State, now_ms: int) -> str:
             taken = tuple(part for part in command.slices if part not in old)
             said = f"{job} moves from {_where(left)} to {_where(taken)}" if left else f"{job} restarts"
         case Stop():
-            said, cause = f"{job} {_STOPS[command.reason]}", command.detail
+            fate = command.requeued and _REQUEUES.get(command.cause)
+            said, cause = f"{job} {fate or _STOPS[command.reason]}", command.detail
             said += f", to sit out {duration(command.backoff_s)}" if command.backoff_s else ""
         case _:
             assert_never(command)
@@ -241,6 +257,7 @@ def _request(job: JobSubmitted) -> str:
     parts = [
         f"{size} in slices of {job.slice_size}" if job.slice_size and job.slice_size < job.nodes else size,
         f"team {job.team}" if job.team != "default" else "",
+        f"group {job.group}" if job.group else "",
         f"priority {job.priority}" if job.priority else "",
         "preemptible" if job.preemptible else "",
         f"for at most {duration(job.time_limit_s)}" if job.time_limit_s else "",
@@ -249,7 +266,9 @@ def _request(job: JobSubmitted) -> str:
     return ", ".join(filter(None, parts))
 
 
-def _node_or_rack(event: NodeCordoned | NodeUncordoned | MaintenancePlanned) -> str:
+def _node_or_rack(
+    event: NodeCordoned | NodeUncordoned | MaintenancePlanned | MaintenanceBegan | MaintenanceEnded,
+) -> str:
     return f"Node {event.node}" if event.node else f"Rack {event.rack}"
 
 

@@ -17,6 +17,8 @@ from keelrack.events.schema import (
     Hold,
     JobCancelled,
     JobCompleted,
+    MaintenanceBegan,
+    MaintenanceEnded,
     NodeCordoned,
     NodeFailed,
     NodeRecovered,
@@ -33,6 +35,8 @@ from keelrack.events.schema import (
     type_of,
 )
 from keelrack.replay.sentences import decision_sentence, event_sentence, layout_of
+
+_Window = MaintenanceBegan | MaintenanceEnded
 
 
 class Subject(NamedTuple):
@@ -119,11 +123,13 @@ def _is_trouble(event: Event | None) -> bool:
 def _is_upset(decision: Decision) -> bool:
     if isinstance(decision, Stop):
         return decision.reason in ("failed", "no_capacity", "command_failed")
-    return isinstance(decision, Swap | Relocate | Defrag | Quarantine | Unplaceable | Reject | Alarm)
+    return isinstance(
+        decision, Swap | Relocate | Defrag | Quarantine | Unplaceable | Reject | Alarm | _Window
+    )
 
 
 def _is_answer(decision: Decision) -> bool:
-    return not hasattr(decision, "job") and not isinstance(decision, Quarantine)
+    return not hasattr(decision, "job") and not isinstance(decision, Quarantine | _Window)
 
 
 def _in_event(subject: Subject, event: Event, before: State) -> bool:
@@ -147,6 +153,8 @@ def _in_event(subject: Subject, event: Event, before: State) -> bool:
 
 def _in_decision(subject: Subject, decision: Decision, before: State) -> bool:
     kind, name = subject
+    if isinstance(decision, _Window):
+        return _in_event(subject, NodeCordoned(node=decision.node, rack=decision.rack), before)
     if kind == "job":
         moved = [move.job for move in decision.moves] if isinstance(decision, Hold) else []
         return name in (getattr(decision, "job", None), getattr(decision, "for_job", None), *moved)

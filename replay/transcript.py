@@ -3,18 +3,18 @@
 import json
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from keelrack.core import State, apply, initial_state, next_deadline_ms, step
+from keelrack.core import State, apply
 from keelrack.core.books.admission import objection
 from keelrack.core.queries import views
 from keelrack.events.codec import encode
 from keelrack.events.schema import (
     Alarm,
     BaseCommand,
-    ClockTicked,
     CommandSucceeded,
     Decision,
     Event,
@@ -29,6 +29,7 @@ from keelrack.events.schema import (
     format_time,
     type_of,
 )
+from keelrack.replay.decide import Decider, Driver
 from keelrack.replay.scene import Answer, Confirm, Input, Placed, Wait
 from keelrack.replay.transcript_answers import START_MS, clock, describe, layout
 
@@ -61,7 +62,7 @@ def placement(state: State, spec: JobSubmitted, placed: Sequence[Slice], now_ms:
     """The record of a job that is put on the slices `placed` without asking the policy."""
     generation = state.generation + 1
     default = state.settings.default_recovery
-    recovery = spec.recovery or (None if default == "none" else default)
+    recovery = spec.recovery or ("restart" if default == "none" else default)
     command = Place(
         job=spec.job,
         generation=generation,
@@ -75,11 +76,16 @@ def placement(state: State, spec: JobSubmitted, placed: Sequence[Slice], now_ms:
     return Record(0, format_time(now_ms), spec, (command,)), command
 
 
-class _Player:
+class _Player(Driver):
     def __init__(self) -> None:
+        super().__init__(Decider())
         self.decisions: list[tuple[int, Decision]] = []
-        self._state, self._now_ms = initial_state(), START_MS
+        self.now_ms = START_MS
         self._open: list[BaseCommand] = []
+
+    @property
+    def _state(self) -> State:
+        return self.scheduler.state
 
     def play(self, given: Input) -> Input | None:
         match given:
@@ -90,16 +96,16 @@ class _Player:
                     return None
                 self._confirm(job)
             case Placed(spec, slices):
-                if objection(self._state, spec, self._now_ms) or not self._is_free(given):
+                if objection(self._state, spec, self.now_ms) or not self._is_free(given):
                     return None
-                record, command = placement(self._state, spec, slices, self._now_ms)
-                self._state = apply(self._state, record)
+                record, command = placement(self._state, spec, slices, self.now_ms)
+                self.scheduler.state = apply(self._state, record)
                 self._send(CommandSucceeded(job=command.job, generation=command.generation))
             case Answer():
                 return self._answer(given)
             case _:
                 event = replace(given, generation=None) if isinstance(given, JobCompleted) else given
-                if objection(self._state, event, self._now_ms):
+                if objection(self._state, event, self.now_ms):
                     return None
                 self._send(event)
                 return event
@@ -123,7 +129,7 @@ class _Player:
         if job is None or answer.behind >= len(job.orders.issued):
             return None
         report = replace(answer.report, generation=job.orders.issued[-1 - answer.behind])
-        if objection(self._state, report, self._now_ms):
+        if objection(self._state, report, self.now_ms):
             return None
         oldest = next((each.generation for each in self._open if each.job == report.job), None)
         if isinstance(report, CommandSucceeded):
@@ -142,25 +148,20 @@ class _Player:
         raise Stuck
 
     def _send(self, event: Event) -> None:
-        self._step(event)
+        self.send(event, self.now_ms)
         self._advance(0)
 
     def _advance(self, seconds: int) -> None:
-        until_ms = self._now_ms + 1000 * seconds
-        for _ in range(_MOST_ROUNDS):
-            if (due_ms := next_deadline_ms(self._state)) is None or due_ms > until_ms:
-                self._now_ms = until_ms
-                return
-            self._now_ms = max(self._now_ms, due_ms)
-            self._step(ClockTicked())
-        raise Stuck
-
-    def _step(self, event: Event) -> None:
-        self._state, decisions = step(self._state, event, self._now_ms)
-        if any(isinstance(each, Alarm) for each in decisions):
+        until_ms = self.now_ms + 1000 * seconds
+        if next(islice(self.run_until(until_ms), _MOST_ROUNDS, None), None):
             raise Stuck
-        self.decisions += [(self._now_ms, each) for each in decisions]
-        self._open += [each for each in decisions if isinstance(each, BaseCommand)]
+        self.now_ms = until_ms
+
+    def _took(self, record: Record) -> None:
+        if any(isinstance(each, Alarm) for each in record.decisions):
+            raise Stuck
+        self.decisions += [(self.now_ms, each) for each in record.decisions]
+        self._open += [each for each in record.decisions if isinstance(each, BaseCommand)]
 
 
 def lines_of(played: Sequence[Played]) -> Iterator[str]:

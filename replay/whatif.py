@@ -8,15 +8,11 @@ from keelrack.core import State
 from keelrack.events.schema import Record, SettingsChange
 from keelrack.replay.alteration import Alteration, Change
 from keelrack.replay.comparison import first_departure
-from keelrack.replay.files import Journal
-from keelrack.replay.past import Past, ledger_from, read_past
-from keelrack.replay.rebuild import Until
+from keelrack.replay.past import Past
 from keelrack.replay.rerun import Watch, rerun
 from keelrack.replay.simulator.figures import Figures, measure
 from keelrack.replay.simulator.ledger import Ledger
 from keelrack.replay.simulator.scenario import Costs
-
-__all__ = ["WhatIf", "ledger_from", "measure_alike", "weigh", "what_if"]
 
 
 class WhatIf(Struct, frozen=True, kw_only=True):
@@ -33,18 +29,6 @@ class WhatIf(Struct, frozen=True, kw_only=True):
     changed: Figures
     change: Change = Change()
     departs_at: int | None = None
-
-
-def what_if(
-    journal: Journal,
-    *,
-    settings: SettingsChange | None = None,
-    add_racks: int = 0,
-    until: Until | None = None,
-) -> WhatIf:
-    """`weigh`, for a journal from its start."""
-    change = Change(settings=settings or SettingsChange(), add_racks=add_racks)
-    return weigh(read_past(journal, until=until), change)
 
 
 def weigh(past: Past, change: Change, watch: Watch | None = None) -> WhatIf:

@@ -4,9 +4,9 @@ from msgspec import Struct
 
 from keelrack.events.errors import BadInput
 from keelrack.replay.files import Journal
-from keelrack.replay.simulator.ledger import is_accepted
+from keelrack.replay.rebuild import states
+from keelrack.replay.simulator.ledger import is_accepted, ledger_from
 from keelrack.replay.simulator.scenario import DAY_MS
-from keelrack.replay.whatif import ledger_from
 
 
 class Measured(Struct, frozen=True, kw_only=True):
@@ -24,10 +24,10 @@ class Measured(Struct, frozen=True, kw_only=True):
 def measure_fleet(journal: Journal) -> Measured:
     state = journal.start_state()
     hardware, end_ms = ledger_from(state).hardware, state.now_ms
-    for record in journal.records:
+    for _, record, after in states(journal):
         end_ms = record.time_ms
         if record.event is not None and is_accepted(record):
-            hardware.observe(record.event, end_ms)
+            hardware.observe(record.event, end_ms, after)
     node_ms, healthy_ms = (area.between(0, end_ms) for area in (hardware.nodes, hardware.healthy_nodes))
     if (usual := hardware.usual_rack()) is None:
         raise BadInput(f"{journal.name}: it registers no rack, so there is nothing to measure")

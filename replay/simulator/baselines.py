@@ -13,6 +13,7 @@ from heapq import heapify, heappop, heappush
 from math import inf
 from typing import Any, NamedTuple
 
+from keelrack.core import apply, initial_state
 from keelrack.events.schema import (
     ClockTicked,
     CommandSucceeded,
@@ -36,6 +37,7 @@ from keelrack.events.schema import (
     Unplaceable,
     format_time,
 )
+from keelrack.replay.simulator.fair_share import FairShare
 from keelrack.replay.simulator.pool import Pool
 from keelrack.replay.simulator.scenario import SECOND_MS
 
@@ -49,12 +51,14 @@ class Rule(NamedTuple):
     preempts: bool
     reserves: bool  # for the first job that does not fit, and requeues at the front
     swaps: bool
+    fair_share: bool = False  # orders each priority by use and age; else oldest first
 
 
 RULES = {
     "naive": Rule(knows_racks=False, preempts=False, reserves=False, swaps=False),
     "kueue": Rule(knows_racks=True, preempts=True, reserves=False, swaps=True),
     "slurm": Rule(knows_racks=True, preempts=True, reserves=True, swaps=False),
+    "slurm-fair": Rule(knows_racks=True, preempts=True, reserves=True, swaps=False, fair_share=True),
 }
 
 
@@ -63,10 +67,17 @@ class _Job:
     turn: tuple[int, int, int]
     spec: JobSubmitted = field(compare=False)
     sizes: list[int] = field(compare=False)
+    submitted_ms: int = field(compare=False)
+    gpus: int = field(compare=False, default=0)  # that it is charged for
     nodes: list[str] = field(compare=False, default_factory=list)
     leaving: list[str] = field(compare=False, default_factory=list)
     unconfirmed: Place | Swap | Stop | None = field(compare=False, default=None)
     placed_ms: int = field(compare=False, default=0)
+    latest: Place | Swap | None = field(compare=False, default=None)
+
+    @property
+    def shape(self) -> tuple[object, ...]:
+        return *self.sizes, self.spec.gpus, self.spec.preemptible
 
     @property
     def limit_ms(self) -> float:
@@ -80,16 +91,21 @@ class _Reservation(NamedTuple):
 
 
 class Model:
-    """A scheduler that follows one rule. It knows the events that the simulator makes, and no others."""
+    """A scheduler that follows one rule. It knows the events that the simulator makes, and no others.
+
+    Its records go through the core's bookkeeping into `state`, from which the figures are read.
+    """
 
     def __init__(self, rule: Rule, scatter_penalty: float = SCATTER_PENALTY) -> None:
+        self.state = initial_state()
         self._rule = rule
         self._scatter_penalty = scatter_penalty
         self._settings = Settings()
         self._pool = Pool()
+        self._shares = FairShare()
         self._jobs: dict[str, _Job] = {}
         self._placed: dict[str, _Job] = {}
-        self._queues: dict[tuple[object, ...], list[_Job]] = {}  # by shape, each in turn
+        self._queues: dict[tuple[object, ...], list[_Job]] = {}  # by shape and owner, each in turn
         self._claims: dict[str, list[str]] = {}
         self._limits: list[tuple[float, str]] = []
         self._clearable_by_priority: dict[int, dict[str, list[str]]] = {}  # until anything changes
@@ -107,8 +123,8 @@ class Model:
             heappop(self._limits)
         return None
 
-    def tick(self, deadline_ms: int) -> Record:
-        return self.decide(ClockTicked(), deadline_ms)
+    def tick(self, deadline_ms: int, now_ms: int) -> Record:
+        return self.decide(ClockTicked(), max(deadline_ms, now_ms))
 
     def decide(self, event: Event, now_ms: int) -> Record:
         self._now_ms, self._decisions = now_ms, []
@@ -117,12 +133,14 @@ class Model:
         if self._observe(event):
             self._start_claimants()
             self._serve_queue()
-        return Record(self._seq, format_time(now_ms), event, tuple(self._decisions))
+        record = Record(self._seq, format_time(now_ms), event, tuple(self._decisions))
+        self.state = apply(self.state, record)
+        return record
 
     def _observe(self, event: Event) -> bool:
         """Return whether a waiting job might now start."""
         match event:
-            case PolicyChanged():  # only `slice_size` matters: it is the jobs' shape
+            case PolicyChanged():  # `slice_size` and `default_recovery` count, as facts about the jobs
                 self._settings = self._settings.changed(event.settings)
             case RackRegistered():
                 self._pool.register(event)
@@ -135,6 +153,7 @@ class Model:
                 self._submit(event)
             case JobCompleted():
                 job = self._placed.pop(event.job)
+                self._charge(job, 0)
                 self._pool.leave(event.job, job.nodes)
                 self._end(job, event.outcome)
             case CommandSucceeded():
@@ -148,7 +167,7 @@ class Model:
         rack_sizes = [len(rack.nodes) for rack in self._pool.racks.values()]
         size = spec.slice_size or (spec.nodes if spec.nodes <= max(rack_sizes) else self._settings.slice_size)
         whole, rest = divmod(spec.nodes, size)
-        job = _Job((-spec.priority, 1, self._seq), spec, [size] * whole + [rest] * bool(rest))
+        job = _Job((-spec.priority, 1, self._seq), spec, [size] * whole + [rest] * bool(rest), self._now_ms)
         self._jobs[spec.job] = job
         if self._choose(job, {name: set(rack.nodes) for name, rack in self._pool.racks.items()}, {}):
             self._enqueue(job)
@@ -156,7 +175,8 @@ class Model:
             self._decisions.append(Unplaceable(job=spec.job, reason="the racks could never hold it"))
 
     def _enqueue(self, job: _Job) -> None:
-        insort(self._queues.setdefault((*job.sizes, job.spec.gpus, job.spec.preemptible), []), job)
+        owner = job.spec.user if self._rule.fair_share else None
+        insort(self._queues.setdefault((job.shape, owner), []), job)
 
     def _confirm(self, job: _Job, generation: int) -> bool:
         command = job.unconfirmed
@@ -205,23 +225,32 @@ class Model:
 
     def _serve_queue(self) -> None:
         """Go through the queue in turn. Once a job does not fit, neither do later ones of its shape."""
-        heads = [(queue[0], 0, queue) for queue in self._queues.values() if queue]
+        self._queues = {key: queue for key, queue in self._queues.items() if queue}
+        heads = [(self._turn(queue[0]), 0, queue) for queue in self._queues.values()]
         heapify(heads)
-        reservation = None
+        reservation, misfits = None, set()
         while heads:
-            job, index, queue = heappop(heads)
-            barred = self._barred(job, reservation)
-            if self._try_to_start(job, barred):
+            _, index, queue = heappop(heads)
+            barred = self._barred(job := queue[index], reservation)
+            if (kind := (job.shape, bool(barred))) not in misfits and self._try_to_start(job, barred):
                 del queue[index]
             elif barred and reservation:  # but a later one may be short enough to backfill
+                misfits.add(kind)
                 later = range(index + 1, min(len(queue), _BACKFILL_DEPTH))
                 index = next((i for i in later if not self._barred(queue[i], reservation)), len(queue))
             else:
+                misfits.add(kind)
                 if self._rule.reserves and reservation is None:
                     reservation = self._reserve(job)
                 continue
             if index < len(queue):
-                heappush(heads, (queue[index], index, queue))
+                heappush(heads, (self._turn(queue[index]), index, queue))
+
+    def _turn(self, job: _Job) -> tuple[float, ...]:
+        if not self._rule.fair_share:
+            return job.turn
+        *rank, number = job.turn
+        return *rank, -self._shares.priority(job.spec.user, job.submitted_ms, self._now_ms), number
 
     def _barred(self, job: _Job, reservation: _Reservation | None) -> Set[str]:
         if reservation is None or (job.spec.preemptible and job.spec.priority < reservation.priority):
@@ -324,12 +353,18 @@ class Model:
         self._pool.take(job.spec.job, nodes, job.spec.gpus)
         job.nodes, job.placed_ms = nodes, self._now_ms
         self._placed[job.spec.job] = job
+        self._charge(job, sum(len(self._pool.tenants[node][job.spec.job]) for node in nodes))
         if job.limit_ms < inf:
             heappush(self._limits, (job.placed_ms + job.limit_ms, job.spec.job))
         self._issue(job, Place, reason="it fits")
 
+    def _charge(self, job: _Job, gpus: int) -> None:
+        self._shares.change(job.spec.user, gpus - job.gpus, self._now_ms)
+        job.gpus = gpus
+
     def _stop(self, job: _Job, reason: StopReason) -> None:
         del self._placed[job.spec.job]
+        self._charge(job, 0)
         job.leaving, job.nodes = job.leaving + job.nodes, []
         self._issue(job, Stop, reason=reason)
 
@@ -338,7 +373,27 @@ class Model:
         self._clearable_by_priority.clear()
         name = job.spec.job
         layout = self._pool.slices(name, job.nodes, job.sizes, shares=job.spec.gpus is not None)
+        if kind is not Stop:
+            fields |= self._restarts(job, layout, fields.get("replacement"))
         job.unconfirmed = kind(
             job=name, generation=self._generation, slices=layout, leaving=tuple(job.leaving), **fields
         )
+        job.latest = job.latest if isinstance(job.unconfirmed, Stop) else job.unconfirmed
         self._decisions.append(job.unconfirmed)
+
+    def _restarts(self, job: _Job, layout: tuple[Slice, ...], replacement: str | None) -> dict[str, Any]:
+        """What starts again at a place, or at a swap that brings in `replacement`."""
+        default, now, latest = self._settings.default_recovery, self._generation, job.latest
+        recovery = job.spec.recovery or ("restart" if default == "none" else default)
+        attempt = (latest.attempt if latest else 0) + (replacement is None)
+        restart, slices = now, (now,) * len(layout) if recovery == "slice" else ()
+        if replacement and latest and recovery != "restart":
+            pairs = zip(layout, latest.slice_generations, strict=False)
+            restart = latest.restart_generation
+            slices = tuple(now if replacement in part.nodes else old for part, old in pairs)
+        return {
+            "recovery": recovery,
+            "attempt": attempt,
+            "restart_generation": restart,
+            "slice_generations": slices,
+        }

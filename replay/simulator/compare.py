@@ -38,9 +38,9 @@ def run(
         change = (scenario.events[0][0], PolicyChanged(settings=settings))
         scenario = structs.replace(scenario, events=(change, *scenario.events))
     if rule == KEELRACK:
-        return Simulation(scenario, Decider(), watch=watch).run()
+        return Simulation(scenario, Decider(), watch=watch).play()
     model = Model(RULES[rule], scatter_penalty)
-    return Simulation(scenario, model, Ledger(scenario.costs, model.slowdown), watch).run()
+    return Simulation(scenario, model, Ledger(scenario.costs, model.slowdown), watch).play()
 
 
 class LargeJob(Struct, frozen=True, kw_only=True):

@@ -1,8 +1,9 @@
 """Turns a run's ledger into the figures that are printed."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from math import ceil
-from statistics import fmean
+from statistics import fmean, median
 
 from msgspec import Struct, structs
 
@@ -31,6 +32,7 @@ class Figures(Struct, frozen=True, kw_only=True):
     wait_median_s: float | None
     wait_p95_s: float | None
     wait_max_s: float | None
+    user_wait_mean_s: float | None
     rack_scale_wait_mean_s: float | None
     rack_scale_wait_p95_s: float | None
     smaller_wait_mean_s: float | None
@@ -78,8 +80,15 @@ def measure(ledger: Ledger, until_ms: int | None = None, since_ms: int | None = 
     regular = [job for job in ledger.jobs if not job.spec.preemptible]
     everyone = waits(ledger.jobs)
     rack_scale = waits([job for job in regular if job.spec.nodes > half_rack])
+    by_user: defaultdict[str | None, list[Progress]] = defaultdict(list)
+    for job in ledger.jobs:
+        by_user[job.spec.user].append(job)
     succeeded = sum(job.outcome == "succeeded" for job in ledger.jobs)
-    counts, waste = ledger.counts, ledger.waste.totals(end_ms)
+    counts, rows = ledger.counts, ledger.disruptions.values()
+    stalled = sum(row.stalled_gpu_s(end_ms) for row in rows) / 3600
+    redone = sum(row.redone_gpu_s() for row in rows) / 3600
+    requeued_s = sum(row.delay_s(end_ms) for row in rows)
+    requeued_s -= sum(job.blocked_again_ms for job in ledger.jobs) / SECOND_MS
     return Figures(
         jobs=len(ledger.jobs),
         succeeded=succeeded,
@@ -93,14 +102,15 @@ def measure(ledger: Ledger, until_ms: int | None = None, since_ms: int | None = 
         gpu_hours_healthy=round(healthy / HOUR_MS, 2),
         gpu_hours_held=round(held / HOUR_MS, 2),
         gpu_hours_useful=round(useful / HOUR_MS, 2),
-        gpu_hours_lost=round(waste.stalled_gpu_hours + waste.redone_gpu_hours, 2),
-        gpu_hours_stalled=round(waste.stalled_gpu_hours, 2),
-        gpu_hours_redone=round(waste.redone_gpu_hours, 2),
-        requeued_mean_s=_ratio(waste.requeued_s, len(ledger.jobs)),
+        gpu_hours_lost=round(stalled + redone, 2),
+        gpu_hours_stalled=round(stalled, 2),
+        gpu_hours_redone=round(redone, 2),
+        requeued_mean_s=_ratio(requeued_s, len(ledger.jobs)),
         wait_mean_s=_mean(everyone),
-        wait_median_s=_percentile(everyone, 0.5),
+        wait_median_s=round(median(everyone), 4) if everyone else None,
         wait_p95_s=_percentile(everyone, 0.95),
         wait_max_s=_percentile(everyone, 1),
+        user_wait_mean_s=_mean([fmean(waits(jobs)) for jobs in by_user.values()] if len(by_user) > 1 else []),
         rack_scale_wait_mean_s=_mean(rack_scale),
         rack_scale_wait_p95_s=_percentile(rack_scale, 0.95),
         smaller_wait_mean_s=_mean(waits([job for job in regular if job.spec.nodes <= half_rack])),
@@ -132,7 +142,7 @@ def average(runs: Sequence[Figures]) -> Figures:
 def _wait_ms(job: Progress, end_ms: int) -> int:
     """A job that never started has waited until it ended or the run did: starving it must not pay."""
     until_ms = next(each for each in (job.first_placed_ms, job.ended_ms, end_ms) if each is not None)
-    return until_ms - job.submitted_ms
+    return until_ms - job.submitted_ms - job.blocked_ms
 
 
 def _ratio(part: float, whole: float) -> float | None:

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from keelrack.core import State
+from keelrack.core.books.windows import begun_on
 from keelrack.events.schema import CommandFailed, Event, NodeFailed, NodeRecovered, RackRegistered
 
 
@@ -24,7 +26,7 @@ class Area:
 
 
 class Hardware:
-    """`outages` counts the times that a healthy node went down."""
+    """`outages` counts the times that a healthy node went down, other than during its maintenance."""
 
     def __init__(self) -> None:
         self.racks: dict[str, RackRegistered] = {}
@@ -44,15 +46,15 @@ class Hardware:
         shapes = Counter((len(rack.nodes), rack.gpus_per_node) for rack in racks)
         return max(racks, key=lambda rack: shapes[len(rack.nodes), rack.gpus_per_node], default=None)
 
-    def observe(self, event: Event, now_ms: int) -> list[str]:
-        """Take an accepted event; return the nodes that it took down, brought up or removed."""
+    def observe(self, event: Event, now_ms: int, after: State) -> list[str]:
+        """Take an accepted event and the state after it; return the nodes that went down, up or away."""
         match event:
             case RackRegistered():
                 return self._register(event, now_ms)
             case NodeFailed(node=node, fault=fault):
-                return self._fail(node, fault, now_ms)
+                return self._fail(node, fault, now_ms, after)
             case CommandFailed(node=str(node)):
-                return self._fail(node, "command", now_ms)
+                return self._fail(node, "command", now_ms, after)
             case NodeRecovered(node=node, fault=fault) if node in self._faults:
                 self._faults[node] -= set(self._faults[node]) if fault == "*" else {fault}
                 if not self._faults[node]:
@@ -61,14 +63,14 @@ class Hardware:
                     return [node]
         return []
 
-    def _fail(self, node: str, fault: str, now_ms: int) -> list[str]:
+    def _fail(self, node: str, fault: str, now_ms: int, after: State) -> list[str]:
         if node not in self._rack_of:
             return []
         was_up = self.is_up(node)
         self._faults.setdefault(node, set()).add(fault)
         if not was_up:
             return []
-        self.outages += 1
+        self.outages += begun_on(after, node) is None
         self._count_healthy(node, now_ms, -1)
         return [node]
 

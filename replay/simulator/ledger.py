@@ -2,14 +2,19 @@
 
 Simulated workers read it to know when a job is done, and every figure comes from it, so Keelrack, the
 models of other rules and a recorded journal are all measured by the same code.
+
+Waste and waits are read from the core's books, as SQL reads them. What the books cannot know is kept here:
+how much of its work a job has done, if warming up takes as long as `Costs` assumes.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import attrgetter
 
-from keelrack.core import State
-from keelrack.core.books.decisions import OUTCOMES
+from keelrack.core import State, initial_state
+from keelrack.core.books.decisions import requeues
+from keelrack.core.books.jobs import Job
 from keelrack.core.queries import views
 from keelrack.events.schema import (
     BaseCommand,
@@ -37,11 +42,17 @@ from keelrack.events.schema import (
     type_of,
 )
 from keelrack.events.schema.decisions import LayoutCommand
-from keelrack.replay.disruptions import SAME_INTERRUPTION_MS
-from keelrack.replay.restarts import counts_late_saves, restarted_slices
+from keelrack.replay.disruptions import (
+    SAME_INTERRUPTION_MS,
+    Disruption,
+    Disruptions,
+    commands_by_job,
+    counts_late_saves,
+    ends_unsaved,
+    restarted_slices,
+)
 from keelrack.replay.simulator.hardware import Area, Hardware
 from keelrack.replay.simulator.scenario import SECOND_MS, Costs
-from keelrack.replay.simulator.waste import Waste
 
 # How much longer a step takes on a layout than on one that is rack-local.
 Slowdown = Callable[[JobSubmitted, tuple[Slice, ...]], float]
@@ -56,6 +67,10 @@ class Progress:
     first_placed_ms: int | None = None
     ended_ms: int | None = None
     outcome: Outcome | None = None
+    blocked_since_ms: int | None = None  # it is held, or awaits another job
+    blocked_ms: int = 0  # before it was first placed
+    blocked_again_ms: int = 0
+    ends_unsaved: bool = False
     generation: int = 0
     confirmed: bool = True
     nodes: dict[str, int] = field(default_factory=dict)  # its GPUs on each
@@ -85,9 +100,23 @@ class Progress:
             return self.done_ms
         return self.done_ms + round(max(0, now_ms - self.running_from_ms) / self.slowdown)
 
+    def unsaved_ms(self) -> int:
+        """The work since its last checkpoint, and all of it if the job makes none."""
+        if self.keeps_work:
+            return 0
+        if self.checkpoints_ms:
+            return self.done_ms - self.checkpoints_ms[-1]
+        interval_s = self.spec.checkpoint_interval_s
+        return self.done_ms % (interval_s * SECOND_MS) if interval_s else self.done_ms
+
+
+def is_blocked(job: Job) -> bool:
+    """It waits for its owner or for another job, and not for the cluster."""
+    return bool(job.spec.held or job.wait.awaits) and not (job.layout or job.unconfirmed)
+
 
 def is_accepted(record: Record) -> bool:
-    return not any(isinstance(each, Reject | Duplicate) for each in record.decisions)
+    return not (record.decisions and isinstance(record.decisions[0], (Reject, Duplicate)))
 
 
 def _kind(decision: Decision) -> str:
@@ -102,7 +131,8 @@ class Ledger:
     def __init__(self, costs: Costs, slowdown: Slowdown | None = None) -> None:
         self.costs = costs
         self.hardware = Hardware()
-        self.waste = Waste(self.hardware)
+        self.state = initial_state()
+        self.disruptions: dict[tuple[int, int], Disruption] = {}
         self.jobs: list[Progress] = []
         self.live: dict[str, Progress] = {}
         self.unplaceable: set[str] = set()
@@ -113,13 +143,13 @@ class Ledger:
         self.hit_gpus = 0
         self.now_ms = 0
         self._slowdown = slowdown
-        self._just_hit: dict[str, str] = {}  # the jobs that this record took a node from, and that node
+        self._disruptions = Disruptions(self._keep, attrgetter("number"))
         self._tenants: defaultdict[str, dict[str, Progress]] = defaultdict(dict)
 
     def adopt(self, state: State) -> None:
         """Start from a cluster that is under way. Only work and waiting from now on are counted."""
         status = views.status(state, state.now_ms, most_waiting=limits.CLUSTER_JOBS)
-        self.now_ms = status.time_ms
+        self.state, self.now_ms = state, status.time_ms
         for rack in status.racks:
             names = tuple(node.node for node in rack.nodes)
             self._observe(
@@ -146,22 +176,28 @@ class Ledger:
                 self._obey(Place(job=each.job, generation=each.generation, reason="", slices=each.slices))
             if each.slices and each.state != "starting":
                 self._observe(CommandSucceeded(job=each.job, generation=each.generation))
-        self.waste.adopt(state)
+            self._note_block(self.live[each.job], state.jobs[each.job])
 
-    def observe(self, record: Record, now_ms: int) -> None:
-        self.now_ms = now_ms
+    def observe(self, record: Record, now_ms: int, after: State) -> None:
+        """`after` is the state after the record."""
+        before, self.state, self.now_ms = self.state, after, now_ms
         self.counts["records"] += 1
         if record.event is not None and is_accepted(record):
             saver = self.live.get(record.event.job) if isinstance(record.event, JobCheckpointed) else None
             if saver and not saver.confirmed and counts_late_saves(record):
                 self._undo(saver, -saver.just_undone_ms, saver.paused_ms)
             self._observe(record.event)
-            self.waste.observe(record, now_ms, self._just_hit)
-            self._just_hit.clear()
+            self._disruptions.follow(before, record, after, now_ms)
+            for name in commands_by_job(record):
+                if job := self.live.get(name):
+                    self._note_block(job, before.jobs.get(name))
+                    self._note_block(job, after.jobs.get(name))
         for decision in record.decisions:
             self.counts[_kind(decision)] += 1
             if isinstance(decision, BaseCommand):
                 self._obey(decision)
+                if isinstance(decision, Stop) and (stopped := before.jobs.get(decision.job)):
+                    self.live[decision.job].ends_unsaved |= bool(ends_unsaved(decision, stopped))
             elif isinstance(decision, JobEnded):
                 self._end(decision)
             elif isinstance(decision, Unplaceable):
@@ -175,13 +211,28 @@ class Ledger:
         for job in self.live.values():
             self._pause(job)
             self._settle_hit(job, self.now_ms)
+            self._note_block(job, self.state.jobs.get(job.spec.job))
+
+    def _keep(self, row: Disruption) -> None:
+        self.disruptions[row.job_id, row.seq] = row
+
+    def _note_block(self, progress: Progress, job: Job | None) -> None:
+        """No record names a job when the last one that it awaits ends, but the books tell the time."""
+        blocked = job is not None and is_blocked(job)
+        if progress.blocked_since_ms is not None:
+            until_ms = self.now_ms if blocked or job is None else job.wait.since_ms
+            if progress.first_placed_ms is None:
+                progress.blocked_ms += until_ms - progress.blocked_since_ms
+            else:
+                progress.blocked_again_ms += until_ms - progress.blocked_since_ms
+        progress.blocked_since_ms = self.now_ms if blocked else None
 
     def _observe(self, event: Event) -> None:
         if isinstance(event, JobSubmitted):
             self.live[event.job] = Progress(event, self.now_ms)
             self.jobs.append(self.live[event.job])
             return
-        for node in self.hardware.observe(event, self.now_ms):
+        for node in self.hardware.observe(event, self.now_ms, self.state):
             for tenant in self._tenants[node].values():
                 if not self.hardware.is_up(node):
                     self._hit(tenant, node)
@@ -205,7 +256,6 @@ class Ledger:
     def _hit(self, job: Progress, node: str) -> None:
         self._pause(job)
         job.lost_nodes.add(node)
-        self._just_hit.setdefault(job.spec.job, node)
         anew = job.lost_node_ms is None or self.now_ms - job.lost_node_ms > SAME_INTERRUPTION_MS
         job.lost_node_ms = self.now_ms
         self.counts["interruptions"] += anew
@@ -217,7 +267,7 @@ class Ledger:
         if (job := self.live.get(command.job)) is None:
             return
         self._pause(job)
-        goes_on = not isinstance(command, Stop) or command.requeued or command.reason not in OUTCOMES
+        goes_on = not isinstance(command, Stop) or requeues(command)
         if goes_on and job.nodes:
             job.disturbed_at_ms = max(job.disturbed_at_ms, job.done_ms)
         if isinstance(command, LayoutCommand) and not isinstance(command, Place):
@@ -240,6 +290,8 @@ class Ledger:
             self._restart(job)
             job.lost_nodes.clear()
             return
+        elif not slices:  # a hot move
+            job.warm_up_ms = max(job.warm_up_ms, self.costs.swap_ms)
         job.repairing = slices | (job.repairing or set())
 
     def _settle_repair(self, job: Progress, restarted: bool | None) -> None:
@@ -250,7 +302,7 @@ class Ledger:
             job.repairing = None
 
     def _restart(self, job: Progress) -> None:
-        self._roll_back(job)
+        self._undo(job, job.unsaved_ms(), self.now_ms)
         job.warm_up_ms = 0 if job.first_placed_ms is None else self.costs.restart_ms
         job.repairing, job.stood_still = None, True
 
@@ -278,6 +330,8 @@ class Ledger:
             return
         self._pause(job)
         self._settle_hit(job, self.now_ms)
+        if job.ends_unsaved:
+            self.useful.add(job.paused_ms - job.unsaved_ms(), job.paused_ms, -job.gpus)
         self._move(job, ())
         self.unplaceable.discard(notice.job)
         job.ended_ms, job.outcome = self.now_ms, notice.outcome
@@ -307,18 +361,6 @@ class Ledger:
             job.repairing = None
             self._settle_hit(job, job.running_from_ms)
 
-    def _roll_back(self, job: Progress) -> None:
-        """A restart loses the work since the last checkpoint, and all of it if the job makes none."""
-        if job.keeps_work:
-            return
-        if job.checkpoints_ms:
-            lost_ms = job.done_ms - job.checkpoints_ms[-1]
-        elif interval_s := job.spec.checkpoint_interval_s:
-            lost_ms = job.done_ms % (interval_s * SECOND_MS)
-        else:
-            lost_ms = job.done_ms
-        self._undo(job, lost_ms, self.now_ms)
-
     def _undo(self, job: Progress, lost_ms: int, until_ms: int) -> None:
         """A negative amount gives work back."""
         job.done_ms -= lost_ms
@@ -333,3 +375,10 @@ class Ledger:
         if job.hit_ms is not None:
             self.fault_gpu_ms += (at_ms - job.hit_ms) * job.gpus
             job.hit_ms = None
+
+
+def ledger_from(state: State, costs: Costs | None = None) -> Ledger:
+    """A ledger for the records that follow `state`."""
+    ledger = Ledger(costs or Costs())
+    ledger.adopt(state)
+    return ledger

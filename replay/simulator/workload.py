@@ -44,6 +44,6 @@ class Workload(NamedTuple):
             *([] if self.time_limits else ["No job states a time limit"]),
             f"Every job's recovery is {self.recovery}"
             if self.recovery
-            else "Jobs state no recovery, so swaps count as hot unless default_recovery is set",
+            else "Jobs state no recovery, so a swap restarts them unless default_recovery is set",
             self.faults.describe() if self.faults else "No faults" if self.jobs else "Synthetic faults",
         ]

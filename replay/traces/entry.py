@@ -19,6 +19,7 @@ class Entry(NamedTuple):
     time_limit_s: int | None = None
     slice_size: int | None = None
     user: str | None = None
+    start: str | None = None  # with its name and submission, this tells one of sacct's runs from another
 
 
 def run_time_ms(row: Row, start: str, end: str) -> int | None:

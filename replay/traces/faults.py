@@ -83,7 +83,9 @@ def read_faults(path: FilePath, servers: int | None = None) -> FaultTrace:
     """`servers` is how many the trace watched, counting those that never failed."""
     name = file_name(path)
     # The sort is stable, so a fault of no length keeps its start before its end.
-    reports = sorted(_reports(name, read_text(path, most_bytes=64 << 20)), key=lambda each: each[1].event_time)
+    reports = sorted(
+        _reports(name, read_text(path, most_bytes=64 << 20)), key=lambda each: each[1].event_time
+    )
     by_server: dict[str, list[Outage]] = {}
     for line, report in reports:
         outages = by_server.setdefault(str(report.node_id), [])

@@ -12,7 +12,8 @@ from keelrack.replay.traces.table import Row, Table
 
 COLUMNS = ("JobID", "JobIDRaw", "Submit", "Start", "End", "Elapsed", "ElapsedRaw", "AllocTRES", "NNodes")
 EXPORT = (
-    "sacct -a -X -D --array --noconvert -P -o JobID,User,Account,Priority,Submit,Start,End,Elapsed,AllocTRES"
+    "sacct -a -X -D --array --noconvert -P "
+    "-o JobID,User,Account,Priority,Submit,Start,End,Elapsed,Timelimit,AllocTRES"
 )
 
 _DURATION = re.compile(r"(?:(\d{1,9})-)?(?:(\d{1,9}):)?(\d{1,9}):(\d{1,9}(?:\.\d+)?)")
@@ -70,6 +71,7 @@ def _entry(row: Row, name: str, run_ms: int) -> Entry:
         nodes=max(1, _count(row, "NNodes", nodes or "1")),
         team=row.text("Account"),
         user=row.text("User"),
+        start=str(row.time_ms("Start") or ""),
         priority=min(row.whole("Priority") or 0, limits.PRIORITY),
         time_limit_s=_time_limit_s(row),
         slice_size=_count(row, "SegmentSize", segment) or None if segment else None,

@@ -229,10 +229,14 @@ def test_a_line_of_millions_of_values_is_refused_before_it_is_decoded(tmp_path):
         read_journal(tmp_path / "x.gz")
 
 
-@pytest.mark.parametrize("limit", ["_LINE_BYTES", "_HEADER_VALUES", "_RECORD_VALUES"])
-def test_what_is_past_a_limit_on_lines_is_written_in_parts_and_read_back(path, records, monkeypatch, limit):
+@pytest.mark.parametrize(
+    ("limit", "most"), [("_LINE_BYTES", 300), ("_HEADER_VALUES", 9), ("_RECORD_VALUES", 9)]
+)
+def test_what_is_past_a_limit_on_lines_is_written_in_parts_and_read_back(
+    path, records, monkeypatch, limit, most
+):
     start = snapshot.dump(rebuild(read_journal(path), Until(seq=2)).state)
-    monkeypatch.setattr(lines, limit, 10)
+    monkeypatch.setattr(lines, limit, most)
     monkeypatch.setattr(lines, "_PART_CHARS", 7)
     save(path, records[2:], after_seq=2, snapshot=start)
     assert "keelrack_part" in path.read_text()

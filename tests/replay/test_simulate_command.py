@@ -78,7 +78,7 @@ def test_a_seed_gives_the_same_journal_in_any_process(tmp_path):
 def test_a_setting_is_shown_beside_the_defaults_and_the_models(jobs):
     options = ("--racks", 1, "--jobs", jobs, "--compare", "--set", "spares=0", "--price", 2)
     rules = keelrack.json("simulate", *options)["rules"]
-    assert list(rules) == ["keelrack", "defaults", "naive", "kueue", "slurm"]
+    assert list(rules) == ["keelrack", "defaults", "naive", "kueue", "slurm", "slurm-fair"]
     assert rules["keelrack"]["wait_max_s"] == 0 < rules["defaults"]["wait_max_s"]
     assert rules["slurm"]["cost_held"] == pytest.approx(2 * rules["slurm"]["gpu_hours_held"])
 

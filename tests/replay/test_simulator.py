@@ -1,8 +1,10 @@
 """The simulator's workers and figures, against answers worked out on paper, and the models' rules."""
 
 from collections import Counter
+from datetime import UTC, datetime, timedelta
 
 import pytest
+from msgspec.structs import replace
 
 from keelrack.events.schema import (
     BaseCommand,
@@ -10,6 +12,8 @@ from keelrack.events.schema import (
     JobCheckpointed,
     JobEnded,
     JobSubmitted,
+    JobUpdated,
+    MaintenancePlanned,
     NodeCordoned,
     NodeFailed,
     RackRegistered,
@@ -18,6 +22,7 @@ from keelrack.events.schema import (
 from keelrack.replay.decide import Decider
 from keelrack.replay.simulator.baselines import RULES
 from keelrack.replay.simulator.compare import large_job, run
+from keelrack.replay.simulator.fair_share import FairShare
 from keelrack.replay.simulator.figures import average, measure
 from keelrack.replay.simulator.ledger import Ledger
 from keelrack.replay.simulator.scenario import (
@@ -67,8 +72,8 @@ def test_two_jobs_take_turns_on_one_rack(rule):
 @pytest.mark.parametrize(
     ("rule", "lost_s", "swaps", "requeues"),
     [
-        ("keelrack", 30 + 60, 1, 0),
-        ("kueue", 30 + 60, 1, 0),
+        ("keelrack", 30 + 300 + 200, 1, 0),  # a job that states no recovery restarts, as on a real cluster
+        ("kueue", 30 + 300 + 200, 1, 0),
         ("slurm", 30 + 30 + 300 + 200, 0, 1),  # the stop, the place, the restart, the work since 1,800 s
         ("naive", 30 + 30 + 300 + 200, 0, 1),
     ],
@@ -110,11 +115,11 @@ def recorded(*timed):
         CommandSucceeded(job="a", generation=1),
     ]
     for at_s, event in [*((0, event) for event in opening), *timed]:
-        ledger.observe(decider.decide(event, START_MS + at_s * 1000), START_MS + at_s * 1000)
+        ledger.observe(decider.decide(event, START_MS + at_s * 1000), decider.now_ms, decider.state)
     return ledger.jobs[0]
 
 
-@pytest.mark.parametrize(("restarted", "undone_s"), [(None, 0), (False, 0), (True, 200)])
+@pytest.mark.parametrize(("restarted", "undone_s"), [(None, 200), (False, 0), (True, 200)])
 def test_a_worker_says_whether_a_swap_restarted_the_job(restarted, undone_s):
     confirmed = CommandSucceeded(job="a", generation=2, restarted=restarted)
     assert recorded((2000, NodeFailed(node="r01-n01")), (2010, confirmed)).undone_ms == undone_s * 1000
@@ -133,6 +138,64 @@ def test_a_retry_is_a_requeue_and_not_an_end():
     ledger = simulate("keelrack", 1, [crashing])
     assert (measure(ledger).requeues, ledger.jobs[0].outcome) == (2, "failed")
     assert ledger.jobs[0].undone_ms == 2 * 600_000
+
+
+def test_a_job_that_fails_for_good_has_lost_the_work_since_its_last_checkpoint():
+    spec = JobSubmitted(job="a", checkpoint_interval_s=3600)
+    figures = measure(simulate("keelrack", 1, [Arrival(START_MS, spec, Work(7_170_000, fails=True))]))
+    assert figures.gpu_hours_useful == 4
+    # The minute of grace passes the next multiple of the interval, at which a crashed job saves nothing.
+    assert figures.gpu_hours_lost == pytest.approx(4 * (3570 + 60 + 30) / 3600, abs=0.01)
+
+
+def test_a_hot_job_that_is_moved_in_part_loses_no_work():
+    scenario = assemble(Fleet(3), [job("a", 32, 7200, recovery="hot")], [])
+    drain = (START_MS + 2_030_000, NodeCordoned(rack="r01", drain=True))
+    ledger = run(replace(scenario, events=(*scenario.events, drain)))
+    assert (measure(ledger).relocations, measure(ledger).gpu_hours_redone) == (1, 0)
+    assert seconds(ledger, "ended_ms") == {"a": 30 + 7200 + 30 + 60}
+
+
+def test_waits_leave_out_holds_and_dependencies_and_their_median_lies_in_the_middle():
+    jobs = [job("a", 16, 3570), job("b", 16, 570, after=("a",)), job("c", 1, 60, held=True), job("d", 16, 60)]
+    scenario = assemble(Fleet(1), jobs, [])
+    release = (START_MS + 9_000_000, JobUpdated(job="c", held=False))
+    figures = measure(
+        run(replace(scenario, events=(*scenario.events, release)), settings=SettingsChange(order="fifo"))
+    )
+    assert (figures.wait_max_s, figures.wait_mean_s) == (4200, 1050)  # only d waited for the cluster
+    assert measure(simulate("kueue", 1, [job("a", 16, 3570), job("b", 16, 60)])).wait_median_s == 1800
+
+
+def test_a_reboot_during_maintenance_is_no_fault():
+    scenario = assemble(
+        Fleet(1), [job("a", 1, 7200)], [down("r01-n18", 100, 200), down("r01-n18", 4000, 4100)]
+    )
+    starts = datetime.fromtimestamp(START_MS / 1000, UTC)
+    plan = MaintenancePlanned(name="m", node="r01-n18", starts=starts, ends=starts + timedelta(hours=1))
+    events = (scenario.events[0], (START_MS, plan), *scenario.events[1:])
+    assert measure(run(replace(scenario, events=events))).faults == 1
+
+
+@pytest.mark.parametrize(("rule", "first"), [("slurm", "older"), ("slurm-fair", "newer")])
+def test_under_fair_share_a_user_who_has_had_little_goes_first(rule, first):
+    jobs = [
+        job("a", 16, 3570, user="ann"),
+        job("older", 16, 60, 1, user="ann"),
+        job("newer", 16, 60, 2, user="bo"),
+    ]
+    assert seconds(simulate(rule, 1, jobs), "first_placed_ms")[first] == 3600
+
+
+def test_fair_share_halves_a_users_use_in_a_week():
+    shares = FairShare()
+    for user, at_ms in ("ann", 0), ("bo", 7 * DAY_MS):
+        shares.change(user, 4, at_ms)
+        shares.change(user, -4, at_ms + HOUR_MS)
+    now_ms = 8 * DAY_MS
+    expected = [10_000 * 0.5 ** (2 / 3), 10_000 * 0.5 ** (4 / 3), 10_000]
+    assert [shares.priority(user, now_ms, now_ms) for user in ("ann", "bo", "cy")] == pytest.approx(expected)
+    assert shares.priority("cy", 0, now_ms) == 11_000
 
 
 def test_a_rack_that_loses_power_interrupts_its_job_once():

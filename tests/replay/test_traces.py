@@ -225,3 +225,34 @@ def test_the_public_fault_trace_counts_the_servers_that_never_failed(shared):
     assert (len(outages), len(Counter(outage.node for outage in outages))) == (584, 231)
     down = sum(outage.end_ms - outage.start_ms for outage in outages)
     assert down / (400 * trace.length_ms) == pytest.approx(0.023, abs=0.001)
+
+
+def test_a_job_that_two_periods_list_runs_once_for_its_whole_time(tmp_path):
+    header = "JobID|Submit|Start|Elapsed|AllocTRES\n"
+    row = "7|2026-01-31T20:00:00|2026-{}|{}|gres/gpu=4,node=1\n".format
+    (tmp_path / "jan").write_text(header + row("01-31T21:00:00", "03:00:00"))
+    (tmp_path / "feb").write_text(
+        header + row("01-31T21:00:00", "10:00:00") + row("02-02T00:00:00", "01:00:00")
+    )
+    for order in ("jan", "feb"), ("feb", "jan"):
+        trace = read_jobs([tmp_path / name for name in order], 4)
+        assert sorted(each.work.run_ms for each in trace.arrivals) == [
+            3_600_000,
+            36_000_000,
+        ]  # it was requeued
+        assert "1 jobs that were listed before" in trace.notes[1]
+
+
+@pytest.mark.parametrize(
+    ("size", "node_gpus", "nodes"), [("gpus", None, 2), ("nodes", None, 8), ("nodes", 0.5, 1)]
+)
+def test_a_plain_log_gives_users_teams_and_limits(tmp_path, size, node_gpus, nodes):
+    (tmp_path / "log").write_text(
+        f"submit_s,run_s,limit_s,{size},user,project\n5,60,600,8,ann,p\n9,60,,8,,\n"
+    )
+    first, second = read_jobs([tmp_path / "log"], 4, node_gpus).arrivals
+    assert (second.at_ms - first.at_ms, first.work.run_ms, first.job.nodes) == (4_000, 60_000, nodes)
+    assert [(job.user, job.team, job.time_limit_s) for job in (first.job, second.job)] == [
+        ("ann", "p", 600),
+        (None, "default", None),
+    ]

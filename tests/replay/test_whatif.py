@@ -7,13 +7,15 @@ from keelrack.cli.common.output import console
 from keelrack.core import snapshot
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import SettingsChange
+from keelrack.replay.alteration import Change
 from keelrack.replay.files import read_journal
+from keelrack.replay.past import read_past
 from keelrack.replay.rebuild import Until, rebuild
 from keelrack.replay.simulator.compare import run
 from keelrack.replay.simulator.scenario import Fleet
 from keelrack.replay.simulator.workload import Workload
 from keelrack.replay.tables import what_if_table
-from keelrack.replay.whatif import what_if
+from keelrack.replay.whatif import weigh
 from tests.support.journals import decided, event, rack, save, write_lines
 
 QUEUE = [
@@ -23,6 +25,10 @@ QUEUE = [
     event(3600, "job.completed", job="a"),
     event(7200, "job.completed", job="b"),
 ]
+
+
+def what_if(journal, **change):
+    return weigh(read_past(journal), Change(**change))
 
 
 @pytest.fixture

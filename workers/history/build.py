@@ -31,7 +31,7 @@ def build_database(journal: Path, database: Path, progress: Callable[[int], None
 
 
 def _project(journal: Journal, store: Store, progress: Callable[[int], None] | None) -> int:
-    projection = Projection(journal.start_state(), journal.after_seq)
+    projection = Projection(journal.start_state(), journal.after_seq, journal=journal.id)
     for record in journal.records:
         try:
             projection.add(record)

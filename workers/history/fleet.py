@@ -9,7 +9,9 @@ from msgspec.structs import replace
 from keelrack.core import State
 from keelrack.core.bits import NO_NODES, NodeMask, RackMask, bit, select
 from keelrack.core.books.racks import Rack
+from keelrack.core.books.windows import begun_on
 from keelrack.core.queries import views
+from keelrack.events.faults import kind_in_name
 from keelrack.events.schema.reports import NodeState
 from keelrack.workers.history.changes import Changes, OpenRows, Timeline
 from keelrack.workers.history.rows import Capacity, Fault, NodeStretch, RackStretch
@@ -98,7 +100,9 @@ class Fleet:
         self._sums = tuple(map(add, self._sums, map(sub, share, seen.share)))
         self._seen[rack.name] = _Seen(rack.nodes, rack.gpus, masks, share)
 
-    def follow_faults(self, before: State, after: State, nodes: Iterable[str], reason: str = "") -> None:
+    def follow_faults(
+        self, before: State, after: State, nodes: Iterable[str], reason: str = "", kind: str | None = None
+    ) -> None:
         for name in nodes:
             old, new = before.nodes.get(name), after.nodes.get(name)
             for fault in old.faults if old else ():
@@ -106,4 +110,5 @@ class Fleet:
                     self._faults.end((name, fault))
             for fault in new.faults if new else ():
                 if new and (name, fault) not in self._faults:
-                    self._faults.set(Fault(name, fault, after.racks[new.rack].name, reason))
+                    rack, planned = after.racks[new.rack].name, begun_on(after, name) is not None
+                    self._faults.set(Fault(name, fault, rack, reason, kind or kind_in_name(fault), planned))

@@ -80,6 +80,7 @@ class Log:
             for_job_id=self._id_of(for_job),
             for_job=for_job,
             issued_at=self._changes.now_ms,
+            cause=getattr(command, "cause", None),
         )
         self._unconfirmed.setdefault(row.job_id, {})[row.generation] = row
         self._changes.tables["commands"][row.generation] = row

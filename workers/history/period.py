@@ -15,11 +15,13 @@ _MONTH_FIRST = re.compile(r"(?P<month>\d\d?|[a-z]+)[-/., ]+(?P<year>\d{4})", re.
 
 
 class Period(NamedTuple):
-    """With no days, it is the whole history."""
+    """With no days, it is the whole history. `price` and `group_by` are the report's other variables."""
 
     time_zone: str = "UTC"
     first_day: date | None = None
     last_day: date | None = None
+    price: float | None = None
+    group_by: str | None = None
 
     @property
     def name(self) -> str:
@@ -27,6 +29,17 @@ class Period(NamedTuple):
             return "the whole history"
         return (
             f"{self.first_day:%B %Y}"
+            if self.first_day.month == self.last_day.month
+            else f"{self.first_day:%Y}"
+        )
+
+    @property
+    def label(self) -> str:
+        """For a file's name."""
+        if self.first_day is None or self.last_day is None:
+            return "all"
+        return (
+            f"{self.first_day:%Y-%m}"
             if self.first_day.month == self.last_day.month
             else f"{self.first_day:%Y}"
         )

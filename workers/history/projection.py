@@ -1,15 +1,13 @@
 """Turns records into rows. The core keeps the books; this looks at what each record touched in them."""
 
-from collections import defaultdict
+import msgspec
 
 from keelrack.core import State, initial_state
 from keelrack.core.queries import views
 from keelrack.core.rebuilding import Touched, trace
 from keelrack.events.schema import (
-    Command,
     CommandFailed,
     Event,
-    JobCheckpointed,
     JobSubmitted,
     NodeFailed,
     NodeRecovered,
@@ -19,9 +17,8 @@ from keelrack.events.schema import (
     Record,
     TeamConfigured,
 )
-from keelrack.replay.restarts import counts_late_saves
+from keelrack.replay.disruptions import Disruption, Disruptions
 from keelrack.workers.history.changes import Batch, Changes, OpenRows
-from keelrack.workers.history.disruptions import DisruptionTable
 from keelrack.workers.history.fleet import Fleet
 from keelrack.workers.history.log import Log
 from keelrack.workers.history.maintenance import Maintenance
@@ -37,16 +34,27 @@ class Projection:
     """
 
     def __init__(
-        self, state: State, seq: int, coverage: Coverage | None = None, open_rows: OpenRows | None = None
+        self,
+        state: State,
+        seq: int,
+        coverage: Coverage | None = None,
+        open_rows: OpenRows | None = None,
+        *,
+        journal: str = "",
     ) -> None:
         self.state = state
+        self._journal = journal or None
         self._first_seq = coverage.first_seq if coverage else seq + 1
         self._starts_ms = coverage.starts_at if coverage else state.now_ms if seq else None
         self._changes = changes = Changes(seq, (coverage and coverage.ends_at) or state.now_ms)
         open_rows = open_rows or {}
         self._fleet = Fleet(changes, open_rows)
         self._workload = Workload(changes, open_rows)
-        self._disruptions = DisruptionTable(changes, open_rows)
+        self._disruptions = Disruptions(
+            self._keep,
+            lambda job: self._workload.jobs[job.name].job_id,
+            msgspec.convert(open_rows.get("disruptions", []), list[Disruption]),
+        )
         self._waiting = Waiting(changes, open_rows)
         self._log = Log(changes, open_rows, self._workload.id_of)
         self._maintenance = Maintenance(changes, open_rows)
@@ -88,32 +96,27 @@ class Projection:
                         part.rename(notice.was, notice.rack)
             self._follow_jobs(before, after, event, record, touched)
             self._follow_fleet(before, after, event, touched)
-            self._maintenance.follow(event)
+            self._maintenance.follow(before, after, event)
 
     def take(self) -> Batch:
         """The rows that are new or changed since the last call."""
         ends_ms = None if self._starts_ms is None else self._changes.now_ms
-        return self._changes.take(Coverage(self._first_seq, self.seq, self._starts_ms, ends_ms))
+        return self._changes.take(
+            Coverage(self._first_seq, self.seq, self._starts_ms, ends_ms, self._journal)
+        )
+
+    def _keep(self, row: Disruption) -> None:
+        self._changes.tables["disruptions"][row.job_id, row.seq] = row
 
     def _follow_jobs(
         self, before: State, after: State, event: Event, record: Record, touched: Touched
     ) -> None:
-        commands: defaultdict[str, list[Command]] = defaultdict(list)
         workload = self._workload
         for decision in record.decisions:
             workload.follow_decision(decision)
-            if isinstance(decision, Command):
-                commands[decision.job].append(decision)
-        saver = before.jobs.get(event.job) if isinstance(event, JobCheckpointed) else None
-        if saver and saver.unconfirmed and counts_late_saves(record):
-            self._disruptions.follow_save(workload.jobs[saver.name])
-        renamed = any(isinstance(decision, RackRenamed) for decision in record.decisions)
+        self._disruptions.follow(before, record, after, self._changes.now_ms)
         for name in touched.jobs:
             old, new = before.jobs.get(name), after.jobs.get(name)
-            if old is not None:
-                # A renamed rack's nodes all change their rack, but no job loses one.
-                cause = None if renamed else event
-                self._disruptions.follow(workload.jobs[name], old, before, after, cause, commands[name])
             if (job_id := workload.id_of(name)) is not None:
                 self._waiting.follow(after, job_id, new)
             if new is not None:
@@ -132,7 +135,9 @@ class Projection:
             after, views.rack_names(after) if isinstance(event, PolicyChanged) else touched.racks
         )
         match event:
-            case NodeFailed(node=str(node)) | CommandFailed(node=str(node)):
+            case NodeFailed():
+                fleet.follow_faults(before, after, [event.node], event.reason, event.kind)
+            case CommandFailed(node=str(node)):
                 fleet.follow_faults(before, after, [node], event.reason)
             case NodeRecovered():
                 fleet.follow_faults(before, after, [event.node])
@@ -147,7 +152,7 @@ class Projection:
                 workload.admit(state, job, -job.number)  # a snapshot does not hold the seq of a submission
             workload.follow(nothing, state, None, job, reshaped=False)
         self._waiting.survey(state, ((workload.jobs[job.name].job_id, job) for job in state.jobs.values()))
-        for team in state.teams:
+        for team in state.rosters:
             workload.follow_team(state, team)
         self._fleet.follow_racks(state, views.rack_names(state))
         self._fleet.follow_faults(nothing, state, state.nodes)

@@ -80,11 +80,18 @@ async def run_projector(
 
 @asynccontextmanager
 async def _start(cluster: Cluster, copies: Copies, archive: Path | None) -> AsyncIterator["_Run"]:
-    source = (await wait_for_cluster(cluster)).id, cluster.disconnects
+    await wait_for_cluster(cluster)
+    source = await _identity(cluster), cluster.disconnects
     projection = await take_up(cluster, copies, archive)
     log.info("projecting", database=str(copies.public), after_seq=projection.seq)
     async with follow_journal(cluster, projection.seq) as journal:
         yield _Run(cluster, source, journal, projection, copies)
+
+
+async def _identity(cluster: Cluster) -> tuple[str, int]:
+    """A restore keeps the journal's id, but goes on from an earlier record in another way."""
+    description = await describe(cluster)
+    return description.id, description.restored_ms
 
 
 class _Run:
@@ -93,7 +100,7 @@ class _Run:
     def __init__(
         self,
         cluster: Cluster,
-        source: tuple[str, int],
+        source: tuple[tuple[str, int], int],
         journal: JournalReader,
         projection: Projection,
         copies: Copies,
@@ -154,7 +161,7 @@ class _Run:
         """The journal's last record, and a time up to which that is all."""
         now_ms = clock.now_ms()
         head = await last_head(self._cluster)
-        if (await describe(self._cluster)).id != self._identity:
+        if await _identity(self._cluster) != self._identity:
             raise _Interrupted("the journal was replaced")
         return head.last if head else 0, now_ms
 
@@ -170,7 +177,7 @@ class _Run:
             if seq != self._published or not copies.public.exists():
                 copies.publish()
                 self._published, self._publish_s = seq, time.monotonic() - began
-            write_status(copies.public, CopyStatus(self._identity, seq, as_of_ms))
+            write_status(copies.public, CopyStatus(self._identity[0], seq, as_of_ms))
 
         await run_sync(publish)
         _SEQ.set(seq)

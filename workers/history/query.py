@@ -14,12 +14,13 @@ from duckdb import DuckDBPyConnection
 
 from keelrack.events.errors import BadInput, KeelrackError
 from keelrack.workers.history.period import Period
-from keelrack.workers.history.schema import quoted
+from keelrack.workers.history.schema import names, quoted
 
 # json, parquet and icu are built in; nothing else may be fetched or loaded.
 OFFLINE: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 
 _ROWS_AT_ONCE = 10_000
+_OF_THE_PERIOD = {"in_period", "period_start", "period_end", "period", "in_scope", "scope"}
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 _MAGIC = b"DUCK"  # bytes 8 to 11 of every DuckDB file
 
@@ -64,7 +65,7 @@ def attach(connection: DuckDBPyConnection, database: Path, name: str) -> None:
 
 
 class Sandbox:
-    """One look at a database. With `parquet`, that one file may be written, by `write_parquet` alone."""
+    """One look at a database. The files in `parquet` may be written, by `write_parquet` alone."""
 
     def __init__(
         self,
@@ -72,7 +73,7 @@ class Sandbox:
         limits: Limits | None = None,
         *,
         period: Period | None = None,
-        parquet: Path | None = None,
+        parquet: Sequence[Path] = (),
     ) -> None:
         period = period or Period()
         self._limits = limits or Limits()
@@ -85,7 +86,7 @@ class Sandbox:
             f"TimeZone = {quoted(period.time_zone)}",
             "enable_progress_bar = false",
             "python_enable_replacements = false",
-            f"allowed_paths = [{quoted(parquet) if parquet else ''}]",
+            f"allowed_paths = [{', '.join(map(quoted, parquet))}]",
             "enable_external_access = false",
         ]
         if period.first_day and period.last_day:
@@ -93,6 +94,8 @@ class Sandbox:
                 f"VARIABLE first_day = DATE '{period.first_day}'",
                 f"VARIABLE last_day = DATE '{period.last_day}'",
             ]
+        for name, value in (("price", period.price), ("group_by", period.group_by)):
+            settings += [] if value is None else [f"VARIABLE {name} = {quoted(value)}"]
         # That still lets COPY write the database's log file. So either all files are shut off, or
         # the only statement that runs is a query.
         if not parquet:
@@ -100,6 +103,11 @@ class Sandbox:
         self._connection.execute("USE history")
         for setting in (*settings, "lock_configuration = true"):
             self._connection.execute(f"SET {setting}")
+        if period.first_day:
+            # The stored `scope` reads no variables, which DuckDB 1.0 lacks. A temporary view goes before it.
+            self._connection.execute(
+                "CREATE TEMP VIEW scope (since, until) AS SELECT period_start(), period_end()"
+            )
 
     def __enter__(self) -> "Sandbox":
         return self
@@ -112,18 +120,25 @@ class Sandbox:
         with self._guard():
             self._check(sql)
             description = self._connection.execute(sql).description or []
-        names = _distinct([column[0] for column in description])
-        return Result(names, [str(column[1]) for column in description], self._rows())
+        columns = _distinct([column[0] for column in description])
+        return Result(columns, [str(column[1]) for column in description], self._rows())
 
     def fetch(self, sql: str) -> list[dict[str, Any]]:
         """A small result, as row objects."""
         result = self.run(sql)
         return [dict(zip(result.columns, row, strict=True)) for row in result.rows]
 
-    def write_parquet(self, sql: str) -> None:
+    def uncut_tables(self, sql: str) -> list[str]:
+        """The tables that a query names without heeding the period. Only views heed it by themselves."""
+        with self._guard():
+            ((tree,),) = self._connection.execute("SELECT json_serialize_sql(?::VARCHAR)", [sql]).fetchall()
+        named = set(re.findall(r'"(?:table|function)_name":"(\w+)"', tree.lower()))
+        return [] if named & _OF_THE_PERIOD else [name for name in names(("TABLE",)) if name in named]
+
+    def write_parquet(self, sql: str, file: Path) -> None:
         with self._guard():
             self._check(sql)
-            self._connection.sql(sql).write_parquet(str(self._parquet), use_tmp_file=False)
+            self._connection.sql(sql).write_parquet(str(file), use_tmp_file=False)
 
     def _check(self, sql: str) -> None:
         sql.encode()  # DuckDB would answer bytes that were not UTF-8 with a TypeError

@@ -12,6 +12,8 @@ VIEWS = (
     "daily_use",
     "team_use",
     "user_use",
+    "metadata_use",
+    "monthly_fleet",
     "training_time",
     "waits_by_size",
     "waits_by_cause",
@@ -36,4 +38,7 @@ def gather(database: Path, period: Period) -> dict[str, Any]:
                 f"it goes from {known['starts_at']:%Y-%m-%d %H:%M} "
                 f"to {known['ends_at']:%Y-%m-%d %H:%M} {period.time_zone}"
             )
-        return {"period": covered[0]} | {view: sandbox.fetch(f"FROM {view}") for view in VIEWS}
+        for view in ("losses", "job_use"):  # most of the others read these, so they are worked out once
+            sandbox.run(f"CREATE TEMP TABLE {view} AS FROM {view}")
+        asked = {"period": covered[0], "price": period.price, "group_by": period.group_by}
+        return asked | {view: sandbox.fetch(f"FROM {view}") for view in VIEWS}

@@ -12,6 +12,9 @@ CREATE MACRO period_end() AS coalesce((getvariable('last_day')::DATE + 1)::TIMES
 -- Whether a time lies within the days that were asked for.
 CREATE MACRO in_period(instant) AS instant >= period_start() AND instant < period_end();
 
+-- GPU-hours times the variable price, or null if that is not set.
+CREATE MACRO priced(gpu_hours) AS round(gpu_hours * getvariable('price')::DOUBLE, 2);
+
 -- The class of a job's size, as the report groups them.
 CREATE MACRO size_class(nodes, whole_nodes) AS CASE
     WHEN NOT whole_nodes THEN 'part of a node'
@@ -65,6 +68,117 @@ CREATE VIEW fleet_use (
     FROM (SELECT <each state and its gpu_ms> FROM <capacity_history within the period>)
     WHERE gpu_ms IS NOT NULL;
 
+-- The period's calendar months, as far as the history has them.
+CREATE VIEW months (
+    month,  -- The month's first day, in the period's time zone.
+    starts_at,  -- Its start.
+    ends_at  -- Its end.
+) AS
+    SELECT midnight::DATE, greatest(midnight, starts_at) AS since, least(midnight + INTERVAL 1 MONTH, ends_at) AS until
+    FROM (
+        SELECT *, unnest(generate_series(date_trunc('month', starts_at), ends_at, INTERVAL 1 MONTH)) AS midnight FROM period
+    )
+    WHERE until > since;
+
+-- The part of each disruption's waste that lies in each month of the period. Lost work lies where it was done.
+CREATE VIEW losses (
+    month,  -- The month's first day.
+    job_id,  -- The job's id.
+    seq,  -- The record at which the disruption began.
+    cause,  -- The disruption's cause.
+    began,  -- It began in this month.
+    lost_gpu_hours,  -- Its waste in this month.
+    redone_gpu_hours,  -- The part of that which was unsaved work. For the rest the job stood still.
+    queued_s  -- Its delay in this month.
+) AS
+    WITH stalls AS (
+        SELECT
+            job_id, seq, cause, gpus, stalled_gpus, stalled_gpus / gpus AS part,
+            epoch_ms(began_at) AS began_ms, epoch_ms(coalesce(ended_at, (SELECT ends_at FROM coverage))) AS ended_ms,
+            CASE WHEN restarted THEN 1000 * unsaved_s ELSE 0 END AS unsaved_ms
+        FROM disruptions
+    ), queued AS (
+        SELECT month, job_id, seq, sum(ms) AS queued_ms
+        FROM (FROM <job_history within the months> WHERE state = 'waiting')
+        ASOF JOIN (SELECT job_id, seq, seq AS from_seq FROM disruptions) USING (job_id, from_seq)
+        GROUP BY ALL
+    ), clocks AS (
+        -- A job's own clock stands still while the job does. On it, lost work is one unbroken stretch.
+        SELECT
+            *,
+            began_ms - sum(part * (ended_ms - began_ms)) OVER (job ORDER BY seq) + part * (ended_ms - began_ms) AS hit,
+            from_ms - sum(part * greatest(0, least(ended_ms, from_ms) - began_ms)) OVER job AS since,
+            to_ms - sum(part * greatest(0, least(ended_ms, to_ms) - began_ms)) OVER job AS until
+        FROM stalls
+        JOIN (SELECT job_id, epoch_ms(submitted_at) AS submitted_ms, epoch_ms(ended_at) AS gone_ms FROM jobs) USING (job_id)
+        JOIN <the months> ON submitted_ms <= to_ms AND coalesce(gone_ms, to_ms) >= from_ms
+        WINDOW job AS (PARTITION BY job_id, month)
+    )
+    SELECT
+        month, job_id, seq, cause, began,
+        stalled_gpus * (stalled_ms - coalesce(queued_ms, 0) + work_ms) / 3600000, stalled_gpus * work_ms / 3600000,
+        coalesce(queued_ms, 0) / 1000
+    FROM (
+        SELECT
+            *,
+            to_timestamp(began_ms / 1000) >= month::TIMESTAMPTZ
+                AND to_timestamp(began_ms / 1000) < (month + INTERVAL 1 MONTH)::TIMESTAMPTZ AS began,
+            greatest(0, least(ended_ms, to_ms) - greatest(began_ms, from_ms)) AS stalled_ms,
+            round(greatest(0, least(hit, until) - greatest(hit - unsaved_ms, since))) AS work_ms
+        FROM clocks
+    )
+    LEFT JOIN queued USING (month, job_id, seq)
+    WHERE began OR stalled_ms > 0 OR work_ms > 0;
+
+-- Use and waste by month of the period, and by team.
+CREATE VIEW monthly_use (
+    month,  -- The month's first day.
+    team,  -- The team.
+    jobs,  -- Its jobs that had nodes.
+    gpu_hours,  -- GPU-hours that they had.
+    share_of_fleet,  -- Its part of the fleet's GPU-hours in that month, from 0 to 1.
+    lost_gpu_hours,  -- The part of gpu_hours that was wasted.
+    cost  -- gpu_hours times the variable price. Null if that is not set.
+) AS
+    SELECT month, team, jobs, used, used / fleet, coalesce(lost, 0), priced(used)
+    FROM (
+        SELECT month, team, count(DISTINCT job_id) AS jobs, sum(gpus * ms) / 3600000 AS used
+        FROM <allocations within the months> GROUP BY ALL
+    )
+    JOIN (SELECT month, sum(gpus * ms) / 3600000 AS fleet FROM <capacity_history within the months> GROUP BY ALL) USING (month)
+    LEFT JOIN (SELECT month, team, sum(lost_gpu_hours) AS lost FROM losses JOIN jobs USING (job_id) GROUP BY ALL) USING (month, team)
+    ORDER BY month, used DESC, team;
+
+-- How much of the fleet was in use, and how often it failed, by month of the period.
+CREATE VIEW monthly_fleet (
+    month,  -- The month's first day.
+    gpu_hours,  -- GPU-hours in the fleet.
+    in_use,  -- The part of them on nodes with a job, from 0 to 1.
+    down,  -- The part of them on nodes that were down.
+    outages,  -- Times that a node went down, other than in maintenance.
+    interruptions,  -- The same, with those in one rack within a minute of one another counted as one.
+    node_mtbf_hours,  -- One node's mean time between failures: the nodes' hours up for each outage.
+    mtbf_hours,  -- The whole cluster's: the month's hours for each interruption.
+    mttr_hours  -- Mean time to repair, of the month's outages that are over.
+) AS
+    SELECT
+        month, fleet / 3600000, used / nullif(fleet, 0), down / nullif(fleet, 0), coalesce(outages, 0), coalesce(interruptions, 0),
+        up / 3600000 / outages, (to_ms - from_ms) / 3600000 / nullif(interruptions, 0), mttr_hours
+    FROM <the months>
+    JOIN (
+        SELECT
+            month, sum(gpus * ms) AS fleet, sum((busy_gpus + lent_gpus) * ms) AS used, sum(down_gpus * ms) AS down,
+            sum((nodes - down_nodes) * ms) AS up
+        FROM <capacity_history within the months> GROUP BY month
+    ) USING (month)
+    LEFT JOIN (
+        SELECT
+            date_trunc('month', time)::DATE AS month, count(*) AS outages,
+            count(*) FILTER (seq = interruption) AS interruptions, avg(repair_hours) AS mttr_hours
+        FROM outages WHERE in_period(time) GROUP BY ALL
+    ) USING (month)
+    ORDER BY month;
+
 -- What each job that had nodes in the period used and wasted in it.
 CREATE VIEW job_use (
     job_id,  -- The job's id.
@@ -72,14 +186,13 @@ CREATE VIEW job_use (
     team,  -- Its team.
     user,  -- Its owner, if it names one.
     gpu_hours,  -- GPU-hours of its allocations.
-    lost_gpu_hours  -- The waste of its disruptions that began in the period.
+    lost_gpu_hours,  -- The part of them that was wasted.
+    cost  -- gpu_hours times the variable price. Null if that is not set.
 ) AS
-    SELECT job_id, job, team, "user", gpu_ms / 3600000, coalesce(lost, 0)
+    SELECT job_id, job, team, "user", gpu_ms / 3600000, coalesce(lost, 0), priced(gpu_ms / 3600000)
     FROM (SELECT job_id, sum(gpus * ms) AS gpu_ms FROM <allocations within the period> GROUP BY job_id)
     JOIN jobs USING (job_id)
-    LEFT JOIN (
-        SELECT job_id, sum(lost_gpu_hours) AS lost FROM disruption_costs WHERE in_period(began_at) GROUP BY job_id
-    ) USING (job_id);
+    LEFT JOIN (SELECT job_id, sum(lost_gpu_hours) AS lost FROM losses GROUP BY job_id) USING (job_id);
 
 -- Use by team in the period.
 CREATE VIEW team_use (
@@ -89,11 +202,12 @@ CREATE VIEW team_use (
     share,  -- Its part of all teams' GPU-hours, from 0 to 1.
     lost_gpu_hours,  -- The waste of their disruptions.
     quota_gpu_hours,  -- GPU-hours that it was guaranteed. Null if it had no quota.
-    borrowed_gpu_hours  -- GPU-hours that it used beyond its quota. Null if it had no quota.
+    borrowed_gpu_hours,  -- GPU-hours that it used beyond its quota. Null if it had no quota.
+    cost  -- gpu_hours times the variable price. Null if that is not set.
 ) AS
     SELECT
         team, coalesce(jobs, 0), coalesce(used, 0), coalesce(used / sum(used) OVER (), 0), coalesce(lost, 0),
-        quota, borrowed
+        quota, borrowed, priced(coalesce(used, 0))
     FROM (SELECT team, count(*) AS jobs, sum(gpu_hours) AS used, sum(lost_gpu_hours) AS lost FROM job_use GROUP BY team)
     FULL JOIN (
         SELECT
@@ -110,10 +224,28 @@ CREATE VIEW user_use (
     jobs,  -- Their jobs that had nodes.
     gpu_hours,  -- GPU-hours that those had.
     share,  -- Their part of all users' GPU-hours, from 0 to 1.
-    lost_gpu_hours  -- The waste of those jobs' disruptions.
+    lost_gpu_hours,  -- The waste of those jobs' disruptions.
+    cost  -- gpu_hours times the variable price. Null if that is not set.
 ) AS
-    SELECT "user", team, count(*), sum(gpu_hours) AS used, used / sum(used) OVER (), sum(lost_gpu_hours)
+    SELECT "user", team, count(*), sum(gpu_hours) AS used, used / sum(used) OVER (), sum(lost_gpu_hours), priced(used)
     FROM job_use GROUP BY "user", team ORDER BY used DESC, "user", team;
+
+-- Use in the period by the value that jobs' metadata has under the key in the variable group_by.
+CREATE VIEW metadata_use (
+    value,  -- The value, as text. Null for the jobs that have none.
+    jobs,  -- The jobs with this value that had nodes.
+    gpu_hours,  -- GPU-hours that they had.
+    share,  -- Their part of all jobs' GPU-hours, from 0 to 1.
+    lost_gpu_hours,  -- The waste of their disruptions.
+    cost  -- gpu_hours times the variable price. Null if that is not set.
+) AS
+    SELECT
+        -- As a JSON pointer, the key is taken word for word.
+        metadata ->> ('/' || replace(replace(getvariable('group_by')::VARCHAR, '~', '~0'), '/', '~1')) AS value,
+        count(*), sum(gpu_hours) AS used, used / sum(used) OVER (), sum(lost_gpu_hours), priced(used)
+    FROM job_use JOIN (SELECT job_id, metadata FROM jobs) USING (job_id)
+    WHERE getvariable('group_by') IS NOT NULL
+    GROUP BY value ORDER BY used DESC, value;
 
 -- How each large job spent the period. A large job has more nodes than half of the commonest rack.
 CREATE VIEW job_training_time (
@@ -146,9 +278,7 @@ CREATE VIEW job_training_time (
         SELECT job_id, sum(ms) AS excused_ms FROM <wait_history within the period>
         WHERE cause IN ('held', 'dependency', 'unplaceable') GROUP BY job_id
     ) USING (job_id)
-    LEFT JOIN (
-        SELECT job_id, sum(lost_gpu_hours) AS lost FROM disruption_costs WHERE in_period(began_at) GROUP BY job_id
-    ) USING (job_id)
+    LEFT JOIN (SELECT job_id, sum(lost_gpu_hours) AS lost FROM losses GROUP BY job_id) USING (job_id)
     WHERE life_ms > coalesce(excused_ms, 0);
 
 -- The effective training time ratio of large jobs in the period, by size and for all of them.
@@ -178,7 +308,7 @@ CREATE VIEW waits_by_size (
 ) AS
     SELECT
         size_class(nodes, whole_nodes) AS size, count(*), count(*) FILTER (NOT placed),
-        avg(wait_s), quantile_disc(wait_s, 0.5), quantile_disc(wait_s, 0.95), max(wait_s), avg(requeued_s)
+        avg(wait_s), median(wait_s), quantile_disc(wait_s, 0.95), max(wait_s), avg(requeued_s)
     FROM waits JOIN (SELECT job_id, whole_nodes FROM jobs) USING (job_id)
     WHERE in_period(submitted_at)
     GROUP BY size ORDER BY bool_or(whole_nodes), min(nodes);
@@ -201,12 +331,13 @@ CREATE VIEW waits_by_cause (
 CREATE VIEW waste_by_cause (
     cause,  -- A cause of disruptions.
     disruptions,  -- Those that began in the period.
-    lost_gpu_hours,  -- Their waste.
-    redone_gpu_hours,  -- The part of it that was work done again. For the rest the jobs stood still.
-    queued_hours  -- Their delay: hours that the jobs spent back in the queue.
+    lost_gpu_hours,  -- The waste in the period.
+    redone_gpu_hours,  -- The part of it that was unsaved work. For the rest the jobs stood still.
+    queued_hours,  -- The delay: hours that jobs spent back in the queue.
+    cost  -- lost_gpu_hours times the variable price. Null if that is not set.
 ) AS
-    SELECT cause, count(*), sum(lost_gpu_hours) AS lost, sum(stalled_gpus * lost_work_s) / 3600, sum(queued_s) / 3600
-    FROM disruption_costs WHERE in_period(began_at) GROUP BY cause ORDER BY lost DESC, cause;
+    SELECT cause, count(*) FILTER (began), sum(lost_gpu_hours) AS lost, sum(redone_gpu_hours), sum(queued_s) / 3600, priced(lost)
+    FROM losses GROUP BY cause ORDER BY lost DESC, cause;
 
 -- What spares, loans of spares and defrag cost and saved in the period.
 CREATE VIEW trade_offs (
@@ -253,9 +384,9 @@ CREATE VIEW trade_offs (
         GROUP BY for_job_id, for_job_placed_at
     );
 
--- The faults that opened in the period, by name.
+-- The faults that opened in the period, by kind.
 CREATE VIEW failures_by_kind (
-    fault,  -- The fault's name.
+    fault,  -- The faults' kind.
     failures,  -- Times that it opened.
     interruptions,  -- The same, with those in one rack within a minute of one another counted as one.
     nodes,  -- Different nodes that had it.
@@ -264,9 +395,9 @@ CREATE VIEW failures_by_kind (
     lost_gpu_hours  -- The waste that they caused.
 ) AS
     SELECT
-        fault, count(*) AS times, count(*) FILTER (NOT repeats), count(DISTINCT node), sum(len(jobs))::BIGINT,
+        kind, count(*) AS times, count(*) FILTER (NOT repeats), count(DISTINCT node), sum(len(jobs))::BIGINT,
         avg(repair_hours), sum(lost_gpu_hours)
-    FROM failures WHERE in_period(time) GROUP BY fault ORDER BY times DESC, fault;
+    FROM failures WHERE in_period(time) GROUP BY kind ORDER BY times DESC, kind;
 
 -- Nodes that went down by themselves in the period more often than chance explains.
 CREATE VIEW suspect_nodes (

@@ -18,6 +18,7 @@ class Coverage(Row, frozen=True):
     last_seq: int = 0
     starts_at: int | None = None
     ends_at: int | None = None
+    journal: str | None = None
 
 
 class EventRow(Row, frozen=True):
@@ -52,6 +53,7 @@ class CommandRow(Row, frozen=True, kw_only=True):
     issued_at: int
     confirmed_at: int | None = None
     failed_at: int | None = None
+    cause: str | None
 
 
 class NoticeRow(Row, frozen=True):
@@ -90,6 +92,15 @@ class JobRow(Row, frozen=True, kw_only=True):
     recovery: Recovery | None = None
     exit_code: int | None = None
     whole_nodes: bool
+    group: str | None
+    max_running: int | None
+    max_disrupted: int | None
+    after: tuple[str, ...]
+    after_any: tuple[str, ...]
+    exclude: tuple[str, ...]
+    warm_spares: bool
+    metadata: dict[str, Any] | None
+    estimate_s: int | None = None
 
 
 class MaintenanceRow(Row, frozen=True):
@@ -101,6 +112,8 @@ class MaintenanceRow(Row, frozen=True):
     starts_at: int
     ends_at: int | None
     cancelled_at: int | None = None
+    began_at: int | None = None
+    ended_at: int | None = None
 
 
 # The rows below hold for a stretch of time. A Timeline adds when each began and ended.
@@ -139,6 +152,8 @@ class Fault(Row, frozen=True):
     fault: str
     rack: str
     reason: str
+    kind: str
+    in_maintenance: bool
 
 
 class TeamStretch(Row, frozen=True):
@@ -146,6 +161,7 @@ class TeamStretch(Row, frozen=True):
     gpus_used: int
     quota_gpus: int | None
     cap_gpus: int | None
+    max_time_limit_s: int | None
 
 
 class RackStretch(Row, frozen=True):

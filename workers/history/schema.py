@@ -5,44 +5,12 @@ from importlib.resources import files
 
 from duckdb import DuckDBPyConnection
 
+from keelrack.events.faults import kind_in_name
 from keelrack.replay.disruptions import SAME_INTERRUPTION_MS
 
-VERSION = 2
+VERSION = 3
 
 _FILES = ("tables.sql", "views.sql", "report.sql")
-
-# What a database of version 1 lacks, apart from whole tables and views.
-_SINCE_VERSION_1 = """
-    ALTER TABLE jobs ADD COLUMN user VARCHAR;
-    ALTER TABLE jobs ADD COLUMN recovery VARCHAR;
-    ALTER TABLE jobs ADD COLUMN exit_code INTEGER;
-    ALTER TABLE jobs ADD COLUMN whole_nodes BOOLEAN;
-    UPDATE jobs SET whole_nodes = gpus IS NULL, gpus = coalesce(gpus, nodes * coalesce(
-        (SELECT arg_max(gpus, from_seq) FROM allocations WHERE allocations.job_id = jobs.job_id),
-        (SELECT min(gpus_per_node) FROM rack_history WHERE nodes > 0)
-    ));
-    ALTER TABLE disruptions ADD COLUMN restarted BOOLEAN;
-    ALTER TABLE disruptions ADD COLUMN stalled_gpus INTEGER;
-    ALTER TABLE disruptions ADD COLUMN stalled_slices INTEGER[];
-    ALTER TABLE disruptions ADD COLUMN queued_s DOUBLE;
-    ALTER TABLE disruptions ADD COLUMN queued_at TIMESTAMPTZ;
-    UPDATE disruptions SET restarted = coalesce(remedy <> 'swap', false), stalled_gpus = gpus, queued_s = 0;
-    UPDATE disruptions SET queued_s = queued.ms / 1000, queued_at = queued.since
-    FROM (
-        SELECT
-            job_id, seq,
-            coalesce(sum(epoch_ms(valid_to) - epoch_ms(valid_from)), 0) AS ms,
-            max(valid_from) FILTER (valid_to IS NULL) AS since
-        FROM (FROM job_history WHERE state = 'waiting') AS wait
-        ASOF JOIN (SELECT job_id, seq, seq AS from_seq FROM disruptions) USING (job_id, from_seq)
-        GROUP BY ALL
-    ) AS queued
-    WHERE (queued.job_id, queued.seq) = (disruptions.job_id, disruptions.seq);
-    -- A rack with no nodes no longer counts, and the open rows must agree with the books.
-    UPDATE capacity_history SET racks = (SELECT count(*) FROM rack_history WHERE to_seq IS NULL AND nodes > 0)
-    WHERE to_seq IS NULL;
-    UPDATE rack_history SET valid_to = valid_from, to_seq = from_seq WHERE to_seq IS NULL AND nodes = 0;
-"""
 
 TABLES_QUERY = """
     SELECT table_name AS name, 'table' AS kind, comment FROM duckdb_tables() WHERE database_name = 'history'
@@ -54,37 +22,43 @@ TABLES_QUERY = """
     ORDER BY name
 """
 
-_HOURS = """(
-    SELECT *, least(to_ms, (hour + 1) * 3600000) - greatest(from_ms, hour * 3600000) AS ms
-    FROM (
-        SELECT *, unnest(range(from_ms // 3600000, (to_ms - 1) // 3600000 + 1)) AS hour
-        FROM (
-            SELECT *, epoch_ms(valid_from) AS from_ms, epoch_ms(coalesce(valid_to, ends_at)) AS to_ms
-            FROM {}, coverage
-        )
-        WHERE to_ms > from_ms
-    )
-)"""
+# Stretches of time that views are cut to, each with its ends in milliseconds.
+_SPANS = {
+    "scope": "(SELECT epoch_ms(greatest(starts_at, since)) AS from_ms, "
+    "epoch_ms(least(ends_at, until)) AS to_ms FROM coverage, scope)",
+    "period": "(SELECT epoch_ms(starts_at) AS from_ms, epoch_ms(ends_at) AS to_ms FROM period)",
+    "months": "(SELECT month, epoch_ms(starts_at) AS from_ms, epoch_ms(ends_at) AS to_ms FROM months)",
+}
 
-# The rows that overlap the view `period`, each with the milliseconds of the overlap.
+# The rows of a table that overlap a span, each with the milliseconds of the overlap.
 _WITHIN = """(
     SELECT *, to_ms - from_ms AS ms
     FROM (
-        SELECT
-            {0}.*,
-            greatest(epoch_ms(valid_from), epoch_ms(starts_at)) AS from_ms,
-            least(epoch_ms(valid_to), epoch_ms(ends_at)) AS to_ms
-        FROM {0}, period
+        SELECT * REPLACE (
+            greatest(epoch_ms(valid_from), from_ms) AS from_ms, least(epoch_ms(valid_to), to_ms) AS to_ms
+        )
+        FROM \\1, <the \\2>
     )
     WHERE to_ms > from_ms
 )"""
 
-# Text that the files would repeat, which they name in angle brackets.
-_PHRASES = {
-    "<stretch>": """valid_from TIMESTAMPTZ,  -- When the row began to hold.
+_HOURS = """(
+    SELECT * REPLACE (least(to_ms, (hour + 1) * 3600000) - greatest(from_ms, hour * 3600000) AS ms)
+    FROM (
+        SELECT *, unnest(range(from_ms // 3600000, (to_ms - 1) // 3600000 + 1)) AS hour
+        FROM <{} within the scope>
+    )
+)"""
+
+_STRETCH = """valid_from TIMESTAMPTZ,  -- When the row began to hold.
     valid_to TIMESTAMPTZ,  -- When it ceased to. Null while it still holds.
     from_seq BIGINT,  -- The record with which it began. Orders rows of the same millisecond.
-    to_seq BIGINT  -- The record with which it ceased.""",
+    to_seq BIGINT{}  -- The record with which it ceased."""
+
+# Text that the files would repeat, which they name in angle brackets.
+_PHRASES = {
+    "<stretch>": _STRETCH.format(""),
+    "<stretch, and more>": _STRETCH.format(","),
     "<nodes by state>": """nodes INTEGER,  -- All nodes.
     busy_nodes INTEGER,  -- Nodes with a job on them.
     lent_nodes INTEGER,  -- Spares that a preemptible job has borrowed.
@@ -98,7 +72,6 @@ _PHRASES = {
     "<holds at instant>": (
         "valid_from <= instant::TIMESTAMPTZ AND (valid_to IS NULL OR valid_to > instant::TIMESTAMPTZ)"
     ),
-    "<its milliseconds>": "epoch_ms(coalesce(valid_to, ends_at)) - epoch_ms(valid_from)",
     "<a minute>": f"INTERVAL {SAME_INTERRUPTION_MS} MILLISECONDS",
     "<capacity_history cut into hours>": _HOURS.format("capacity_history"),
     "<team_history cut into hours>": _HOURS.format("team_history"),
@@ -110,28 +83,36 @@ _PHRASES = {
         ]) AS gpu_ms""",
 }
 _DEFINITION = re.compile(r"^-- ([^\n]+)\n(CREATE (\w+) (\w+).*?;)$", re.MULTILINE | re.DOTALL)
-_COLUMN = re.compile(r"^    (\w+).*  -- (.+)$", re.MULTILINE)
+_COLUMN = re.compile(r'^    "?(\w+)"?(.*?),?  -- (.+)$', re.MULTILINE)
 
 
 def create_schema(connection: DuckDBPyConnection) -> None:
     _define(connection)
-    connection.execute("INSERT INTO coverage VALUES (?, 1, 0, NULL, NULL)", [VERSION])
+    connection.execute("INSERT INTO coverage (version, first_seq, last_seq) VALUES (?, 1, 0)", [VERSION])
 
 
-def upgrade(connection: DuckDBPyConnection) -> None:
-    """From version 1, in place: the records that it was made from may have left the server since."""
-    connection.execute(_SINCE_VERSION_1)
-    _define(connection)
+def upgrade(connection: DuckDBPyConnection, version: int) -> None:
+    """In place, since the records that it was made from may have left the server."""
+    for _, definition, kind, name in _definitions():
+        if kind == "TABLE":
+            connection.execute(definition.replace("TABLE", "TABLE IF NOT EXISTS", 1))
+            has = connection.table(name).columns
+            for column, declaration, _ in _COLUMN.findall(definition):
+                if column not in has:
+                    connection.execute(f'ALTER TABLE {name} ADD COLUMN "{column}" {declaration}')
+    faults = [fault for (fault,) in connection.execute("SELECT DISTINCT fault FROM faults").fetchall()]
     connection.execute(
-        "INSERT INTO wait_history BY NAME "
-        "SELECT * EXCLUDE (state), 'unknown' AS cause FROM job_history WHERE state = 'waiting'"
+        "CREATE TEMP TABLE kinds AS SELECT unnest(?::VARCHAR[]) AS fault, unnest(?::VARCHAR[]) AS kind",
+        [faults, [kind_in_name(fault) for fault in faults]],
     )
+    _define(connection)
+    for old in range(version, VERSION):
+        connection.execute(files(__package__).joinpath(f"upgrade-{old}.sql").read_text())
     connection.execute("UPDATE coverage SET version = ?", [VERSION])
 
 
-def names() -> list[str]:
-    """Of all tables and views."""
-    return [name for _, _, kind, name in _definitions() if kind != "MACRO"]
+def names(kinds: tuple[str, ...] = ("TABLE", "VIEW")) -> list[str]:
+    return [name for _, _, kind, name in _definitions() if kind in kinds]
 
 
 def _definitions() -> list[tuple[str, str, str, str]]:
@@ -139,9 +120,8 @@ def _definitions() -> list[tuple[str, str, str, str]]:
     script = "".join(files(__package__).joinpath(name).read_text() for name in _FILES)
     for name, phrase in _PHRASES.items():
         script = script.replace(name, phrase)
-    return _DEFINITION.findall(
-        re.sub(r"<(\w+) within the period>", lambda found: _WITHIN.format(found[1]), script)
-    )
+    script = re.sub(r"<(\w+) within the (\w+)>", _WITHIN, script)
+    return _DEFINITION.findall(re.sub(r"<the (\w+)>", lambda found: _SPANS[found[1]], script))
 
 
 def _define(connection: DuckDBPyConnection) -> None:
@@ -155,7 +135,7 @@ def _define(connection: DuckDBPyConnection) -> None:
         ]
         statements += [
             f'COMMENT ON COLUMN {name}."{column}" IS {quoted(text)};'
-            for column, text in _COLUMN.findall(definition)
+            for column, _, text in _COLUMN.findall(definition)
         ]
     connection.execute("\n".join(statements))
 

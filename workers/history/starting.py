@@ -10,6 +10,7 @@ from keelrack.core import State, apply
 from keelrack.events.errors import BadInput
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.journal import follow_journal, last_head
+from keelrack.events.jetstream.streams import describe
 from keelrack.events.schema import Record, type_of
 from keelrack.workers.following.checkpoints import newest_checkpoint, oldest_checkpoint
 from keelrack.workers.history.build import build_database
@@ -46,7 +47,7 @@ async def take_up(cluster: Cluster, copies: Copies, archive: Path | None) -> Pro
     if oldest.seq:
         log.warning("earlier records are not on the server; --archive adds them", first_seq=oldest.seq + 1)
     await run_sync(copies.create)
-    return Projection(oldest.state, oldest.seq)
+    return Projection(oldest.state, oldest.seq, journal=(await describe(cluster)).id)
 
 
 async def _resume(cluster: Cluster, copies: Copies) -> Projection:
@@ -58,8 +59,11 @@ async def _resume(cluster: Cluster, copies: Copies) -> Projection:
         if not seq:
             break
         await anyio.sleep(0.25)
+    journal = (await describe(cluster)).id
+    if seq and stored.coverage.journal not in (None, journal):
+        raise _Parted(f"the history is of the journal {stored.coverage.journal}, and this is {journal}")
     state, last = await _state_after(cluster, seq)
-    projection = Projection(state, seq, stored.coverage, stored.open_rows)
+    projection = Projection(state, seq, stored.coverage, stored.open_rows, journal=journal)
     if not projection.in_step or (last is not None and not _is_last_of(stored, last)):
         raise _Parted(f"the journal up to record {seq} is not the one that the history was made from")
     return projection

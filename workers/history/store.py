@@ -74,9 +74,9 @@ class Store:
             match self._select("coverage", "true"):
                 case [{"version": version} as row] if version == VERSION:
                     return msgspec.convert(row, Coverage)
-                case [{"version": 1} as row]:
+                case [{"version": version} as row] if 0 < version < VERSION:
                     self._connection.begin()
-                    upgrade(self._connection)
+                    upgrade(self._connection, version)
                     self._connection.commit()
                     return msgspec.convert(row, Coverage)
         raise Unusable(f"{self._path} was written by another version of Keelrack")
@@ -100,7 +100,8 @@ class Store:
         file.unlink(missing_ok=True)
         self._connection.execute(
             "UPDATE coverage SET first_seq = ?, last_seq = ?, "
-            "starts_at = make_timestamptz(? * 1000::BIGINT), ends_at = make_timestamptz(? * 1000::BIGINT)",
+            "starts_at = make_timestamptz(? * 1000::BIGINT), ends_at = make_timestamptz(? * 1000::BIGINT), "
+            "journal = ?",
             msgspec.structs.astuple(batch.coverage),
         )
         self._connection.commit()
@@ -173,11 +174,11 @@ def open_store(path: Path, *, create: bool = False) -> Iterator[Store]:
 
 
 def up_to_date(database: Path, copy: Path) -> Path:
-    """The file itself, or an upgraded copy if the first release wrote it. The file is left as it is."""
+    """The file itself, or an upgraded copy if an earlier release wrote it. The file is left as it is."""
     with duckdb.connect(config=OFFLINE) as connection, suppress(duckdb.Error):
         attach(connection, database, "history")
         connection.execute("SELECT version FROM history.coverage")
-        if connection.fetchall() == [(1,)]:
+        if any(0 < version < VERSION for (version,) in connection.fetchall()):
             with open_store(shutil.copyfile(database, copy)) as store:
                 store.coverage()
             return copy

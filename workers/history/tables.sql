@@ -8,7 +8,8 @@ CREATE TABLE coverage (
     first_seq BIGINT,  -- First record. Above 1 if the journal starts from a snapshot.
     last_seq BIGINT,  -- Last record.
     starts_at TIMESTAMPTZ,  -- Time of the first record, or of the snapshot.
-    ends_at TIMESTAMPTZ  -- Time of the last record. Views count what is still open up to here.
+    ends_at TIMESTAMPTZ,  -- Time of the last record. Views count what is still open up to here.
+    journal VARCHAR  -- The journal's identity. Null if the file that this was built from does not tell it.
 );
 
 -- One row per journal record.
@@ -44,7 +45,8 @@ CREATE TABLE commands (
     for_job VARCHAR,  -- That job's name.
     issued_at TIMESTAMPTZ,  -- When it was decided.
     confirmed_at TIMESTAMPTZ,  -- When a worker confirmed it, or a later command of the job. Null until then.
-    failed_at TIMESTAMPTZ  -- When a worker first reported that it failed.
+    failed_at TIMESTAMPTZ,  -- When a worker first reported that it failed.
+    cause VARCHAR  -- What tells apart stops that share a reason, such as fault, drain, maintenance, cap or hang.
 );
 
 -- One row per notice: a decision that needs no worker.
@@ -84,7 +86,16 @@ CREATE TABLE jobs (
     user VARCHAR,  -- Its owner, if it names one.
     recovery VARCHAR,  -- restart, hot or slice, as it stated or the policy gave it. Null with neither.
     exit_code INTEGER,  -- The exit code with which it ended, if its executor reported one.
-    whole_nodes BOOLEAN  -- It asked for whole nodes, and not for some GPUs of one.
+    whole_nodes BOOLEAN,  -- It asked for whole nodes, and not for some GPUs of one.
+    "group" VARCHAR,  -- Its group among its owner's jobs. The word is SQL's own, so write jobs.group or quote it.
+    max_running INTEGER,  -- It starts only while fewer jobs of its group are placed.
+    max_disrupted INTEGER,  -- It is moved or drained only while fewer jobs of its group are down.
+    after VARCHAR[],  -- The jobs that have to succeed first.
+    after_any VARCHAR[],  -- The jobs that have to end first, however they do.
+    exclude VARCHAR[],  -- Nodes that it never gets.
+    warm_spares BOOLEAN,  -- Idle spares run its command ahead of need.
+    metadata JSON,  -- The metadata of its submission.
+    estimate_s BIGINT  -- How long the scheduler expected it to run, when it first placed it. Null before that.
 );
 
 -- One row per stretch of a job's life in one state, until it ends.
@@ -99,7 +110,7 @@ CREATE TABLE job_history (
 CREATE TABLE wait_history (
     job_id BIGINT,  -- The job's id.
     job VARCHAR,  -- The job's name.
-    cause VARCHAR,  -- unplaceable, paused, dependency, held, back-off, quota, maintenance, queue, fragmentation, capacity or unknown.
+    cause VARCHAR,  -- unplaceable, paused, dependency, held, back-off, group, quota, maintenance, queue, fragmentation, capacity or unknown.
     <stretch>
 );
 
@@ -160,7 +171,8 @@ CREATE TABLE team_history (
     gpus_used INTEGER,  -- GPUs that count against its quota.
     quota_gpus INTEGER,  -- GPUs that it is guaranteed. Null if it has no quota.
     cap_gpus INTEGER,  -- The most that it may use. Null if it has no cap.
-    <stretch>
+    <stretch, and more>
+    max_time_limit_s BIGINT  -- The longest time limit that its jobs may have. Null if there is none.
 );
 
 -- One row per fault on a node, while it is open. A node can have several at once.
@@ -169,7 +181,9 @@ CREATE TABLE faults (
     fault VARCHAR,  -- The fault's name.
     rack VARCHAR,  -- The node's rack when the fault opened.
     reason VARCHAR,  -- What the report said.
-    <stretch>
+    <stretch, and more>
+    kind VARCHAR,  -- What it has in common with faults on other nodes: its name without a device or fingerprint.
+    in_maintenance BOOLEAN  -- It opened during the node's planned maintenance, as at a reboot, and is no failure.
 );
 
 -- One row per plan for maintenance.
@@ -181,7 +195,9 @@ CREATE TABLE maintenance (
     planned_at TIMESTAMPTZ,  -- When it was planned.
     starts_at TIMESTAMPTZ,  -- Its planned start.
     ends_at TIMESTAMPTZ,  -- Its planned end. Null if it lasts until it is cancelled.
-    cancelled_at TIMESTAMPTZ  -- When it was called off, ended early or replaced by a plan of the same name.
+    cancelled_at TIMESTAMPTZ,  -- When it was called off, ended early or replaced by a plan of the same name.
+    began_at TIMESTAMPTZ,  -- When it began. Null if it has not.
+    ended_at TIMESTAMPTZ  -- When it ended, as planned or early. Null if it has not, or never began.
 );
 
 -- One row per time that a placed job was held up, until it ran again, ended or was held up anew.
@@ -189,7 +205,7 @@ CREATE TABLE disruptions (
     job_id BIGINT,  -- The job's id.
     job VARCHAR,  -- The job's name.
     seq BIGINT,  -- The record at which it began.
-    cause VARCHAR,  -- failure, node_removed, drain, defrag, preempted, command_failed or retry.
+    cause VARCHAR,  -- failure, node_removed, drain, defrag, preempted, command_failed, retry, crash or time_limit.
     remedy VARCHAR,  -- The most drastic of swap, relocate, defrag and requeue. Null if none was ordered.
     node VARCHAR,  -- The node that the job lost.
     rack VARCHAR,  -- That node's rack.
@@ -198,7 +214,7 @@ CREATE TABLE disruptions (
     unsaved_s DOUBLE,  -- Seconds of work since its last checkpoint, which a restart loses.
     began_at TIMESTAMPTZ,  -- When it began.
     ended_at TIMESTAMPTZ,  -- When it ended. Null while it lasts.
-    restarted BOOLEAN,  -- Every rank started again, so the unsaved work was lost.
+    restarted BOOLEAN,  -- Every rank started again, or the job ended, so the unsaved work was lost.
     stalled_gpus INTEGER,  -- GPUs that stood still: all of the job's, or those of stalled_slices.
     stalled_slices INTEGER[],  -- The slices that stood still while the others ran on. Null if all stood still.
     queued_s DOUBLE,  -- Seconds that the job spent back in the queue, apart from a wait that still lasts.

@@ -7,6 +7,15 @@
 CREATE MACRO span_s(since, until) AS
     (epoch_ms(coalesce(until, (SELECT ends_at FROM coverage))) - epoch_ms(since)) / 1000;
 
+-- The time that the views of this file cover: all of it. `keelrack sql --month` puts its own in this one's place.
+CREATE VIEW scope (
+    since,  -- Its start.
+    until  -- Its end.
+) AS SELECT '-infinity'::TIMESTAMPTZ, 'infinity'::TIMESTAMPTZ;
+
+-- Whether a time lies within the view `scope`.
+CREATE MACRO in_scope(instant) AS instant >= (SELECT since FROM scope) AND instant < (SELECT until FROM scope);
+
 -- Every node at one instant: node, rack, state, since, jobs and gpus_used.
 CREATE MACRO nodes_at(instant) AS TABLE
     SELECT node, rack, state, valid_from AS since, coalesce(jobs, []) AS jobs, coalesce(gpus_used, 0) AS gpus_used
@@ -93,22 +102,50 @@ CREATE VIEW waits (
     gpus,  -- Its GPUs.
     submitted_at,  -- When it was submitted.
     placed,  -- It got nodes. If not, wait_s runs to its cancellation or the end of the history.
-    wait_s,  -- Seconds until it first got nodes.
-    requeued_s  -- Seconds in the queue after that.
+    wait_s,  -- Seconds until it first got nodes, less those in which it was held or awaited another job.
+    requeued_s,  -- Seconds in the queue after that, less the same.
+    blocked_s  -- Seconds in which it was held or awaited another job.
 ) AS
     SELECT
         job_id, job, team, priority, nodes, gpus, submitted_at,
         placed_at IS NOT NULL,
-        span_s(submitted_at, coalesce(placed_at, ended_at)),
-        coalesce(requeued_s, 0)
+        span_s(submitted_at, coalesce(placed_at, ended_at)) - coalesce(blocked_s - blocked_again_s, 0),
+        coalesce(requeued_s - blocked_again_s, 0),
+        coalesce(blocked_s, 0)
     FROM jobs
     LEFT JOIN (
-        SELECT job_id, sum(span_s(valid_from, valid_to)) AS requeued_s
-        FROM job_history
-        JOIN (SELECT job_id, min(seq) AS seq FROM commands GROUP BY job_id) USING (job_id)
-        WHERE state = 'waiting' AND from_seq >= seq
+        SELECT
+            job_id, sum(s * again) AS requeued_s, sum(s * blocked) AS blocked_s,
+            sum(s * blocked * again) AS blocked_again_s
+        FROM (
+            SELECT
+                job_id, span_s(valid_from, valid_to) AS s, (cause IN ('held', 'dependency'))::INTEGER AS blocked,
+                coalesce(coalesce(valid_to, 'infinity') > placed_at, false)::INTEGER AS again
+            FROM wait_history JOIN (SELECT job_id, placed_at FROM jobs) USING (job_id)
+        )
         GROUP BY job_id
-    ) USING (job_id);
+    ) USING (job_id)
+    WHERE in_scope(submitted_at);
+
+-- How long each job that has ended ran, beside what the scheduler expected and what its owner asked for.
+CREATE VIEW run_times (
+    job_id,  -- The job's id.
+    job,  -- The job's name.
+    user,  -- Its owner, if it names one.
+    team,  -- Its team.
+    gpus,  -- Its GPUs.
+    outcome,  -- succeeded, failed, cancelled or time_limit.
+    time_limit_s,  -- Its latest time limit.
+    estimate_s,  -- What the scheduler expected when it first placed it. Null under the earlier releases.
+    run_s  -- Seconds for which it had nodes.
+) AS
+    SELECT job_id, job, "user", team, gpus, outcome, time_limit_s, estimate_s, run_s
+    FROM jobs
+    JOIN (
+        SELECT job_id, sum(span_s(valid_from, valid_to)) AS run_s FROM job_history
+        WHERE state <> 'waiting' GROUP BY job_id
+    ) USING (job_id)
+    WHERE in_scope(ended_at);
 
 -- What each disruption cost.
 CREATE VIEW disruption_costs (
@@ -116,12 +153,12 @@ CREATE VIEW disruption_costs (
     job,  -- The job's name.
     seq,  -- The record at which it began.
     began_at,  -- When it began.
-    cause,  -- failure, node_removed, drain, defrag, preempted, command_failed or retry.
+    cause,  -- failure, node_removed, drain, defrag, preempted, command_failed, retry, crash or time_limit.
     remedy,  -- swap, relocate, defrag or requeue. Null if none was ordered.
     node,  -- The node that the job lost.
     gpus,  -- GPUs of the whole job.
     stalled_s,  -- Seconds until the job ran again, time back in the queue included.
-    lost_work_s,  -- Seconds of work that it had to do again.
+    lost_work_s,  -- Seconds of work that it lost.
     lost_gpu_hours,  -- The waste: stalled_s less queued_s, plus lost_work_s, times stalled_gpus.
     restarted,  -- Every rank started again.
     stalled_gpus,  -- GPUs that stood still: all of the job's, unless its other slices ran on.
@@ -138,10 +175,10 @@ CREATE VIEW disruption_costs (
             CASE WHEN restarted THEN unsaved_s ELSE 0 END AS lost_work_s,
             restarted, stalled_gpus,
             queued_s + coalesce(span_s(queued_at, NULL), 0) AS queued_s
-        FROM disruptions
+        FROM disruptions WHERE in_scope(began_at)
     );
 
--- One row per fault that opened within the history, with what it cost the jobs that it hit.
+-- One row per fault that opened within the history, other than in maintenance, with what it cost the jobs that it hit.
 CREATE VIEW failures (
     seq,  -- The record that opened the fault.
     time,  -- When it opened.
@@ -153,14 +190,18 @@ CREATE VIEW failures (
     jobs,  -- Names of the jobs that it hit, the costliest first.
     remedy,  -- What was done for the first of them.
     lost_gpu_hours,  -- The waste that it caused them all.
-    repeats  -- The same fault opened in the same rack up to a minute before, so this is no new interruption.
+    repeats,  -- A fault of its kind opened in the same rack up to a minute before, so this is no new interruption.
+    kind  -- The fault's kind.
 ) AS
     SELECT
         from_seq, valid_from, node, rack, fault, reason,
         (epoch_ms(valid_to) - epoch_ms(valid_from)) / 3600000,
         coalesce(jobs, []), remedy, coalesce(lost, 0),
-        coalesce(valid_from - lag(valid_from) OVER (PARTITION BY rack, fault ORDER BY from_seq) <= <a minute>, false)
-    FROM faults
+        coalesce(gap <= <a minute>, false), kind
+    FROM (
+        SELECT *, valid_from - lag(valid_from) OVER (PARTITION BY rack, kind ORDER BY from_seq) AS gap
+        FROM faults WHERE NOT in_maintenance AND from_seq >= (SELECT first_seq FROM coverage)
+    )
     LEFT JOIN (
         SELECT
             seq AS from_seq,
@@ -170,9 +211,9 @@ CREATE VIEW failures (
             sum(lost_gpu_hours) AS lost
         FROM disruption_costs WHERE cause = 'failure' GROUP BY seq, node
     ) USING (from_seq, node)
-    WHERE from_seq >= (SELECT first_seq FROM coverage);
+    WHERE in_scope(valid_from);
 
--- One row per time that a node went down within the history. Faults that overlap are one outage.
+-- One row per time that a node went down within the history, other than in maintenance. Faults that overlap are one outage.
 CREATE VIEW outages (
     seq,  -- The record with which it began.
     time,  -- When it began.
@@ -190,8 +231,10 @@ CREATE VIEW outages (
         FROM down
         -- A node that is registered anew while it is down gets a new stretch, but did not fail again.
         ANTI JOIN (SELECT node, to_seq AS from_seq FROM down) USING (node, from_seq)
+        ANTI JOIN (FROM faults WHERE in_maintenance) USING (node, from_seq)
         WHERE from_seq >= (SELECT first_seq FROM coverage)
-    );
+    )
+    QUALIFY in_scope(valid_from);
 
 -- Each node's outages. Faults that overlap are one outage.
 CREATE VIEW node_reliability (
@@ -210,9 +253,9 @@ CREATE VIEW node_reliability (
     FROM (
         SELECT
             node, rack,
-            coalesce(sum(<its milliseconds>) FILTER (state <> 'down'), 0) AS up_ms,
-            coalesce(sum(<its milliseconds>) FILTER (state = 'down'), 0) AS down_ms
-        FROM node_history, coverage GROUP BY node, rack
+            coalesce(sum(ms) FILTER (state <> 'down'), 0) AS up_ms,
+            coalesce(sum(ms) FILTER (state = 'down'), 0) AS down_ms
+        FROM <node_history within the scope> GROUP BY node, rack
     )
     LEFT JOIN (
         SELECT node, rack, count(*) AS outages, count(repair_hours) AS repairs, avg(repair_hours) AS mttr_hours
@@ -229,7 +272,7 @@ CREATE VIEW rack_reliability (
     interruptions  -- The outages, with those that came within a minute of one another counted as one.
 ) AS
     SELECT rack, coalesce(outages, 0), hours, hours / interruptions, mttr_hours, coalesce(interruptions, 0)
-    FROM (SELECT rack, sum(<its milliseconds>) / 3600000 AS hours FROM rack_history, coverage GROUP BY rack)
+    FROM (SELECT rack, sum(ms) / 3600000 AS hours FROM <rack_history within the scope> GROUP BY rack)
     LEFT JOIN (
         SELECT
             rack, count(*) AS outages, count(DISTINCT interruption) AS interruptions,
@@ -237,9 +280,9 @@ CREATE VIEW rack_reliability (
         FROM outages GROUP BY rack
     ) USING (rack);
 
--- Faults by name.
+-- Faults by kind.
 CREATE VIEW fault_reliability (
-    fault,  -- The fault's name.
+    fault,  -- The faults' kind.
     failures,  -- Times that it opened.
     nodes,  -- Different nodes that had it.
     mtbi_hours,  -- Mean time between two interruptions of this kind anywhere in the cluster.
@@ -248,11 +291,11 @@ CREATE VIEW fault_reliability (
     interruptions  -- The failures, with those in one rack within a minute of one another counted as one.
 ) AS
     SELECT
-        fault, count(*), count(DISTINCT node),
-        (SELECT (epoch_ms(ends_at) - epoch_ms(starts_at)) / 3600000 FROM coverage) / count(*) FILTER (NOT repeats),
+        kind, count(*), count(DISTINCT node),
+        (SELECT (to_ms - from_ms) / 3600000 FROM <the scope>) / nullif(count(*) FILTER (NOT repeats), 0),
         avg(repair_hours), sum(lost_gpu_hours), count(*) FILTER (NOT repeats)
     FROM failures
-    GROUP BY fault;
+    GROUP BY kind;
 
 -- One row per defrag move: what it cost, and which job it let start.
 CREATE VIEW defrags (
@@ -280,4 +323,4 @@ CREATE VIEW defrags (
         )
     FROM commands AS move
     LEFT JOIN disruption_costs AS cost ON cost.job_id = move.job_id AND cost.seq = move.seq
-    WHERE move.type = 'defrag';
+    WHERE move.type = 'defrag' AND in_scope(move.issued_at);

@@ -12,7 +12,7 @@ from keelrack.core.books.jobs import Job
 from keelrack.core.books.racks import Stay
 from keelrack.core.policy.rules.demand import least_gpus
 from keelrack.core.queries import views
-from keelrack.events.schema import Decision, Event, JobEnded, JobSubmitted, Outcome
+from keelrack.events.schema import Decision, Event, JobEnded, JobSubmitted, Outcome, Place
 from keelrack.events.schema.decisions import LayoutCommand
 from keelrack.workers.history.changes import Changes, OpenRows, Timeline
 from keelrack.workers.history.rows import Allocation, JobRow, JobStretch, TeamStretch
@@ -64,6 +64,14 @@ class Workload:
             submitted_at=job.submitted_ms,
             user=spec.user,
             recovery=spec.recovery,
+            group=spec.group,
+            max_running=spec.max_running,
+            max_disrupted=spec.max_disrupted,
+            after=spec.after,
+            after_any=spec.after_any,
+            exclude=spec.exclude,
+            warm_spares=spec.warm_spares,
+            metadata=spec.metadata,
         )
         self._put(row)
 
@@ -90,6 +98,8 @@ class Workload:
 
     def follow_decision(self, decision: Decision) -> None:
         """The caller owes that the job has not been ended yet."""
+        if isinstance(decision, Place) and self.jobs[decision.job].placed_at is None:
+            self._put(replace(self.jobs[decision.job], estimate_s=decision.estimate_s))
         match decision:
             case LayoutCommand(recovery=str()) if decision.recovery != self.jobs[decision.job].recovery:
                 self._put(replace(self.jobs[decision.job], recovery=decision.recovery))
@@ -110,10 +120,12 @@ class Workload:
 
     def follow_team(self, state: State, team: str) -> None:
         used = state.team_gpus.get((team, False), 0) + state.team_gpus.get((team, True), 0)
-        if (limits := state.teams.get(team)) is not None:
-            self._teams.set(TeamStretch(team, used, limits.quota_gpus, limits.cap_gpus))
-        elif used:
-            self._teams.set(TeamStretch(team, used, None, None))
+        limits, roster = state.teams.get(team), state.rosters.get(team)
+        longest_s = getattr(roster, "max_time_limit_s", None)
+        if limits is not None:
+            self._teams.set(TeamStretch(team, used, limits.quota_gpus, limits.cap_gpus, longest_s))
+        elif used or longest_s:
+            self._teams.set(TeamStretch(team, used, None, None, longest_s))
         else:
             self._teams.end(team)
 

@@ -1,6 +1,9 @@
 """`replay --transcript`: an incident as a small case that tests/core/test_transcripts.py runs."""
 
+import pytest
+
 from keelrack.events.schema import Command, Stop, type_of
+from keelrack.replay import cutting
 from keelrack.replay.cutting import cut_transcript
 from keelrack.replay.files import read_journal
 from keelrack.replay.rebuild import Until
@@ -69,3 +72,27 @@ def test_each_kind_of_command_in_a_storm_is_cut_to_a_case_that_runs(tmp_path):
     for seq, job in latest.values():
         case = cut_transcript(read_journal(path), job, since=None, until=Until(seq=seq))
         assert answered(case) == case and len(inputs(case)) <= 25
+
+
+@pytest.mark.parametrize("reason", ["no_capacity", "time_limit"])
+def test_a_cut_keeps_the_cause_and_invents_no_failed_commands(tmp_path, reason):
+    bench = Bench(2)
+    bench.run("first", 2)
+    bench.run("victim", 2, time_limit_s=7_200 if reason == "time_limit" else None)
+    bench.send("job.completed", job="first")
+    bench.settle()
+    if reason == "no_capacity":
+        bench.send("node.failed", node="r0n0")
+    bench.advance(7_300)
+    stop = next(each for each in bench.records if any(isinstance(one, Stop) for one in each.decisions))
+    journal = read_journal(save(tmp_path / "j", bench.records))
+    case = cut_transcript(journal, "victim", since=Until(seq=1), until=Until(seq=stop.seq))
+    assert f"({reason})" in case and "command_failed" not in case and answered(case) == case
+    assert ("node.failed" in inputs(case)) == (reason == "no_capacity")
+
+
+def test_cutting_stops_at_its_budget_with_a_case_that_still_runs(incident, journal, monkeypatch):
+    monkeypatch.setattr(cutting, "_MOST_PLAYED", 30)
+    sizes = []
+    case = cut_transcript(read_journal(journal), "train", since=None, until=None, progress=sizes.append)
+    assert sum(sizes[1:]) <= 30 and "    relocate j0" in case and answered(case) == case

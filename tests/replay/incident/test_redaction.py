@@ -9,6 +9,7 @@ from keelrack.events.codec import encode
 from keelrack.events.schema import JobCompleted, JobEnded, JobRequeued, Place, Record, Reject
 from keelrack.replay.redact import WORKER_SAID, redact_record, redact_state
 from tests.support.incident import RUN, SECRETS, Script, clock
+from tests.support.journals import event, rack, write_lines
 
 
 def leaks(text):
@@ -41,6 +42,18 @@ def test_redacting_a_state_equals_rebuilding_from_redacted_records(incident):
     for record, state in zip(incident.script.records, incident.script.states[1:], strict=True):
         rebuilt = apply(rebuilt, redact_record(record))
         assert redact_state(state) == rebuilt
+
+
+def test_a_stop_grace_that_brings_a_stop_forward_is_kept(replay, tmp_path):
+    events = [
+        rack("r1"),
+        event(0, "job.submitted", job="a", nodes=16, run=RUN | {"stop_grace_s": 120}),
+        event(1, "maintenance.planned", name="m", rack="r1", starts=event(18_000, "")["time"]),
+        event(20_000, "clock.ticked"),
+    ]
+    redacted = replay(write_lines(tmp_path / "events.jsonl", events), "--redact").stdout
+    assert '"type":"stop"' in redacted and not leaks(redacted)
+    assert replay("-", "--verify", "--json", input=redacted).data["difference"] is None
 
 
 def test_refused_input_is_redacted_too(replay, tmp_path):

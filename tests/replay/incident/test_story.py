@@ -8,6 +8,7 @@ from keelrack.core import initial_state
 from keelrack.events.schema import (
     Accepted,
     Alarm,
+    ClockTicked,
     Decision,
     Defrag,
     Duplicate,
@@ -18,6 +19,8 @@ from keelrack.events.schema import (
     JobRequeued,
     JobStarted,
     JobSwapped,
+    MaintenanceBegan,
+    MaintenanceEnded,
     Move,
     Place,
     Quarantine,
@@ -211,6 +214,19 @@ def test_input_that_did_not_decode_in_words():
     assert tell(initial_state(), record, Subject("job", "a")) is None
 
 
+def test_the_start_of_maintenance_is_in_the_stories_of_its_rack_and_its_nodes():
+    script = Script()
+    script.racks("r", "s", size=1)
+    record = Record(3, clock(0), ClockTicked(), (MaintenanceBegan(name="m", rack="r"),))
+    subjects = [Subject("rack", "r"), Subject("node", "r-n01"), Subject("rack", "s"), Subject("job", "a")]
+    assert [tell(script.states[-1], record, each) is not None for each in subjects] == [
+        True,
+        True,
+        False,
+        False,
+    ]
+
+
 def test_every_kind_of_decision_has_words_unless_it_is_a_note_to_self():
     script = Script()
     script.racks("r", size=1)
@@ -241,6 +257,12 @@ def test_every_kind_of_decision_has_words_unless_it_is_a_note_to_self():
         ),
         (Release(job="a"), "The nodes held for job a are released."),
         (Alarm(reason="why"), "The policy broke and decided nothing: why."),
+        (MaintenanceBegan(name="m", rack="r"), "Rack r is closed: maintenance m has begun."),
+        (MaintenanceEnded(name="m", node="n"), "Node n is out of maintenance m, which has ended."),
+        (
+            Stop(job="a", generation=7, reason="no_capacity", slices=(), cause="maintenance", requeued=True),
+            "Job a is requeued for maintenance (command 7).",
+        ),
         (Recheck(at_ms=0), None),
         (Accepted(), None),
         (RackRenamed(rack="s", was="r"), "That is rack r under a new name, so its jobs carry on."),

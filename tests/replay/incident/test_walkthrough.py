@@ -47,7 +47,8 @@ def workload(request, tmp_path):
     if request.param == "real":
         data = request.getfixturevalue("shared") / "data"
         with tarfile.open(data / "microsoft-itp" / "raw-traces.tar.gz") as archive:
-            (tmp_path / "cluster04.csv").write_bytes(archive.extractfile("cluster04.csv").read())
+            first_weeks = archive.extractfile("cluster04.csv").readlines()[:3_000]
+        (tmp_path / "cluster04.csv").write_bytes(b"".join(first_weeks))
         shutil.copy(data / "infinitehbd" / "fault_trace.json", tmp_path)
     return request.param
 

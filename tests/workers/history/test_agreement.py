@@ -108,7 +108,7 @@ def test_they_are_the_same_in_an_excerpt(day, tmp_path):
         state = apply(state, record)
     ledger.adopt(state)
     for record in records[cut:]:
-        ledger.observe(record, record.time_ms)
+        ledger.observe(record, record.time_ms, apply(ledger.state, record))
     database = database_of(records[cut:], tmp_path, after_seq=cut, snapshot=snapshot.dump(state))
     assert_same_waste(ledger, database)
     assert rows(database, "SELECT count(*) FROM outages") == [(measure(ledger).faults,)]

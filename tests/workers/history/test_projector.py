@@ -240,6 +240,20 @@ async def test_it_notices_that_the_journal_was_replaced_under_it(endpoint, datab
         await assert_equals_a_rebuild(cluster, database, tmp_path)
 
 
+async def test_it_keeps_apart_two_journals_that_have_the_same_records(endpoint, database, tmp_path):
+    records = afternoon().records
+    first, second = (journal_of(records, tmp_path / name, journal_id=name * 32) for name in "ab")
+    database.parent.mkdir()
+    for file in database, beside(database, "work"):
+        await run_sync(build_database, first, file)
+    async with connect(endpoint) as cluster:
+        await restore_journal(cluster, second, StreamOptions())
+    async with projector(endpoint, database):
+        await reaches(database, len(records) + 1)
+    assert await ask(database, "SELECT journal FROM coverage") == [("b" * 32,)]
+    assert [rows(kept, "SELECT journal FROM coverage") for kept in kept_copies(database)] == [[("a" * 32,)]]
+
+
 async def test_it_takes_neither_another_projectors_file_nor_a_strangers(
     cluster, endpoint, database, tmp_path
 ):
@@ -277,3 +291,22 @@ def test_the_commands_on_a_live_cluster_through_a_kill(live, tmp_path):
 
     live.run("sql", "--journal", "-", "--save", "fresh.duckdb", input=live.run("export").stdout)
     assert differences(database, tmp_path / "fresh.duckdb") == []
+
+
+def test_a_connection_that_stays_open_sees_the_latest_parquet_files(live, tmp_path):
+    live.run("publish", "-", input=json.dumps(job("a")))
+    live.start("projector", "--parquet", "bi", "--parquet-interval", "0.1")
+    wait_until((tmp_path / "bi" / "jobs.parquet").exists)
+    with duckdb.connect() as pooled:
+        pooled.execute(f"CREATE VIEW jobs AS FROM '{tmp_path}/bi/jobs.parquet'")
+        wait_until(lambda: pooled.sql("SELECT job FROM jobs").fetchall() == [("a",)])
+        live.run("publish", "-", input=json.dumps(job("b")))
+        wait_until(lambda: pooled.sql("SELECT job FROM jobs ORDER BY job").fetchall() == [("a",), ("b",)])
+
+
+def test_a_history_that_lacks_archived_records_says_so(live):
+    for name in "abc":
+        live.run("publish", "-", input=json.dumps(job(name)))
+    assert "lacks" not in live.run("sql", "FROM coverage").stderr
+    wait_until(lambda: "Moved" in live.run("archive", "old", "--keep", "1").stdout)
+    assert "this history lacks the" in live.run("sql", "FROM coverage").stderr

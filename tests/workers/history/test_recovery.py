@@ -121,8 +121,8 @@ def test_maintenance_and_a_renamed_rack(paper, tmp_path):
     paper.at(90, "clock.ticked")
     database = paper.build(tmp_path)
     assert rows(database, "SELECT * EXCLUDE seq FROM maintenance ORDER BY seq") == [
-        ("m", "b1", None, minute(2), minute(600), None, minute(3)),
-        ("m", None, "c", minute(4), minute(600), minute(660), None),
+        ("m", "b1", None, minute(2), minute(600), None, minute(3), None, None),
+        ("m", None, "c", minute(4), minute(600), minute(660), None, None, None),
     ]
     assert rows(database, "SELECT rack, valid_from, valid_to FROM allocations") == [("c", minute(0), None)]
     assert rows(database, "FROM disruptions") == []
@@ -136,21 +136,41 @@ def test_maintenance_and_a_renamed_rack(paper, tmp_path):
     assert rows(database, now) == [("b", 6), ("c", 6)]
 
 
-def test_a_database_of_version_1_is_read_whole_and_upgraded_in_place(history, tmp_path):
-    old = shutil.copyfile(history, tmp_path / "old.duckdb")
-    added = {
+# By the version that lacks them.
+LATER_COLUMNS = {
+    1: {
         "jobs": "user recovery exit_code whole_nodes",
         "disruptions": "restarted stalled_gpus stalled_slices queued_s queued_at",
-    }
+    },
+    2: {
+        "coverage": "journal",
+        "commands": "cause",
+        "jobs": "group max_running max_disrupted after after_any exclude warm_spares metadata estimate_s",
+        "team_history": "max_time_limit_s",
+        "faults": "kind in_maintenance",
+        "maintenance": "began_at ended_at",
+    },
+}
+
+
+def as_of_version(version, database, old):
+    shutil.copyfile(database, old)
     with duckdb.connect(old) as connection:
-        connection.execute(
-            "UPDATE coverage SET version = 1; DROP TABLE maintenance; DROP TABLE wait_history; "
-            "DROP VIEW disruption_costs"
-        )
-        connection.execute("UPDATE jobs SET gpus = NULL WHERE whole_nodes")
-        for table, columns in added.items():
-            for column in columns.split():
-                connection.execute(f"ALTER TABLE {table} DROP COLUMN {column}")
+        connection.execute(f"UPDATE coverage SET version = {version}; DROP VIEW disruption_costs")
+        connection.execute("DELETE FROM disruptions WHERE cause IN ('crash', 'time_limit')")
+        if version == 1:
+            connection.execute("UPDATE jobs SET gpus = NULL WHERE whole_nodes")
+        for lacking in range(2, version - 1, -1):
+            for table, columns in LATER_COLUMNS[lacking].items():
+                for column in columns.split():
+                    connection.execute(f'ALTER TABLE {table} DROP COLUMN "{column}"')
+        if version == 1:
+            connection.execute("DROP TABLE maintenance; DROP TABLE wait_history")
+    return old
+
+
+def test_a_database_of_version_1_is_read_whole_and_upgraded_in_place(history, tmp_path):
+    old = as_of_version(1, history, tmp_path / "old.duckdb")
     before = old.read_bytes()
     figures = json.loads(CommandLine()("report", "--db", old, "--json").stdout)
     assert old.read_bytes() == before
@@ -158,3 +178,28 @@ def test_a_database_of_version_1_is_read_whole_and_upgraded_in_place(history, tm
     with open_store(old) as store:
         store.stored()
     assert {each.split(":")[0] for each in differences(history, old)} == {"wait_history"}
+
+
+def test_a_database_of_version_2_gains_what_its_own_rows_tell(paper, tmp_path):
+    paper.start(0, "crash", "a1", metadata={"centre": 7})
+    paper.start(0, "slow", "a2", checkpoint_interval_s=1500)
+    paper.start(0, "service", "a3")
+    paper.at(0, "job.submitted", job="later", after=["service"])
+    paper.at(1, "maintenance.planned", name="m", rack="b", starts=minute(5), ends=minute(15))
+    paper.at(6, "node.failed", node="b1", fault="xid/79/0008:01:00")
+    paper.at(10, "job.checkpointed", job="crash")
+    paper.at(16, "node.failed", node="b2", fault="alert/Hot/1f")
+    paper.at(
+        20, "node.failed", paper.command("swap", "crash", "a4", failed="a1", replacement="a4"), node="a1"
+    )
+    paper.confirm(22, "crash")
+    paper.at(30, "job.completed", job="crash", outcome="failed")
+    for job, reason in ("crash", "failed"), ("slow", "time_limit"), ("service", "time_limit"):
+        paper.at(31, "clock.ticked", paper.command("stop", job, reason=reason))
+    for job in "crash", "slow", "service":
+        paper.confirm(32, job)
+    database = paper.build(tmp_path)
+    assert rows(database, COSTS)[1:] == [("crash", True, 4, 60, 19 * 60), ("time_limit", True, 4, 60, 6 * 60)]
+    with open_store(old := as_of_version(2, database, tmp_path / "old.duckdb")) as store:
+        store.stored()
+    assert differences(database, old) == []

@@ -29,21 +29,24 @@ ANSWERS = {
     "fleet_use": [(state, hours, hours / 192) for state, hours in STATES.items()],
     "daily_use": [(date(2026, 3, 1), state, hours) for state, hours in sorted(STATES.items())],
     "team_use": [
-        ("vision", 2, 87.2, 87.2 / 114, 12.8, 64, 19.2),
-        ("audio", 2, 26.8, 26.8 / 114, 9.2, 16, 10),
+        ("vision", 2, 87.2, 87.2 / 114, 12.8, 64, 19.2, 218),
+        ("audio", 2, 26.8, 26.8 / 114, 9.2, 16, 10, 67),
     ],
-    "user_use": [(None, "vision", 2, 87.2, 87.2 / 114, 12.8), (None, "audio", 2, 26.8, 26.8 / 114, 9.2)],
+    "user_use": [
+        (None, "vision", 2, 87.2, 87.2 / 114, 12.8, 218),
+        (None, "audio", 2, 26.8, 26.8 / 114, 9.2, 67),
+    ],
     # train, on 4 nodes, loses 48 of its 240 minutes. big, on 6, waits for 12 of its 60. Until it has a
     # claim, after 6 of them, it counts as unplaceable, because it is larger than its team's quota.
     "training_time": [
         (size, 2, (4 * 192 + 6 * 48) / (4 * 240 + 6 * 54), (4 * 192 + 6 * 48) / (4 * 240 + 6 * 48))
         for size in ("2 to 7 nodes", "all")
     ],
-    "waits_by_size": [("1 node", 2, 0, 0, 0, 0, 0, 720), ("2 to 7 nodes", 2, 0, 360, 0, 720, 720, 0)],
+    "waits_by_size": [("1 node", 2, 0, 0, 0, 0, 0, 720), ("2 to 7 nodes", 2, 0, 360, 360, 720, 720, 0)],
     "waste_by_cause": [
-        ("failure", 3, 12.8, 4.8, 0),
-        ("preempted", 1, 7.2, 6.8, 0.4),
-        ("defrag", 1, 2, 1.6, 0),
+        ("failure", 3, 12.8, 4.8, 0, 32),
+        ("preempted", 1, 7.2, 6.8, 0.4, 18),
+        ("defrag", 1, 2, 1.6, 0, 5),
     ],
     # The second swap keeps 12 minutes of train's work. The move lets big run for 48 minutes.
     "trade_offs": [
@@ -53,6 +56,8 @@ ANSWERS = {
     ],
     "failures_by_kind": [("ecc", 2, 2, 2, 2, 0.65, 11.2), ("xid79", 2, 2, 1, 1, 0.75, 1.6)],
     "suspect_nodes": [],
+    # Four outages in 4 hours, of 12 nodes that were down for 2.8 hours between them.
+    "monthly_fleet": [(date(2026, 3, 1), 192, 112 / 192, 11.2 / 192, 4, 4, (48 - 2.8) / 4, 1, 0.7)],
 }
 
 
@@ -62,7 +67,7 @@ def plain(view):
 
 @pytest.fixture(scope="module")
 def afternoon(history):
-    return gather(history, Period())
+    return gather(history, Period(price=2.5))
 
 
 @pytest.mark.parametrize("view", ANSWERS)
@@ -148,7 +153,7 @@ def test_waits_by_cause(tmp_path):
 
 def test_the_page_and_the_json_have_the_figures_of_the_views(spring, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    options = ("--db", spring, "--month", "March 2026", "--time-zone", "europe/berlin")
+    options = ("--db", spring, "--month", "March 2026", "--time-zone", "europe/berlin", "--group-by", HOSTILE)
     assert "only a part of March 2026" in keelrack("report", *options).stderr
     page = (tmp_path / "keelrack-report-2026-03.html").read_text()
     assert "2026-04-01 00:00" in page and "Europe/Berlin" in page and "2,920" in page

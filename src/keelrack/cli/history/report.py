@@ -11,8 +11,9 @@ from keelrack.cli.common.calls import note
 from keelrack.cli.common.connection import connection_options
 from keelrack.cli.common.directory import directory_option
 from keelrack.cli.common.output import json_option
-from keelrack.cli.history.source import FILE, choose_period, find_history, history_options, protect
+from keelrack.cli.history.source import FILE, find_history, history_options, protect
 from keelrack.events.jetstream.endpoint import Endpoint
+from keelrack.workers.history.period import Period
 
 
 @click.command()
@@ -31,9 +32,7 @@ from keelrack.events.jetstream.endpoint import Endpoint
 def report(
     database: Path | None,
     journal: Path | None,
-    month: str | None,
-    year: int | None,
-    time_zone: str,
+    period: Period,
     outputs: tuple[Path, ...],
     as_json: bool,
     directory: Path,
@@ -46,16 +45,13 @@ def report(
 
     \b
       keelrack report --month 2026-03 --time-zone Europe/Berlin
+      keelrack report --year 2026 --price 3.20 --group-by cost_centre
       keelrack report --journal march.jsonl -o march.html -o march.json
     """
     from keelrack.cli.render.report_page import page
     from keelrack.workers.history.report import gather
 
-    if database and journal:
-        raise click.UsageError("give --db or --journal, not both")
-    period = choose_period(month, year, time_zone)
-    label = f"{period.first_day:%Y-%m}" if month else year or "all"
-    outputs = outputs or (Path("-" if as_json else f"keelrack-report-{label}.html"),)
+    outputs = outputs or (Path("-" if as_json else f"keelrack-report-{period.label}.html"),)
     files = [path for path in outputs if str(path) != "-"]
     for path in files:
         if path.suffix.lower() not in ((".json",) if as_json else (".html", ".htm", ".json")):

@@ -4,26 +4,26 @@ import sys
 import time
 from collections.abc import Callable
 from datetime import date
+from functools import reduce, wraps
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 import click
 
 from keelrack.cli.common.calls import note
+from keelrack.cli.common.numbers import Number
 from keelrack.cli.common.output import console
 from keelrack.events.errors import BadInput
 from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.words import count, duration
 from keelrack.workers.history.period import Period, days_of_month, zone_named
 
-_Command = TypeVar("_Command", bound=Callable[..., None])
-
 FILE = click.Path(dir_okay=False, path_type=Path)
 _STALE_S = 30
 
 
-def history_options(command: _Command) -> _Command:
-    """They arrive as `database`, `journal`, `month`, `year` and `time_zone`."""
+def history_options(command: Callable[..., None]) -> Callable[..., None]:
+    """They arrive as `database`, `journal` and `period`."""
     options = [
         click.option(
             "--db", "database", type=FILE, help="A DuckDB file from the projector, the demo or --save."
@@ -31,7 +31,7 @@ def history_options(command: _Command) -> _Command:
         click.option(
             "--journal", type=click.Path(path_type=Path), help="A journal file, an event file or an archive."
         ),
-        click.option("--month", metavar="YYYY-MM", help="The month that the report's views cover."),
+        click.option("--month", metavar="YYYY-MM", help="The month that the views cover."),
         click.option(
             "--year", type=click.IntRange(1970, 9998), metavar="YYYY", help="The year that they cover."
         ),
@@ -44,13 +44,32 @@ def history_options(command: _Command) -> _Command:
             metavar="NAME",
             help="The zone of days and months, such as Europe/Berlin.",
         ),
+        click.option(
+            "--price", type=Number(0, 1e9), help="The price of a GPU-hour, for the columns of cost."
+        ),
+        click.option("--group-by", metavar="KEY", help="Add up use by this key of jobs' metadata, too."),
     ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+
+    @wraps(command)
+    def with_period(
+        *,
+        month: str | None,
+        year: int | None,
+        time_zone: str,
+        price: float | None,
+        group_by: str | None,
+        **rest: Any,
+    ) -> None:
+        if rest["database"] and rest["journal"]:
+            raise click.UsageError("give --db or --journal, not both")
+        if group_by is not None and not group_by.isprintable():
+            raise click.UsageError("--group-by takes a key of jobs' metadata, such as cost_centre")
+        command(period=_period(month, year, time_zone)._replace(price=price, group_by=group_by), **rest)
+
+    return reduce(lambda inner, option: option(inner), reversed(options), with_period)
 
 
-def choose_period(month: str | None, year: int | None, time_zone: str) -> Period:
+def _period(month: str | None, year: int | None, time_zone: str) -> Period:
     if month is not None and year is not None:
         raise click.UsageError("give --month or --year, not both")
     zone = "UTC" if time_zone == "UTC" else zone_named(time_zone)
@@ -63,13 +82,23 @@ def find_history(
     database: Path | None, journal: Path | None, endpoint: Endpoint, directory: Path, scratch: Path
 ) -> Path:
     """A database with this release's views. It may lie in `scratch`."""
+    from keelrack.workers.history.query import fetch
+    from keelrack.workers.history.status import read_status
     from keelrack.workers.history.store import up_to_date
 
     if journal:
         return build(journal, scratch / "history.duckdb")
     if database:
         _say_how_fresh(database)
-    return up_to_date(database or _live(endpoint, directory, scratch), scratch / "upgraded.duckdb")
+    found = up_to_date(database or _live(endpoint, directory, scratch), scratch / "upgraded.duckdb")
+    if database is None or read_status(database):
+        for covered in fetch(found, "FROM coverage WHERE first_seq > 1"):
+            note(
+                f"this history lacks the {count(covered['first_seq'] - 1, 'record')} up to "
+                f"{covered['starts_at']:%Y-%m-%d %H:%M} UTC, which left the server; for those, give "
+                "--journal the archive's directory, or start the projector with --archive"
+            )
+    return found
 
 
 def protect(inputs: list[Path | None], outputs: list[Path | None]) -> None:
@@ -107,7 +136,7 @@ def _live(endpoint: Endpoint, directory: Path, scratch: Path) -> Path:
     if copy is not None:
         _say_how_fresh(copy.database, copy.end)
         return copy.database
-    note("no projector's copy is here, so the server's journal is read, 0 records behind; --db is quicker")
+    note("no projector's copy is here, so the server's journal is read; --db is quicker")
     return build(journal, scratch / "history.duckdb")
 
 

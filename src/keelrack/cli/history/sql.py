@@ -12,7 +12,7 @@ from keelrack.cli.common.calls import note
 from keelrack.cli.common.connection import connection_options
 from keelrack.cli.common.directory import directory_option
 from keelrack.cli.common.output import json_option
-from keelrack.cli.history.source import FILE, build, choose_period, find_history, history_options, protect
+from keelrack.cli.history.source import FILE, build, find_history, history_options, protect
 from keelrack.events.errors import BadInput
 from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.textfile import read_text
@@ -59,9 +59,7 @@ def sql(
     folder: Path | None,
     database: Path | None,
     journal: Path | None,
-    month: str | None,
-    year: int | None,
-    time_zone: str,
+    period: Period,
     save: Path | None,
     form: str | None,
     as_json: bool,
@@ -85,15 +83,12 @@ def sql(
     """
     from keelrack.workers.history.query import Limits, is_duckdb
 
-    if database and journal:
-        raise click.UsageError("give --db or --journal, not both")
     if save and not journal:
         raise click.UsageError("--save keeps what --journal builds, so it needs --journal")
     if str(journal) == "-" and "-" in (query, query_file):
         raise click.UsageError("standard input can bring the query or the journal, not both")
     output = None if str(output) == "-" else output
     form = _choose_format(form, as_json, exact_csv, output)
-    period = choose_period(month, year, time_zone)
     protect([database, journal, Path(query_file) if query_file else None], [save, output, folder])
     if save and save.exists() and not is_duckdb(save):
         raise BadInput(f"{save} is not a DuckDB file, and would be overwritten; choose another name")
@@ -109,7 +104,7 @@ def sql(
         else:
             database = find_history(database, journal, endpoint, directory, Path(scratch))
         if folder:
-            _export(database, Limits(timeout, memory), period, folder, Path(scratch))
+            _export(database, Limits(timeout, memory), period, folder)
         if text is not None:
             # The result is whole before any of it is handed over, so a failed query overwrites nothing.
             result = Path(scratch, "result")
@@ -157,19 +152,12 @@ def _empty(database: Path) -> Path:
         return database
 
 
-def _export(database: Path, limits: "Limits", period: Period, folder: Path, scratch: Path) -> None:
-    """No file in the folder is replaced until all of them are written."""
-    from keelrack.workers.history.query import Sandbox
-    from keelrack.workers.history.schema import names
+def _export(database: Path, limits: "Limits", period: Period, folder: Path) -> None:
+    from keelrack.workers.history.parquet import write_folder
 
-    files = [scratch / f"{name}.parquet" for name in names()]
-    for file in files:
-        with Sandbox(database, limits, period=period, parquet=file) as sandbox:
-            sandbox.write_parquet(f"FROM {file.stem}")
-    folder.mkdir(exist_ok=True)
-    for file in files:
-        shutil.move(file, folder / file.name)
-    note(f"wrote {len(files)} Parquet files to {folder}")
+    note(f"wrote {write_folder(database, folder, limits, period)} Parquet files to {folder}")
+    if period.first_day:
+        note(f"only the views are cut to {period.name}; the tables have all their rows")
 
 
 def _run(
@@ -185,9 +173,14 @@ def _run(
     from keelrack.cli.render.results import write_csv, write_json, write_table
     from keelrack.workers.history.query import Sandbox
 
-    with Sandbox(database, limits, period=period, parquet=result if form == "parquet" else None) as sandbox:
+    with Sandbox(database, limits, period=period, parquet=[result] * (form == "parquet")) as sandbox:
+        if period.first_day and (tables := sandbox.uncut_tables(text)):
+            note(
+                f"only views are cut to {period.name}, and {', '.join(tables)} has all its rows; "
+                "to cut a table, add WHERE in_period(a column of times)"
+            )
         if form == "parquet":
-            sandbox.write_parquet(text)
+            sandbox.write_parquet(text, result)
             return
         with result.open("w", encoding="utf-8", newline="") as out:
             if form == "json":

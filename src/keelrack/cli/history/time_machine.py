@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -41,6 +42,8 @@ from keelrack.replay.rebuild import Rebuilt, Until, check_stretch, is_since, reb
 from keelrack.replay.redact import redact_record
 from keelrack.replay.story import Entry, Subject, tell
 from keelrack.replay.verify import verify
+
+_PROGRESS_S = 3
 
 
 class TimeMachine:
@@ -170,8 +173,18 @@ class TimeMachine:
             print_comparison(self._console, result, everything)
 
     def transcript(self, job: str | None, everything: bool) -> None:
+        said_at = time.monotonic()
+
+        def progress(inputs: int) -> None:
+            nonlocal said_at
+            if time.monotonic() - said_at > _PROGRESS_S:
+                _note(f"trying a case of {count(inputs, 'input')}")
+                said_at = time.monotonic()
+
         with self._patience("Cutting down"):
-            text = cut_transcript(self._journal, job, since=self._since, until=self._until, whole=everything)
+            text = cut_transcript(
+                self._journal, job, since=self._since, until=self._until, whole=everything, progress=progress
+            )
         if self._as_json:
             print_json({"transcript": text})
         else:

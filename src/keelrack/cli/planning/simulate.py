@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import count
 from typing import TYPE_CHECKING, get_args
 
 import click
@@ -40,7 +41,12 @@ _GO_WITH_RECORDED = ("recorded", "add_racks", "settings", "price", "as_json")
     "--jobs",
     metavar="FILE",
     multiple=True,
-    help="An ITP or Acme trace, or `sacct -P` output. May be repeated.  [default: synthetic jobs]",
+    help="A job log, such as `sacct -P` output. May be repeated.  [default: synthetic jobs]",
+)
+@click.option(
+    "--log-node-gpus",
+    type=Number(0, 1024, min_open=True),
+    help="GPUs in a node of a log that gives only nodes.  [default: --gpus-per-node]",
 )
 @click.option(
     "--faults",
@@ -64,7 +70,7 @@ _GO_WITH_RECORDED = ("recorded", "add_racks", "settings", "price", "as_json")
 @click.option(
     "--recovery",
     type=click.Choice(get_args(Recovery), case_sensitive=False),
-    help="Every job's recovery. With restart, a swap costs a restart.  [default: swaps count as hot]",
+    help="Every job's recovery. With hot, a swap loses no work.  [default: restart, as on a real cluster]",
 )
 @click.option(
     "--seed", type=int, default=1, show_default=True, help="Draws the workload and deals the faults."
@@ -73,7 +79,11 @@ _GO_WITH_RECORDED = ("recorded", "add_racks", "settings", "price", "as_json")
     "--runs", type=click.IntRange(1, 1000), default=1, help="Average over this many seeds in a row."
 )
 @set_option
-@click.option("--compare", is_flag=True, help="Also run models of naive, Kueue's and Slurm's rules.")
+@click.option(
+    "--compare",
+    is_flag=True,
+    help="Also run models of other rules: naive, Kueue's, and Slurm's with and without fair share.",
+)
 @click.option(
     "--scatter-penalty",
     type=share,
@@ -95,6 +105,7 @@ def simulate(
     rack_size: int,
     gpus_per_node: int,
     jobs: tuple[str, ...],
+    log_node_gpus: float | None,
     faults: str | None,
     fault_servers: int | None,
     days: float | None,
@@ -132,13 +143,15 @@ def simulate(
     check_fleet(racks, rack_size)
     if jobs and (days or load):
         raise click.UsageError("--days and --load shape the synthetic jobs, and do not go with --jobs.")
+    if log_node_gpus and not jobs:
+        raise click.UsageError("--log-node-gpus goes with --jobs.")
     if fault_servers and faults is None:
         raise click.UsageError("--fault-servers goes with --faults.")
     if journal is not None:
         _check_journal(journal, runs, [*jobs, *filter(None, [faults])])
     workload = Workload(
         Fleet(racks, rack_size, gpus_per_node),
-        read_jobs(jobs, gpus_per_node) if jobs else None,
+        read_jobs(jobs, gpus_per_node, log_node_gpus) if jobs else None,
         None if faults is None else read_faults(faults, fault_servers),
         days=days or (7 if racks <= 32 else 2),
         load=load or 1,
@@ -147,11 +160,14 @@ def simulate(
     )
     columns = [KEELRACK, *[_DEFAULTS] * bool(settings), *RULES] if compare else [KEELRACK]
     results: dict[str, list[Figures]] = {column: [] for column in columns}
+    all_runs = runs * len(columns)
     with ExitStack() as stack:
         writer = None if journal is None else stack.enter_context(write_journal(journal))
+        turns = count(1)
         for scenario in map(workload.scenario, range(seed, seed + runs)):
             for column in columns:
-                with _watching(column, scenario, writer if column == KEELRACK else None) as watch:
+                title = f"{column}, run {next(turns)} of {all_runs}" if all_runs > 1 else column
+                with _watching(title, scenario, writer if column == KEELRACK else None) as watch:
                     ledger = run(
                         scenario,
                         column if column in RULES else KEELRACK,
@@ -159,6 +175,8 @@ def simulate(
                         scatter_penalty=scatter_penalty,
                         watch=watch,
                     )
+                if all_runs > 1 and not console(stderr=True).is_terminal:
+                    click.echo(f"{title}: done", err=True)
                 _warn_of_leftovers(column, ledger)
                 results[column].append(measure(ledger).priced(price))
     figures = {column: average(each) for column, each in results.items()}
@@ -187,12 +205,12 @@ def _check_journal(journal: str, runs: int, inputs: list[str]) -> None:
 
 @contextmanager
 def _watching(
-    column: str, scenario: Scenario, writer: "JournalWriter | None"
+    title: str, scenario: Scenario, writer: "JournalWriter | None"
 ) -> Iterator[Callable[[Record, Ledger], None]]:
     """Show progress: a bar on a terminal, or else a line now and then."""
     total, shown_at = len(scenario.work), time.monotonic()
     with progress_bar() as bar:
-        task = bar.add_task(f"{column}: jobs ended", total=total)
+        task = bar.add_task(f"{title}: jobs ended", total=total)
 
         def watch(record: Record, ledger: Ledger) -> None:
             nonlocal shown_at
@@ -202,7 +220,7 @@ def _watching(
                 return
             bar.update(task, completed=(ended := len(ledger.jobs) - len(ledger.live)))
             if bar.disable and time.monotonic() - shown_at > _PLAIN_PROGRESS_S:
-                click.echo(f"{column}: {ended:,} of {total:,} jobs ended by {record.time[:10]}", err=True)
+                click.echo(f"{title}: {ended:,} of {total:,} jobs ended by {record.time[:10]}", err=True)
                 shown_at = time.monotonic()
 
         yield watch

@@ -18,6 +18,9 @@ def page(title: str, figures: dict[str, Any]) -> str:
         "number": _number,
         "percent": "{:.1%}".format,
         "duration": duration,
+        "hours": lambda hours: duration(hours * 3600),
+        "money": "{:,.2f}".format,
+        "month": "{:%Y-%m}".format,
         "chance": _chance,
     }
     environment.filters["shown"] = lambda value, how: "\u2013" if value is None else formats[how](value)

@@ -33,6 +33,19 @@ if TYPE_CHECKING:
     metavar="SECONDS",
     help="Time between copies, while records arrive.",
 )
+@click.option(
+    "--parquet",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Also keep every table and view in this directory, as Parquet files for BI tools.",
+)
+@click.option(
+    "--parquet-interval",
+    type=click.FloatRange(0.05, 86_400),
+    default=60,
+    show_default=True,
+    metavar="SECONDS",
+    help="Time between those files, while records arrive.",
+)
 @connection_options
 @service_options
 def projector(
@@ -40,6 +53,8 @@ def projector(
     database: Path | None,
     archive: Path | None,
     interval: float,
+    parquet: Path | None,
+    parquet_interval: float,
     endpoint: Endpoint,
     service: "ServiceOptions",
 ) -> None:
@@ -47,14 +62,21 @@ def projector(
 
     It goes on where it stopped, and builds the file again if that is lost or out of date.
     """
+    import anyio
+
     from keelrack.events.jetstream.cluster import connect
+    from keelrack.workers.history.parquet import keep_folder
     from keelrack.workers.history.projector import run_projector
     from keelrack.workers.hosting.service import run_service
 
+    copy = database or directory / DATABASE
+    if parquet:
+        parquet.mkdir(parents=True, exist_ok=True)
+
     async def main() -> None:
-        async with connect(endpoint, patient=True) as cluster:
-            await run_projector(
-                cluster, database or directory / DATABASE, archive=archive, interval_s=interval
-            )
+        async with connect(endpoint, patient=True) as cluster, anyio.create_task_group() as tasks:
+            if parquet:
+                tasks.start_soon(keep_folder, copy, parquet, parquet_interval)
+            await run_projector(cluster, copy, archive=archive, interval_s=interval)
 
     run_service(main, service)
