@@ -10,7 +10,7 @@ import pytest
 
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import Place, Slice
-from keelrack.workers.intake.sbatch.options import slurm_seconds
+from keelrack.events.times import slurm_seconds
 from keelrack.workers.intake.sbatch.reader import read_script
 from keelrack.workers.intake.task import Accelerator
 from keelrack.workers.runtime.launch import RankFiles, launch_environment, members_of
@@ -46,19 +46,21 @@ def run(task, folder):
 
 def test_the_lines_with_a_meaning_are_read_and_the_rest_are_named():
     task = read(
-        "-N 4 --gres=gpu:h100:4  # a remark\n-t 1-12\n--segment 2\n-J 'my job' -Allm\n--array=0-3\n"
-        "--requeue --dependency=afterok:a:b,singleton\n--signal=SIGUSR1@90\n"
+        "-N 4 --gres=gpu:h100:4  # a remark\n-t 1-12\n--segment 2\n-J 'my job' -Allm\n--array=0-3%2\n"
+        "--requeue --dependency=afterok:a:b,singleton,afterany:c,12 -x n[08-09],login\n--signal=SIGUSR1@90\n"
         "--mem=0 -o %j.out\n--export=ALL,A=1,B\n-H",
         "srun train\n#SBATCH --nodes=9",
         shell={"B": "2"},
     )
-    assert (task.name, task.nodes, task.array) == ("my job", 4, "0-3")
+    assert (task.name, task.nodes, task.array) == ("my job", 4, "0-3%2")
     assert task.accelerators == (Accelerator("h100", 4),)
     assert task.fields == {
         "time_limit_s": 129_600,
         "slice_size": 2,
         "team": "llm",
         "after": ("a", "b"),
+        "after_any": ("c", "12"),
+        "exclude": ("n08", "n09", "login"),
         "held": True,
         "recovery": "restart",
     }
@@ -142,7 +144,7 @@ def test_a_bad_script(text, message):
         ("-N 1", "a; sbatch $0; scontrol requeue 1", ["sbatch", "scontrol"]),
         ("-N 1", "a ${MODEL:-small} $HOME", ["environment"]),
         ("-N 1", "MODEL=x; a $MODEL", []),
-        ("-N 1-4 -d afterany:a --no-requeue", "a", ["no-requeue", "nodes", "dependency"]),
+        ("-N 1-4 -d afternotok:a --no-requeue", "a", ["no-requeue", "nodes", "dependency"]),
         ("--signal=B:USR1@60", "a", ["signal"]),
     ],
 )

@@ -1,9 +1,6 @@
-"""The options of `sbatch` and `srun` as Slurm spells them, and its way of writing a time."""
+"""The options of `sbatch` and `srun` as Slurm spells them."""
 
-import re
 from collections.abc import Collection, Iterator
-
-from keelrack.events.errors import BadInput
 
 
 def word_set(text: str) -> frozenset[str]:
@@ -43,8 +40,6 @@ SRUN_HARMLESS = word_set(
     "quiet quit-on-interrupt threads-per-core unbuffered verbose wait"
 )
 
-_TIME = re.compile(r"(?:([0-9]{1,9})-)?([0-9]{1,9})(?::([0-9]{1,9}))?(?::([0-9]{1,9}))?")
-
 
 def take_options(words: list[str], short: dict[str, str], flags: frozenset[str]) -> Iterator[tuple[str, str]]:
     """Each leading option by its long name, with its value. It removes them from `words`."""
@@ -69,14 +64,3 @@ def full_name(name: str, known: Collection[str]) -> str:
     """Slurm takes any start of an option's name that fits only one, as in `--ntasks-per-no`."""
     fitting = [each for each in known if each.startswith(name)]
     return fitting[0] if len(fitting) == 1 and len(name) > 2 else name
-
-
-def slurm_seconds(text: str) -> int:
-    """From Slurm's `M`, `M:S`, `H:M:S`, `D-H`, `D-H:M` or `D-H:M:S`."""
-    if not (found := _TIME.fullmatch(text)):
-        raise BadInput(f"{text!r} is not a time; write minutes, HH:MM:SS or D-HH:MM:SS")
-    days, *parts = found.groups()
-    units = (3_600, 60, 1) if days or parts[2] else (60, 1, 0)
-    return int(days or 0) * 86_400 + sum(
-        int(part or 0) * unit for part, unit in zip(parts, units, strict=True)
-    )

@@ -7,10 +7,11 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, get_args
 
 from keelrack.events.errors import BadInput
+from keelrack.events.hostlist import expand
 from keelrack.events.schema import Run, limits
+from keelrack.events.times import slurm_seconds
 from keelrack.workers.intake.sbatch.directives import Directives
 from keelrack.workers.intake.sbatch.launch import launch_command
-from keelrack.workers.intake.sbatch.options import slurm_seconds
 from keelrack.workers.intake.sbatch.script import script_obstacles
 from keelrack.workers.intake.task import Accelerator, Obstacle, Task
 
@@ -24,6 +25,7 @@ _IMPOSSIBLE = {
     "ntasks-per-gpu": ("write --ntasks-per-node", None),
     "wrap": ("put the command in the script", None),
 }
+_DEPENDENCIES = {"afterok": "after", "afterany": "after_any"}  # to Slurm, a bare id is an `afterany`
 _ADVICE = {"--output": "see `keelrack logs`", "--constraint": "--selector picks racks by label"}
 _PASSED_ON = {"cpus-per-task": "CPUS_PER_TASK", "partition": "JOB_PARTITION", "gpu-bind": "GPU_BIND"}
 
@@ -69,7 +71,8 @@ def read_script(
         "slice_size": given.parsed("segment", _number),
         "team": team,
         "held": given.take("hold") is not None,
-        "after": _dependencies(given.take("dependency"), obstacles),
+        "exclude": given.parsed("exclude", _excluded),
+        **_dependencies(given.take("dependency"), obstacles),
     }
     directory = given.take("chdir")
     stopping = given.parsed("signal", lambda value: _stopping(value, obstacles)) or {}
@@ -177,16 +180,22 @@ def _exported(text: str, shell: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def _dependencies(text: str | None, obstacles: list[Obstacle]) -> tuple[str, ...]:
-    after: list[str] = []
+def _excluded(text: str) -> tuple[str, ...]:
+    if "/" in text:  # which Slurm takes for a file's name
+        raise BadInput("name the nodes themselves, such as n[01-04], and not a file of them")
+    return tuple(dict.fromkeys(expand(text)))
+
+
+def _dependencies(text: str | None, obstacles: list[Obstacle]) -> dict[str, tuple[str, ...]]:
+    fields: dict[str, tuple[str, ...]] = {}
     for condition in text.split(",") if text else ():
-        kind, *jobs = condition.split(":")
-        if kind == "afterok" and jobs and "?" not in condition:
-            after += jobs
+        kind, *jobs = ("afterany", condition) if condition.isdecimal() else condition.split(":")
+        if (field := _DEPENDENCIES.get(kind)) and jobs and "?" not in condition:
+            fields[field] = (*fields.get(field, ()), *jobs)
         elif kind != "singleton":  # no two jobs have one name at a time anyway
-            reason = f"a job can only wait for others to succeed (afterok), not for {condition!r}"
+            reason = f"a job can wait for others with afterok or afterany, not with {condition!r}"
             obstacles.append(Obstacle("dependency", reason, unless="after"))
-    return tuple(after)
+    return fields
 
 
 def _stopping(text: str, obstacles: list[Obstacle]) -> dict[str, Any]:
