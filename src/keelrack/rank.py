@@ -44,7 +44,8 @@ def stop_requested() -> dict[str, Any] | None:
     """
     if name := os.environ.get("KEELRACK_STOP_SIGNAL"):
         number = signal.Signals[f"SIG{name}"]
-        if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
+        handler = signal.getsignal(number)
+        if handler in (signal.SIG_DFL, signal.default_int_handler) or hasattr(handler, "is_default"):
             with suppress(ValueError):  # another thread
                 signal.signal(number, lambda caught, _: _signals_caught.append(caught))
     return _read("KEELRACK_STOP_FILE") or (
@@ -53,10 +54,7 @@ def stop_requested() -> dict[str, Any] | None:
 
 
 def members() -> dict[str, Any] | None:
-    """The members file as it is now. Its `generation` rises when a node has been replaced.
-
-    A job that states no recovery and calls this is trusted to take in a replacement by itself.
-    """
+    """The members file as it is now. Its `generation` rises when a node has been replaced."""
     return _read("KEELRACK_MEMBERS_FILE")
 
 

@@ -1,168 +1,234 @@
-"""The default process group: formed anew for each generation of the members file, and broken by the next."""
+"""The process groups: formed anew for each generation of the members file, and broken by the next.
+
+A worker whose peer has frozen sits in a collective that will never finish. So a thread watches the members
+file, and at a change it aborts NCCL's communicators and cuts the connections of gloo and of the store.
+"""
 
 import atexit
+import hmac
 import json
 import os
 import socket
 import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import wait
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, NamedTuple
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
 
-from keelrack import rank
+from keelrack.torch.encoding import is_a
+from keelrack.torch.node import job_key, read_members
+from keelrack.torch.peers import PeerLost, Peers, sign
 from keelrack.torch.sockets import Link, cut, open_links, serve_store
+from keelrack.torch.waiting import POLL_S, in_background, result_of
 
-_POLL_S = 0.1
-# Nothing can interrupt gloo while it dials its peers. All have just met, so that need not take long.
-_DIAL = timedelta(seconds=60)
+T = TypeVar("T")
+
+_make_group = c10d._new_process_group_helper
+_UNWIND_S = 0.3
+
+# Without these, NCCL's watchdog ends the survivors or holds them up, and a blocked call cannot be aborted.
+_NCCL_SETTINGS = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_USE_COMM_NONBLOCKING": "1",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+}
+# The job may know better. The first bounds a communicator's start, during which nothing can abort it.
+_NCCL_DEFAULTS = {
+    "TORCH_NCCL_NONBLOCKING_TIMEOUT": "180",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "1000",
+    "NCCL_NVLS_ENABLE": "0",
+}
 
 
-class Standing(NamedTuple):
-    """How good a worker's state is. The greatest is copied to the others."""
-
-    step: int
-    has_joined: bool
-
-
-class Outdated(RuntimeError):
-    """The members have changed since this group was formed."""
+class Broken(RuntimeError):
+    """This group's collectives can no longer be trusted."""
 
 
 class Group:
-    """A thread watches the members file. At a change, it makes every call on the old group fail at once."""
-
     def __init__(self, device: torch.device, timeout: timedelta) -> None:
-        self._latest = _read_members()
-        _check_launcher()
-        workers = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        self.rank = int(os.environ["KEELRACK_RANK"]) * workers + int(os.environ.get("LOCAL_RANK", 0))
-        self.size = len(self._latest["members"]) * workers
+        self.members = self._latest = read_members()
+        self.node, self.workers = int(os.environ["KEELRACK_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self.rank = self.node * self.workers + int(os.environ.get("LOCAL_RANK", 0))
+        self.size = len(self.members["members"]) * self.workers
         os.environ.update(RANK=str(self.rank), WORLD_SIZE=str(self.size))  # torchrun counted one node
+        self.peers = Peers(self.members["members"][self.node]["address"], job_key(), self.rank)
         self.device, self._timeout = device, timeout
-        self._on_gpu: bool = device.type == "cuda"
-        if self._on_gpu:
-            torch.cuda.set_device(device)
-            # NCCL's watchdog would end the survivors, and a blocking call could not be aborted.
-            os.environ.update(TORCH_NCCL_ASYNC_ERROR_HANDLING="0", TORCH_NCCL_USE_COMM_NONBLOCKING="1")
+        self.on_gpu: bool = device.type == "cuda"
+        if self.on_gpu:
+            os.environ.update(_NCCL_DEFAULTS | os.environ | _NCCL_SETTINGS)
 
-        self._generation: int = self._latest["generation"]
         self._servers: dict[tuple[str, int], dist.TCPStore] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._links: set[Link] = set()
-        self._links_before: set[Link] | None = None  # set while the group is being formed
+        self._is_whole = False
+        self._deadline: float | None = None
         self._closing = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="keelrack-members", daemon=True)
         self._watcher.start()
         atexit.register(self._close)
+        # Meshes and users make groups too, and PyTorch has no hook for that.
+        c10d._new_process_group_helper = self._make_group
 
     @property
     def is_outdated(self) -> bool:
-        return bool(self._latest["generation"] != self._generation)
+        return bool(self._latest["generation"] != self.members["generation"])
 
-    def form(self, standing: Standing) -> list[Standing]:
-        """Leave the old group, meet the latest members, and give each worker's standing."""
+    def leave(self) -> None:
+        """Drop the old groups, and turn to the latest members."""
         with self._lock:
-            self._break()
+            self.break_off()
             if dist.is_initialized():
                 dist.destroy_process_group()
-            members = self._latest
-            self._generation, self._links, self._links_before = members["generation"], set(), open_links()
-        try:
-            store = self._reach_store(members["master_addr"], members["master_port"])
-            store = dist.PrefixStore(f"keelrack/{self._generation}", store)
-            store.set(f"standing/{self.rank}", json.dumps(standing))
-            standings = store.multi_get([f"standing/{each}" for each in range(self.size)])
-            backend = "nccl" if self._on_gpu else "gloo"
             # PyTorch names groups by counting, and a failed attempt would leave this worker one ahead.
-            dist.distributed_c10d._world.group_count = 0
-            dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=_DIAL)
-            dist.group.WORLD.set_timeout(self._timeout)
-        finally:
-            with self._lock:
-                self._links, self._links_before = self._own_links(), None
-        return [Standing(*json.loads(each)) for each in standings]
+            c10d._world.group_count = 0
+            self.members, self._is_whole = self._latest, True
+            self.peers.open(self.members["generation"])
+
+    def meet(self, note: Any) -> list[Any]:
+        """Wait for all workers at worker 0's store, and give the note that each has left there."""
+        key, generation = self.peers.key, str(self.members["generation"]).encode()
+
+        def signed(worker: int, text: bytes) -> bytes:
+            return sign(key, b"note %b %d " % (generation, worker), text) + text
+
+        def exchange() -> tuple[dist.Store, list[bytes]]:
+            store = dist.PrefixStore(sign(key, b"store ", generation).hex(), self._reach_store())
+            store.set(f"note/{self.rank}", signed(self.rank, json.dumps([self.peers.port, note]).encode()))
+            return store, store.multi_get([f"note/{each}" for each in range(self.size)])
+
+        self._store, found = self._dial(exchange)
+        if not all(hmac.compare_digest(each, signed(worker, each[32:])) for worker, each in enumerate(found)):
+            raise RuntimeError("somebody without this job's key has written to worker 0's store")
+        ports, notes = zip(*(json.loads(each[32:]) for each in found), strict=True)
+        hosts = [member["address"] for member in self.members["members"] for _ in range(self.workers)]
+        self.peers.addresses = list(zip(hosts, ports, strict=True))
+        return list(notes)
+
+    def form(self) -> None:
+        # With `device_id`, NCCL starts here and not in the first collective, where it would block an abort.
+        backend = {"backend": "nccl", "device_id": self.device} if self.on_gpu else {"backend": "gloo"}
+        place = {"rank": self.rank, "world_size": self.size}
+        dist.init_process_group(store=self._store, timeout=self._timeout, **place, **backend)
+
+    def time_step(self, *, starts: bool) -> None:
+        """With its watchdog off, NCCL has no timeout. So on GPUs a whole step gets one."""
+        self._deadline = time.monotonic() + self._timeout.total_seconds() if starts and self.on_gpu else None
 
     def check(self) -> None:
         """Raise unless what the collectives have given so far can be trusted."""
-        if self._on_gpu:  # they run behind the CPU, and an aborted one returns garbage with no error
-            torch.cuda.current_stream().synchronize()
-        if self.is_outdated:
-            raise Outdated
+        if self.on_gpu:  # they run behind the CPU, and an aborted one gives junk with no error
+            torch.cuda.synchronize()
+        self._check_whole()
 
-    def explains(self, error: Exception) -> bool:
+    def patience(self) -> Callable[[], None]:
+        """A check for a wait that starts now. It raises once the group is broken or the timeout has passed."""
+        deadline = time.monotonic() + self._timeout.total_seconds()
+
+        def check() -> None:
+            self._check_whole()
+            if time.monotonic() > deadline:
+                raise PeerLost(f"the other workers have not answered for {self._timeout}")
+
+        return check
+
+    def vote(self, *numbers: int) -> list[int]:
+        """Say that all has gone well here, wait until all have said so, and give the greatest of each number."""
+        self.check()
+        return self.peers.vote(list(numbers), self.patience())
+
+    def explains(self, error: BaseException | None) -> bool:
         """Whether a lost peer can be the cause. Gloo's errors have no class of their own."""
+        if error is None:
+            return not self._is_whole or self.is_outdated
+        if is_a(error, "CheckpointException"):
+            return any(self.explains(each) for each, _ in vars(error)["_failures"].values())
         from_gloo = isinstance(error, RuntimeError) and "gloo/transport" in str(error)
-        return self.is_outdated or from_gloo or isinstance(error, dist.DistError)
+        from_peer = from_gloo or isinstance(error, Broken | PeerLost | dist.DistError)
+        return from_peer or self.explains(error.__cause__ or error.__context__)
 
-    def wait_until_outdated(self) -> bool:
-        deadline = time.monotonic() + self._timeout.total_seconds()
-        while not self.is_outdated and time.monotonic() < deadline:
-            time.sleep(_POLL_S)
-        return self.is_outdated
+    def break_off(self) -> None:
+        """Make every call on the present groups fail. Aborting alone leaves gloo waiting for a frozen peer."""
+        with self._lock:
+            self._is_whole, self._deadline = False, None  # first, so that whoever gets junk knows of it
+            if self.on_gpu and dist.is_initialized():
+                c10d._abort_process_group()
+            cut(self._links)
+            self._links = set()
+            self.peers.cut()
 
-    def _reach_store(self, host: str, port: int) -> dist.TCPStore:
-        """PyTorch's own retries back off and cannot be interrupted, so first wait here for a listener."""
-        deadline = time.monotonic() + self._timeout.total_seconds()
-        while not self.is_outdated:
+    def _check_whole(self) -> None:
+        if not self._is_whole or self.is_outdated:
+            raise Broken("the job's members have changed" if self.is_outdated else "the step has timed out")
+
+    def _make_group(
+        self, size: int, place: int, ranks: list[int], backend: str, *more: Any, **options: Any
+    ) -> Any:
+        make = partial(_make_group, size, place, ranks, backend, *more, **options)
+        return self._dial(make) if "gloo" in backend else make()
+
+    def _dial(self, connect: Callable[[], T]) -> T:
+        """Note the connections that a call makes, and give the call up when the members change."""
+        before = open_links()
+        future = in_background(connect)
+
+        def note_links() -> None:
+            served = {port for _, port in self._servers}  # worker 0's store serves later generations too
+            with self._lock:
+                self._links |= {link for link in open_links() - before if link.local_port not in served}
+
+        try:
+            result = result_of(future, self._check_whole)
+        except Exception:
+            note_links()
+            self.break_off()
+            if future in wait([future], _UNWIND_S).done and future.exception() is None:
+                note_links()
+                return future.result()  # PyTorch has registered that group, and must see it through
+            raise
+        note_links()
+        return result
+
+    def _reach_store(self) -> dist.TCPStore:
+        """PyTorch's own retries back off, so first wait here for a listener."""
+        members, check = self.members, self.patience()
+        address = (members["master_addr"], members["master_port"])
+        while self.members is members:
             try:
-                if self.rank == 0 and (host, port) not in self._servers:
-                    self._servers[host, port] = serve_store(host, port)
-                socket.create_connection((host, port), timeout=1).close()
-                store = dist.TCPStore(host, port, timeout=timedelta(seconds=5))
-                store.set_timeout(self._timeout)
-                return store
+                if self.rank == 0 and address not in self._servers:
+                    self._servers[address] = serve_store(*address)
+                socket.create_connection(address, timeout=1).close()
+                return dist.TCPStore(*address, timeout=self._timeout)
             except (OSError, dist.DistError) as error:
-                if time.monotonic() > deadline:
-                    raise TimeoutError(f"worker 0 serves no store at {host}:{port}: {error}") from error
-                time.sleep(_POLL_S)
-        raise Outdated
+                try:
+                    check()
+                except PeerLost:
+                    raise TimeoutError(f"worker 0 serves no store at {address}: {error}") from error
+                time.sleep(POLL_S)
+        raise Broken("the job's members have changed")
 
     def _watch(self) -> None:
-        while not self._closing.wait(_POLL_S):
-            with suppress(OSError):
-                self._latest = rank.members() or self._latest
+        file, seen = Path(os.environ["KEELRACK_MEMBERS_FILE"]), b""
+        while not self._closing.wait(POLL_S):
+            with suppress(OSError, ValueError):
+                if (text := file.read_bytes()) != seen:
+                    self._latest, seen = json.loads(text), text
             with self._lock:
-                if self.is_outdated:
-                    self._break()
-
-    def _break(self) -> None:
-        """Aborting leaves a gloo collective waiting for a frozen peer. Losing its connections ends it."""
-        if self._on_gpu and self._links_before is None and dist.is_initialized():
-            dist.distributed_c10d._abort_process_group()
-        cut(self._own_links())
-        self._links = set()
-
-    def _own_links(self) -> set[Link]:
-        """The connections made while the group was formed. Those into worker 0's store serve later ones."""
-        if self._links_before is None:
-            return self._links
-        served = {port for _, port in self._servers}
-        return {link for link in open_links() - self._links_before if link.local_port not in served}
+                deadline = self._deadline
+                if self.is_outdated or (deadline is not None and time.monotonic() > deadline):
+                    self.break_off()
 
     def _close(self) -> None:
         self._closing.set()
         self._watcher.join()
         if dist.is_initialized():
             dist.destroy_process_group()
-
-
-def _read_members() -> dict[str, Any]:
-    if (members := rank.members()) is None:
-        raise RuntimeError(
-            "HotSwap finds no members file; start the job with `keelrack submit --recovery hot`"
-        )
-    if os.environ.get("KEELRACK_RECOVERY") == "slice":
-        raise RuntimeError("HotSwap trains across the whole job; submit it with --recovery hot, not slice")
-    return members
-
-
-def _check_launcher() -> None:
-    if int(os.environ.get("GROUP_WORLD_SIZE", 1)) > 1:
-        raise RuntimeError(
-            "a torchrun that spans nodes cannot outlive the first of them, and HotSwap joins the nodes "
-            "itself; start the script with `torchrun --standalone --nnodes 1`"
-        )

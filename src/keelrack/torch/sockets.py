@@ -18,10 +18,14 @@ class Link(NamedTuple):
     peer: tuple[str, int]
 
 
+def listen(host: str, port: int) -> socket.socket:
+    family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+
+
 def serve_store(host: str, port: int, **options: Any) -> TCPStore:
     """A store takes anyone's writes, and left to itself it listens on every interface."""
-    family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-    listener = socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+    listener = listen(host, port)
     port = listener.getsockname()[1]
     options = {"wait_for_workers": False, **options, "is_master": True}
     return TCPStore(host, port, master_listen_fd=listener.detach(), **options)
