@@ -1,7 +1,7 @@
 """A job with no cluster: the test is its supervisor, and workers are forked with PyTorch already imported.
 
 A worker runs a function of `loops.py` in the job's folder. To be lost, it creates the file `lost-NODE`, and
-freezes or kills itself. `Job.run` then does the same to the rest of the node, and gives its rank to a new one.
+freezes or kills itself. `Job.run` then does the same to the rest of the node, and gives its rank to another.
 """
 
 import json
@@ -24,7 +24,7 @@ _FORKS.set_forkserver_preload(
         *(f"torch.distributed.{name}" for name in ("fsdp", "tensor.parallel", "pipelining", "checkpoint")),
     ]
 )
-_PATIENCE_S = 200
+_PATIENCE_S = 120
 
 
 def _work(folder, env, log, program, arguments):

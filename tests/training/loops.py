@@ -199,7 +199,9 @@ def train(layout, habits=(), faults=(), copy_every=1, one_keeper=False):
 
     def build():
         point(None, "build")
-        net, stream = shard(network(habits), layout)
+        # PyTorch's trial pass gives later stages uninitialised memory, which would get into their statistics.
+        own = [each for each in habits if each != "batch_norm" or layout != "pipeline" or me() == 0]
+        net, stream = shard(network(own), layout)
         stages = None
         if layout == "pipeline":
             from torch.distributed.pipelining import PipelineStage, ScheduleGPipe

@@ -114,6 +114,10 @@ class Copies:
         with self._changed:
             return [(worker, *version) for worker, version in self._held]
 
+    def bytes_in_use(self) -> int:
+        memories = [blob.memory for blob in set(self._blobs())]
+        return sum(map(len, memories)) + sum(size * len(spare) for size, spare in self._spare.items())
+
     def own(self, version: Version) -> Snapshot:
         return self._held[self._rank, version]
 

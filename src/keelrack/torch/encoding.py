@@ -8,8 +8,8 @@ and calls only the constructors of plain data. Any other object is made bare and
 import base64
 import copyreg
 import enum
+import inspect
 import sys
-import types
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, reduce
 from typing import Any
@@ -19,7 +19,6 @@ import xxhash
 
 _PLAIN = frozenset({type(None), bool, int, float, str})
 _COLLECTIONS: dict[str, type] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
-_NAMED = (type, types.FunctionType, types.BuiltinFunctionType)
 _DATA_MODULES = {"array", "collections", "datetime", "decimal", "fractions", "pathlib", "random"}
 _DATA_MAKERS = {"bytearray", "complex", "range", "slice", "Size", "device", "Generator"}
 _NUMPY_MAKERS = {"dtype", "_reconstruct", "scalar", "__pyx_unpickle_SeedSequence"}
@@ -52,7 +51,7 @@ class Encoder:
             return self._tensor(value.detach())
         if isinstance(value, torch.dtype):
             return ["name", *str(value).split(".")]
-        if isinstance(value, _NAMED) and "<" not in value.__qualname__:
+        if _is_code(value) and "<" not in value.__qualname__ and not inspect.ismethod(value):
             return ["name", value.__module__, value.__qualname__]
         return self._object(value)
 
@@ -92,7 +91,7 @@ class Encoder:
         ]
 
     def _object(self, value: Any) -> list[Any]:
-        recipe = None if isinstance(value, _NAMED) else value.__reduce_ex__(4)
+        recipe = None if _is_code(value) else value.__reduce_ex__(4)
         if not isinstance(recipe, tuple) or not _makes_data(recipe[0]):
             raise TypeError(f"HotSwap cannot copy {value!r}; let its part's state_dict() give plain data")
         make, arguments, state, items, pairs = (*recipe, None, None, None)[:5]
@@ -139,6 +138,10 @@ def _layout(mesh: Any, placements: tuple[Any, ...]) -> tuple[str, Any]:
     """A mesh is named by what it is, so that the one from a later `build` has the same name."""
     identity = repr((mesh.device_type, mesh.mesh_dim_names, mesh.mesh.tolist()))
     return xxhash.xxh3_64_hexdigest(identity.encode()), Encoder().encode(placements)
+
+
+def _is_code(value: object) -> bool:
+    return isinstance(value, type) or inspect.isroutine(value)
 
 
 def _makes_data(make: Any) -> bool:

@@ -70,6 +70,7 @@ class Group:
         self._servers: dict[tuple[str, int], dist.TCPStore] = {}
         self._lock = threading.RLock()
         self._links: set[Link] = set()
+        self._retired: list[list[dist.ProcessGroup]] = []
         self._is_whole = False
         self._deadline: float | None = None
         self._closing = threading.Event()
@@ -87,6 +88,9 @@ class Group:
         """Drop the old groups, and turn to the latest members."""
         with self._lock:
             self.break_off()
+            # A gloo group's destructor waits for its threads, and one that is still ending a collective needs
+            # the GIL. DDP would run that destructor with the GIL held, so the groups are kept for a while.
+            self._retired = [*self._retired[-1:], list(c10d._world.pg_map)]
             if dist.is_initialized():
                 dist.destroy_process_group()
             # PyTorch names groups by counting, and a failed attempt would leave this worker one ahead.
@@ -131,7 +135,7 @@ class Group:
         self._check_whole()
 
     def patience(self) -> Callable[[], None]:
-        """A check for a wait that starts now. It raises once the group is broken or the timeout has passed."""
+        """A check for a wait that starts now. It raises once the group is broken or its time is up."""
         deadline = time.monotonic() + self._timeout.total_seconds()
 
         def check() -> None:
@@ -142,7 +146,7 @@ class Group:
         return check
 
     def vote(self, *numbers: int) -> list[int]:
-        """Say that all has gone well here, wait until all have said so, and give the greatest of each number."""
+        """Say that all has gone well here, wait until all have, and give the greatest of each number."""
         self.check()
         return self.peers.vote(list(numbers), self.patience())
 
@@ -157,12 +161,12 @@ class Group:
         return from_peer or self.explains(error.__cause__ or error.__context__)
 
     def break_off(self) -> None:
-        """Make every call on the present groups fail. Aborting alone leaves gloo waiting for a frozen peer."""
+        """Make every call on these groups fail. Aborting alone leaves gloo waiting for a frozen peer."""
         with self._lock:
             self._is_whole, self._deadline = False, None  # first, so that whoever gets junk knows of it
             if self.on_gpu and dist.is_initialized():
                 c10d._abort_process_group()
-            cut(self._links)
+            cut(self._links, spared_ports=[port for _, port in self._servers])  # later groups need those
             self._links = set()
             self.peers.cut()
 
@@ -182,9 +186,8 @@ class Group:
         future = in_background(connect)
 
         def note_links() -> None:
-            served = {port for _, port in self._servers}  # worker 0's store serves later generations too
             with self._lock:
-                self._links |= {link for link in open_links() - before if link.local_port not in served}
+                self._links |= open_links() - before
 
         try:
             result = result_of(future, self._check_whole)

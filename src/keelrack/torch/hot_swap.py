@@ -7,8 +7,8 @@ A worker votes when its step has ended with no error and no abort. It takes a sn
 every worker's vote. So no snapshot holds junk from an aborted collective: whoever aborted has not voted.
 
 A worker can die before its copy arrives, so the last version is dropped only when a vote says that all
-copies of the next one have. After a change of members, all workers tell each other what they hold, and go back
-to the newest version of which every worker's own state is still somewhere. If there is none, they give up.
+copies of the next one have. After a change of members, the workers tell each other what they hold, and go
+back to the newest version of which every worker's own state is still somewhere. With none, they give up.
 """
 
 import gc
@@ -19,7 +19,7 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from importlib import import_module
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -39,8 +39,16 @@ _NEWS_S = 1.0  # how much later than another node a node may hear of a command
 _SLOW_IMPORTS = ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel")
 
 
+class Verdict(NamedTuple):
+    """What the vote on a step tells. Each is true if it is true of any worker."""
+
+    has_leavers: bool  # its node is being moved
+    is_unsettled: bool  # its state cannot be copied at this step
+    is_unsafe: bool  # its last copy has not arrived yet
+
+
 class HotSwap:
-    """Takes the place of `init_process_group` and `DistributedDataParallel`. `HotSwap.of` is for sharded state.
+    """Takes the place of `init_process_group` and `DistributedDataParallel`. For sharded state, see `of`.
 
     `module` is the bare model, on its device. Each of `more` has `state_dict` and `load_state_dict`, as a
     scheduler or a data loader has. The state is copied after every `copy_every` steps. `timeout` bounds each
@@ -73,9 +81,9 @@ class HotSwap:
     ) -> Self:
         """Form the process group and call `build`, now and after every swap. What it returns is `parts`.
 
-        `resume` is given the parts on every worker when the whole job starts, and never at a swap. It may load
-        a checkpoint, with collectives, and returns the number of steps in it. `device` is this worker's GPU by
-        default, or the CPU if it has none.
+        `resume` is given the parts on every worker when the whole job starts, and never at a swap. It may
+        load a checkpoint, with collectives, and returns the number of steps in it. `device` is by default
+        this worker's GPU, or the CPU if it has none.
         """
         own = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu"
         swap = cls.__new__(cls)
@@ -101,7 +109,7 @@ class HotSwap:
         self._loop = 0
         self._copied: Version | None = None  # this worker's newest snapshot
         self._is_joined = self._is_looping = self._attempted = False
-        self._verdict: list[int] | None = None
+        self._verdict: Verdict | None = None
 
     @property
     def rank(self) -> int:
@@ -154,7 +162,8 @@ class HotSwap:
                 self._wait_for_keepers()
             sending = self._copies.sending
             is_unsafe = not sending.done() or sending.exception() is not None
-            self._verdict = self._group.vote(node.must_hand_over(), not self._parts.are_settled(), is_unsafe)
+            own = Verdict(node.must_hand_over(), not self._parts.are_settled(), is_unsafe)
+            self._verdict = Verdict(*map(bool, self._group.vote(*own)))
             rank.heartbeat()
         self._group.time_step(starts=False)
 
@@ -175,35 +184,39 @@ class HotSwap:
             self._attempted, self._verdict = False, None
             try:
                 yield self._step
-            except GeneratorExit:  # the program has seen the stop file itself, and leaves the loop
-                if self._verdict and not self._verdict[1] and node.must_hand_over():
-                    self._step += 1
+            except GeneratorExit:  # perhaps the program has seen the stop file itself
+                if self._verdict and (self._verdict.has_leavers or node.must_hand_over()):
                     with suppress(Broken, PeerLost):
-                        self._copy(self._keepers)
+                        self._commit(self._verdict, total)
                         self._wait_for_keepers()
                 raise
             if not self._attempted:
                 raise RuntimeError("put the whole of each step inside `with swap.attempt():`")
             if self._verdict:
                 with self._surviving():
-                    self._commit(total, *self._verdict)
+                    if self._commit(self._verdict, total):
+                        self._wait_for_new_members()
 
-    def _commit(self, total: int, has_leavers: int, is_unsettled: int, is_unsafe: int) -> None:
-        """This runs after all of the loop's body, so that what follows the `with` block belongs to the step."""
+    def _commit(self, verdict: Verdict, total: int) -> bool:
+        """Count the step, and tell whether nodes have handed over.
+
+        This comes after all of the loop's body, so what follows the `with` block belongs to the step too.
+        """
         copied, is_due = self._copied, self._is_due()
         assert copied is not None
-        if not is_unsafe:
+        if not verdict.is_unsafe:
             self._copies.drop(lambda version: version < copied)
         self._step += 1
-        if is_unsettled or self._step >= total:
-            return
-        if has_leavers:
+        if verdict.is_unsettled or self._step >= total:
+            return False
+        if verdict.has_leavers:
             self._hand_over()
         elif is_due:
             self._copy(self._keepers)
+        return verdict.has_leavers
 
     def _hand_over(self) -> None:
-        """Some nodes are being moved. Their workers give their state to workers that stay, and all pause."""
+        """Some nodes are being moved. Their workers give their state to workers that stay."""
         time.sleep(_NEWS_S)
         group, nodes = self._group, range(len(self._group.members["members"]))
         is_leaving = node.must_hand_over()
@@ -213,7 +226,6 @@ class HotSwap:
         self._copy(keepers or staying[self.rank % len(staying) :][:1] if staying else [])
         self._wait_for_keepers()
         group.vote()
-        self._wait_for_new_members()
 
     def _is_due(self) -> bool:
         return self._copied is None or self._step + 1 - self._copied.step >= self._copy_every

@@ -1,7 +1,7 @@
 """What makes up a worker's state, how to read it, and how to put it back.
 
 `state_dict` is most of it. The rest is what a checkpoint may leave out and a repeated step may not:
-gradients, buffers that are not persistent, which layers are frozen or in training mode, and random generators.
+gradients, buffers that are not persistent, which layers are frozen or in training mode, and random numbers.
 """
 
 import random
@@ -53,7 +53,7 @@ class Parts:
         return iter(self._parts)
 
     def wrap(self, **options: Any) -> None:
-        """DDP reduces the parameters that are not frozen when it is made, so those must always be the same."""
+        """DDP reduces the parameters that are not frozen when it is made, so those must stay the same."""
         parameters = list(self._parts[0].parameters())
         self._first_learning = self._first_learning or [each.requires_grad for each in parameters]
         for parameter, learning in zip(parameters, self._first_learning, strict=True):
@@ -107,14 +107,12 @@ class Parts:
 
     def are_settled(self) -> bool:
         """False while PyTorch holds gradients that it has not reduced yet, where nothing can load them."""
-        for module in self._modules():
-            if isinstance(module, DistributedDataParallel):
-                if module.find_unused_parameters and not module.require_forward_param_sync:
-                    return not any(each.grad is not None and each.grad.any() for each in module.parameters())
-            elif hasattr(module, "_get_fsdp_state"):
-                if any(map(_holds_gradients, module._get_fsdp_state()._fsdp_param_groups)):
-                    return False
-        return True
+        modules = self._modules()
+        sharded = [each._get_fsdp_state() for each in modules if hasattr(each, "_get_fsdp_state")]
+        if any(_holds_gradients(group) for state in sharded for group in state._fsdp_param_groups):
+            return False
+        finders = [each.reducer for each in _wrappers(modules) if each.find_unused_parameters]
+        return not any(each._get_local_used_map().any() for each in finders)  # as after `no_sync`
 
     def _modules(self) -> list[nn.Module]:
         roots = [self.wrapper, *self._parts]
@@ -130,6 +128,38 @@ class Parts:
             elif isinstance(part, Optimizer):
                 found += _optimized(part)
         return list({id(each): each for each in found}.values())
+
+
+class _Pipeline:
+    """A new schedule finds its shapes with a trial pass, which changes buffers and can clear gradients.
+
+    An undisturbed job has only one such pass, so any later one must leave no trace.
+    """
+
+    def __init__(self, schedule: Any) -> None:
+        self._prepare, self._has_run = schedule._initialize_pp_stages, False
+        schedule._initialize_pp_stages = self._prepare_after_a_swap
+        self._is_repeat = False
+
+    def state_dict(self) -> bool:
+        return self._has_run
+
+    def load_state_dict(self, has_run: bool) -> None:
+        self._has_run = self._is_repeat = has_run
+
+    def _prepare_after_a_swap(self, stages: list[Any], *arguments: Any, **options: Any) -> Any:
+        modules = [stage.submod for stage in stages if self._is_repeat]
+        buffers = [(each, each.clone()) for module in modules for each in module.buffers()]
+        gradients = [(each, each.grad) for module in modules for each in module.parameters()]
+        for parameter, _ in gradients:
+            parameter.grad = None
+        result = self._prepare(stages, *arguments, **options)
+        for buffer, value in buffers:
+            buffer.copy_(value)
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+        self._has_run, self._is_repeat = True, False
+        return result
 
 
 def read_random(device: torch.device) -> dict[str, Any]:
@@ -167,8 +197,10 @@ def _with_state(given: Any) -> Iterator[Any]:
     elif isinstance(given, list | tuple | dict):
         for each in given.values() if isinstance(given, dict) else given:
             yield from _with_state(each)
-    elif is_a(given, "_PipelineSchedule", "_PipelineStageBase"):
-        yield from _with_state([getattr(given, name, ()) for name in ("_stage", "_stages", "submod")])
+    elif is_a(given, "_PipelineSchedule"):
+        yield from _with_state([_Pipeline(given), getattr(given, "_stages", None) or given._stage])
+    elif is_a(given, "_PipelineStageBase"):
+        yield given.submod
     elif isinstance(given, Iterator):
         raise ValueError(
             f"HotSwap cannot tell a newcomer where {given!r} stands; give it state_dict and "

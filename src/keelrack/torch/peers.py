@@ -75,7 +75,7 @@ class PeerLost(ConnectionError):
 
 
 class Peers:
-    """`handlers` answer the messages that come in, by their first word and each on its connection's thread."""
+    """`handlers` answer the messages that come in, by their first word, on the connection's thread."""
 
     def __init__(self, host: str, key: bytes, rank: int) -> None:
         self.key, self._rank = key, rank

@@ -2,20 +2,19 @@
 
 import os
 import socket
+import stat
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import psutil
 from torch.distributed import TCPStore
 
 
 class Link(NamedTuple):
-    """A TCP connection of this process. Its ends tell it from a later one with the same descriptor."""
+    """A socket of this process. Its inode tells it from a later one with the same descriptor."""
 
     descriptor: int
-    local_port: int
-    peer: tuple[str, int]
+    inode: int
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -32,12 +31,23 @@ def serve_store(host: str, port: int, **options: Any) -> TCPStore:
 
 
 def open_links() -> set[Link]:
-    connections = psutil.Process().net_connections("tcp")
-    return {Link(each.fd, each.laddr[1], each.raddr) for each in connections if each.laddr and each.raddr}
+    found = set()
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):
+            if stat.S_ISSOCK((status := os.fstat(descriptor)).st_mode):
+                found.add(Link(descriptor, status.st_ino))
+    return found
 
 
-def cut(links: Collection[Link]) -> None:
-    """Shut these down, which wakes whoever waits on them. Closing them is left to their owner."""
-    for link in open_links().intersection(links) if links else ():
-        with suppress(OSError), socket.socket(fileno=os.dup(link.descriptor)) as copy:
-            copy.shutdown(socket.SHUT_RDWR)
+def cut(links: Collection[Link], *, spared_ports: Collection[int]) -> None:
+    """Shut down the TCP connections among these, which wakes whoever waits on them.
+
+    Their owner closes them, perhaps at this very moment, so each is examined through a descriptor of its own.
+    """
+    for link in links:
+        with suppress(OSError), open(os.dup(link.descriptor), "rb", buffering=0) as held:
+            if os.fstat(held.fileno()).st_ino == link.inode:
+                with socket.socket(fileno=os.dup(held.fileno())) as copy:
+                    is_tcp = copy.family in (socket.AF_INET, socket.AF_INET6) and copy.getpeername()
+                    if is_tcp and copy.getsockname()[1] not in spared_ports:
+                        copy.shutdown(socket.SHUT_RDWR)

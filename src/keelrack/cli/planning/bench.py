@@ -26,6 +26,12 @@ def _services(quick: bool) -> Iterable[Figure]:
     return anyio.run(measure, quick)
 
 
+def _copies(quick: bool) -> Iterable[Figure]:
+    from keelrack.workers.bench.copies import measure
+
+    return anyio.run(measure, quick)
+
+
 def _recovery(silence_s: float) -> Iterable[Figure]:
     from keelrack.workers.bench.recovery import measure
 
@@ -53,7 +59,7 @@ _PARTS = {
 
 
 @click.command()
-@click.argument("parts", nargs=-1, type=click.Choice([*_PARTS, "recovery"]))
+@click.argument("parts", nargs=-1, type=click.Choice([*_PARTS, "recovery", "copies"]))
 @click.option("--quick", is_flag=True, help="Smaller clusters and fewer rounds.")
 @click.option(
     "--silence-grace",
@@ -62,9 +68,10 @@ _PARTS = {
 )
 @json_option
 def bench(parts: tuple[str, ...], quick: bool, silence_grace: float | None, as_json: bool) -> None:
-    """Measure speed and memory on synthetic clusters: the parts named, or all but recovery.
+    """Measure speed and memory on synthetic clusters: the parts named, or all but those that need PyTorch.
 
-    The part `recovery` needs PyTorch. It freezes a node under a real training job, and times the way back.
+    Those are `recovery`, which freezes a node under a real training job and times the way back, and `copies`,
+    which measures what it costs a job to be ready for that.
     The services run on a loopback server of their own. A missed target does not change the exit code.
     """
     figures: list[Figure] = []
@@ -72,6 +79,8 @@ def bench(parts: tuple[str, ...], quick: bool, silence_grace: float | None, as_j
         click.echo(f"Measuring {part}...", err=True)
         if part == "recovery":
             figures += _recovery(silence_grace or (_QUICK_GRACE_S if quick else _GRACE_S))
+        elif part == "copies":
+            figures += _copies(quick)
         else:
             figures += _PARTS[part](quick)
     if as_json:

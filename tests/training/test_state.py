@@ -1,0 +1,111 @@
+"""A worker's state comes back from a copy exactly as it was, and the right nodes keep the copies."""
+
+import json
+import random
+import subprocess
+from collections import Counter, OrderedDict, defaultdict, deque
+from dataclasses import dataclass
+from datetime import datetime
+from http import HTTPStatus
+from pathlib import Path
+
+import pytest
+
+torch = pytest.importorskip("torch")
+np = pytest.importorskip("numpy")
+
+from keelrack.torch.copies import keeper_nodes, latest_complete  # noqa: E402
+from keelrack.torch.encoding import Encoder, decode  # noqa: E402
+from keelrack.torch.parts import Parts  # noqa: E402
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    shard: int
+
+
+def copied(value):
+    encoder = Encoder()
+    outline = json.dumps(encoder.encode(value))
+    memories = [each.contiguous().view(-1).view(torch.uint8).clone() for each in encoder.tensors]
+    return decode(json.loads(outline), memories, None)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        [None, True, 2**200, -0.0, float("inf"), "tensor", b"\0\xff", ["tuple", 1], (1, (2,)), {3}],
+        {1: "a", "1": "b", (1, 2): Counter("aab"), None: OrderedDict(b=1, a=2)},
+        [
+            defaultdict(list, a=[1]),
+            deque([1], 5),
+            range(3),
+            1j,
+            bytearray(b"x"),
+            Path("/a"),
+            datetime(2020, 1, 1),
+        ],
+        [Place(3), HTTPStatus.OK, json.dumps, torch.bfloat16, torch.Size([2]), torch.device("cpu")],
+        [np.arange(6).reshape(2, 3), np.float32(0.1), np.random.RandomState(1).get_state()],
+        [torch.ones(0, 2), torch.tensor(3), torch.ones(2, dtype=torch.bfloat16), torch.eye(2).to_sparse()],
+    ],
+)
+def test_data_keeps_its_values_and_its_types(value):
+    assert repr(copied(value)) == repr(value)
+
+
+def test_generators_go_on_where_they_were():
+    generators = [random.Random(1), np.random.default_rng(1), np.random.RandomState(1)]
+    assert [each.random() for each in copied(generators)] == [each.random() for each in generators]
+
+
+def test_a_tensor_keeps_its_layout_and_tied_weights_are_copied_once():
+    weight, encoder = torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last), Encoder()
+    encoder.encode([weight, weight.detach(), weight[1]])
+    assert len(encoder.tensors) == 2
+    assert copied(weight).stride() == weight.stride() and copied(weight).equal(weight)
+
+
+@pytest.mark.parametrize("name", [["subprocess", "Popen"], ["builtins", "eval"], ["numpy", "load"]])
+def test_an_outline_cannot_ask_for_a_call(name):
+    assert subprocess.Popen
+    with pytest.raises(TypeError, match="asks for a call"):
+        decode(["object", ["name", *name], ["tuple", "true"], None, ["list"], ["list"]], [], None)
+
+
+def test_what_state_dict_leaves_out_is_carried_too():
+    def make():
+        net = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Dropout()).bfloat16()
+        net.register_buffer("cache", torch.zeros(1), persistent=False)
+        loose = torch.nn.Parameter(torch.zeros(1))
+        return net, torch.optim.SGD([*net.parameters(), loose]), torch.Generator(), loose
+
+    (net, optimizer, generator, loose), newcomer = make(), make()
+    net[1].eval(), net[0].bias.requires_grad_(False), loose.detach().fill_(7), generator.manual_seed(5)
+    net.cache, net[0].weight.grad = torch.ones(3), torch.ones(2, 2).bfloat16()
+    optimizer.state[net[0].weight]["moment"] = torch.tensor(1.0001)
+    cpu = torch.device("cpu")
+    Parts(newcomer[:3], cpu).write(copied(Parts((net, optimizer, generator), cpu).read()))
+
+    net, optimizer, generator, loose = newcomer
+    assert (net[1].training, net[0].bias.requires_grad, loose.item()) == (False, False, 7)
+    assert (net.cache.tolist(), net[0].weight.grad.sum(), generator.initial_seed()) == ([1] * 3, 4, 5)
+    assert optimizer.state[net[0].weight]["moment"] == torch.tensor(1.0001)
+
+
+@pytest.mark.parametrize("racks", ["a", "ab", "aa", "abc", "aabb", "abab", "abcab"])
+@pytest.mark.parametrize("size", [2, 3, 16])
+def test_the_first_keeper_is_on_another_node_slice_and_rack_and_keeps_for_one_node(racks, size):
+    members = [{"rank": n, "slice": n // size, "rack": racks[n // size]} for n in range(size * len(racks))]
+    keepers = [members[keeper_nodes(members, each["rank"])[0]] for each in members]
+    assert len({each["rank"] for each in keepers}) == len(members)
+    for place in ("rank", "slice", "rack"):
+        if len({each[place] for each in members}) > 1:
+            assert all(node[place] != keeper[place] for node, keeper in zip(members, keepers, strict=True))
+
+
+def test_workers_go_back_to_the_newest_version_that_is_held_for_all():
+    survivor = [(0, 1, 4), (0, 1, 5), (1, 1, 4)]
+    assert latest_complete([survivor, []]) == ((1, 4), [0, 0])
+    assert latest_complete([survivor, [(1, 1, 5), (0, 1, 5)]]) == ((1, 5), [0, 1])
+    assert latest_complete([survivor[:2], []]) is None
