@@ -62,7 +62,7 @@ class Query(msgspec.Struct, frozen=True, kw_only=True):
     filter: Literal["all", "incidents"] = "all"
     q: Annotated[str, msgspec.Meta(max_length=300)] = ""
     tab: Literal["racks", "jobs", "nodes", "teams"] = "jobs"
-    only: Literal["all", "waiting", "placed", "ended"] | nodes.Condition = "all"
+    only: Literal["all", "waiting", "placed", "ended", "failed"] | nodes.Condition = "all"
     page: Annotated[int, msgspec.Meta(ge=1)] = 1
     from_ms: _Time = msgspec.field(default=0, name="from")
     to_ms: _Time = msgspec.field(default=0, name="to")
@@ -102,12 +102,15 @@ def _check(showing: Showing, query: Query) -> object:
 
 
 def _frame(showing: Showing, query: Query) -> object:
+    if query.at is not None:
+        _check(showing, query)
     return frame(showing.moment(query.at), query.layout)
 
 
 def _feed(showing: Showing, query: Query) -> object:
     subject = None if query.kind is None or query.kind == "team" else Subject(query.kind, query.name)
-    return feed(showing.timeline, showing.moment(query.at), Topic(subject, query.filter == "incidents"))
+    topic = Topic(subject, query.filter == "incidents", query.id if query.kind == "job" else None)
+    return feed(showing.timeline, showing.moment(query.at), topic)
 
 
 def _list(showing: Showing, query: Query) -> object:
@@ -123,10 +126,12 @@ def _list(showing: Showing, query: Query) -> object:
         "nodes": lambda: nodes.node_page(state, found_nodes, query.only, query.page),
         "teams": lambda: page_of(found_teams, query.page, lambda row: row),
     }
+    with_windows = query.tab == "nodes" and query.only in ("all", "maintenance")
     return {
         "counts": {"jobs": len(found_jobs), "nodes": len(found_nodes), "teams": len(found_teams)},
         "page": pages[query.tab](),
-        "maintenance": nodes.maintenance(state, search) if query.tab == "nodes" else [],
+        "maintenance": nodes.maintenance(state, search) if with_windows else [],
+        "forgotten_ms": jobs.forgotten_before_ms(state) if query.tab == "jobs" else None,
     }
 
 

@@ -8,7 +8,10 @@ from weakref import WeakKeyDictionary
 
 from msgspec import Struct
 
+from keelrack.core import State
 from keelrack.core.queries import views
+from keelrack.core.rebuilding import recorded_id
+from keelrack.events.schema import JobSubmitted, Record
 from keelrack.replay.rebuild import Until
 from keelrack.replay.story import Entry, Subject, is_incident, tell
 from keelrack.replay.timeline import Chunk, Moment, Timeline
@@ -22,6 +25,7 @@ _FULL_CHUNKS = 64  # of the feed that leaves nothing out, which would otherwise 
 class Topic(NamedTuple):
     subject: Subject | None
     incidents_only: bool
+    job_id: int | None = None  # keeps a job's story to one of the runs that have had its name
 
 
 class Told(Struct, frozen=True, kw_only=True):
@@ -96,16 +100,26 @@ def _search(timeline: Timeline, chunk: Chunk, topic: Topic) -> Iterator[Entry]:
     for before, record in timeline.steps(chunk):
         if topic.incidents_only and not is_incident(record):
             continue
+        if topic.subject and topic.job_id and _run_called(topic.subject.name, before, record) != topic.job_id:
+            continue
         if (entry := tell(before, record, topic.subject)) and (entry.incident or not topic.incidents_only):
             yield entry
+
+
+def _run_called(name: str, before: State, record: Record) -> int | None:
+    """The id of the run that the name means in this record."""
+    if name not in before.jobs and isinstance(record.event, JobSubmitted) and record.event.job == name:
+        return recorded_id(record) or before.submissions + 1
+    job = before.jobs.get(name) or before.ended.get(name)
+    return None if job is None else job.number
 
 
 def _with_links(entry: Entry, link: Linker) -> Told:
     return Told(
         seq=entry.seq,
         time=entry.time,
-        text=link(entry.text),
-        decisions=[(line.type, link(line.text)) for line in entry.decisions[:MOST_DECISIONS]],
+        text=link(entry.text, entry.seq),
+        decisions=[(line.type, link(line.text, entry.seq)) for line in entry.decisions[:MOST_DECISIONS]],
         more=entry.more + max(0, len(entry.decisions) - MOST_DECISIONS),
         incident=entry.incident,
     )

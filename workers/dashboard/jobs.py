@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from keelrack.core import State
 from keelrack.core.books.jobs import Ended, Job
+from keelrack.core.books.lifecycle import phase_of
 from keelrack.core.queries import forecast, listing, views
 from keelrack.core.queries.explain import explain
 from keelrack.events.schema.reports import JobStatus, NearRack
@@ -16,7 +17,7 @@ from keelrack.workers.dashboard.search import Page, Search, page_of
 
 
 class JobRow(Struct, frozen=True):
-    """`status` has no slices, which may be thousands. `place` in the queue counts from 1."""
+    """`status` has no `metadata`, and no slices, which may be thousands. `place` in the queue counts from 1."""
 
     status: JobStatus
     why: Text
@@ -32,7 +33,7 @@ class Starts(Struct, frozen=True):
 
 
 class Advice(Struct, frozen=True):
-    ahead: int
+    ahead: int | None
     racks: dict[str, int]
     nearest: tuple[NearRack, ...]
     remedy: Text
@@ -48,7 +49,19 @@ def find_jobs(state: State, search: Search) -> list[Job | Ended]:
     jobs = listing.known(state)
     if not search:
         return jobs
-    return [job for job in jobs if search.finds(job.spec.job, team=job.spec.team, user=job.spec.user or "")]
+    return [
+        job
+        for job in jobs
+        if search.finds(
+            f"{job.spec.job} {job.spec.group or ''}", team=job.spec.team, user=job.spec.user or ""
+        )
+    ]
+
+
+def forgotten_before_ms(state: State) -> int | None:
+    """The list lacks the jobs that ended before this time, once the books have begun to forget."""
+    ended = state.ended.items()
+    return ended[0][1].ended_ms if len(ended) == state.ended.capacity else None
 
 
 def job_page(moment: Moment, found: list[Job | Ended], only: str, number: int) -> Page[JobRow]:
@@ -63,7 +76,7 @@ def job_page(moment: Moment, found: list[Job | Ended], only: str, number: int) -
         ended_ms = job.ended_ms or 0 if isinstance(job, Ended) else 0
         return isinstance(job, Ended), place(job) or len(places) + 1, -(ended_ms or job.number)
 
-    jobs = sorted((job for job in found if only in ("all", stage_of(job))), key=order)
+    jobs = sorted((job for job in found if only in ("all", stage_of(job), job.outcome)), key=order)
     return page_of(jobs, number, lambda job: _row(views.status_of(state, job), link, place(job)))
 
 
@@ -98,9 +111,12 @@ def advice(moment: Moment, name: str) -> Advice | None:
     found = explain(moment.state, name, moment.time_ms)
     if found is None or found.job.state != "waiting":
         return None
-    return Advice(found.ahead, found.racks, found.nearest, Linker(moment.state)(found.remedy or ""))
+    remedy = Linker(moment.state)(found.remedy or "")
+    if phase_of(moment.state.jobs[name]) == "blocked":  # it is not in the queue, so no rack is to blame
+        return Advice(None, {}, (), remedy)
+    return Advice(found.ahead, found.racks, found.nearest, remedy)
 
 
 def _row(status: JobStatus, link: Linker, place: int | None = None) -> JobRow:
     racks = list(dict.fromkeys(part.rack for part in status.slices))
-    return JobRow(replace(status, slices=()), link(status.reason), racks, place)
+    return JobRow(replace(status, slices=(), metadata=None), link(status.reason), racks, place)

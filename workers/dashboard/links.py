@@ -1,6 +1,7 @@
 """Finds the names of jobs, nodes, racks and teams in a sentence, so that the page can make them links."""
 
 import re
+from collections import defaultdict
 from contextlib import suppress
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -16,6 +17,7 @@ class Link(NamedTuple):
     kind: Kind
     name: str
     label: str
+    id: int | None = None  # of a job, since several runs can have its name
 
 
 Text = list[str | Link]
@@ -35,8 +37,11 @@ class Linker:
     def __init__(self, state: State) -> None:
         self._state = state
 
-    def __call__(self, sentence: str) -> Text:
-        """The parts join up to the sentence again, except that a short range of racks is spelled out."""
+    def __call__(self, sentence: str, seq: int | None = None) -> Text:
+        """The parts join up to the sentence again, except that a short range of racks is spelled out.
+
+        A sentence about the earlier record `seq` means the runs that had their names then.
+        """
         sentence = _RACKS.sub(self._spelled_out, sentence)
         words = list(_WORD.finditer(sentence))
         parts: Text = []
@@ -51,12 +56,27 @@ class Linker:
             phrases = (sentence[word.start() : last.end()] for last in ends)
             labels = (label for each in phrases for label in (each, each.rstrip(".,:;)").removesuffix("'s")))
             if link := next(filter(None, (self._link(label, before) for label in labels)), None):
-                parts += (sentence[done : word.start()], link)
+                parts += (sentence[done : word.start()], self._with_id(link, seq))
                 done = word.start() + len(link.label)
         return [part for part in (*parts, sentence[done:]) if part]
 
     def kind_of(self, name: str) -> Kind | None:
         return next((kind for kind in _KINDS if self._exists(kind, name)), None)
+
+    def _with_id(self, link: Link, seq: int | None) -> Link:
+        job = self._state.jobs.get(link.name) or self._state.ended.get(link.name)
+        if link.kind != "job" or job is None:
+            return link
+        if seq is None or job.number <= seq:  # a job's id is the number of the record that submitted it
+            return link._replace(id=job.number)
+        return link._replace(id=max((each for each in self._ids[link.name] if each <= seq), default=None))
+
+    @cached_property
+    def _ids(self) -> dict[str, list[int]]:
+        ids = defaultdict(list)
+        for name, job in self._state.ended.items():
+            ids[name].append(job.number)
+        return ids
 
     def _spelled_out(self, racks: re.Match[str]) -> str:
         with suppress(BadInput):  # a worker's reason may hold anything

@@ -1,31 +1,38 @@
 """What was typed into Find, and one page of what it found."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
 from msgspec import Struct
 
 PAGE_ROWS = 50
+_EXACT = re.compile(r'(?i)(?<!\S)(team|user):\s*(?:"((?:[^"]|"")*)"|(\S*))')
 
 T = TypeVar("T")
 Row = TypeVar("Row")
 
 
 class Search:
-    """Each word must be part of some field, in any letter case. `team:NAME` and `user:NAME` are exact."""
+    """Each word must be part of some field, in any letter case.
+
+    `team:NAME` and `user:NAME` are exact. A name with spaces goes in quotes, in which `""` is a quote.
+    """
 
     def __init__(self, text: str) -> None:
-        field, colon, name = text.strip().partition(":")
-        self._exact = (field.lower(), name.strip()) if colon and field.lower() in ("team", "user") else None
-        self._words = text.casefold().split()
+        terms = (
+            (field.lower(), quoted.replace('""', '"') or plain)
+            for field, quoted, plain in _EXACT.findall(text)
+        )
+        self._exact = [(field, name) for field, name in terms if name]
+        self._words = _EXACT.sub(" ", text).casefold().split()
 
     def __bool__(self) -> bool:
-        return bool(self._words)
+        return bool(self._words or self._exact)
 
     def finds(self, text: str, *, team: str = "", user: str = "") -> bool:
-        if self._exact:
-            field, name = self._exact
-            return not name or name == (team if field == "team" else user)
+        if any(name != (team if field == "team" else user) for field, name in self._exact):
+            return False
         fields = f"{text} {team} {user}".casefold()
         return all(word in fields for word in self._words)
 

@@ -4,7 +4,7 @@ import { STATES } from "./paint.js";
 import { patch } from "./patch.js";
 import * as say from "./phrases.js";
 import { byId, count, element, keyed, number, timestamp } from "./text.js";
-import { jobsLink, joined, link, links, sentence, userLink } from "./view.js";
+import { exactly, jobsLink, joined, link, links, sentence, userLink } from "./view.js";
 
 const line = (...parts) => element("div", {}, ...parts);
 
@@ -28,6 +28,8 @@ function jobFacts({ status: job, why, racks }, { time_ms }, starts, advice) {
     State: [job.outcome && "ended: ", say.jobState(job), job.exit_code !== null && `, exit code ${job.exit_code}`],
     [waiting ? "Why" : "Latest cause"]: sentence(why),
     "Expected start": say.expectedStart(job, starts, time_ms),
+    Id: job.job_id > 0 && `${job.job_id}`,
+    Group: job.group && jobsLink(job.group, "all", job.group),
     Request: joined([say.size(job), `priority ${job.priority}`, job.preemptible && "preemptible"], ", "),
     Team: link("team", job.team),
     User: userLink(job.user),
@@ -39,9 +41,9 @@ function jobFacts({ status: job, why, racks }, { time_ms }, starts, advice) {
 }
 
 const adviceFacts = ({ ahead, remedy, racks, nearest }) => ({
-  "Ahead of it": count(ahead, "job"),
+  "Ahead of it": ahead !== null && count(ahead, "job"),
   Remedy: sentence(remedy),
-  "Ruled out": Object.entries(racks).map(([why, n]) => `${count(n, "rack")}: ${why}`).join("; "),
+  "Ruled out": Object.entries(racks).filter(([why]) => why !== "has room").map(([why, n]) => `${count(n, "rack")}: ${why}`).join("; "),
   Nearest: nearest.map((near) => line(link("rack", near.rack), ` has ${near.free} free of the ${count(near.needed, "node")} needed`)),
 });
 
@@ -78,7 +80,7 @@ function teamFacts(team) {
   const { status } = team;
   const jobs = (stage) => {
     const { total, names } = team[stage];
-    return total ? [links("job", names), " · ", jobsLink(`team:${status.team}`, stage, `list all ${number(total)}`)] : "none";
+    return total ? [links("job", names), " · ", jobsLink(exactly("team", status.team), stage, `list all ${number(total)}`)] : "none";
   };
   return {
     "GPUs in use": say.gpusInUse(status),

@@ -2,8 +2,8 @@
 
 import { patch } from "./patch.js";
 import * as say from "./phrases.js";
-import { byId, element, keyed, muted, number } from "./text.js";
-import { jobsLink, link, linkTo, links, sentence, userLink, view } from "./view.js";
+import { byId, element, keyed, muted, number, timestamp } from "./text.js";
+import { exactly, jobsLink, link, linkTo, links, sentence, userLink, view } from "./view.js";
 
 const line = (...parts) => element("div", {}, ...parts);
 
@@ -36,7 +36,7 @@ const COLUMNS = {
     "Recent use": ({ status }) => say.percent(status.recent_use),
     Share: ({ status }) => (status.share ? say.percent(status.share) : "none yet"),
     Jobs: (team) =>
-      ["placed", "waiting"].map((stage) => line(jobsLink(`team:${team.status.team}`, stage, `${number(team[stage].total)} ${stage}`))),
+      ["placed", "waiting"].map((stage) => line(jobsLink(exactly("team", team.status.team), stage, `${number(team[stage].total)} ${stage}`))),
   },
   maintenance: {
     Name: ({ name }) => name,
@@ -78,18 +78,23 @@ function pager({ first, rows, total, size }) {
   ];
 }
 
+function olderJobs(beforeMs) {
+  const back = linkTo({ at: new Date(beforeMs).toISOString() }, "Go back to that time");
+  const text = `Jobs that ended before ${timestamp(beforeMs)} are not in this list. `;
+  return keyed("older", element("p", { className: "empty", id: "older" }, text, back, ", or ask keelrack sql."));
+}
+
 /** `found` is the server's answer for `found.tab` and the search `found.q`. */
 export function showList(found, nowMs, starts) {
-  const { tab, q, only, page, maintenance } = found;
+  const { tab, q, only, page, maintenance, forgotten_ms } = found;
   if (tab !== view.tab || !page) return;
   const captions = { jobs: "Jobs", nodes: q ? "Nodes" : "Nodes out of service", teams: "Teams" };
   const narrowed = q || only !== "all";
   const nothing = narrowed ? `No ${only === "all" ? "" : `${only} `}${tab}${q && ` match “${q}”`}.` : NOTHING[tab];
-  patch(
-    byId("rows"),
-    maintenance.length > 0 && table("maintenance", "Planned maintenance", maintenance, nowMs),
-    page.total ? table(tab, captions[tab], page.rows, nowMs, starts) : element("p", { className: "empty" }, nothing),
-  );
+  const rows = page.total ? table(tab, captions[tab], page.rows, nowMs, starts) : element("p", { className: "empty" }, nothing);
+  const windows = maintenance.length > 0 && table("maintenance", "Planned maintenance", maintenance, nowMs);
+  const atTheEnd = page.first + page.rows.length === page.total && !["waiting", "placed"].includes(only);
+  patch(byId("rows"), only === "maintenance" ? [windows, rows] : [rows, windows], forgotten_ms && atTheEnd && olderJobs(forgotten_ms));
   patch(byId("pager"), page.total > 0 && pager(page));
 }
 

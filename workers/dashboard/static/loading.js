@@ -15,7 +15,7 @@ const SETTLE_MS = 300; // a forecast is worth making only for a moment at which 
 
 /** The server's latest answers. `span` has the first and last record; `found` is a tab's list. */
 export const shown = { span: null, frame: null, series: null, found: null };
-/** main.js puts the map, the charts and the time bar here, and hears of each list in `onFound`. */
+/** main.js puts the map, the charts and the time bar here, and listens in `onFound` and `onText`. */
 export const parts = {};
 
 let spanAskedAt; // by performance.now()
@@ -73,6 +73,11 @@ const loadSide = coalesced(async () => {
   const [{ at, seq }, { selection, filter }] = [shown.frame, view];
   const asked = [selection && get("facts", { at, ...selection }), get("feed", { at: seq, filter, ...selection })];
   const [told, feed] = await Promise.all(asked);
+  if (told?.status?.job_id && !selection.id && view.selection === selection) {
+    // A job that was opened by its name stays that run, in the story and in the address.
+    setView({ selection: { ...selection, id: told.status.job_id } });
+    return loadSide();
+  }
   facts = { about: about(selection), answer: told };
   showText();
   showFeed(feed, seq, selection);
@@ -125,6 +130,7 @@ function showText() {
   showCounts(frame, found);
   if (found) showList(found, frame.time_ms, forecast);
   showSelection(selection, answer(facts, selection), frame, forecast, answer(advice, frame.at, selection));
+  parts.onText();
 }
 
 /** The age is that of the frame on the screen, so a server that is slow to give frames makes it grow too. */

@@ -15,6 +15,8 @@ const find = byId("find");
 let beforeSearch = null;
 /** What had the focus before the selection took it. */
 let opener = null;
+/** Whether the address has brought a selection, and the reader has touched nothing since. */
+let arriving = true;
 /** Presses of Previous and Next take turns, so that each starts where the last one ended. */
 let stepping = Promise.resolve();
 
@@ -84,6 +86,10 @@ parts.onFound = ({ counts, tab, maintenance }) => {
   if (beforeSearch && tab === view.tab && !counts[tab] && !maintenance.length && better) change({ tab: better, ...NEW_LIST });
 };
 
+/** On a phone the selection lies below the lists, which push it down as they arrive. */
+parts.onText = () => arriving && view.selection && byId("selection").scrollIntoView();
+for (const input of ["pointerdown", "wheel", "keydown"]) addEventListener(input, () => (arriving = false), { passive: true });
+
 /** Enter opens the thing that has exactly this name. Otherwise the list of matches stays. */
 byId("find-form").onsubmit = async (event) => {
   event.preventDefault();
@@ -147,6 +153,7 @@ addEventListener("keydown", ({ key, target }) => key === "Escape" && !(target ==
 onhashchange = () => {
   parts.timeBar.pause();
   parts.timeBar.range = beforeSearch = null;
+  arriving = true;
   readAddress();
   change({});
 };

@@ -21,7 +21,7 @@ export function showTotals({ totals, marked, windows }) {
     figure("Waiting jobs", jobsLink("", "waiting", number(totals.waiting_jobs))),
     figure("Free racks", number(totals.free_racks), `of ${number(totals.racks)}`),
     figure("Nodes down", nodesLink("down", nodes.down ?? 0), `of ${number(all)}`, nodes.down ? "trouble" : ""),
-    windows > 0 && figure("Maintenance", nodesLink("all", windows), windows === 1 ? "window" : "windows"),
+    windows > 0 && figure("Maintenance", nodesLink("maintenance", windows), windows === 1 ? "window" : "windows"),
   );
   const item = (picture, name, value) => element("li", {}, picture, `${name} `, element("b", {}, number(value)));
   patch(

@@ -4,7 +4,7 @@ import { count, duration, element, muted, number, timestamp } from "./text.js";
 import { joined, link } from "./view.js";
 
 export const size = (job) => (job.gpus ? count(job.gpus, "GPU") : count(job.nodes, "node"));
-export const jobLink = (job) => link("job", job.job, job.job, job.state === "ended" ? job.job_id : undefined);
+export const jobLink = (job) => link("job", job.job, job.job, job.job_id);
 export const jobState = (job) => (job.outcome ?? job.state).replace("_", " ");
 export const ago = (ms, nowMs) => `${duration(nowMs - ms)} ago`;
 export const percent = (share) => `${(100 * share).toFixed(share && share < 0.1 ? 1 : 0)}%`;

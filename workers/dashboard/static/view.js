@@ -57,9 +57,11 @@ export function linkTo(fields, ...label) {
   return anchor;
 }
 
-export const link = (kind, name, label = name, id = undefined) => linkTo({ selection: { kind, name, id } }, label);
+export const link = (kind, name, label = name, id = undefined) => linkTo({ selection: { kind, name, id: id || undefined } }, label);
 export const jobsLink = (q, only, label) => linkTo({ tab: "jobs", q, only, page: 1 }, label);
-export const userLink = (user) => user && jobsLink(`user:${user}`, "all", user);
+/** The search for exactly this team or user. */
+export const exactly = (field, name) => `${field}:${/[\s"]/.test(name) ? `"${name.replaceAll('"', '""')}"` : name}`;
+export const userLink = (user) => user && jobsLink(exactly("user", user), "all", user);
 
 export const joined = (parts, between) => parts.filter(Boolean).flatMap((part, at) => (at ? [between, part] : [part]));
 
@@ -68,5 +70,5 @@ export function links(kind, names, most = MOST_LINKS) {
   return [...joined(names.slice(0, most).map((name) => link(kind, name)), ", "), rest > 0 && muted(` and ${number(rest)} more`)];
 }
 
-/** A sentence from the server, whose parts are words or [kind, name, label]. */
+/** A sentence from the server, whose parts are words or [kind, name, label, id]. */
 export const sentence = (parts) => parts.map((part) => (typeof part === "string" ? part : link(...part)));

@@ -129,5 +129,6 @@ def test_planned_maintenance_is_shown(page, crowd):
     figure(page, "Maintenance").get_by_role("link").click()
     times = r"in 30\.0 h \(2026-03-02 18:00\).*in 34\.0 h \(2026-03-02 22:00\)"
     expect(rows(page, "maintenance")).to_have_text([re.compile(f"pumps.*r4.*4 nodes.*{times}")])
+    page.locator("#only").get_by_role("button", name="All").click()
     link(page, "#nodes", "r4-n01").click()
     expect(fact(page, "Maintenance")).to_have_text(re.compile(f"pumps on r4.*{times}"))
