@@ -1,5 +1,6 @@
 """Publishing to streams: in order, pipelined, and done only once the server has stored each message."""
 
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
@@ -12,7 +13,8 @@ from keelrack.events.jetstream.pipeline import Outgoing
 
 # From 2.11, a write that meets another still on its way to the replicas gets the second code.
 _CONTESTED = (10071, 10164)
-_WINDOW_MESSAGES = 512
+_WINDOW_MESSAGES = (32, 512)
+_WINDOW_S = 0.1  # whatever others publish waits behind a window, a node's fault too
 _WINDOW_BYTES = 2 * 2**20
 _STORE_FAILED = 10077
 _OUT_OF_STORAGE = (10002, 10023, 10047)
@@ -91,13 +93,17 @@ async def _store_window(cluster: Cluster, stream: Stream, window: list[Outgoing]
 
 
 def _windows(messages: Iterable[Outgoing]) -> Iterator[list[Outgoing]]:
+    """Each is as long as the caller, at its pace with the one before, can store in a moment."""
+    fewest, most = _WINDOW_MESSAGES
     window: list[Outgoing] = []
-    size = 0
+    size, length = 0, 2 * fewest
     for message in messages:
         window.append(message)
         size += len(message.body)
-        if len(window) == _WINDOW_MESSAGES or size >= _WINDOW_BYTES:
+        if len(window) >= length or size >= _WINDOW_BYTES:
+            began = time.monotonic()
             yield window
-            window, size = [], 0
+            quick = time.monotonic() - began < _WINDOW_S
+            window, size, length = [], 0, min(most, 2 * length) if quick else max(fewest, length // 2)
     if window:
         yield window
