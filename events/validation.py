@@ -14,6 +14,7 @@ from keelrack.events.schema import (
     MaintenancePlanned,
     NodeCordoned,
     NodeFailed,
+    NodeSuspected,
     NodeUncordoned,
     PolicyChanged,
     RackRegistered,
@@ -62,8 +63,10 @@ def validate(event: Event) -> None:
             raise InvalidEvent("`deadline_s` is for a drain, so set `drain` too")
         case MaintenancePlanned() if event.ends is not None and event.ends <= event.starts:
             raise InvalidEvent("`ends` must be later than `starts`")
-        case NodeFailed(fault="*"):
+        case NodeFailed(fault="*") | NodeSuspected(fault="*"):
             raise InvalidEvent('`fault` "*" stands for all faults, and only node.recovered may use it')
+        case NodeSuspected(report_id=str(report_id)):
+            check_name("report_id", report_id, limits.IDENTITY_BYTES)
         case JobUpdated(priority=None, time_limit_s=None, held=None):
             raise InvalidEvent("give a new `priority`, `time_limit_s` or `held`")
         case TeamConfigured(quota_gpus=int(quota), cap_gpus=int(cap)) if cap < quota:

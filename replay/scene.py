@@ -204,7 +204,7 @@ def _troubles(state: State, status: Status) -> Iterator[Event]:
         if rack.cordoned:
             yield NodeCordoned(rack=rack.rack, drain=any(draining.intersection(n.jobs) for n in rack.nodes))
         for node in rack.nodes:
-            if node.cordoned or node.quarantined:
+            if node.cordoned or node.quarantined or node.suspicions:
                 yield NodeCordoned(node=node.node, drain=bool(draining.intersection(node.jobs)))
             if node.faults:
                 yield from (NodeFailed(node=node.node, fault=fault) for fault in node.faults)

@@ -38,6 +38,7 @@ from keelrack.events.schema import (
     NodeCordoned,
     NodeFailed,
     NodeRecovered,
+    NodeSuspected,
     NodeUncordoned,
     Place,
     PolicyChanged,
@@ -94,6 +95,8 @@ def event_sentence(record: Record, before: State) -> str:
             jobs = _jobs_on(before, event.node)
             under = f" under {'job' if len(jobs) == 1 else 'jobs'} {listing(jobs, 4)}" if jobs else ""
             return _because(f"Node {event.node} failed{_fault(event.fault)}{under}", event.reason)
+        case NodeSuspected():
+            return _because(f"The breaker held a report on {event.node}{_fault(event.fault)}", event.reason)
         case NodeRecovered():
             return f"Node {event.node} recovered{_fault(event.fault)}."
         case NodeCordoned():

@@ -18,6 +18,7 @@ from keelrack.events.schema import (
     NodeCordoned,
     NodeFailed,
     NodeRecovered,
+    NodeSuspected,
     NodeUncordoned,
     RackRegistered,
     Stop,
@@ -44,6 +45,8 @@ def objection(books: Books, event: Event, now_ms: int) -> str | None:
         case JobCheckpointed() | JobProgressed():
             return None if event.job in books.jobs else _unknown_job(books, event.job)
         case NodeFailed():
+            return _of_fault(books, event.node, event.fault, event.if_suspected)
+        case NodeSuspected():
             return _of_fault(books, event.node, event.fault)
         case NodeRecovered() | NodeCordoned() | NodeUncordoned() | MaintenancePlanned() if event.node:
             return (
@@ -141,11 +144,14 @@ def _unknown_node(name: str) -> str:
     return f"no registered rack has a node {name!r}"
 
 
-def _of_fault(books: Books, name: str, fault: str) -> str | None:
+def _of_fault(books: Books, name: str, fault: str, if_suspected: bool = False) -> str | None:
     node = books.nodes.get(name)
     if node is None:
         return _unknown_node(name)
-    if fault not in node.faults and len(node.faults) >= limits.NODE_FAULTS:
+    suspected = [each.fault for each in node.suspicions]
+    if if_suspected and fault not in suspected:
+        return f"node {name!r} is no longer suspected of {fault!r}"
+    if fault not in (known := [*node.faults, *suspected]) and len(known) >= limits.NODE_FAULTS:
         return f"node {name!r} already has {limits.NODE_FAULTS} open faults, which is the limit"
     return None
 

@@ -23,6 +23,7 @@ from keelrack.events.schema import (
     NodeCordoned,
     NodeFailed,
     NodeRecovered,
+    NodeSuspected,
     NodeUncordoned,
     PolicyChanged,
     RackRegistered,
@@ -70,6 +71,8 @@ def _enter(draft: Draft, event: Event, renames: str | None) -> None:
             command_facts.fail(draft, event)
         case NodeFailed():
             node_facts.open_fault(draft, event.node, event.fault, event.reason)
+        case NodeSuspected():
+            node_facts.suspect(draft, event)
         case NodeRecovered():
             node_facts.close_fault(draft, event.node, event.fault)
         case NodeCordoned() | NodeUncordoned():

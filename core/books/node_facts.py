@@ -9,7 +9,8 @@ from keelrack.core.books.jobs import Job, Leaving
 from keelrack.core.books.rack_ledger import enter_node, open_rack, put_node, put_rack, reshape_rack
 from keelrack.core.books.racks import LEAVING, Cordon, Node, Rack, summarised
 from keelrack.core.books.state import Books, Draft
-from keelrack.events.schema import NodeCordoned, NodeUncordoned, RackRegistered, Slice, limits
+from keelrack.events.schema import NodeCordoned, NodeSuspected, NodeUncordoned, RackRegistered, Slice, limits
+from keelrack.events.schema.reports import Suspicion
 
 
 def former_name(books: Books, event: RackRegistered) -> str | None:
@@ -92,8 +93,22 @@ def _jobs_naming(draft: Draft, nodes: set[str]) -> list[str]:
     ]
 
 
+def suspect(draft: Draft, event: NodeSuspected) -> None:
+    node = draft.nodes[event.node]
+    if event.fault in node.faults:
+        return
+    since_ms = next((each.since_ms for each in node.suspicions if each.fault == event.fault), draft.now_ms)
+    reason = event.reason[: limits.REASON_CHARS]
+    new = Suspicion(event.fault, since_ms, reason, event.kind, event.source, event.report_id)
+    put_node(draft, event.node, replace(node, suspicions=(*_cleared(node, event.fault).suspicions, new)))
+
+
+def _cleared(node: Node, fault: str) -> Node:
+    return replace(node, suspicions=tuple(each for each in node.suspicions if fault not in (each.fault, "*")))
+
+
 def open_fault(draft: Draft, name: str, fault: str, reason: str) -> None:
-    node = draft.nodes[name]
+    node = _cleared(draft.nodes[name], fault)
     if fault in node.faults:
         return
     outages = node.outages_ms
@@ -111,11 +126,11 @@ def open_fault(draft: Draft, name: str, fault: str, reason: str) -> None:
 
 
 def close_fault(draft: Draft, name: str, fault: str) -> None:
-    node = draft.nodes[name]
-    faults = () if fault == "*" else tuple(each for each in node.faults if each != fault)
-    if faults != node.faults:
-        node = node if faults else replace(node, fault_reason="", since_ms=draft.now_ms)
-        put_node(draft, name, replace(node, faults=faults))
+    old = draft.nodes[name]
+    faults = () if fault == "*" else tuple(each for each in old.faults if each != fault)
+    if (node := replace(_cleared(old, fault), faults=faults)) != old:
+        recovered = old.faults and not faults
+        put_node(draft, name, replace(node, fault_reason="", since_ms=draft.now_ms) if recovered else node)
         if not faults:
             draft.open(bit(RackMask, node.rack))
 

@@ -88,6 +88,7 @@ def reshape_rack(draft: Draft, old: Rack, nodes: tuple[str, ...], gpus: int, lab
         if (
             (node := draft.nodes[name]).faults
             or node.cordon
+            or node.suspicions
             or node.stage
             or node.quarantined_until_ms is not None
         ):
@@ -134,7 +135,7 @@ def _marked(rack: Rack, one: NodeMask, node: Node) -> Rack:
         serviced=having(rack.serviced, node.stage == "begun"),
         closing=tuple(sorted(each for each in closing.items() if each[1])),
         down=having(rack.down, node.faults),
-        cordoned=having(rack.cordoned, node.cordon),
+        cordoned=having(rack.cordoned, node.cordon or node.suspicions),
         draining=having(rack.draining, node.cordon == "drain" or node.stage in ("near", "begun")),
         quarantined=having(rack.quarantined, node.quarantined_until_ms is not None),
     )

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from keelrack.core.bits import NO_GPUS, NO_NODES, GpuMask, NodeMask, first
 from keelrack.events.schema import Settings
+from keelrack.events.schema.reports import Suspicion
 
 Cordon = Literal["cordon", "drain"]
 Stage = Literal["planned", "near", "begun"]  # of a window of maintenance
@@ -36,6 +37,7 @@ class Node(Struct, frozen=True, omit_defaults=True, gc=False):
     windows: tuple[str, ...] = ()
     stage: Stage | None = None
     closes_ms: int | None = None
+    suspicions: tuple[Suspicion, ...] = ()  # they close it as a cordon does
 
 
 class Stay(Struct, frozen=True, order=True, gc=False):

@@ -93,13 +93,15 @@ def _rack_status(state: Books, rack: Rack) -> RackStatus:
     for at, name in enumerate(rack.nodes):
         node = state.nodes[name]
         window = begun_on(state, name) if node.windows else None
+        held = f"the breaker holds a report of {node.suspicions[0].fault}" if node.suspicions else ""
         marks = (
             node.faults,
             node.cordon is not None,
-            node.cordon_reason or (f"maintenance {window}" if window else ""),
+            node.cordon_reason or (f"maintenance {window}" if window else held),
             node.quarantined_until_ms is not None,
             node.fault_reason,
             node.since_ms,
+            node.suspicions,
         )
         nodes.append(NodeStatus(name, states[at], jobs.get(at, ()), min(gpus[at], rack.gpus), *marks))
     closed = rack.cordon is not None

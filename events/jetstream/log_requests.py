@@ -13,4 +13,4 @@ def asker_of(message: Msg) -> str | None:
 
 def goes_to_an_inbox(message: Msg) -> bool:
     """Output is text of the asker's choosing, and NATS lets an answer go to any subject that they name."""
-    return message.reply.startswith("_INBOX")
+    return message.reply.startswith(("_INBOX", "_R_."))  # the second is of a request from another account

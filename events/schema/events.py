@@ -68,12 +68,29 @@ class RackRegistered(BaseEvent, frozen=True, kw_only=True, tag="rack.registered"
 
 
 class NodeFailed(BaseEvent, frozen=True, kw_only=True, tag="node.failed"):
-    """Opens a fault. A node can have several. Reports group faults by `kind`, or else by name."""
+    """Opens a fault. A node can have several. Reports group faults by `kind`, or else by name.
+
+    With `if_suspected`, it is rejected unless the node is suspected of this fault.
+    """
 
     node: Name
     fault: Name = "default"
     reason: str = ""
     kind: Name | None = None
+    if_suspected: bool = False
+
+
+class NodeSuspected(BaseEvent, frozen=True, kw_only=True, tag="node.suspected"):
+    """The breaker holds a report, whose own `id` is `report_id`. The node keeps its work and gets no more.
+
+    That lasts until a `node.failed` or a `node.recovered` of the same fault.
+    """
+
+    node: Name
+    fault: Name = "default"
+    reason: str = ""
+    kind: Name | None = None
+    report_id: str | None = None
 
 
 class NodeRecovered(BaseEvent, frozen=True, kw_only=True, tag="node.recovered"):
@@ -268,6 +285,7 @@ class SchedulerResumed(BaseEvent, frozen=True, kw_only=True, tag="scheduler.resu
 Event = (
     RackRegistered
     | NodeFailed
+    | NodeSuspected
     | NodeRecovered
     | NodeCordoned
     | NodeUncordoned

@@ -13,6 +13,17 @@ NodeState = Literal["down", "busy", "lent", "cordoned", "quarantined", "held", "
 JobState = Literal["waiting", "starting", "running", "repairing", "stopping", "ended"]
 
 
+class Suspicion(Struct, frozen=True, omit_defaults=True):
+    """A report of a fault that the breaker holds."""
+
+    fault: str
+    since_ms: int
+    reason: str = ""
+    kind: str | None = None
+    source: str | None = None
+    report_id: str | None = None
+
+
 class NodeStatus(Struct, frozen=True, omit_defaults=True):
     """`jobs` includes those that are leaving the node and not yet confirmed off it."""
 
@@ -26,6 +37,7 @@ class NodeStatus(Struct, frozen=True, omit_defaults=True):
     quarantined: bool = False
     fault_reason: str = ""
     since_ms: int | None = None  # when it last failed, recovered, or was closed or opened
+    suspicions: tuple[Suspicion, ...] = ()
 
 
 class RackStatus(Struct, frozen=True):

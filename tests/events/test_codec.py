@@ -15,6 +15,7 @@ EXAMPLES = {
     "job.progressed": {"job": "a", "ago_s": 5},
     "rack.registered": {"rack": "r", "nodes": ["a", "b"], "gpus_per_node": 8, "labels": {"hall": "east"}},
     "node.failed": {"node": "n", "fault": "gpu", "reason": "Xid 79\nfell off the bus"},
+    "node.suspected": {"node": "n", "fault": "xid/79/0", "kind": "xid/79", "report_id": "7"},
     "node.recovered": {"node": "n", "fault": "*"},
     "node.cordoned": {"rack": "r", "drain": True, "reason": "firmware"},
     "node.uncordoned": {"node": "n"},
