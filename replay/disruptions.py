@@ -112,7 +112,8 @@ class Disruptions:
     def follow(self, before: State, record: Record, after: State, now_ms: int) -> None:
         """Take in a record whose event was accepted."""
         event, lost = record.event, _nodes_lost(before, record)
-        for name, commands in (dict.fromkeys(lost, ()) | commands_by_job(record)).items():
+        hit: dict[str, Sequence[BaseCommand]] = dict.fromkeys(lost, ())
+        for name, commands in (hit | commands_by_job(record)).items():
             if (old := before.jobs.get(name)) is None:
                 continue
             job_id, new = self._id_of(old), after.jobs.get(name)

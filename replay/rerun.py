@@ -134,7 +134,7 @@ class _Rerun(Simulation):
             return spec and self._alteration.altered(spec)
         if isinstance(event, JobUpdated | JobCancelled):
             live = self._decider.state.jobs.get(self._names.get(event.job) or "")
-            return live and replace(event, job=live.name, job_id=event.job_id and live.number)
+            return replace(event, job=live.name, job_id=event.job_id and live.number) if live else None
         return None if isinstance(event, Report) else self._alteration.altered(event)
 
     def _submission(self, run: Run, spec: JobSubmitted) -> JobSubmitted | None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from keelrack.core import State
+from keelrack.core import POLICY_VERSION, State
 from keelrack.events.schema import Record, SettingsChange
 from keelrack.replay.alteration import Alteration, Change
 from keelrack.replay.comparison import first_departure
@@ -42,7 +42,9 @@ def weigh(past: Past, change: Change, watch: Watch | None = None) -> WhatIf:
         if watch and is_none:
             watch(before, record)
 
-    plain = rerun(past, Change(), keep)
+    # The policy that decided these records would only decide them again, which doubles the time.
+    repeats = not is_none and all(record.policy == POLICY_VERSION for record in past.records)
+    plain = past.ledger if repeats else rerun(past, Change(), keep)
     ledgers = past.ledger, plain, plain if is_none else rerun(past, change, watch)
     recorded, unchanged, changed = measure_alike(past, ledgers)
     return WhatIf(
@@ -53,7 +55,7 @@ def weigh(past: Past, change: Change, watch: Watch | None = None) -> WhatIf:
         unchanged=unchanged,
         changed=changed,
         change=change,
-        departs_at=first_departure(past.records, again),
+        departs_at=None if repeats else first_departure(past.records, again),
     )
 
 

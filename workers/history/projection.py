@@ -118,7 +118,7 @@ class Projection:
         for name in touched.jobs:
             old, new = before.jobs.get(name), after.jobs.get(name)
             if (job_id := workload.id_of(name)) is not None:
-                self._waiting.follow(after, job_id, new)
+                self._waiting.follow(after, job_id, name)
             if new is not None:
                 workload.follow(before, after, old, new, reshaped=isinstance(event, RackRegistered))
             elif old is not None and (ended := after.ended.get(name)):

@@ -11,7 +11,7 @@ CREATE MACRO span_s(since, until) AS
 CREATE VIEW scope (
     since,  -- Its start.
     until  -- Its end.
-) AS SELECT '-infinity'::TIMESTAMPTZ, 'infinity'::TIMESTAMPTZ;
+) AS SELECT '-infinity'::TIMESTAMPTZ AS since, 'infinity'::TIMESTAMPTZ AS until;
 
 -- Whether a time lies within the view `scope`.
 CREATE MACRO in_scope(instant) AS instant >= (SELECT since FROM scope) AND instant < (SELECT until FROM scope);

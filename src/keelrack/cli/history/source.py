@@ -1,5 +1,6 @@
 """What `sql` and `report` share: the options that choose a history and a period, and finding that history."""
 
+import gc
 import sys
 import time
 from collections.abc import Callable
@@ -114,6 +115,7 @@ def protect(inputs: list[Path | None], outputs: list[Path | None]) -> None:
 def build(journal: Path, database: Path) -> Path:
     from keelrack.workers.history.build import build_database
 
+    gc.set_threshold(100_000)  # rows pile up and hold no cycles, so looking for cycles is wasted
     if not sys.stderr.isatty():
         build_database(journal, database)
         return database

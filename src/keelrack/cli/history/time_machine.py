@@ -1,5 +1,6 @@
 """Answers the questions of `keelrack replay`, and prints the answers."""
 
+import gc
 import os
 import sys
 import time
@@ -53,6 +54,7 @@ class TimeMachine:
         check_stretch(since, until)
         self._since, self._until, self._as_json = since, until, as_json
         self._console = console()
+        gc.set_threshold(100_000)  # records pile up and hold no cycles, so looking for cycles is wasted
         self._journal = read_journal(file)
 
     def status(self, everything: bool) -> None:
