@@ -135,6 +135,7 @@ def _causes(state: State, rack: Rack, at: int) -> list[Cause]:
             causes.append(
                 Cause("draining", reason, closed.drain_by_ms) if draining else Cause("cordoned", reason)
             )
+    causes += [Cause("cordoned", f"the breaker holds a report of {each.fault}") for each in node.suspicions]
     if node.quarantined_until_ms is not None:
         causes.append(Cause("quarantined", "it fails too often", node.quarantined_until_ms))
     for name in node.windows:
