@@ -3,6 +3,8 @@
 import asyncio
 import os
 from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import replace
 
 from keelrack.events.jetstream.cluster import connect
 from keelrack.events.jetstream.inbox import publish_events
@@ -10,22 +12,30 @@ from keelrack.events.jetstream.queries import ask_job
 from keelrack.events.schema import BaseCommand, JobSubmitted, RackRegistered, Run, type_of
 from keelrack.workers.agent.environment import Host
 from keelrack.workers.agent.executor import open_agents
+from keelrack.workers.agent.protocol import Subjects
+from keelrack.workers.agent.roll import Roll
 from keelrack.workers.agent.service import AgentOptions, run_agent
 from keelrack.workers.agent.silence import Silence
 from keelrack.workers.agent.tenancy import Rules
 from keelrack.workers.executor.service import run_executor
 from keelrack.workers.runtime.launch import nodes_of
+from tests.support.processes import PATIENCE_S
 from tests.support.ranks import kill_ranks_under, obedient, starts
 from tests.support.services import eventually, journal_records
 
 GRACE_S = 2
+RUNNING_AS = ContextVar("the agent or executor whose task this is")
 
 
 class Site:
-    """`cluster` has a scheduler. Jobs run the obedient rank, which takes its cues from `folder`."""
+    """`cluster` has a scheduler. Jobs run the obedient rank, which takes its cues from `folder`.
 
-    def __init__(self, cluster, folder):
-        self.cluster, self.folder = cluster, folder
+    With a `network`, each agent and executor reaches "nats" by a link that can be cut, and agents are
+    witnesses for each other.
+    """
+
+    def __init__(self, cluster, folder, network=None):
+        self.cluster, self.folder, self.network = cluster, folder, network
         self._tasks = {}
 
     async def open(self, grace_s=GRACE_S, **racks):
@@ -48,7 +58,8 @@ class Site:
             options = AgentOptions(
                 node=node,
                 folder=self.folder / "agents" / node,
-                address=f"{node}.test",
+                address="127.0.0.1" if self.network else f"{node}.test",
+                witness_port=0 if self.network else None,
                 base_port=29500,
                 heartbeat_s=5,
                 keep_s=3600,
@@ -57,6 +68,21 @@ class Site:
                 isolation_limit_s=isolation_limit_s,
             )
             self._start(node, lambda cluster, options=options: run_agent(cluster, options))
+
+    async def report_of(self, node):
+        async def ask():
+            roll = Roll(self.cluster)
+            await roll.ping([node])
+            return roll.heard.get(node)
+
+        return await eventually(ask)
+
+    async def reports_pass(self, node, count):
+        """Wait until the node has sent so many more reports, asked for or not."""
+        reports = await self.cluster.nc.subscribe(Subjects(self.cluster.name).of(node, "report"))
+        for _ in range(count):
+            await reports.next_msg(PATIENCE_S)
+        await reports.unsubscribe()
 
     async def stop(self, *names):
         """End agents or executors. Ranks run on."""
@@ -117,8 +143,14 @@ class Site:
         return [type_of(command) for command in await self.commands()]
 
     def _start(self, name, serve):
+        endpoint = self.cluster.endpoint
+        if self.network:
+            port = self.network.link(name, "nats", self.cluster.nc.connected_url.port)
+            endpoint = replace(endpoint, url=f"nats://127.0.0.1:{port}")
+
         async def connected():
-            async with connect(self.cluster.endpoint, patient=True) as cluster:
+            RUNNING_AS.set(name)
+            async with connect(endpoint, patient=True) as cluster:
                 await serve(cluster)
 
         self._tasks[name] = asyncio.create_task(connected())

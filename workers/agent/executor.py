@@ -23,28 +23,32 @@ from keelrack.workers.agent.observations import observations
 from keelrack.workers.agent.protocol import Answer, JobKey, Order, pack
 from keelrack.workers.agent.roll import Roll
 from keelrack.workers.agent.silence import Silence
+from keelrack.workers.agent.stalls import Stalls
 from keelrack.workers.agent.watchdog import Watchdog, reach_journal_end
 from keelrack.workers.executor.protocol import CommandError, Progress, Superseded
 from keelrack.workers.following.replica import Replica
 from keelrack.workers.runtime import supervisor
 from keelrack.workers.runtime.launch import MASTER_PORT, new_job_key, nodes_of
 
-_FIRST_PAUSE_S = 0.05
+_FIRST_PAUSE_S = 0.02
 _LONGEST_PAUSE_S = 1.0
+_PAUSE_GROWTH = 1.15  # so that asking again adds about a seventh to any wait
 _LONGEST_QUIET_S = 60.0
+_LOST_HISTORY_POLL_S = 0.5
 
 
 @asynccontextmanager
 async def open_agents(cluster: Cluster, silence: Silence) -> AsyncIterator["AgentsExecutor"]:
-    epoch = (await wait_for_cluster(cluster)).id
-    roll = Roll(cluster)
-    await roll.listen()
+    await wait_for_cluster(cluster)
     async with Replica(cluster) as replica:
         await replica.catch_up()
-        watchdog = Watchdog(cluster, replica, roll, silence, epoch)
+        roll = Roll(cluster)
+        watchdog = Watchdog(cluster, replica, roll, silence)
+        await roll.listen(watchdog.receipt_for)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(replica.follow)
             tasks.start_soon(watchdog.run)
+            tasks.start_soon(Stalls(cluster, replica, roll, silence).watch)
             tasks.start_soon(roll.send_beacons)
             tasks.start_soon(watchdog.pass_on_news)
             yield AgentsExecutor(cluster, replica, roll, watchdog)
@@ -63,14 +67,24 @@ class AgentsExecutor:
     async def execute(self, command: Command, progress: Progress) -> bool | None:
         await self.catch_up(command)
         self._check_current(command)
-        state = self._replica.state
+        while self._watchdog.must_wait(command):
+            await progress()
+            await anyio.sleep(_LOST_HISTORY_POLL_S)
+            self._check_current(command)
+        state, timeline = self._replica.state, self._roll.timeline
         job = state.jobs[command.job]
         if job.orders.confirmed >= command.generation:
             return None
+        if isinstance(command, Stop) and job.outcome is not None:
+            await self._roll.leave_note(command.leaving, verdicts.note_of(job, job.outcome, state, timeline))
+        elif not isinstance(command, Stop) and self._watchdog.lost_history.has_ended(job):
+            return None  # the watchdog reports its ending as soon as this is confirmed
         members = nodes_of(command.slices)
         gpus = tuple(state.rack_named(part.rack).gpus for part in command.slices)
         start = job.stint.placed_generation if job.stint.recovery == "slice" else job.stint.restart_generation
-        order = Order(epoch=self._watchdog.epoch, command=command, gpus_per_node=gpus, start=start)
+        order = Order(
+            timeline=timeline, command=command, submitted_ms=job.submitted_ms, gpus_per_node=gpus, start=start
+        )
         keys = await self._make_way(order, [*members, *command.leaving], progress)
         if isinstance(command, Stop):
             return None
@@ -129,7 +143,7 @@ class AgentsExecutor:
                 return False
             if answer.error is not None:
                 raise CommandError(f"on node {node}: {answer.error}")
-            if node in members:
+            if node in members and (answer.clear or answer.superseded):
                 _check_taken(answer, command)
             return is_done(answer)
 
@@ -138,7 +152,7 @@ class AgentsExecutor:
             try:
                 while not await try_once(node):
                     await anyio.sleep(pause_s)
-                    pause_s = min(1.5 * pause_s, _LONGEST_PAUSE_S)
+                    pause_s = min(_PAUSE_GROWTH * pause_s, _LONGEST_PAUSE_S)
             except (CommandError, Superseded) as error:  # kept from the task group, which would wrap it
                 errors.append(error)
             pending.discard(node)

@@ -1,23 +1,151 @@
-"""Tells an agent when it has been out of touch for so long that its ranks may have been replaced."""
+"""Tells an agent when its node is cut off, so that its ranks end before others take their place.
 
+An executor gives a receipt for every report. When receipts stop, either this node is cut off, or NATS or the
+executors are down, and then no rank may be harmed. To tell which, the agent asks a few witnesses: agents of
+other racks, which the receipts name. It reaches them over TCP, without NATS.
+
+    No witness can be reached.                   This node is alone, and is about to be failed.
+    A witness has had its receipts all along.    Only this node has lost NATS, and is about to be failed.
+    Witnesses answer, and miss theirs too.       It is an outage. Nobody is failed, so the ranks run on.
+
+Every doubt falls on the side of the ranks. A witness counts only if it has answered before, or a firewall
+between the nodes would turn an outage into the end of all jobs. One that refuses the connection has been
+reached, since only its agent is stopped. And it takes several rounds, in which an agent that was itself
+frozen gets its next receipt.
+"""
+
+import asyncio
+import math
 import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import NoReturn
+
+import anyio
+import msgspec
+import structlog
+from anyio.abc import SocketStream
+from msgspec import Struct
+
+from keelrack.workers.agent.protocol import Address, Receipt
+
+_SHARE_OF_GRACE = 0.85  # the ranks are gone before the node is failed
+_ROUNDS = 3
+_IDLE_S = 0.25
+
+_log = structlog.get_logger()
+
+
+class Testimony(Struct, frozen=True):
+    """A witness had its last receipt `heard_ago_s` ago, and the first of an unbroken series `since_s` ago."""
+
+    since_s: float = 0
+    heard_ago_s: float = 0
 
 
 class Isolation:
-    """Only an executor's word counts: a NATS server that answers may itself be cut off from the cluster."""
+    """With a `limit_s`, the operator wants the ranks ended after so long, whatever witnesses would say."""
 
     def __init__(self, limit_s: float | None) -> None:
-        self.limit_s = limit_s
+        self._fixed_s = limit_s
+        self._receipt = Receipt(math.inf, fails_silent=False, witnesses=())
         self._heard_at = time.monotonic()
+        self._series_from: float | None = None
+        self._proven: set[Address] = set()
+        self._rounds: list[list[Testimony]] = []  # the latest, since the last receipt
 
-    def heard(self) -> None:
-        self._heard_at = time.monotonic()
+    def heard(self, receipt: Receipt) -> None:
+        now = time.monotonic()
+        if not receipt.fails_silent:
+            self._series_from = None
+        elif self._series_from is None or self._silent_s > self._limit_s / 2:
+            self._series_from = now
+        self._receipt, self._heard_at, self._rounds = receipt, now, []
 
     @property
-    def wants_word(self) -> bool:
-        """It asks early, so that an outage of most of the limit does no harm."""
-        return self.limit_s is not None and time.monotonic() - self._heard_at > self.limit_s / 4
+    def report_every_s(self) -> float:
+        """Reports bring receipts, so they come faster while one is missing."""
+        limit_s = min(self._limit_s, self._fixed_s or math.inf)
+        return limit_s / (16 if 0.4 * limit_s < self._silent_s < limit_s else 4 if self._fixed_s else 3)
 
     @property
-    def is_cut_off(self) -> bool:
-        return self.limit_s is not None and time.monotonic() - self._heard_at > self.limit_s
+    def verdict(self) -> str | None:
+        """Why the ranks must end, if they must."""
+        limit_s, silent_s = self._fixed_s or self._limit_s, self._silent_s
+        if silent_s <= limit_s:
+            return None
+        unheard = f"no executor was heard for {limit_s:g} s"
+        if self._fixed_s:
+            return unheard
+        if len(self._rounds) < _ROUNDS:
+            return None
+        if not any(self._rounds):
+            return f"{unheard}, and no other node could be reached"
+        if any(each.since_s > 0.75 * limit_s and each.heard_ago_s < limit_s / 2 for each in self._rounds[-1]):
+            return f"{unheard}, though other nodes hear one"
+        return None
+
+    async def testify(self, stream: SocketStream) -> None:
+        """Answer another agent. Nothing is read, and nothing is told but these two ages."""
+        since_s = 0 if self._series_from is None else time.monotonic() - self._series_from
+        async with stream:
+            with suppress(anyio.BrokenResourceError, OSError):
+                await stream.send(msgspec.json.encode(Testimony(since_s, self._silent_s)))
+
+    async def consult_witnesses(self, has_ranks: Callable[[], bool]) -> NoReturn:
+        tried: tuple[Address, ...] = ()
+        tried_at = -math.inf
+        while True:
+            began, witnesses = time.monotonic(), self._receipt.witnesses
+            self._proven.intersection_update(witnesses)
+            if self._silent_s > self._limit_s / 2:
+                if self._proven and has_ranks():
+                    rounds = self._rounds  # a receipt that comes meanwhile makes this round void
+                    rounds[:] = [*rounds[1 - _ROUNDS :], list((await self._ask(self._proven)).values())]
+                    await anyio.sleep(max(0, began + self._limit_s / 8 - time.monotonic()))
+                    continue
+                self._rounds = []
+            elif witnesses != tried or began - tried_at > self._limit_s:
+                answers = await self._ask(set(witnesses) - self._proven)
+                self._proven |= {address for address, said in answers.items() if said != Testimony()}
+                if witnesses != tried and witnesses and not self._proven:
+                    _log.warning("no witness answers, so if this node is cut off its ranks will run on")
+                tried, tried_at = witnesses, began
+            await anyio.sleep(min(_IDLE_S, self._limit_s / 16))
+
+    async def _ask(self, witnesses: Iterable[Address]) -> dict[Address, Testimony]:
+        answers = {}
+
+        async def ask(address: Address) -> None:
+            if (said := await testimony_of(address)) is not None:
+                answers[address] = said
+
+        with anyio.move_on_after(self._limit_s / 8):
+            async with anyio.create_task_group() as tasks:
+                for address in witnesses:
+                    tasks.start_soon(ask, address)
+        return answers
+
+    @property
+    def _limit_s(self) -> float:
+        return _SHARE_OF_GRACE * self._receipt.grace_s
+
+    @property
+    def _silent_s(self) -> float:
+        return time.monotonic() - self._heard_at
+
+
+async def testimony_of(witness: Address) -> Testimony | None:
+    """None if its machine cannot be reached. One that is reached and has no agent has nothing to tell."""
+    try:
+        reader, writer = await asyncio.open_connection(*witness)
+    except ConnectionRefusedError:
+        return Testimony()
+    except OSError:
+        return None
+    try:
+        return msgspec.json.decode(await reader.read(256), type=Testimony)
+    except (OSError, msgspec.DecodeError):
+        return Testimony()
+    finally:
+        writer.close()

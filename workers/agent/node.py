@@ -9,13 +9,17 @@ from pathlib import Path
 
 from keelrack.events import clock
 from keelrack.events.errors import BadInput
-from keelrack.events.schema import LayoutCommand
-from keelrack.workers.agent import logfiles
-from keelrack.workers.agent.protocol import JobKey, Order, Pulse, RankReport
+from keelrack.events.schema import LayoutCommand, Swap
+from keelrack.workers.agent import endings, logfiles
+from keelrack.workers.agent.protocol import Ending, JobKey, Order, Pulse, RankReport, Timeline
 from keelrack.workers.agent.signs import Signs, touched_ago_s
 from keelrack.workers.agent.tenancy import Rules, Seat, Tenancy, read_record, seat_of
 from keelrack.workers.hosting.disk import try_lock, write_atomically
 from keelrack.workers.runtime import launch
+
+
+class UnknownWork(Exception):
+    """A rank is in an order's way, and the cluster that gave the order knows nothing of it."""
 
 
 def folder_name(name: str) -> str:
@@ -50,14 +54,18 @@ class Node:
         tenancy = self._present.get(command.job) or Tenancy(
             self.folder_of(command.job), command.job, self._rules
         )
-        seen = tenancy.record.generation if tenancy.record.epoch == order.epoch else 0
+        known, seat = tenancy.is_known_to(order.timeline), seat_of(order, self.name)
+        seen = tenancy.record.generation if known else 0
         if command.generation < seen:
             return False
-        seat = seat_of(order, self.name)
         if seat is None:
-            if command.generation > seen or tenancy.record.seat is not None:
-                tenancy.leave(order.epoch, command.generation, command)
+            is_news = command.generation > seen or tenancy.record.seat is not None
+            if is_news and (known or not tenancy.is_at_work):
+                tenancy.leave(order)
             return True
+        assert isinstance(command, LayoutCommand)
+        if seat.standby:
+            return self._stand_by(tenancy, order, seat)
         if command.generation > seen:
             if not self._evict_for(order, seat):
                 return False
@@ -65,12 +73,13 @@ class Node:
             tenancy.adopt(order, seat)
         else:
             tenancy.reconsider(order)
-        if seat.user is not None:
-            logfiles.note_owner(self.folder_of(command.job), order.epoch, command.generation, seat.user)
-        if order.addresses is not None and isinstance(command, LayoutCommand):
+        if tenancy.record.seat is None or tenancy.is_standby:
+            return False
+        self._note_origin(command, tenancy.record.seat)
+        if order.addresses is not None:
             members = launch.members_of(command, order.addresses, order.base_port)
             tenancy.introduce(command, members, order.key)
-        return tenancy.record.seat is not None
+        return True
 
     def settle(self, may_start: Callable[[str], bool] = lambda job: True) -> None:
         """Bring the processes a step closer to the orders. Never waits."""
@@ -96,6 +105,12 @@ class Node:
 
     def key_of(self, job: str) -> JobKey | None:
         return self._present[job].record.key if job in self._present else None
+
+    def note_ending(self, ending: Ending) -> None:
+        endings.note(self.folder_of(ending.job), ending)
+
+    def recall(self, timeline: Timeline) -> list[Ending]:
+        return endings.recall(self._jobs, timeline)
 
     def cut_ranks_short(self, reason: str) -> None:
         for tenancy in self._present.values():
@@ -125,26 +140,54 @@ class Node:
             if folder not in present and folder.stat().st_mtime < before:
                 shutil.rmtree(folder)
                 continue
-            for log in folder.glob("*.log"):  # a name that is used every day never leaves for long
-                if log != present.get(folder) and log.stat().st_mtime < before:
-                    log.unlink()
+            # A name that is used every day never leaves for long.
+            for file in (*folder.glob("*.log"), *folder.glob("*.ended")):
+                if file != present.get(folder) and file.stat().st_mtime < before:
+                    file.unlink()
             logfiles.drop_notes(folder, before)
 
+    def _note_origin(self, command: LayoutCommand, seat: Seat) -> None:
+        """Whose output a new log holds, and from which node its rank came."""
+        if seat.since != command.generation:
+            return
+        folder = self.folder_of(command.job)
+        if seat.user is not None:
+            logfiles.note_owner(folder, seat.label, seat.since, seat.user)
+        if isinstance(command, Swap) and command.failed != command.replacement == self.name:
+            logfiles.note_replaced(folder, seat.label, seat.since, command.failed)
+
+    def _stand_by(self, tenancy: Tenancy, order: Order, seat: Seat) -> bool:
+        """The node was idle as of the order's generation. It may have been given work since."""
+        ranks = [each for each in self._present.values() if not each.is_standby]
+        if tenancy.present or any(each.is_at_work or _is_newer(each, order) for each in ranks):
+            return False
+        tenancy.stand_by(order, seat, self.name)
+        self._present[order.command.job] = tenancy
+        return True
+
     def _evict_for(self, order: Order, seat: Seat) -> bool:
-        """The scheduler books no GPU twice, so of two jobs on one GPU the older has missed its stop."""
+        """The scheduler books no GPU twice, so of two jobs on one GPU the older has missed its stop.
+
+        That holds only for work that it knows of. Warm spares always give way.
+        """
+        job = order.command.job
         rivals = [
-            tenancy
-            for job, tenancy in self._present.items()
-            if job != order.command.job
-            and tenancy.record.seat
-            and set(tenancy.record.seat.gpus) & set(seat.gpus)
+            each
+            for name, each in self._present.items()
+            if each.record.seat and (name == job or set(each.record.seat.gpus) & set(seat.gpus))
         ]
-        records = [rival.record for rival in rivals]
-        if any(each.epoch == order.epoch and each.generation > order.command.generation for each in records):
+        if any(not each.is_known_to(order.timeline) and each.is_at_work for each in rivals):
+            raise UnknownWork
+        if any(_is_newer(each, order) and not each.is_standby for each in rivals):
             return False
         for rival in rivals:
-            rival.leave(rival.record.epoch, rival.record.generation)
+            if rival.record.job != job:
+                rival.leave()
         return True
+
+
+def _is_newer(tenancy: Tenancy, order: Order) -> bool:
+    return tenancy.is_known_to(order.timeline) and tenancy.record.generation > order.command.generation
 
 
 def _claim(folder: Path, owner: str) -> int:

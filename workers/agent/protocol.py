@@ -2,20 +2,23 @@
 
 import re
 import zlib
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
 from keelrack.events.owners import user_token
-from keelrack.events.schema import Command
+from keelrack.events.schema import Command, Outcome
+
+T = TypeVar("T")
 
 Epoch = Annotated[str, Meta(pattern=r"\A[0-9A-Za-z]{1,64}\Z")]  # it becomes part of file names
 Phase = Literal["waiting", "running", "exited", "refused", "lost", "stopping"]
 # A `suspect` node has a fault that is not yet mended. Then it is `checking`, until its health check passes.
 Standing = Literal["suspect", "checking", "fit"]
-# What an executor may say in the body of a ping. With `unheard`, an earlier ping got no answer.
-Word = Literal["suspect", "repaired", "heard", "unheard"]
+# What an executor may say in a ping. With `unheard`, an earlier ping got no answer.
+Word = Literal["suspect", "repaired", "unheard"]
+Address = tuple[str, int]
 
 
 class Subjects(Struct, frozen=True):
@@ -48,16 +51,40 @@ class Subjects(Struct, frozen=True):
         return self.of(node, "read") + ("" if user is None else f".{user_token(user)}")
 
 
+class Timeline(Struct, frozen=True, omit_defaults=True):
+    """The line of history in which a generation counts. `epoch` is the journal's id.
+
+    A restore keeps that id, and hands out again the generations that came after its backup. So it begins a
+    new timeline, which shares with the earlier one only what happened up to `restored_generation`.
+    """
+
+    epoch: Epoch
+    restored_ms: int = 0
+    restored_generation: int = 0
+
+    def knows(self, epoch: str, restored_ms: int, generation: int) -> bool:
+        """Whether a command that was given in that timeline is part of this one."""
+        shared = restored_ms == self.restored_ms or generation <= self.restored_generation
+        return epoch == self.epoch and shared
+
+    def label(self, generation: int) -> str:
+        """For the names of files, in which a lost generation must not pass for the one that repeats it."""
+        is_new = self.restored_ms and generation > self.restored_generation
+        return f"{self.epoch}r{self.restored_ms}" if is_new else self.epoch
+
+
 class Order(Struct, frozen=True, kw_only=True):
     """A command, the same for each of its nodes.
 
     Without `addresses` an agent only makes way: it ends what must end. With them it also starts its rank.
-    `epoch` is the cluster's id: the generations of an earlier cluster of its name mean nothing now.
     `key` is the secret that the job's ranks share. It comes with the addresses.
+    A `standby` order has the node run the job's command with no rank, as a warm spare.
     """
 
-    epoch: Epoch
+    timeline: Timeline
     command: Command
+    submitted_ms: int = 0  # with its name, this tells a job from all others, also across a restore
+    standby: bool = False
     gpus_per_node: tuple[int, ...] = ()  # one for each slice
     addresses: tuple[str, ...] | None = None  # one for each rank
     base_port: int = 0
@@ -68,21 +95,32 @@ class Order(Struct, frozen=True, kw_only=True):
 class RankReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One job on one node, under the newest command that the node has seen for it.
 
-    `born` is the generation under which the rank's process started.
+    `born` is the generation under which the rank's process started. A `stalled` rank says that a peer holds
+    up its step. One that is `late` says nothing, but its steps have stopped coming at their usual pace.
     """
 
     job: str
     epoch: Epoch
+    restored_ms: int = 0
+    submitted_ms: int = 0
     generation: int
     phase: Phase
+    standby: bool = False
     pid: int | None = None
     exit_code: int | None = None
     error: str | None = None
     born: int = 0
     restart_request: str = ""
     stalled: bool = False
+    tells_of_stalls: bool = False
+    late: bool = False
     progressed: bool = False  # these two only make the agent report at once; the pulse has the times
     checkpointed_at: float | None = None
+
+    @property
+    def is_troubled(self) -> bool:
+        """Whether it fares as a rank does whose peer has died."""
+        return self.stalled or self.late or bool(self.exit_code)
 
 
 class Pulse(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -115,7 +153,8 @@ class Report(Struct, frozen=True, kw_only=True):
     ranks: tuple[RankReport, ...]
     fault: str | None = None
     fitness: Fitness | None = None
-    wants_word: bool = False  # it will end its ranks unless it hears from an executor
+    witness_port: int = 0
+    leaving: bool = False  # the agent is being stopped, and its ranks run on
     pulses: tuple[Pulse, ...] = ()
     swap_grace_s: float = 0
     clock_steps: int = 0  # in this life
@@ -129,10 +168,46 @@ class Report(Struct, frozen=True, kw_only=True):
 
 
 class Heard(NamedTuple):
-    """An agent's last report, and when it came by the executor's monotonic clock."""
+    """An agent's last report, and when it came by the executor's monotonic clock.
+
+    Warm spares, and ranks that the cluster's timeline does not know, are kept apart from the report's.
+    """
 
     report: Report
     at: float
+    standbys: tuple[RankReport, ...] = ()
+    unknown: tuple[RankReport, ...] = ()
+
+
+class Receipt(Struct, frozen=True):
+    """Says that a report was heard. While the executor `fails_silent` nodes, it does so after `grace_s`."""
+
+    grace_s: float
+    fails_silent: bool
+    witnesses: tuple[Address, ...]
+
+
+class Ending(Struct, frozen=True, array_like=True):
+    """How a job ended. Its nodes keep this for a cluster that is restored from an earlier backup."""
+
+    job: str
+    submitted_ms: int
+    outcome: Outcome
+    epoch: Epoch
+    restored_ms: int
+    generation: int  # the cluster's at that time
+
+
+class Ping(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """An agent answers with its report, but not to a `receipt` or an `ending`.
+
+    To `recall` it answers with the endings that the restore of that timeline may have lost.
+    """
+
+    word: Word | None = None
+    receipt: Receipt | None = None
+    ending: Ending | None = None
+    recall: Timeline | None = None
 
 
 class JobKey(Struct, frozen=True):
@@ -184,10 +259,10 @@ class Piece(Struct, frozen=True):
     data: bytes
 
 
-def pack(order: Order) -> bytes:
+def pack(message: Order | list[Ending]) -> bytes:
     """Every node gets the whole layout, and node names and addresses shrink about tenfold."""
-    return zlib.compress(msgspec.json.encode(order))
+    return zlib.compress(msgspec.json.encode(message))
 
 
-def unpack(body: bytes) -> Order:
-    return msgspec.json.decode(zlib.decompress(body), type=Order)
+def unpack(body: bytes, kind: type[T]) -> T:
+    return msgspec.json.decode(zlib.decompress(body), type=kind)

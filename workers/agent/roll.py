@@ -1,36 +1,74 @@
 """The executor's line to the agents: the last word from each, and the means to ask for more."""
 
+import asyncio
 import time
+import zlib
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
 import anyio
 import msgspec
 import nats.errors
+from msgspec import structs
 from nats.aio.msg import Msg
 
+from keelrack.events.codec import encode
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.workers.agent.beacon import BEACON_EVERY_S
-from keelrack.workers.agent.protocol import Answer, Heard, Report, Subjects, Word
+from keelrack.workers.agent.protocol import (
+    Answer,
+    Ending,
+    Heard,
+    Order,
+    Ping,
+    Receipt,
+    Report,
+    Subjects,
+    Timeline,
+    Word,
+    pack,
+    unpack,
+)
 
 _ANSWER_WAIT_S = 2.0
 _MOST_IN_FLIGHT = 256
+_COPIES_OF_AN_ENDING = 4
 
 _reports = msgspec.json.Decoder(Report)
 _answers = msgspec.json.Decoder(Answer)
 
 
 class Roll:
-    """Every executor hears every agent, so none depends on another's memory."""
+    """Every executor hears every agent, so none depends on another's memory.
+
+    `trouble` is set whenever a report shows a rank that may have lost a peer.
+    """
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._subjects = Subjects(cluster.name)
         self._in_flight = anyio.Semaphore(_MOST_IN_FLIGHT)
+        self.timeline = Timeline("none")  # until it is told which to follow
         self.heard: dict[str, Heard] = {}
+        self.trouble = asyncio.Event()
 
-    async def listen(self) -> None:
-        await self._cluster.nc.subscribe(self._subjects.reports, cb=self._receive)
+    async def listen(self, receipt_for: Callable[[str], Receipt]) -> None:
+        async def receive(message: Msg) -> None:
+            with suppress(msgspec.DecodeError):
+                report = _reports.decode(message.data)
+                if message.subject == self._subjects.of(report.node, "report"):
+                    self._note(report.node, report)
+                    await self._send(report.node, Ping(receipt=receipt_for(report.node)))
+
+        await self._cluster.nc.subscribe(self._subjects.reports, cb=receive)
+
+    def follow(self, timeline: Timeline) -> None:
+        """Sort what was heard anew, for another journal or a restored one."""
+        self.timeline = timeline
+        for node, (report, at, standbys, unknown) in self.heard.items():
+            ranks = report.ranks + standbys + unknown
+            self.heard[node] = self._sorted(structs.replace(report, ranks=ranks), at)
 
     async def send_beacons(self) -> NoReturn:
         while True:
@@ -39,15 +77,35 @@ class Roll:
 
     async def nudge(self, node: str, word: Word | None = None) -> None:
         """Ask for a heartbeat now, without waiting for it."""
-        await self._publish(self._subjects.of(node, "ping"), (word or "").encode())
+        await self._send(node, Ping(word=word))
 
-    async def tell(self, node: str, packed: bytes) -> None:
+    async def tell(self, node: str, order: Order) -> None:
         """Send an order without waiting. Its effect shows in the agent's reports."""
-        await self._publish(self._subjects.of(node, "order"), packed)
+        await self._publish(self._subjects.of(node, "order"), pack(order))
 
-    async def ping(self, node: str) -> None:
-        with suppress(msgspec.DecodeError):
-            self._note(node, _reports.decode(await self._request(self._subjects.of(node, "ping"), b"")))
+    async def leave_note(self, nodes: Sequence[str], ending: Ending) -> None:
+        """A few nodes keep it, spread over the job's racks."""
+        for node in nodes[:: -(-len(nodes) // _COPIES_OF_AN_ENDING) or 1]:
+            await self._send(node, Ping(ending=ending))
+
+    async def ping(self, nodes: Iterable[str], wait_s: float = _ANSWER_WAIT_S) -> None:
+        """Ask for heartbeats, and wait for them."""
+
+        async def ask(node: str) -> None:
+            with suppress(msgspec.DecodeError):
+                body = await self._request(self._subjects.of(node, "ping"), b"", wait_s)
+                self._note(node, _reports.decode(body))
+
+        async with anyio.create_task_group() as tasks:
+            for node in nodes:
+                tasks.start_soon(ask, node)
+
+    async def recall(self, node: str, timeline: Timeline) -> list[Ending] | None:
+        """The endings that the node knows of and the restore has lost; None if it does not answer."""
+        body = await self._request(self._subjects.of(node, "ping"), encode(Ping(recall=timeline)))
+        with suppress(msgspec.DecodeError, zlib.error):
+            return unpack(body, list[Ending])
+        return None
 
     async def order(self, node: str, packed: bytes) -> Answer | None:
         """None if the agent does not answer, which says nothing of whether it got the order."""
@@ -58,27 +116,37 @@ class Roll:
         self._note(node, answer.report)
         return answer if answer.report.node == node else None
 
+    async def _send(self, node: str, ping: Ping) -> None:
+        await self._publish(self._subjects.of(node, "ping"), encode(ping))
+
     async def _publish(self, subject: str, body: bytes) -> None:
         if self._cluster.nc.is_connected:
             with suppress(nats.errors.Error):
                 await self._cluster.nc.publish(subject, body)
 
-    async def _request(self, subject: str, body: bytes) -> bytes:
+    async def _request(self, subject: str, body: bytes, wait_s: float = _ANSWER_WAIT_S) -> bytes:
         async with self._in_flight:
             if self._cluster.nc.is_connected:
                 with suppress(nats.errors.Error, TimeoutError):
-                    return (await self._cluster.nc.request(subject, body, timeout=_ANSWER_WAIT_S)).data
+                    return (await self._cluster.nc.request(subject, body, timeout=wait_s)).data
         return b""
-
-    async def _receive(self, message: Msg) -> None:
-        with suppress(msgspec.DecodeError):
-            report = _reports.decode(message.data)
-            if message.subject == self._subjects.of(report.node, "report"):
-                self._note(report.node, report)
 
     def _note(self, node: str, report: Report) -> None:
         if report.node != node:  # permissions go by subject, and an agent may put any name in its report
             return
         last = self.heard.get(node)
         if last is None or last.report.life != report.life or last.report.serial < report.serial:
-            self.heard[node] = Heard(report, time.monotonic())
+            self.heard[node] = self._sorted(report, time.monotonic())
+            if any(rank.is_troubled for rank in report.ranks):
+                self.trouble.set()
+
+    def _sorted(self, report: Report, at: float) -> Heard:
+        known, standbys, unknown = [], [], []
+        for rank in report.ranks:
+            if rank.standby:
+                standbys.append(rank)
+            elif self.timeline.knows(rank.epoch, rank.restored_ms, rank.generation):
+                known.append(rank)
+            else:
+                unknown.append(rank)
+        return Heard(structs.replace(report, ranks=tuple(known)), at, tuple(standbys), tuple(unknown))

@@ -5,7 +5,7 @@ import time
 import uuid
 import zlib
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -16,6 +16,8 @@ import anyio
 import msgspec
 import nats.errors
 import structlog
+from anyio.abc import Listener, SocketAttribute, SocketStream
+from msgspec import structs
 from nats.aio.msg import Msg
 
 from keelrack.events import clock
@@ -24,24 +26,18 @@ from keelrack.events.errors import BadInput, KeelrackError
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.jetstream.local import find_local_server
-from keelrack.events.schema import Place, Swap
-from keelrack.workers.agent import log_answers, logfiles
+from keelrack.events.schema import Place
+from keelrack.workers.agent import log_answers
 from keelrack.workers.agent.beacon import Beacon
 from keelrack.workers.agent.hooks import Hooks, SiteHooks
 from keelrack.workers.agent.isolation import Isolation
-from keelrack.workers.agent.node import Node
-from keelrack.workers.agent.protocol import (
-    Answer,
-    Order,
-    RankReport,
-    Report,
-    Subjects,
-    unpack,
-)
+from keelrack.workers.agent.node import Node, UnknownWork
+from keelrack.workers.agent.protocol import Answer, Order, Ping, RankReport, Report, Subjects, pack, unpack
 from keelrack.workers.agent.tenancy import Rules
 from keelrack.workers.hosting.monitoring import readiness
 
 _BUSY_POLL_S = 0.05
+_WORKING_POLL_S = 0.1  # a stalled step waits this long to be seen
 _IDLE_POLL_S = 0.25
 _FAULT_HOLD_S = 60.0  # or a nearly full disk would make the node flap
 _PRUNE_EVERY_S = 3600.0
@@ -60,6 +56,7 @@ class AgentOptions:
     rules: Rules
     hooks: SiteHooks | None = None
     isolation_limit_s: float | None = None
+    witness_port: int | None = None  # 0 is any that is free, and with None it is no witness
 
 
 async def run_agent(cluster: Cluster, options: AgentOptions) -> None:
@@ -96,6 +93,7 @@ class _Agent:
         self._ranks: tuple[RankReport, ...] = ()
         self._hooks = options.hooks and Hooks(options.hooks, node, options.folder, options.rules.host)
         self._isolation = Isolation(options.isolation_limit_s)
+        self._witness_port = 0
         self.beacon = Beacon(cluster)
 
     async def run(self) -> None:
@@ -105,17 +103,44 @@ class _Agent:
                 f"node {name!r} already has an agent, at {twin.address}; "
                 "stop it, or give this one its own --node"
             )
-        started = time.monotonic()
+        async with AsyncExitStack() as stack:
+            witness = await self._listen_as_witness(stack)
+            await self._subscribe()
+            _log.info("agent ready", node=name, address=self._address, dir=str(self._options.folder))
+            try:
+                async with anyio.create_task_group() as tasks:
+                    if witness is not None:
+                        tasks.start_soon(witness.serve, self._isolation.testify)
+                    tasks.start_soon(self._isolation.consult_witnesses, lambda: bool(self._ranks))
+                    await self._watch()
+            finally:
+                with anyio.move_on_after(1, shield=True), suppress(KeelrackError, nats.errors.Error):
+                    if await self._tell(structs.replace(self._report(), leaving=True)):
+                        await self._cluster.nc.flush()
+
+    async def _listen_as_witness(self, stack: AsyncExitStack) -> Listener[SocketStream] | None:
+        if (port := self._options.witness_port) is None:
+            return None
+        try:
+            listener = await anyio.create_tcp_listener(local_host=self._address, local_port=port)
+        except OSError as error:
+            if port:
+                raise BadInput(f"--witness-port: cannot listen on {self._address}:{port}: {error}") from None
+            _log.warning("this node is no witness for others", address=self._address, cause=str(error))
+            return None
+        self._witness_port = listener.extra(SocketAttribute.local_port)
+        return await stack.enter_async_context(listener)
+
+    async def _subscribe(self) -> None:
+        name, started = self._node.name, time.monotonic()
         await self._answer(self._subjects.of(name, "order"), self._obey)
         await self._answer(self._subjects.of(name, "ping"), self._hear, self._subjects.of(name, "report"))
         await self._serve_logs(None)
         await self._serve_logs("*")
+        await self.beacon.listen()
         await self._tell(self._report())
         await self._ping_own_name()  # a round trip, after which a missing permission is known
         self._cluster.check_access(started)
-        _log.info("agent ready", node=name, address=self._address, dir=str(self._options.folder))
-        await self.beacon.listen()
-        await self._watch()
 
     async def _ping_own_name(self) -> Report | None:
         nc, name = self._cluster.nc, self._node.name
@@ -130,7 +155,7 @@ class _Agent:
             await replies.unsubscribe()
 
     async def _watch(self) -> None:
-        beat_at = prune_at = 0.0
+        told_at = prune_at = 0.0
         told: tuple[tuple[RankReport, ...], object] = ((), None)
         while True:
             now = time.monotonic()
@@ -144,24 +169,25 @@ class _Agent:
                 with suppress(OSError):
                     self._node.prune(self._options.keep_s)
             report = self._report()
-            signs = (report.fault, report.fitness, report.wants_word, report.clock_steps)
+            signs = (report.fault, report.fitness, report.clock_steps)
             news = (report.ranks, (signs, self._cluster.disconnects))
-            if (now >= beat_at or news != told) and await self._tell(report):
+            every_s = min(self._options.heartbeat_s, self._isolation.report_every_s)
+            if (now >= told_at + every_s or news != told) and await self._tell(report):
                 _log_changes(told[0], report.ranks)
-                told, beat_at = news, now + self._options.heartbeat_s
+                told, told_at = news, now
             busy = any(rank.phase in ("waiting", "stopping") for rank in report.ranks)
-            await anyio.sleep(min(_BUSY_POLL_S if busy else _IDLE_POLL_S, self._options.heartbeat_s))
+            poll_s = _BUSY_POLL_S if busy else _WORKING_POLL_S if report.ranks else _IDLE_POLL_S
+            await anyio.sleep(min(poll_s, every_s))
 
     def _settle(self) -> None:
-        if self._isolation.is_cut_off:
-            reason = f"no executor was heard for {self._isolation.limit_s:g} s, so the rank was killed"
-            self._guarded(lambda: self._node.cut_ranks_short(reason))
+        if (verdict := self._isolation.verdict) is not None:
+            self._guarded(lambda: self._node.cut_ranks_short(f"{verdict}, so the rank was killed"))
         if self._hooks:
             self._guarded(self._hooks.settle)
         self._guarded(lambda: self._node.settle(self._may_start))
 
     def _may_start(self, job: str) -> bool:
-        return not self._isolation.is_cut_off and (not self._hooks or self._hooks.may_start(job))
+        return not self._isolation.verdict and (not self._hooks or self._hooks.may_start(job))
 
     def _guarded(self, action: Callable[[], object]) -> bool:
         """A full disk or process table is the node's fault, to report rather than to die of."""
@@ -190,41 +216,44 @@ class _Agent:
             ranks=self._ranks,
             fault=self._fault[1] if self._fault else fault,
             fitness=self._hooks.fitness if self._hooks else None,
-            wants_word=self._isolation.wants_word,
+            witness_port=self._witness_port,
             pulses=self._node.pulses(),
             swap_grace_s=self._options.rules.swap_grace_s,
             clock_steps=clock.wall.steps,
             last_clock_step_s=clock.wall.last_step_s,
         )
 
-    def _hear(self, ping: Msg) -> bytes:
-        """A ping with no word shows only that messages arrive here, and not that reports get out."""
-        if (word := ping.data) == b"unheard":
+    def _hear(self, message: Msg) -> bytes | None:
+        """Only a receipt shows that reports get out. Any other ping shows only that messages arrive."""
+        ping = msgspec.json.decode(message.data or b"{}", type=Ping)
+        if ping.receipt is not None:
+            self._isolation.heard(ping.receipt)
+            return None
+        if ping.ending is not None:
+            self._node.note_ending(ping.ending)
+            return None
+        if ping.recall is not None:
+            return pack(self._node.recall(ping.recall))
+        if ping.word == "unheard":
             self.beacon.unheard()
-        elif word:
-            self._isolation.heard()
-        if self._hooks and word == b"suspect":
+        elif self._hooks and ping.word == "suspect":
             self._guarded(self._hooks.suspect)
-        elif self._hooks and word == b"repaired":
+        elif self._hooks and ping.word == "repaired":
             self._guarded(self._hooks.repaired)
         return encode(self._report())
 
     def _take(self, order: Order) -> bool:
-        if not self._node.obey(order):
-            return False
-        command = order.command
-        if self._hooks and isinstance(command, Place):
-            self._hooks.placed(command.job, order.epoch, command.generation)
-        if isinstance(command, Swap) and command.failed != command.replacement == self._node.name:
-            folder = self._node.folder_of(command.job)
-            logfiles.note_replaced(folder, order.epoch, command.generation, command.failed)
-        return True
+        taken, command = self._node.obey(order), order.command
+        if taken and self._hooks and isinstance(command, Place) and not order.standby:
+            self._hooks.placed(command.job, order.timeline.epoch, command.generation)
+        return taken
 
     def _obey(self, message: Msg) -> bytes:
         taken: list[bool] = []
         try:
-            order = unpack(message.data)
-            self._guarded(lambda: taken.append(self._take(order)))
+            order = unpack(message.data, Order)
+            with suppress(UnknownWork):  # the order waits, and the report shows why
+                self._guarded(lambda: taken.append(self._take(order)))
         except (msgspec.DecodeError, zlib.error, ValueError, LookupError) as error:
             cause = f"its agent cannot take the order ({error})"
             return encode(Answer(report=self._report(), error=cause))
@@ -276,7 +305,8 @@ def _log_changes(before: tuple[RankReport, ...], after: tuple[RankReport, ...]) 
         if (rank.job, rank.generation, rank.phase, rank.pid) not in known_before:
             facts = {"pid": rank.pid, "exit_code": rank.exit_code, "error": rank.error}
             known = {name: value for name, value in facts.items() if value is not None}
-            _log.info(f"rank {rank.phase}", job=rank.job, generation=rank.generation, **known)
+            what = "standby" if rank.standby else "rank"
+            _log.info(f"{what} {rank.phase}", job=rank.job, generation=rank.generation, **known)
     for job in sorted({rank.job for rank in before} - {rank.job for rank in after}):
         _log.info("job left", job=job)
 

@@ -29,7 +29,7 @@ class Silence:
     def __init__(self, grace_s: float, mass_percent: int) -> None:
         self.grace_s, self._mass_percent = grace_s, mass_percent
         self._expected: dict[str, float] = {}
-        self._was_mass = False
+        self.was_mass = False
 
     def start_over(self) -> None:
         """Give every node a whole grace period, since for a while it could not have been heard."""
@@ -46,23 +46,23 @@ class Silence:
         fleet = [each for each in nodes if not each.down]
         quiet = [each for each in fleet if quiet_s[each.node] > self.grace_s / 2]
         lost = sum(map(_had_an_agent, quiet))
-        if self._is_mass(lost, sum(map(_had_an_agent, fleet))):
-            self._was_mass = True
+        if self.is_mass(lost, sum(map(_had_an_agent, fleet))):
+            self.was_mass = True
             past_a_blip = any(_had_an_agent(each) and not each.down for each in silent)
             return Judgement(overdue, [], _alarm(len(quiet), len(fleet)) if past_a_blip else None)
-        if self._was_mass:  # they are coming back, and the rest may be on their way
-            self._was_mass = False
+        if self.was_mass:  # they are coming back, and the rest may be on their way
+            self.was_mass = False
             self.start_over()
             return Judgement(overdue, [], None)
 
-        if not self._is_mass(len(quiet) - lost, len(fleet)):
+        if not self.is_mass(len(quiet) - lost, len(fleet)):
             return Judgement(overdue, [each.node for each in silent], None)
         # Most nodes have no agent yet. Jobs are steered to those that do, and the rest are left alone.
         somewhere = len(quiet) < len(fleet)
         dead = [each.node for each in silent if _had_an_agent(each) or (each.wanted and somewhere)]
         return Judgement(overdue, dead, _no_agents(len(quiet), len(fleet)) if silent else None)
 
-    def _is_mass(self, count: int, among: int) -> bool:
+    def is_mass(self, count: int, among: int) -> bool:
         return count >= 2 and 100 * count > self._mass_percent * among
 
 

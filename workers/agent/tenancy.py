@@ -12,19 +12,20 @@ from msgspec import Struct, structs
 
 from keelrack.events import clock
 from keelrack.events.errors import BadInput
-from keelrack.events.schema import Command, LayoutCommand, Run
+from keelrack.events.schema import Command, LayoutCommand, Place, Run
 from keelrack.workers.agent import logfiles
 from keelrack.workers.agent.environment import Host, MissingSecret
 from keelrack.workers.agent.keeper import Launch
 from keelrack.workers.agent.observations import observation
-from keelrack.workers.agent.protocol import JobKey, Order, Phase, Pulse, RankReport
+from keelrack.workers.agent.protocol import JobKey, Order, Phase, Pulse, RankReport, Timeline
 from keelrack.workers.agent.rank import Rank
-from keelrack.workers.agent.signs import Signs, touched_ago_s, touched_at
+from keelrack.workers.agent.signs import Pace, Signs, touched_ago_s, touched_at
 from keelrack.workers.hosting.disk import write_atomically
 from keelrack.workers.runtime import launch, stopping, supervisor
 
 VERSION = 1
 RECORD = "tenancy.json"
+_STANDBY_LOG = "standby.log"
 
 _KILL_WAIT_S = 120.0  # freeing much pinned memory takes a while
 
@@ -37,7 +38,10 @@ class Rules(Struct, frozen=True, kw_only=True):
 
 
 class Seat(Struct, frozen=True, kw_only=True):
-    """A rank that belongs here. `start` is the generation at which the whole job last started."""
+    """A rank that belongs here. `start` is the generation at which the whole job last started.
+
+    A `standby` is a warm spare, whose `rank` means nothing.
+    """
 
     rank: int
     ranks: int
@@ -47,6 +51,9 @@ class Seat(Struct, frozen=True, kw_only=True):
     run: Run
     user: str | None = None
     team: str = "default"
+    submitted_ms: int = 0
+    standby: bool = False
+    label: str = ""  # of the timeline, for its logs
 
 
 class _Record(Struct, frozen=True, kw_only=True):
@@ -55,6 +62,7 @@ class _Record(Struct, frozen=True, kw_only=True):
     version: int = VERSION
     job: str
     epoch: str = ""
+    restored_ms: int = 0
     generation: int = 0
     seat: Seat | None = None
     ending: tuple[int, ...] = ()  # the GPUs of a process that has to go
@@ -62,6 +70,7 @@ class _Record(Struct, frozen=True, kw_only=True):
     error: str | None = None
     key: JobKey | None = None  # on disk, since a newcomer may get it from an agent that has restarted
     warning: stopping.StopRequest | None = None  # for the process that has to go
+    warm: bool = False  # the process started as a warm spare, and has yet to be given a rank
     born: int = 0  # the generation under which the rank's process started
     started_at: float = 0  # when it did, or was told of new members
 
@@ -69,23 +78,27 @@ class _Record(Struct, frozen=True, kw_only=True):
 def seat_of(order: Order, node: str) -> Seat | None:
     command = order.command
     nodes = launch.nodes_of(command.slices)
-    if not isinstance(command, LayoutCommand) or node not in nodes:
+    if not isinstance(command, LayoutCommand) or not (order.standby or node in nodes):
         return None
-    index = next(index for index, part in enumerate(command.slices) if node in part.nodes)
+    index = next((index for index, part in enumerate(command.slices) if node in part.nodes), 0)
+    start = order.start or command.restart_generation
     return Seat(
-        rank=nodes.index(node),
+        rank=0 if order.standby else nodes.index(node),
         ranks=len(nodes),
         gpus=command.slices[index].gpus or tuple(range(order.gpus_per_node[index])),
-        start=order.start or command.restart_generation,
+        start=start,
         since=command.generation,
         run=command.run or Run(),
         user=command.user,
         team=command.team,
+        submitted_ms=order.submitted_ms,
+        standby=order.standby,
+        label=order.timeline.label(start),
     )
 
 
 def _place(seat: Seat) -> object:
-    return seat.rank, seat.gpus, seat.run
+    return seat.rank, seat.gpus, seat.run, seat.standby
 
 
 class Tenancy:
@@ -94,6 +107,7 @@ class Tenancy:
     def __init__(self, folder: Path, job: str, rules: Rules) -> None:
         self._folder, self._rules = folder, rules
         self._rank, self._signs = Rank(folder), Signs(folder)
+        self._pace = Pace()
         self._cut_pid: int | None = None
         self._ending_since: float | None = None
         self.record = read_record(folder) or _Record(job=job)
@@ -101,6 +115,19 @@ class Tenancy:
     @property
     def present(self) -> bool:
         return self.record.seat is not None or bool(self.record.ending)
+
+    @property
+    def is_standby(self) -> bool:
+        return self.record.seat is not None and self.record.seat.standby
+
+    @property
+    def is_at_work(self) -> bool:
+        """Whether a rank runs here that nobody has told to stop."""
+        seated = self.record.seat is not None and not self.is_standby
+        return seated and (self.report().phase == "running" or self._rank.observe().alive)
+
+    def is_known_to(self, timeline: Timeline) -> bool:
+        return timeline.knows(self.record.epoch, self.record.restored_ms, self.record.generation)
 
     @property
     def stuck(self) -> bool:
@@ -118,12 +145,18 @@ class Tenancy:
         command, old = order.command, self.record
         assert isinstance(command, LayoutCommand)
         key, stays = JobKey(launch.new_job_key()), False
-        if old.seat and old.epoch == order.epoch and _place(old.seat) == _place(seat):
-            stays = self._stays(command, old.seat)
-            if stays or old.seat.start == seat.start:
-                seat, key = structs.replace(seat, start=old.seat.start, since=old.seat.since), old.key or key
+        known = old.seat if self.is_known_to(order.timeline) else None
+        if known and old.warm and not old.ending:
+            same_job = (known.submitted_ms, known.gpus) == (seat.submitted_ms, seat.gpus)
+            stays = same_job and not isinstance(command, Place) and self._rank.observe().alive
+        elif known and _place(known) == _place(seat):
+            stays = self._stays(command, known)
+            if stays or known.start == seat.start:
+                seat = structs.replace(seat, start=known.start, since=known.since, label=known.label)
+                key = old.key or key
         self._change(
-            epoch=order.epoch,
+            epoch=order.timeline.epoch,
+            restored_ms=order.timeline.restored_ms,
             generation=command.generation,
             seat=seat,
             key=key,
@@ -133,6 +166,26 @@ class Tenancy:
         )
         if not stays:
             self._secrets(seat)  # refuse now, before any rank of the job has started
+
+    def stand_by(self, order: Order, seat: Seat, node: str) -> None:
+        """Run the job's command ahead of need."""
+        assert isinstance(order.command, LayoutCommand)
+        env = launch.standby_environment(
+            order.command,
+            node,
+            gpus=seat.gpus,
+            files=self._signs.paths,
+            grace_s=self._grace_s(seat),
+            assignment_path=str(self._signs.assignment),
+        )
+        self._change(
+            epoch=order.timeline.epoch,
+            restored_ms=order.timeline.restored_ms,
+            generation=order.command.generation,
+            seat=seat,
+            env=env,
+        )
+        (self._folder / _STANDBY_LOG).unlink(missing_ok=True)  # it may be of another's job of this name
 
     def reconsider(self, order: Order) -> None:
         """Until the members are told, a rank that was to stay may yet have to start again.
@@ -146,19 +199,23 @@ class Tenancy:
             if stranger or not self._stays(command, record.seat):
                 self._change(**self._ending(command))
 
-    def leave(self, epoch: str, generation: int, cause: Command | None = None) -> None:
-        """With no `cause`, the job has missed its stop."""
+    def leave(self, order: Order | None = None) -> None:
+        """With no `order`, another job needs the GPUs, so this one has missed its stop."""
+        record = self.record
+        timeline = order.timeline if order else Timeline(record.epoch, record.restored_ms)
+        cause = order.command if order else stopping.missed_stop(record.job, record.generation)
         if self.log is not None:
             with suppress(OSError):
                 os.utime(self.log)  # output is kept from now on, however long ago it was written
         self._change_anyway(
-            epoch=epoch,
-            generation=generation,
+            epoch=timeline.epoch,
+            restored_ms=timeline.restored_ms,
+            generation=cause.generation,
             seat=None,
             key=None,
             env=None,
             error=None,
-            **self._ending(cause or stopping.missed_stop(self.record.job, generation)),
+            **self._ending(cause),
         )
 
     def introduce(self, command: LayoutCommand, members: launch.Members, key: str) -> None:
@@ -177,15 +234,16 @@ class Tenancy:
             return
         if self._rank.observe().alive:
             self._ending_since = self._ending_since or time.monotonic()
-            if (warning := self.record.warning) is None:
-                self._rank.stop(self._rules.stop_grace_s)
+            if self.record.warm or (warning := self.record.warning) is None:
+                self._rank.kill()  # a warm spare has nothing to save
                 return
             self._signs.ask_to_stop(structs.replace(warning, deadline=time.time() + warning.grace_s))
             self._rank.stop(warning.grace_s, signal.Signals[f"SIG{warning.signal}"])
         else:
             self._ending_since = None
             self._rank.forget()
-            self._change_anyway(ending=(), warning=None)
+            self._signs.assignment.unlink(missing_ok=True)
+            self._change_anyway(ending=(), warning=None, warm=False)
 
     def cut_short(self, reason: str) -> None:
         """End the rank with no grace. It then counts as lost, as after a reboot, and the job is repaired."""
@@ -199,8 +257,15 @@ class Tenancy:
         record, seat = self.record, self.record.seat
         if seat is None or record.ending or record.error or record.env is None:
             return
-        if self._rank.observe().phase == "absent":
-            self._start(seat, record.env)
+        env = record.env | ({launch.JOB_KEY: record.key.secret} if record.key else {})
+        seen, is_called_up = self._rank.observe(), record.warm and not seat.standby
+        if is_called_up and seen.alive:
+            self._signs.assign(env, self._rules.host.user)
+            with suppress(FileNotFoundError):
+                (self._folder / _STANDBY_LOG).replace(self._log(seat))
+            self._change(warm=False, born=record.generation, started_at=time.time())
+        elif is_called_up or seen.phase == "absent":
+            self._start(seat, env)
 
     def report(self) -> RankReport:
         record, seen = self.record, self._rank.observe()
@@ -211,13 +276,17 @@ class Tenancy:
             phase = "refused"
         elif record.seat is not None and record.env is not None and not record.seat.run.command:
             phase = "running"  # the job only holds its nodes
-        elif seen.phase == "absent" or seen.phase == "starting":
+        elif seen.phase == "absent" or seen.phase == "starting" or (record.warm and not self.is_standby):
             phase = "waiting"
         else:
             phase = seen.phase
+        working = phase == "running" and not record.warm
         return RankReport(
             job=record.job,
             epoch=record.epoch,
+            restored_ms=record.restored_ms,
+            submitted_ms=record.seat.submitted_ms if record.seat else 0,
+            standby=self.is_standby or (record.warm and record.seat is None),
             generation=record.generation,
             phase=phase,
             pid=seen.pid,
@@ -225,15 +294,17 @@ class Tenancy:
             error=record.error or seen.error,
             born=record.born,
             restart_request=self._signs.restart_request() if phase == "exited" and seen.exit_code else "",
-            stalled=phase == "running" and self._signs.is_stalled(),
-            progressed=phase == "running" and touched_at(self._signs.heartbeat) is not None,
-            checkpointed_at=touched_at(self._signs.checkpoint) if phase == "running" else None,
+            stalled=working and self._signs.is_stalled(),
+            tells_of_stalls=working and self._signs.tells_of_stalls(),
+            late=working and self._is_late(),
+            progressed=working and touched_at(self._signs.heartbeat) is not None,
+            checkpointed_at=touched_at(self._signs.checkpoint) if working else None,
         )
 
     def pulse(self) -> Pulse | None:
         """None until a process has started in this seat: the files would speak of an earlier one."""
         record, seat = self.record, self.record.seat
-        if seat is None or record.ending or record.env is None or not record.born:
+        if seat is None or record.ending or record.env is None or record.warm or not record.born:
             return None
         return Pulse(
             job=record.job,
@@ -241,6 +312,12 @@ class Tenancy:
             progress_ago_s=touched_ago_s(self._signs.heartbeat),
             checkpoint_ago_s=touched_ago_s(self._signs.checkpoint),
         )
+
+    def _is_late(self) -> bool:
+        """Only signs that the job has named as its steps have a pace. Output at large comes and goes."""
+        run = self.record.seat.run if self.record.seat else Run()
+        has_steps = run.progress == "heartbeat" or run.progress_pattern is not None
+        return has_steps and self._pace.is_late(touched_at(self._signs.heartbeat))
 
     def _grace_s(self, seat: Seat) -> float:
         return stopping.grace_of(seat.run, self._rules.stop_grace_s)
@@ -276,10 +353,10 @@ class Tenancy:
             return
         if seat.run.image:
             self._say(seat, "agents run no containers, so `run.image` is ignored")
-        host, key = self._rules.host, self.record.key
+        host = self._rules.host
         order = Launch(
             argv=seat.run.command,
-            env=host.inherited() | env | secrets | ({launch.JOB_KEY: key.secret} if key else {}),
+            env=host.inherited() | env | secrets,
             workdir=seat.run.workdir,
             user=host.user,
             stop_grace_s=self._grace_s(seat),
@@ -287,12 +364,16 @@ class Tenancy:
             run=seat.run,
         )
         self._signs.reset(host.user)
-        self._change(born=self.record.generation, started_at=time.time())
+        self._rank.forget()
+        self._pace = Pace()
+        self._change(born=self.record.generation, warm=seat.standby, started_at=time.time())
         self._rank.start(order, self._log(seat))
 
     def _log(self, seat: Seat) -> Path:
-        name = logfiles.name_of(self.record.epoch, seat.start, seat.rank, seat.ranks, seat.since)
-        return self._folder / name
+        name = logfiles.name_of(
+            seat.label or self.record.epoch, seat.start, seat.rank, seat.ranks, seat.since
+        )
+        return self._folder / (_STANDBY_LOG if seat.standby else name)
 
     def _say(self, seat: Seat, remark: str) -> None:
         with logfiles.open_for_append(self._log(seat)) as log:

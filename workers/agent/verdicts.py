@@ -6,15 +6,19 @@ from msgspec import structs
 
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.state import State
-from keelrack.events.schema import JobCompleted, LayoutCommand, NodeFailed, NodeRecovered, Stop
+from keelrack.events.schema import JobCompleted, LayoutCommand, NodeFailed, NodeRecovered, Outcome, Stop
 from keelrack.workers.agent.observations import observations
-from keelrack.workers.agent.protocol import Heard, RankReport, Report
+from keelrack.workers.agent.protocol import Ending, Heard, Order, RankReport, Report, Timeline
 from keelrack.workers.agent.reporter import SOURCE
 from keelrack.workers.runtime import supervisor
 from keelrack.workers.runtime.launch import nodes_of
 from keelrack.workers.runtime.stopping import missed_stop
 
-SILENT, BROKEN = "silent", "agent"  # the faults that the executor opens and closes
+SILENT, BROKEN, UNKNOWN_WORK = (
+    "silent",
+    "agent",
+    "unknown_work",
+)  # the faults that the executor opens and closes
 
 _LONGEST_REASON = 500
 
@@ -30,25 +34,34 @@ def counts_as_left(state: State, node: str) -> bool:
     return node not in state.nodes or bool(state.nodes[node].faults)
 
 
-def stop_for(state: State, epoch: str, node: str, rank: RankReport) -> Stop | None:
+def stop_for(state: State, node: str, rank: RankReport) -> Stop | None:
     """The stop that a stale rank has missed, or None if the rank belongs on its node.
 
     Its generation says "as of this one": it can never outrank a command that is yet to be issued.
     """
-    if rank.epoch == epoch and rank.generation > state.generation:
+    if rank.generation > state.generation:
         return None  # the agent has heard of a command before this replica has
-    if rank.epoch != epoch and node not in state.nodes:
-        return None  # an empty server may be about to be restored
     job = state.jobs.get(rank.job)
     if job is not None and job.unconfirmed and _is_ordered(state, job, node):
         return None  # the command is on its way, and tells the rank the true reason and its grace
-    if job is None or not _belongs(job, epoch, node, rank):
+    if job is None or not _belongs(job, node, rank):
         generation = state.generation
-    elif rank.generation < job.stint.restart_generation:
+    elif rank.generation < job.stint.restart_generation and job.stint.recovery != "slice":
         generation = job.stint.restart_generation - 1
     else:
         return None
     return missed_stop(rank.job, generation)
+
+
+def stop_in_its_own_timeline(rank: RankReport) -> Order:
+    """The order that ends just this rank, and none that a later command may have put in its place."""
+    return Order(
+        timeline=Timeline(rank.epoch, rank.restored_ms), command=missed_stop(rank.job, rank.generation)
+    )
+
+
+def note_of(job: Job, outcome: Outcome, state: State, timeline: Timeline) -> Ending:
+    return Ending(job.name, job.submitted_ms, outcome, timeline.epoch, timeline.restored_ms, state.generation)
 
 
 def vanished_from(job: Job, heard: Mapping[str, Heard]) -> list[str]:
@@ -102,7 +115,7 @@ def _is_ordered(state: State, job: Job, node: str) -> bool:
     return node in command.leaving or any(node in part.nodes for part in command.slices)
 
 
-def _belongs(job: Job, epoch: str, node: str, rank: RankReport) -> bool:
-    if job.layout and rank.phase != "stopping" and (rank.epoch, rank.generation) == (epoch, job.generation):
+def _belongs(job: Job, node: str, rank: RankReport) -> bool:
+    if job.layout and rank.phase != "stopping" and rank.generation == job.generation:
         return True  # the usual case, without a search through thousands of nodes
     return any(node in part.nodes for part in job.layout)

@@ -17,15 +17,17 @@ from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.errors import Refused, Unavailable
 from keelrack.events.jetstream.inbox import publish_events
 from keelrack.events.jetstream.journal import last_head
-from keelrack.events.jetstream.streams import describe
-from keelrack.events.schema import NodeFailed
-from keelrack.workers.agent import verdicts
+from keelrack.events.schema import Command, NodeFailed, Stop
+from keelrack.events.words import listing
+from keelrack.workers.agent import lost_history, stalls, standbys, verdicts
 from keelrack.workers.agent.admission import admit
+from keelrack.workers.agent.lost_history import LostHistory
 from keelrack.workers.agent.observations import observations
-from keelrack.workers.agent.protocol import Order, pack
+from keelrack.workers.agent.protocol import Heard, Order, Receipt, Timeline
 from keelrack.workers.agent.reporter import SOURCE, Finding, Reporter
 from keelrack.workers.agent.roll import Roll
 from keelrack.workers.agent.silence import Silence, Watched
+from keelrack.workers.agent.witnesses import witnesses_of
 from keelrack.workers.following.replica import Replica
 from keelrack.workers.runtime import supervisor
 from keelrack.workers.runtime.launch import nodes_of
@@ -44,6 +46,9 @@ _overdue = Gauge(
 _mass_silence = Gauge(
     "keelrack_agents_mass_silence", "1 while too many agents are silent for nodes to be failed"
 )
+_unknown_ranks = Gauge(
+    "keelrack_agents_unknown_ranks", "Ranks at work that the cluster's journal does not know"
+)
 
 
 async def reach_journal_end(cluster: Cluster, replica: Replica) -> None:
@@ -53,9 +58,15 @@ async def reach_journal_end(cluster: Cluster, replica: Replica) -> None:
         await anyio.sleep(0.01)
 
 
+def _timeline_of(replica: Replica) -> Timeline:
+    description = replica.description
+    return Timeline(description.id, description.restored_ms, description.restored_generation)
+
+
 class Watchdog:
-    def __init__(self, cluster: Cluster, replica: Replica, roll: Roll, silence: Silence, epoch: str) -> None:
-        self.epoch = epoch
+    def __init__(self, cluster: Cluster, replica: Replica, roll: Roll, silence: Silence) -> None:
+        roll.follow(_timeline_of(replica))
+        self.lost_history = LostHistory(roll, silence.grace_s)
         self._cluster, self._replica, self._roll, self._silence = cluster, replica, roll, silence
         self._reporter = Reporter(cluster)
         self._nudged: dict[str, float] = {}
@@ -63,29 +74,62 @@ class Watchdog:
         self._checked: set[str] = set()
         self._suspected: dict[Hashable, float] = {}
         self._suspected_before: dict[Hashable, float] = {}
-        self._alarmed = False
+        self._failed_at: dict[str, float] = {}  # when each node's fault of silence was first seen
+        self._alarms: set[object] = set()  # those that stand, and have been raised
+        self._due_alarms: dict[object, str] = {}
 
     async def run(self) -> None:
         grace_s = self._silence.grace_s
         disconnects, listening = self._cluster.disconnects, time.monotonic()
         while True:
             if disconnects != self._cluster.disconnects or not self._cluster.answers:
-                self.epoch = (await describe(self._cluster)).id  # returns once the server is back
+                await self._cluster.info("JOURNAL")  # returns once the server is back
                 disconnects = self._cluster.disconnects
                 self._silence.start_over()
             elif time.monotonic() - listening > grace_s / 2:  # this process was frozen, and heard nobody
                 self._silence.start_over()
             cpu_s = time.process_time()
             self._suspected_before, self._suspected = self._suspected, {}
-            findings = [*await self._check_silence(), *await self._check_nodes(), *await self._check_jobs()]
+            findings = await self._sweep()
             # What was found just as an outage began may be its doing, and must not be sent when it ends.
             with anyio.move_on_after(_FRESH_S) as publishing:
                 await self._reporter.publish(findings, self._replica.seq)
                 await self._check_clocks()
+                await self._raise_alarms()
             if publishing.cancelled_caught:
                 self._silence.start_over()
             listening = time.monotonic()
             await anyio.sleep(min(max(_SWEEP_S, (time.process_time() - cpu_s) / _MOST_CPU), grace_s / 8))
+
+    def receipt_for(self, node: str) -> Receipt:
+        state, silence = self._replica.state, self._silence
+        fails_silent = node in state.nodes and not silence.was_mass and self._cluster.answers
+        return Receipt(silence.grace_s, fails_silent, witnesses_of(node, state, self._roll.heard))
+
+    def must_wait(self, command: Command) -> bool:
+        """Whether the command could start a job that the nodes know to be running, or to have ended."""
+        if not self._follow_journal():
+            return True
+        return not isinstance(command, Stop) and self.lost_history.must_wait(
+            self._replica.state.jobs[command.job]
+        )
+
+    def _follow_journal(self) -> bool:
+        """Take note if the journal was replaced or restored. False while the state is half a restore."""
+        if (timeline := _timeline_of(self._replica)) != self._roll.timeline:
+            self._roll.follow(timeline)
+            self._silence.start_over()
+            self.lost_history = LostHistory(self._roll, self._silence.grace_s)
+        head = self._replica.checkpoint.head
+        return head is None or not head.restoring
+
+    async def _sweep(self) -> list[Finding]:
+        """Each check waits for messages, and the journal may be replaced meanwhile."""
+        self._due_alarms, timeline, findings = {}, _timeline_of(self._replica), []
+        for check in (self._check_silence, self._check_unknown_work, self._check_jobs, self._check_nodes):
+            if self._follow_journal():
+                findings += await check()
+        return findings if timeline == _timeline_of(self._replica) else []
 
     async def pass_on_news(self) -> None:
         """A task of its own, so that it never delays word of a failure."""
@@ -113,7 +157,9 @@ class Watchdog:
         now, grace_s = time.monotonic(), self._silence.grace_s
         overdue, dead, alarm = self._silence.judge(self._watched(), now)
         _overdue.set(len(overdue))
-        await self._set_alarm(alarm)
+        _mass_silence.set(alarm is not None)
+        self._due_alarms |= {"mass silence": alarm} if alarm else {}
+        dead = self._spare_the_working(dead, now)
         self._nudged = {node: self._nudged.get(node, -math.inf) for node in overdue}
         for node, at in self._nudged.items():
             if now - at > grace_s / 4:
@@ -134,6 +180,18 @@ class Watchdog:
             if node not in heard or heard[node].at < now
         ]
 
+    def _spare_the_working(self, dead: list[str], now: float) -> list[str]:
+        """A node whose job steps on is alive, and only its agent needs mending."""
+        for job in verdicts.placed_jobs(self._replica.state) if dead else ():
+            silent = sorted(set(dead).intersection(nodes_of(job.layout)))
+            if silent and stalls.steps_on(job, self._roll.heard, now, self._silence.grace_s * 3 / 4):
+                dead = [node for node in dead if node not in silent]
+                self._due_alarms["silent agent", *silent] = (
+                    f"the agent of {listing(silent)} is silent, but job {job.name!r} steps on, so the node "
+                    "is not failed. Restart the agent before the job ends."
+                )
+        return dead
+
     async def _ping_once_more(self, nodes: list[str]) -> bool:
         """False if the server does not answer either, and so the silence may be its own."""
         cluster, disconnects = self._cluster, self._cluster.disconnects
@@ -141,9 +199,7 @@ class Watchdog:
             await cluster.once("check the server", lambda: cluster.look("JOURNAL"))
         except Unavailable:
             return False
-        async with anyio.create_task_group() as tasks:
-            for node in nodes:
-                tasks.start_soon(self._roll.ping, node)
+        await self._roll.ping(nodes)
         return cluster.disconnects == disconnects
 
     def _watched(self) -> Iterator[Watched]:
@@ -156,22 +212,48 @@ class Watchdog:
                     name, at, job is not None and job.stint.announced, job is not None, bool(node.faults)
                 )
 
+    def _answering(self) -> dict[str, Heard]:
+        recently = time.monotonic() - self._silence.grace_s / 2
+        return {node: heard for node, heard in self._roll.heard.items() if heard.at >= recently}
+
+    async def _check_unknown_work(self) -> list[Finding]:
+        """Keep new work off the nodes that have any, and end it only on an operator's word."""
+        state, timeline, answering = self._replica.state, self._roll.timeline, self._answering()
+        abandoned = state.settings.abandoned_journal
+        for word, alarm in lost_history.alarms(self._roll.heard, timeline, abandoned).items():
+            if await self._holds(word, []):  # by then the other nodes have reported theirs
+                self._due_alarms[word] = alarm
+        ranks = [(node, rank) for node, heard in answering.items() for rank in heard.unknown]
+        _unknown_ranks.set(sum(lost_history.is_at_work(rank) for _, rank in ranks))
+        findings = [each for heard in answering.values() for each in lost_history.fence(state, heard)]
+        for node, rank in ranks:
+            if lost_history.word_for(rank, timeline) == abandoned and rank.phase != "stopping":
+                await self._roll.tell(node, verdicts.stop_in_its_own_timeline(rank))
+        await self.lost_history.gather(state)
+        return [*findings]
+
     async def _check_nodes(self) -> list[Finding]:
-        """End stale ranks. A node that has any does not count as recovered."""
+        """End stale ranks, and tend the warm spares. A node with a stale rank does not count as recovered."""
         findings: list[Finding] = []
         vanished = await self._find_vanished()
-        state, recently = self._replica.state, time.monotonic() - self._silence.grace_s / 2
-        for node, (report, at) in list(self._roll.heard.items()):
-            if at < recently:
-                continue
-            stale = False
+        if not self._follow_journal():
+            return []
+        state, timeline, answering = self._replica.state, self._roll.timeline, self._answering()
+        failed_before, now = self._failed_at, time.monotonic()
+        self._failed_at = {
+            node: failed_before.get(node, now)
+            for node in answering
+            if node in state.nodes and verdicts.SILENT in state.nodes[node].faults
+        }
+        for node, (report, at, *_) in answering.items():
+            # A node can be failed seconds after its last report, which then says nothing of its recovery.
+            if stale := at < self._failed_at.get(node, at):
+                await self._roll.nudge(node)
             for rank in report.ranks:
-                if (stop := verdicts.stop_for(state, self.epoch, node, rank)) is not None:
+                if (stop := verdicts.stop_for(state, node, rank)) is not None:
                     stale = True
                     if rank.phase != "stopping":
-                        await self._roll.tell(node, pack(Order(epoch=self.epoch, command=stop)))
-            if report.wants_word:
-                await self._roll.nudge(node, "heard")
+                        await self._roll.tell(node, Order(timeline=timeline, command=stop))
             if node in state.nodes:
                 admission = admit(report, state.nodes[node].faults)
                 findings += admission.findings
@@ -179,6 +261,8 @@ class Watchdog:
                 if admission.word is not None:
                     await self._roll.nudge(node, admission.word)
             findings += verdicts.health_of(state, report, report.fault or vanished.get(node), stale=stale)
+        for node, order in standbys.orders(state, answering, timeline):
+            await self._roll.tell(node, order)
         return findings
 
     async def _find_vanished(self) -> dict[str, str]:
@@ -187,7 +271,9 @@ class Watchdog:
             (job, node)
             for job in verdicts.placed_jobs(self._replica.state)
             for node in verdicts.vanished_from(job, self._roll.heard)
-            if await self._holds((job.generation, node), [node])
+            if not self.lost_history.has_ended(job)
+            and not self.lost_history.must_wait(job)
+            and await self._holds((job.generation, node), [node])
         ]
         if not suspects:
             return {}
@@ -206,6 +292,9 @@ class Watchdog:
         ended = {rank.job for rank in ranks if rank.phase in ("exited", "refused")}
         findings: list[Finding] = []
         for job in verdicts.placed_jobs(self._replica.state):
+            if self.lost_history.has_ended(job):
+                findings += filter(None, [self.lost_history.ending_of(job)])
+                continue
             if job.name not in ended and not (job.spec.run and job.spec.run.hang_after_s):
                 continue
             if (suspected := verdicts.ending_of(job, heard, now)) is None:
@@ -213,13 +302,16 @@ class Watchdog:
             sure = suspected.outcome == "succeeded" or await self._holds(suspected.id, nodes_of(job.layout))
             if sure and (ending := verdicts.ending_of(job, heard)):
                 findings.append(ending)
+                if ending.outcome == "succeeded":  # any other ending comes to the nodes with its stop
+                    note = verdicts.note_of(job, "succeeded", self._replica.state, self._roll.timeline)
+                    await self._roll.leave_note(nodes_of(job.layout), note)
         return findings
 
     async def _check_clocks(self) -> None:
         """One alarm for all the steps that a sweep finds, since a bad time server steps the whole fleet."""
         stepped = [
             report
-            for report, _ in self._roll.heard.values()
+            for report, *_ in self._roll.heard.values()
             if report.clock_steps and self._clock_steps.get(report.node) != (report.life, report.clock_steps)
         ]
         if stepped:
@@ -237,12 +329,14 @@ class Watchdog:
         unheard = [node for node in nodes if self._roll.heard[node].at < since]
         for node in unheard if now >= since else ():
             await self._roll.nudge(node)
-        return not unheard
+        return not unheard and now >= since
 
-    async def _set_alarm(self, reason: str | None) -> None:
-        if reason is not None and not self._alarmed:
-            await self._reporter.alarm(reason, self._replica.seq)
-        elif reason is None and self._alarmed:
-            _log.info("the mass silence is over")
-        self._alarmed = reason is not None
-        _mass_silence.set(self._alarmed)
+    async def _raise_alarms(self) -> None:
+        """Each is raised once, however long its cause lasts."""
+        for key in self._alarms - self._due_alarms.keys():
+            _log.info("an alarm is over", alarm=str(key))
+        self._alarms &= self._due_alarms.keys()
+        for key, reason in self._due_alarms.items():
+            if key not in self._alarms:
+                await self._reporter.alarm(reason, self._replica.seq)
+                self._alarms.add(key)

@@ -10,7 +10,6 @@ import anyio
 import pytest
 
 from keelrack.events.jetstream.notices import follow_notices
-from keelrack.events.jetstream.streams import describe
 from keelrack.events.schema import (
     JobCancelled,
     JobSubmitted,
@@ -172,12 +171,12 @@ async def test_a_frozen_server_fails_no_node_even_in_a_cluster_of_one(site, nats
 async def test_an_executor_that_lags_behind_the_journal_does_not_take_a_stopped_rank_for_a_lost_one(site):
     await site.open(grace_s=600, r1="a")
     await site.run_job(nodes=1)
-    roll = Roll(site.cluster)
-    await roll.listen()
     async with Replica(site.cluster) as replica, anyio.create_task_group() as tasks:
         await replica.catch_up()  # and no further
-        epoch = (await describe(site.cluster)).id
-        tasks.start_soon(Watchdog(site.cluster, replica, roll, Silence(600, 50), epoch).run)
+        roll = Roll(site.cluster)
+        watchdog = Watchdog(site.cluster, replica, roll, Silence(600, 50))
+        await roll.listen(watchdog.receipt_for)
+        tasks.start_soon(watchdog.run)
         await site.publish(JobCancelled(job="j"))
         await site.job_when(state="ended")
         await anyio.sleep(3)

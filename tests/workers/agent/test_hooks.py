@@ -136,7 +136,7 @@ async def test_an_epilog_past_its_limit_is_ended_and_tried_again_until_it_passes
 
 async def test_a_spare_is_checked_while_it_waits_and_its_check_gives_way_to_a_swap(site, rack):
     await rack.open("abc", "check", interval_s=1)
-    assert tuple(await site.run_job(nodes=2)) == ("a", "b")
+    assert tuple(await site.run_job(nodes=2, recovery="hot")) == ("a", "b")
     rack.set("fail.check.c", "fail.admission.c")
     await rack.faults_become("c", "hook")
     assert await rack.reasons() == {("c", "the health check exited with 3: GPU 2 is bad")}

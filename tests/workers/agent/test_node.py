@@ -14,8 +14,8 @@ import pytest
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import Place, Relocate, Run, Slice, Stop, Swap
 from keelrack.workers.agent.environment import Host
-from keelrack.workers.agent.node import Node
-from keelrack.workers.agent.protocol import Order
+from keelrack.workers.agent.node import Node, UnknownWork
+from keelrack.workers.agent.protocol import Order, Timeline
 from keelrack.workers.agent.tenancy import Rules
 from tests.support.processes import wait_until
 from tests.support.ranks import is_alive, kill_ranks_under, obedient, starts
@@ -27,6 +27,7 @@ class Bench:
     def __init__(self, folder):
         self.folder, self.node, self.key = folder, None, "key"
         self.run = Run(command=obedient(folder))
+        self.timeline = Timeline("old")
         self.restart()
 
     def restart(self, stop_grace_s=30, **host):
@@ -36,7 +37,7 @@ class Bench:
         rules = Rules(host=host, stop_grace_s=stop_grace_s, swap_grace_s=900)
         self.node = Node("a", "test", self.folder / "agent", rules)
 
-    def order(self, kind, generation, nodes="ab", job="j", gpus=None, epoch="old", start=True, **fields):
+    def order(self, kind, generation, nodes="ab", job="j", gpus=None, start=True, standby=False, **fields):
         if kind is Stop:
             command = Stop(job=job, generation=generation, reason="cancelled", slices=())
         else:
@@ -45,7 +46,14 @@ class Bench:
             command = kind(job=job, generation=generation, reason="", slices=slices, run=self.run, **fields)
         addresses = tuple(f"{node}.test" for node in nodes) if start else None
         key = self.key if start else ""
-        order = Order(epoch=epoch, command=command, gpus_per_node=(4,), addresses=addresses, key=key)
+        order = Order(
+            timeline=self.timeline,
+            standby=standby,
+            command=command,
+            gpus_per_node=(4,),
+            addresses=addresses,
+            key=key,
+        )
         return self.node.obey(order)
 
     def swap(self, generation, failed="b", replacement="c", nodes="ac", restart_generation=1, **more):
@@ -147,7 +155,6 @@ def test_a_swap_starts_a_rank_that_died(bench):
         pytest.param(lambda bench: bench.order(Relocate, 5), id="relocate"),
         pytest.param(lambda bench: bench.swap(5, restart_generation=4), id="a swap after a missed relocate"),
         pytest.param(lambda bench: bench.swap(5, "a", "a", "ab"), id="its own replacement"),
-        pytest.param(lambda bench: bench.order(Place, 1, epoch="new"), id="a new cluster of the same name"),
     ],
 )
 def test_the_old_process_goes_before_the_rank_starts_again(bench, again):
@@ -159,6 +166,40 @@ def test_the_old_process_goes_before_the_rank_starts_again(bench, again):
     assert not is_alive(old)
     assert again(bench)
     assert bench.reach("running").pid == new
+
+
+@pytest.mark.parametrize("timeline", [Timeline("new"), Timeline("old", 1000, restored_generation=4)])
+def test_no_order_ends_a_rank_that_its_cluster_does_not_know(bench, timeline):
+    bench.order(Place, 5)
+    pid = bench.reach("running").pid
+    bench.timeline = timeline
+    for job, generation in (("j", 5), ("j", 9), ("other", 9)):
+        with pytest.raises(UnknownWork):
+            bench.order(Place, generation, job=job)
+        assert bench.order(Stop, generation, job=job)
+    assert not bench.order(Place, 9, job="warm", standby=True)
+    assert (bench.rank().phase, bench.rank().pid) == ("running", pid)
+
+    (bench.folder / "exit.0").write_text("0")
+    bench.reach("exited")
+    assert bench.order(Place, 5), "the lost generation does not stand in the way of the one that repeats it"
+    bench.started(2)
+    assert len(list(bench.node.folder_of("j").glob("*.log"))) == 2
+
+
+def test_a_restored_cluster_carries_on_with_a_rank_of_its_backup(bench):
+    bench.order(Place, 1)
+    pid = bench.reach("running").pid
+    bench.timeline = Timeline("old", 1000, restored_generation=4)
+    bench.swap(5)
+    assert bench.reach("running").pid == pid
+    assert len(list(bench.node.folder_of("j").glob("*.log"))) == 1
+
+
+def test_a_late_order_to_stand_by_takes_no_node_that_has_work(bench):
+    bench.order(Place, 5, start=False)
+    assert not bench.order(Place, 4, job="warm", standby=True)
+    assert [rank.job for rank in bench.node.ranks()] == ["j"]
 
 
 def test_a_rank_whose_peers_have_agreed_on_another_key_starts_again(bench):

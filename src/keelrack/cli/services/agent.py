@@ -115,7 +115,15 @@ def open_executor(
 @click.option(
     "--isolation-limit",
     type=Seconds(min=10),
-    help="Kill this node's ranks when no executor has been heard for so long.  [default: never]",
+    help="Kill this node's ranks when no executor has been heard for so long, even in an outage of NATS.  "
+    "[default: when witnesses show that the node is cut off]",
+)
+@click.option(
+    "--witness-port",
+    type=click.IntRange(0, 65_535),
+    default=0,
+    envvar="KEELRACK_WITNESS_PORT",
+    help="The TCP port on --address at which other agents ask if NATS is down; 0 is any that is free.",
 )
 @connection_options
 @service_options
@@ -142,6 +150,7 @@ def agent(
     health_limit: float,
     health_interval: float,
     isolation_limit: float | None,
+    witness_port: int,
 ) -> None:
     """Run ranks on this node, as `keelrack executor --executor agents` orders.
 
@@ -183,6 +192,7 @@ def agent(
         rules=Rules(host=host, stop_grace_s=stop_grace, swap_grace_s=swap_grace, log_bytes=log_mib * 2**20),
         hooks=hooks if prolog or epilog or health_check else None,
         isolation_limit_s=isolation_limit,
+        witness_port=witness_port,
     )
 
     async def main() -> None:

@@ -1,0 +1,137 @@
+"""Agents that meet a cluster which has lost its store, and has come back empty or from a backup."""
+
+from contextlib import AsyncExitStack
+
+import anyio
+import pytest
+
+from keelrack.events.jetstream.cluster import connect
+from keelrack.events.jetstream.endpoint import Endpoint
+from keelrack.events.jetstream.notices import follow_notices
+from keelrack.events.jetstream.streams import StreamOptions, describe
+from keelrack.events.schema import (
+    JobCancelled,
+    JobSubmitted,
+    NodeFailed,
+    PolicyChanged,
+    RackRegistered,
+    Run,
+    SettingsChange,
+)
+from keelrack.workers.hosting.embedded.server import embedded_server
+from keelrack.workers.scheduler.service import SchedulerOptions, run_scheduler
+from keelrack.workers.transfer.export import export_journal
+from keelrack.workers.transfer.restore import restore_journal
+from tests.support.agents import Site
+from tests.support.ranks import is_alive, obedient, starts
+from tests.support.services import background, eventually
+
+
+@pytest.fixture
+async def lose_store(site, tmp_path_factory):
+    """Gives the site that comes next: the same nodes and ranks on another server, with no agent started."""
+    async with AsyncExitStack() as stack:
+
+        async def lose(nodes, backup=None):
+            await site.stop("executor", *nodes)
+            server = stack.enter_context(embedded_server(tmp_path_factory.mktemp("nats")))
+            cluster = await stack.enter_async_context(connect(Endpoint(server.url), patient=True))
+            if backup:
+                await restore_journal(cluster, backup, StreamOptions())
+            await stack.enter_async_context(background(run_scheduler, cluster, SchedulerOptions()))
+            after = Site(cluster, site.folder)
+            stack.push_async_callback(after.close)
+            after.start_executor(grace_s=600)
+            return after
+
+        yield lose
+
+
+async def back_up(site):
+    await export_journal(site.cluster, site.folder / "backup.jsonl")
+    return site.folder / "backup.jsonl"
+
+
+async def alarm_on_meeting(site, nodes):
+    async with follow_notices(site.cluster, "alarm") as notices:
+        site.start_agents(nodes)
+        return (await eventually(lambda: notices.read(1)))[0].notice.reason
+
+
+async def abandon(site, alarm):
+    word = alarm.rpartition("keelrack policy abandoned_journal=")[2]
+    await site.publish(PolicyChanged(settings=SettingsChange(abandoned_journal=word)))
+
+
+def job(site, name, **fields):
+    """A job that takes its cues from a folder of its own."""
+    (site.folder / name).mkdir(exist_ok=True)
+    return JobSubmitted(job=name, run=Run(command=obedient(site.folder / name)), **fields)
+
+
+def starts_of(site, name):
+    return starts(site.folder / name)
+
+
+async def test_another_journals_rank_keeps_its_node_until_an_operator_abandons_it(site, lose_store):
+    await site.open(r1="ab")
+    await site.run_job(nodes=1)
+    (old,), journal = starts(site.folder), (await describe(site.cluster)).id
+    after = await lose_store("ab")
+    await after.publish(job(site, "j"), RackRegistered(rack="r1", nodes=("a", "b")))
+    await after.job_when(state="starting")  # on the old rank's node, under the same name and generation
+    alarm = await alarm_on_meeting(after, "ab")
+    assert f"another journal, {journal}: 'j' on a." in alarm
+    assert (await after.job_when(state="running")).slices[0].nodes == ("b",)
+    assert [(each.node, each.fault) for each in await after.events("node.failed")] == [("a", "unknown_work")]
+    assert is_alive(old["pid"])
+
+    await abandon(after, alarm)
+    await eventually(lambda: after.events("node.recovered"))
+    assert not is_alive(old["pid"])
+
+
+async def test_after_a_restore_no_job_that_has_ended_since_the_backup_runs_again(site, lose_store):
+    await site.open(r1="ab")
+    await site.publish(PolicyChanged(settings=SettingsChange(failure_grace_s=0)))
+    ends = {"ran": "0", "waited": "0", "crashed": "3", "cancelled": None}
+    await site.publish(*(job(site, name) for name in ("steady", *ends, "later")))
+    await site.job_when("ran", state="running")
+    backup = await back_up(site)
+    for name, code in ends.items():
+        await eventually(lambda name=name: starts_of(site, name))
+        (site.folder / name / "exit").write_text(code) if code else await site.publish(JobCancelled(job=name))
+        await site.job_when(name, state="ended")
+    await eventually(lambda: starts_of(site, "later"))
+
+    after = await lose_store("ab", backup)
+    assert "after the backup: 'later' on b." in await alarm_on_meeting(after, "ab")
+    (site.folder / "later" / "exit").write_text("0")
+    outcomes = [(await after.job_when(name, state="ended")).outcome for name in (*ends, "later")]
+    assert outcomes == ["succeeded", "succeeded", "failed", "failed", "succeeded"]
+    assert [len(starts_of(site, name)) for name in ("steady", *ends, "later")] == [1] * 6
+    assert is_alive(starts_of(site, "steady")[0]["pid"])
+
+    await after.publish(job(site, "ran"))  # another job, whatever its name
+    await eventually(lambda: len(starts_of(site, "ran")) == 2)
+
+
+async def test_a_job_that_was_swapped_after_the_backup_starts_again_only_when_abandoned(site, lose_store):
+    await site.open(r1="abcd")
+    await site.run_job(recovery="hot")
+    backup = await back_up(site)
+    await site.publish(NodeFailed(node="b"))
+    ranks = await site.started(3)
+
+    after = await lose_store("abcd", backup)
+    alarm = await alarm_on_meeting(after, "abcd")
+    assert "'j' on a, c." in alarm
+    await after.publish(NodeFailed(node="a"))
+    await eventually(lambda: after.events("command.progressed"))
+    await anyio.sleep(1)
+    assert len(starts(site.folder)) == 3
+    assert all(is_alive(env["pid"]) for env in ranks.values())
+
+    await abandon(after, alarm)
+    await after.started(5)
+    assert not any(is_alive(env["pid"]) for env in ranks.values())
