@@ -61,7 +61,7 @@ async def test_a_failed_node_does_not_recover_by_a_report_from_before_it_failed(
 
 async def test_a_stall_fails_no_node_that_answers(site):
     await site.open(grace_s=NEVER_S, r1="abc")
-    nodes = await site.run_job(recovery="hot")
+    await site.run_job(recovery="hot")
     stall((await site.started(2))[0])
     await anyio.sleep(2)
     site.exit(0)
