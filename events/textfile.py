@@ -21,9 +21,10 @@ FilePath = str | os.PathLike[str]
 # A few hundred KB can unpack to gigabytes, and a parser needs 20 times what it reads. So text is measured
 # before it is parsed. Kubernetes's JSON has about 25 KB, 700 lines and 500 values for each node.
 LINE_BYTES = 2 << 20  # an event has at most 256 KiB
-DOCUMENT_BYTES = 256 << 20
+DOCUMENT_BYTES = 160 << 20  # one emoji makes Python hold it in four times as much
 DOCUMENT_VALUES = 5_000_000
 _DOCUMENT_LINES = 5_000_000
+_FILE_OF_LINES_BYTES = 256 << 20
 _SMALL_FILE_BYTES = 16 << 20
 _CHUNK_BYTES = 1 << 16
 _LINE = re.compile(r".*\n|.+")
@@ -50,7 +51,7 @@ def read_lines(
     Bytes that are not UTF-8 become U+FFFD, which suits a log. With `strict` they are refused.
     A caller that keeps what it reads says `whole`, and a file past the limit is refused before line 1.
     """
-    passages = _passages(path, strict, DOCUMENT_BYTES if whole else None, line_bytes)
+    passages = _passages(path, strict, _FILE_OF_LINES_BYTES if whole else None, line_bytes)
     return enumerate((line for passage in passages for line in _LINE.findall(passage)), 1)
 
 
@@ -62,22 +63,24 @@ def check_values(text: str, name: str, marks: str = ",[{", most: int = DOCUMENT_
 
 def _passages(path: FilePath, strict: bool, most_bytes: int | None, line_bytes: int) -> Iterator[str]:
     """The text in runs of whole lines. Without `most_bytes`, it may be of any length."""
-    name, number, rest = file_name(path), 1, ""
+    name, number = file_name(path), 1
+    rest: list[str] = []  # of the line that has begun
+    rest_size = 0
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     chunks = _within_limits(_unpacked(path), name, most_bytes) if most_bytes else _unpacked(path)
     try:
         for chunk in webencodings.iter_decode(chunks, "utf-8", "surrogateescape")[0]:
             ends, newline, start = newlines.decode(chunk).rpartition("\n")
             if newline:
-                passage, rest = f"{rest}{ends}\n", ""
+                passage, rest, rest_size = "".join([*rest, ends, "\n"]), [], 0
                 if "\0" in passage or (not passage.isascii() and _NEEDS_CARE.search(passage)):
                     for at, line in enumerate(_LINE.findall(passage), number):
                         yield _checked(line, strict, name, at)
                 else:
                     yield passage
                 number += ends.count("\n") + 1
-            rest += start
-            if len(rest) > line_bytes:
+            rest.append(start)
+            if (rest_size := rest_size + len(start)) > line_bytes:
                 raise BadInput(f"{name}, line {number}: it is over the limit of {line_bytes >> 20} MiB")
     except UnicodeError as error:
         raise BadInput(f"{name}, from line {number}: the text's encoding is damaged ({error})") from None
@@ -86,8 +89,8 @@ def _passages(path: FilePath, strict: bool, most_bytes: int | None, line_bytes: 
         raise BadInput(f"{where}: the compressed file is cut off; copy it again") from None
     except OSError as error:
         raise BadInput(f"{name}: cannot be read: {error.strerror or error}") from None
-    if rest := rest + newlines.decode("", final=True):
-        yield _checked(rest, strict, name, number)
+    if last := "".join([*rest, newlines.decode("", final=True)]):
+        yield _checked(last, strict, name, number)
 
 
 def _within_limits(chunks: Iterator[bytes], name: str, most_bytes: int) -> Iterator[bytes]:

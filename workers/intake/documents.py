@@ -42,10 +42,12 @@ def json_documents(text: str, name: str) -> Iterator[tuple[int, Any]]:
     line, counted = 1, 0
     while (at := _skip_space(text, at)) < len(text):
         line, counted = line + text.count("\n", counted, at), at
+        if text[at] not in "{[":  # only those are counted as values
+            raise BadInput(f"{name}, line {line}: not valid JSON: text follows the end of an object or array")
         try:
             document, at = decoder.raw_decode(text, at)
         except json.JSONDecodeError as error:
-            hint = "; is it cut off?" if error.pos >= len(text.rstrip()) else ""
+            hint = "; is it cut off?" if _skip_space(text, error.pos) == len(text) else ""
             raise BadInput(f"{name}, line {error.lineno}: not valid JSON: {error.msg}{hint}") from None
         except (RecursionError, ValueError):
             raise BadInput(f"{name}, line {line}: the JSON nests too deeply or holds a huge number") from None

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from keelrack.events.errors import BadInput
-from keelrack.events.schema import Run
+from keelrack.events.schema import Run, limits
 from keelrack.workers.intake.documents import convert, yaml_documents
 from keelrack.workers.intake.task import Accelerator, Obstacle, Task
 
@@ -70,6 +70,8 @@ def read_task(
 
     `nodes`, `command` and `workdir` take the place of the task's `num_nodes`, `run` and `workdir`.
     """
+    if len(text) > limits.EVENT_BYTES:
+        raise BadInput(f"{name}: a task file may have {limits.EVENT_BYTES // 1024} KiB at most")
     given = _document(text, name)
     fields: _Fields = convert(given, _Fields, name)
     if nodes is None:
