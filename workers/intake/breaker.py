@@ -1,19 +1,19 @@
 """The breaker between health sources and the inbox. Its rule is in `ledger`.
 
 The ledger is one message on the NATS server, which is replaced by compare-and-set. So every gateway,
-command and executor counts together, and what is held outlives them all.
+command and executor counts together. A sender that cannot reach the ledger gets an error, and nothing passes.
 """
 
 import math
 import time
 import zlib
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
 import anyio
 import msgspec
+from msgspec.structs import replace
 from nats.js.errors import NotFoundError
 from prometheus_client import Gauge
 
@@ -21,7 +21,8 @@ from keelrack.events.client.asynchronous import AsyncClient
 from keelrack.events.client.results import Receipt
 from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.cluster import REQUEST_TIMEOUT_S, Cluster
-from keelrack.events.jetstream.errors import Denied, Refused, Unavailable
+from keelrack.events.jetstream.errors import Refused, Unavailable
+from keelrack.events.jetstream.inbox import publish_events
 from keelrack.events.jetstream.notices import notice_body
 from keelrack.events.jetstream.pipeline import Outgoing
 from keelrack.events.jetstream.publishing import check_refusal, store_after
@@ -37,8 +38,7 @@ HELD = Gauge(
 )
 
 _SOURCE = "keelrack/breaker"
-_WATCH_S = 5
-_ASK_AGAIN_S = 60
+_WATCH_S = 10
 
 
 class Breaker:
@@ -47,10 +47,10 @@ class Breaker:
         self._subject = cluster.subject("leases", "health")  # that stream keeps each subject's last message
         self._writing, self._asking = anyio.Lock(), anyio.Lock()
         self._fleet: Fleet | None = None
-        self._asked_s = self._denied_s = -math.inf
+        self._asked_s = -math.inf
 
     async def sift(self, events: Sequence[HealthEvent]) -> Sifted:
-        """Stores what is to be held. The caller sends what has passed."""
+        """Sends what is to be held. The caller then sends what has passed."""
         if not events:
             return Sifted(passed=[])
         failures = any(isinstance(event, NodeFailed) for event in events)
@@ -58,45 +58,37 @@ class Breaker:
 
     async def sift_standing(self, faults: Sequence[NodeFailed], racks: Sequence[RackStatus]) -> Sifted:
         """For a source that names all of its faults each time, and takes one back by leaving it out."""
-        return await self._sift(faults, Fleet.of(racks) if faults else None, standing=True)
+        return await self._sift(faults, Fleet.of(racks), standing=True)
 
-    async def faults(self) -> dict[str, list[str]]:
-        """By node, the faults that the scheduler has not heard of, and that an all-clear must reach too."""
-        faults = defaultdict(list)
-        if self._is_allowed:
-            try:
-                for report in (await self.ledger()).reports:
-                    faults[report.event.node].append(report.event.fault)
-            except Denied as denial:
-                self._do_without(denial)
-        return faults
+    async def held(self) -> list[Report]:
+        return list((await self._fleet_now()).held.values())
 
     async def ledger(self) -> Ledger:
-        return (await self._cluster.retry("read the held health reports", self._read))[1]
+        return (await self._cluster.retry("read the breaker's ledger", self._read))[1]
 
     async def watch(self) -> None:
         """Keeps the metric current, whoever holds a report or rules on it."""
         while True:
             with suppress(KeelrackError):
-                await self.faults()
+                HELD.set(len(await self.held()))
             await anyio.sleep(_WATCH_S)
 
     async def set_share(self, percent: int) -> None:
-        await self._change(lambda old: (msgspec.structs.replace(old, share_percent=percent), None))
+        await self._change(lambda old: (replace(old, share_percent=percent), None))
 
-    async def drop(self, reports: Sequence[Report]) -> None:
-        await self._rule(reports, "dropped")
-
-    async def confirm(self, reports: Sequence[Report], client: AsyncClient) -> list[Receipt]:
-        """The reports are sent before they are marked, so a crash in between loses none."""
-        receipts = await client.send_all(await self._idle_first([report.event for report in reports]))
-        left = {report.key for report in (await self._rule(reports, "confirmed")).reports}
-        # A recovery that came meanwhile may have gone ahead of its fault. A standing source mends that.
-        await client.send_all(
-            NodeRecovered(source=_SOURCE, node=report.event.node, fault=report.event.fault)
-            for report in reports
-            if report.key not in left and not report.standing
+    async def drop(self, events: Sequence[NodeFailed], client: AsyncClient) -> list[Receipt]:
+        """The reports are marked first, so that no copy is held again."""
+        await self._rule(events, "dropped")
+        return await client.send_all(
+            NodeRecovered(source=_SOURCE, node=event.node, fault=event.fault) for event in events
         )
+
+    async def confirm(self, events: Sequence[NodeFailed], client: AsyncClient) -> list[Receipt]:
+        """A report that its source takes back meanwhile is rejected."""
+        receipts = await client.send_all(
+            replace(event, if_suspected=True) for event in await self._idle_first(list(events))
+        )
+        await self._rule(events, "confirmed")
         return receipts
 
     async def _idle_first(self, events: list[NodeFailed]) -> list[NodeFailed]:
@@ -107,30 +99,20 @@ class Breaker:
             return sorted(events, key=lambda event: event.node in busy)
         return events
 
-    async def _rule(self, reports: Sequence[Report], ruling: Ruling) -> Ledger:
-        keys = {report.key for report in reports}
-        return await self._change(lambda old: (rule_on(old, keys, ruling, int(time.time())), old))
+    async def _rule(self, events: Sequence[NodeFailed], ruling: Ruling) -> None:
+        await self._change(lambda old: (rule_on(old, events, ruling, int(time.time())), None))
 
     async def _sift(self, events: Sequence[HealthEvent], fleet: Fleet | None, standing: bool) -> Sifted:
-        if self._is_allowed:
-            try:
-                sifted = await self._change(lambda old: sift(old, events, fleet, int(time.time()), standing))
-            except Denied as denial:
-                self._do_without(denial)
-            else:
-                for cause in sifted.tripped:
-                    await self._raise_alarm(cause)
-                return sifted
-        return Sifted(passed=list(events))
+        sifted = await self._change(lambda old: sift(old, events, fleet, int(time.time()), standing))
+        await publish_events(self._cluster, sifted.news)
+        if fleet:
+            HELD.set(len({*fleet.held, *((event.node, event.fault) for event in sifted.held)}))
+        for cause in sifted.tripped:
+            await self._raise_alarm(cause)
+        return sifted
 
-    @property
-    def _is_allowed(self) -> bool:
-        return time.monotonic() >= self._denied_s + _ASK_AGAIN_S
-
-    def _do_without(self, denial: Denied) -> None:
-        """A NATS user from before the breaker lacks the rights for it, and its reports must still count."""
-        self._denied_s = time.monotonic()
-        self._warn(f"health reports are sent without the breaker: {denial}")
+    async def _fleet_now(self) -> Fleet:
+        return Fleet.of((await ask_status(self._cluster, most_waiting=0)).racks)
 
     async def _raise_alarm(self, cause: str) -> None:
         reason = f"too many nodes fail with {cause}, so its reports are held; see `keelrack breaker`"
@@ -148,8 +130,8 @@ class Breaker:
             if self._asked_s <= arrived_s:
                 asked_s = time.monotonic()
                 try:
-                    self._fleet = Fleet.of((await ask_status(self._cluster, most_waiting=0)).racks)
-                except (Unavailable, Denied):
+                    self._fleet = await self._fleet_now()
+                except Unavailable:
                     self._fleet = None
                 self._asked_s = asked_s
             return self._fleet
@@ -162,18 +144,19 @@ class Breaker:
             if new != old:
                 body = zlib.compress(msgspec.json.encode(new))
                 if len(body) > self._cluster.most_bytes:
-                    raise Refused("the breaker can hold no more health reports; see `keelrack breaker`")
+                    raise Refused(
+                        "the breaker can count no more health reports for now; send them again later"
+                    )
                 message = Outgoing(self._subject, body)
                 ack = await store_after(self._cluster, revision, message, REQUEST_TIMEOUT_S, on_subject=True)
                 if not ack.seq:
                     check_refusal(self._cluster, "LEASES", ack.error)
                     self._cluster.check_access(began_s)
                     raise TimeoutError(ack.error.description if ack.error else "")  # to be tried again
-                HELD.set(len(new.held))
             return result
 
         async with self._writing:
-            return await self._cluster.retry("update the held health reports", attempt)
+            return await self._cluster.retry("update the breaker's ledger", attempt)
 
     async def _read(self) -> tuple[int, Ledger]:
         stream = self._cluster.stream("LEASES")
@@ -182,6 +165,4 @@ class Breaker:
         except NotFoundError:
             await self._cluster.js.stream_info(stream)  # it may be the stream that is missing
             return 0, Ledger()
-        ledger = msgspec.json.decode(zlib.decompress(message.data or b""), type=Ledger)
-        HELD.set(len(ledger.held))
-        return message.seq or 0, ledger
+        return message.seq or 0, msgspec.json.decode(zlib.decompress(message.data or b""), type=Ledger)

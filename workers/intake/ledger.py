@@ -2,6 +2,9 @@
 
 One wrong alert rule could fail every node. So each cause, such as one alert's name, may within a window
 fail one rack and a share of the fleet besides. Past that, its reports are held for an operator.
+
+What is held is in the journal, as `node.suspected`. The ledger has only what the rule has to remember: the
+nodes that each cause has failed or had held within the window, and an operator's rulings.
 """
 
 from collections import Counter, defaultdict
@@ -11,8 +14,9 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from keelrack.events.schema import NodeFailed, NodeRecovered
-from keelrack.events.schema.reports import RackStatus
+from keelrack.events.faults import kind_of_fault
+from keelrack.events.schema import NodeFailed, NodeRecovered, NodeSuspected
+from keelrack.events.schema.reports import RackStatus, Suspicion
 
 HealthEvent = NodeFailed | NodeRecovered
 Ruling = Literal["confirmed", "dropped"]
@@ -21,18 +25,15 @@ Key = tuple[str, str]  # a node and a fault
 WINDOW_S = 600
 _FEWEST_NODES = 2
 _DROPPED_S = 7 * 86_400
+_STANDING = "kubernetes/"  # the source of these names all its faults each time, and takes one back by silence
 
 
 class Report(Struct, frozen=True, omit_defaults=True):
-    """A report that was held. It stays after the ruling, so that a copy which is sent again gets the same.
-
-    A `standing` report comes from a source that repeats all of its faults each time.
-    """
+    """A report that was held. It stays after the ruling, so that a copy which is sent again gets the same."""
 
     event: NodeFailed
     since_s: int
     state: Literal["held", "confirmed", "dropped"] = "held"
-    standing: bool = False
 
     @property
     def key(self) -> Key:
@@ -56,102 +57,128 @@ class Ledger(Struct, frozen=True, kw_only=True):
     passed: tuple[Passed, ...] = ()
     reports: tuple[Report, ...] = ()
 
-    @property
-    def held(self) -> list[Report]:
-        return [report for report in self.reports if report.state == "held"]
-
 
 class Fleet(Struct, frozen=True):
-    """The rack of each node that has no fault. A report about any other node can stop no job."""
+    """`rack_of` has the nodes with no fault: a report about any other can stop no job."""
 
     rack_of: Mapping[str, str]
     nodes: int
     largest_rack: int
+    held: Mapping[Key, Report] = {}
 
     @classmethod
     def of(cls, racks: Sequence[RackStatus]) -> "Fleet":
         sizes = [len(rack.nodes) for rack in racks]
         sound = {node.node: rack.rack for rack in racks for node in rack.nodes if not node.faults}
-        return cls(sound, sum(sizes), max(sizes, default=0))
+        held = (_report(node.node, each) for rack in racks for node in rack.nodes for each in node.suspicions)
+        return cls(sound, sum(sizes), max(sizes, default=0), {report.key: report for report in held})
 
 
 class Sifted(Struct, frozen=True, kw_only=True):
-    """`tripped` are the causes whose reports have just begun to be held."""
+    """`tripped` are the causes whose reports have just begun to be held. `news` tells the journal what is."""
 
     passed: list[HealthEvent]
     held: list[NodeFailed] = []
     dropped: list[NodeFailed] = []
     tripped: list[str] = []
-
-
-def cause_of(event: NodeFailed) -> str:
-    """Such as `alert/GpuXid`, `xid/79` or `kubernetes/NotReady`."""
-    return "/".join(event.fault.split("/")[:2])
+    news: list[NodeSuspected | NodeRecovered] = []
 
 
 def sift(
     ledger: Ledger, events: Sequence[HealthEvent], fleet: Fleet | None, now_s: int, standing: bool = False
 ) -> tuple[Ledger, Sifted]:
-    """Recoveries always pass, and take back a held report. `fleet` is None while no scheduler answers."""
+    """Recoveries always pass, and take back a held report. `fleet` is None while no scheduler answers.
+
+    With `standing`, the events are all the faults that the standing source has.
+    """
     due = {(event.node, event.fault) for event in events}
+
+    def is_taken_back(key: Key) -> bool:
+        return standing and key[1].startswith(_STANDING) and key not in due
+
     reports = {
-        report.key: report
-        for report in ledger.reports
-        if not _is_forgotten(report, now_s) and not (standing and report.standing and report.key not in due)
+        each.key: each
+        for each in ledger.reports
+        if not (_is_forgotten(each, now_s) or is_taken_back(each.key))
     }
+    in_journal = fleet.held if fleet else {}
     ledger = replace(
         ledger,
         passed=tuple(each for each in ledger.passed if _is_recent(each.at_s, now_s)),
         reports=tuple(reports.values()),
         blind_limit=fleet.largest_rack + _allowance(ledger, fleet) if fleet else ledger.blind_limit,
     )
-    news: dict[str, dict[str, str]] = defaultdict(dict)
-    for event in events:
-        can_harm = fleet is None or event.node in fleet.rack_of
-        if isinstance(event, NodeFailed) and can_harm and not _state_of(event, reports):
-            news[cause_of(event)][event.node] = fleet.rack_of[event.node] if fleet else ""
-    ledger, stopped, tripped = _weigh(ledger, news, fleet, now_s)
+    fresh: dict[str, dict[str, str]] = defaultdict(dict)
+    states = [_state_of(event, reports, in_journal) for event in events]
+    for event, state in zip(events, states, strict=True):
+        if isinstance(event, NodeFailed) and not state and (fleet is None or event.node in fleet.rack_of):
+            fresh[kind_of_fault(event)][event.node] = fleet.rack_of[event.node] if fleet else ""
+    ledger, stopped, tripped = _weigh(ledger, fresh, fleet, now_s)
 
     sifted = Sifted(passed=[], tripped=tripped)
-    for event in events:
+    recovered: dict[Key, NodeRecovered] = {}
+    sifted.news.extend(NodeRecovered(node=key[0], fault=key[1]) for key in in_journal if is_taken_back(key))
+    for event, state in zip(events, states, strict=True):
         key = event.node, event.fault
         if isinstance(event, NodeRecovered):
             reports.pop(key, None)
+            recovered[key] = event
             sifted.passed.append(event)
-        elif (state := _state_of(event, reports)) == "dropped":
+        elif state == "dropped":
             sifted.dropped.append(event)
-        elif state == "held" or (not state and event.node in stopped.get(cause_of(event), ())):
-            reports[key] = Report(event, reports[key].since_s if state else now_s, "held", standing)
+        elif state == "held" or (not state and event.node in stopped.get(kind_of_fault(event), ())):
+            if key in recovered:  # it would be sent after the news, and take this later report back
+                sifted.passed.remove(recovered.pop(key))
+            if not state:
+                reports[key] = Report(event, now_s)
+            if key not in in_journal or in_journal[key].event.id != event.id:
+                sifted.news.append(_suspicion(event))
             sifted.held.append(event)
         else:
             sifted.passed.append(event)
     return replace(ledger, reports=tuple(reports.values())), sifted
 
 
-def rule_on(ledger: Ledger, keys: Collection[Key], ruling: Ruling, now_s: int) -> Ledger:
+def rule_on(ledger: Ledger, events: Collection[NodeFailed], ruling: Ruling, now_s: int) -> Ledger:
     """Somebody has looked at these causes, so their counts start again."""
-    chosen = {report.key: report for report in ledger.held if report.key in keys}
-    causes = {cause_of(report.event) for report in chosen.values()}
+    reports = (*ledger.reports, *(Report(event, now_s, ruling) for event in events))
+    causes = set(map(kind_of_fault, events))
     return replace(
         ledger,
         passed=tuple(each for each in ledger.passed if each.cause not in causes),
-        reports=tuple(
-            replace(report, state=ruling, since_s=now_s) if report.key in chosen else report
-            for report in ledger.reports
-        ),
+        reports=tuple({report.key: report for report in reports}.values()),
     )
 
 
+def _suspicion(event: NodeFailed) -> NodeSuspected:
+    return NodeSuspected(
+        source=event.source,
+        time=event.time,
+        node=event.node,
+        fault=event.fault,
+        reason=event.reason,
+        kind=event.kind,
+        report_id=event.id,
+    )
+
+
+def _report(node: str, held: Suspicion) -> Report:
+    event = NodeFailed(
+        source=held.source, id=held.report_id, node=node, fault=held.fault, reason=held.reason, kind=held.kind
+    )
+    return Report(event, held.since_ms // 1000)
+
+
 def _weigh(
-    ledger: Ledger, news: Mapping[str, Mapping[str, str]], fleet: Fleet | None, now_s: int
+    ledger: Ledger, fresh: Mapping[str, Mapping[str, str]], fleet: Fleet | None, now_s: int
 ) -> tuple[Ledger, dict[str, Collection[str]], list[str]]:
     """A cause's new nodes pass or are held together, so that a wrong rule that fires at once fails none."""
     passed, stopped, tripped = list(ledger.passed), dict[str, Collection[str]](), []
     lately_held = defaultdict(list)
-    for report in ledger.held:
-        if _is_recent(report.since_s, now_s):
-            lately_held[cause_of(report.event)].append(report.event.node)
-    for cause, nodes in news.items():
+    for report in ledger.reports:
+        if report.state == "held":
+            lately_held[kind_of_fault(report.event)].append(report.event.node)
+    for cause, nodes in fresh.items():
         waiting = [
             *nodes.items(),
             *((node, fleet.rack_of.get(node, "") if fleet else "") for node in lately_held[cause]),
@@ -186,17 +213,17 @@ def _allowance(ledger: Ledger, fleet: Fleet) -> int:
     return max(_FEWEST_NODES, fleet.nodes * ledger.share_percent // 100)
 
 
-def _state_of(event: NodeFailed, reports: Mapping[Key, Report]) -> str | None:
+def _state_of(event: HealthEvent, reports: Mapping[Key, Report], in_journal: Collection[Key]) -> str | None:
     """A ruling holds for copies of its report, and not for the fault's next occurrence."""
-    report = reports.get((event.node, event.fault))
-    if report is None:
-        return None
-    is_copy = report.standing or (event.id is not None and event.id == report.event.id)
-    return report.state if is_copy or report.state == "held" else None
+    if report := reports.get(key := (event.node, event.fault)):
+        is_copy = event.fault.startswith(_STANDING) or (event.id is not None and event.id == report.event.id)
+        if is_copy or report.state == "held":
+            return report.state
+    return "held" if key in in_journal else None
 
 
 def _is_forgotten(report: Report, now_s: int) -> bool:
-    if report.state == "held" or report.standing:
+    if report.state != "held" and report.event.fault.startswith(_STANDING):
         return False
     return abs(now_s - report.since_s) >= (_DROPPED_S if report.state == "dropped" else WINDOW_S)
 

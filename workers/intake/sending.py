@@ -29,12 +29,12 @@ async def send_findings(client: AsyncClient, breaker: Breaker, findings: Finding
     Copies of a report that an operator has dropped are added to what `findings` ignores.
     """
     cleared = dict.fromkeys(each.node for each in findings.found if each.all_below and each.reason is None)
-    open_faults = await breaker.faults() if cleared else {}
+    open_faults: dict[str, list[str]] = {}
     try:
         for name in cleared:
             if rack := await ask_rack(client.connection, node=name):
-                known = next(node.faults for node in rack.nodes if node.node == name)
-                open_faults[name] = [*open_faults.get(name, ()), *known]
+                node = next(node for node in rack.nodes if node.node == name)
+                open_faults[name] = [*node.faults, *(each.fault for each in node.suspicions)]
     except Unavailable:
         # The report must be sent again for its all-clears, but the rest should not wait for that.
         await client.send_all(

@@ -2,35 +2,55 @@
 
 import pytest
 
-from keelrack.events.schema import NodeFailed, NodeRecovered
+from keelrack.core import initial_state, step
+from keelrack.core.queries import views
+from keelrack.events.schema import NodeFailed, NodeRecovered, RackRegistered
 from keelrack.workers.intake.ledger import WINDOW_S, Fleet, Ledger, rule_on, sift
 
 
 class Site:
+    """The reducer hears what is held and taken back, but of no fault, so every node can be failed again."""
+
     def __init__(self, racks, size=18, **settings):
         self.racks = [[f"r{rack}-n{n}" for n in range(size)] for rack in range(racks)]
         self.nodes = [node for rack in self.racks for node in rack]
-        self.fleet = Fleet({node: node.split("-")[0] for node in self.nodes}, len(self.nodes), size)
-        self.ledger, self.now_s = Ledger(**settings), 1_000_000
+        self.ledger, self.now_s, self.state, self.blind = (
+            Ledger(**settings),
+            1_000_000,
+            initial_state(),
+            False,
+        )
+        self.tell(RackRegistered(rack=f"r{n}", nodes=tuple(nodes)) for n, nodes in enumerate(self.racks))
+
+    def tell(self, events):
+        for event in events:
+            self.state, _ = step(self.state, event, 0)
+
+    @property
+    def fleet(self):
+        return Fleet.of(views.status(self.state, 0, 0).racks)
 
     def send(self, *events, standing=False):
-        self.ledger, self.last = sift(self.ledger, events, self.fleet, self.now_s, standing)
+        fleet = None if self.blind else self.fleet
+        self.ledger, self.last = sift(self.ledger, events, fleet, self.now_s, standing)
+        self.tell([*self.last.news, *(each for each in self.last.passed if isinstance(each, NodeRecovered))])
         return [event.node for event in self.last.passed]
 
-    def fail(self, nodes, cause="Wrong", id="1", **options):
-        return self.send(
-            *(NodeFailed(node=node, fault=f"alert/{cause}/x", id=id) for node in nodes), **options
-        )
+    def fail(self, nodes, cause="Wrong", id="1", standing=False):
+        fault = f"kubernetes/{cause}" if standing else f"alert/{cause}/x"
+        return self.send(*(NodeFailed(node=node, fault=fault, id=id) for node in nodes), standing=standing)
 
     def trickle(self, nodes, cause="Wrong"):
         return [node for node in nodes if self.fail([node], cause)]
 
     def rule(self, ruling):
-        self.ledger = rule_on(self.ledger, {each.key for each in self.ledger.held}, ruling, self.now_s)
+        events = [report.event for report in self.fleet.held.values()]
+        self.ledger = rule_on(self.ledger, events, ruling, self.now_s)
+        self.tell(NodeRecovered(node=event.node, fault=event.fault) for event in events)
 
     @property
     def held(self):
-        return [report.event.node for report in self.ledger.held]
+        return [node for node, _ in self.fleet.held]
 
 
 @pytest.mark.parametrize(("racks", "size"), [(1, 18), (2, 4), (2, 18), (40, 18)])
@@ -76,6 +96,21 @@ def test_time_ends_the_count_but_frees_no_report(step_s):
     assert site.held == site.nodes[1:]
 
 
+def test_what_is_held_stays_so_when_the_ledger_is_lost():
+    site = Site(4)
+    site.fail(site.nodes)
+    site.ledger = Ledger()
+    assert (site.trickle(site.nodes), site.last.news, site.held) == ([], [], site.nodes)
+
+
+def test_the_later_of_a_report_and_its_recovery_counts():
+    site = Site(4)
+    site.fail(site.nodes)
+    first, second = ({"node": node, "fault": "alert/Wrong/x"} for node in site.nodes[:2])
+    site.send(NodeRecovered(**first), NodeFailed(**first), NodeFailed(**second), NodeRecovered(**second))
+    assert site.held == [site.nodes[0], *site.nodes[2:]]
+
+
 def test_a_recovery_takes_a_held_report_back():
     site = Site(4)
     site.fail(site.nodes)
@@ -111,11 +146,11 @@ def test_nodes_that_are_unknown_or_down_already_do_not_count():
 def test_without_a_scheduler_the_last_known_size_is_the_limit():
     site = Site(10)
     site.trickle(site.nodes[:1])
-    site.fleet = None
+    site.blind = True
     assert site.trickle(site.nodes) == site.nodes[:36]
 
 
 def test_a_share_of_100_holds_nothing():
     site = Site(4, share_percent=100)
-    site.fleet = None
+    site.blind = True
     assert site.fail(site.nodes) == site.nodes

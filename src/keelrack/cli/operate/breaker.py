@@ -10,10 +10,11 @@ from keelrack.cli.common.connection import connection_options
 from keelrack.cli.common.output import console, json_option, print_json
 from keelrack.cli.render.terminal import say
 from keelrack.events.errors import KeelrackError
+from keelrack.events.faults import kind_of_fault
 from keelrack.events.hostlist import expand, natural_order
 from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.words import count, duration, instant, node_list
-from keelrack.workers.intake.ledger import WINDOW_S, Ledger, Report, cause_of
+from keelrack.workers.intake.ledger import WINDOW_S, Ledger, Report
 
 if TYPE_CHECKING:
     from keelrack.events.client import AsyncClient, Receipt
@@ -55,13 +56,12 @@ def breaker(
         if share is not None:
             await switch.set_share(share)
         ledger = await switch.ledger()
-        chosen = [each for each in ledger.held if not causes or cause_of(each.event) in causes]
+        chosen = [each for each in await switch.held() if not causes or kind_of_fault(each.event) in causes]
         chosen = [each for each in chosen if not names or each.event.node in names]
         if (confirm or drop) and not chosen:
             raise KeelrackError("no such report is held; `keelrack breaker` lists them")
-        if drop:
-            await switch.drop(chosen)
-        return ledger, chosen, await switch.confirm(chosen, client) if confirm else []
+        rule = switch.confirm if confirm else switch.drop
+        return ledger, chosen, await rule([each.event for each in chosen], client) if confirm or drop else []
 
     ledger, chosen, receipts = call(endpoint, work)
     if as_json:
@@ -79,7 +79,7 @@ def breaker(
 def _show(ledger: Ledger, reports: list[Report]) -> None:
     by_cause = defaultdict(list)
     for report in reports:
-        by_cause[cause_of(report.event)].append(report)
+        by_cause[kind_of_fault(report.event)].append(report)
     for cause, group in by_cause.items():
         nodes = sorted({each.event.node for each in group}, key=natural_order)
         since = instant(min(each.since_s for each in group) * 1000)
