@@ -1,5 +1,6 @@
 """Racks, faults and cordons as they reach a real scheduler from a real API server."""
 
+from keelrack.events.client import AsyncClient
 from keelrack.events.schema import NodeCordoned, NodeFailed, NodeUncordoned, Place, RackRegistered, Reject
 from keelrack.workers.intake.breaker import Breaker
 from tests.support.kubernetes import CLIQUE, node_of, path_of
@@ -119,7 +120,7 @@ async def test_a_check_that_fails_everywhere_is_held_while_a_dead_rack_is_not(si
     breaker = Breaker(site.cluster, print)
 
     async def held(number):
-        return len((await breaker.ledger()).held) == number
+        return len(await breaker.held()) == number
 
     for rack in "abc":
         kube.add_rack(rack, 3)
@@ -132,7 +133,8 @@ async def test_a_check_that_fails_everywhere_is_held_while_a_dead_rack_is_not(si
         assert not await site.events(NodeFailed)
         kube.set_conditions("c-n3", DcgmiHealth="False")
         await eventually(lambda: held(8))
-        await breaker.drop((await breaker.ledger()).held)
+        async with AsyncClient.over(site.cluster) as client:
+            await breaker.drop([each.event for each in await breaker.held()], client)
         for node in nodes[:3]:
             kube.set_conditions(node, Ready="Unknown", DcgmiHealth="True")
         for node in nodes[:3]:

@@ -84,11 +84,8 @@ async def test_each_role_can_do_its_work_and_not_anothers(tmp_path):
         assert (await archive_journal(admin, tmp_path / "archive", keep=1)).records >= 20
         assert await export_journal(reader, tmp_path / "rest.jsonl") >= 1
 
-        # A user who lacks the breaker's rights is warned, and none of its reports is kept back.
-        storm, warnings = [NodeFailed(node=each.nodes[n]) for each in racks for n in range(9)], []
-        assert (await Breaker(jobs, warnings.append).sift(storm)).passed == storm
-        assert "without the breaker" in warnings[0]
-        assert len((await Breaker(health, warnings.append).sift(storm)).held) >= len(storm) - 1
+        storm = [NodeFailed(node=each.nodes[n]) for each in racks for n in range(9)]
+        assert len((await Breaker(health, print).sift(storm)).held) >= len(storm) - 1
 
         async def denied(call):
             with pytest.raises(Denied):
@@ -99,6 +96,7 @@ async def test_each_role_can_do_its_work_and_not_anothers(tmp_path):
             tries.start_soon(denied, publish_event(health, CommandSucceeded(job="a", generation=1)))
             tries.start_soon(denied, publish_event(executor, JobSubmitted(job="b")))
             tries.start_soon(denied, publish_event(reader, JobSubmitted(job="b")))
+            tries.start_soon(denied, Breaker(jobs, print).sift([NodeFailed(node="n")]))
             tries.start_soon(denied, export_journal(jobs, tmp_path / "never.jsonl"))
 
 
