@@ -59,6 +59,25 @@ groups:
         annotations:
           summary: The inbox is over half full, and when full it refuses publishers.
 
+      - alert: KeelrackStoreFilling
+        expr: max by (cluster) (keelrack_store_fill_ratio) > 0.7
+        labels: {severity: critical}
+        annotations:
+          summary: The store of NATS is over 70% full, and from 90% on no new job is taken.
+
+      - alert: KeelrackBackupOld
+        expr: time() - max by (cluster) (keelrack_backup_timestamp_seconds != 0) > 26 * 3600
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The daily backup is overdue, and a lost store would cost all that came after the last.
+
+      - alert: KeelrackUnknownWork
+        expr: max by (cluster) (keelrack_agents_unknown_ranks) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Nodes run work that the journal does not know, as after the loss of the store.
+
       - alert: KeelrackPolicyAlarm
         expr: sum by (cluster) (increase(keelrack_alarms_total[10m])) > 0
         labels: {severity: critical}

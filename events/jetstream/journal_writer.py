@@ -30,6 +30,9 @@ async def append(cluster: Cluster, position: int, head: Head, lines: bytes) -> i
 async def _append_part(cluster: Cluster, position: int, message: Outgoing, stamp: str) -> None:
     async def attempt() -> None:
         ack = await store_after(cluster, position, message, REQUEST_TIMEOUT_S)
+        if ack.error and not cluster.clustered:
+            # A single 2.10 server counts a write that its account had no room for, except by subject.
+            ack = await store_after(cluster, position, message, REQUEST_TIMEOUT_S, on_subject=True)
         if ack.seq == position + 1 and not ack.error:
             return
         check_refusal(cluster, "JOURNAL", ack.error)

@@ -1,20 +1,23 @@
 """Whole objects in the cluster's object stores, for what does not fit in a message."""
 
+import io
 from base64 import urlsafe_b64encode
 from contextlib import suppress
 from typing import Literal
 
 import anyio
 from nats.js.api import ObjectInfo, ObjectMeta
-from nats.js.errors import DigestMismatchError, NotFoundError, ObjectDeletedError
+from nats.js.errors import APIError, DigestMismatchError, NotFoundError, ObjectDeletedError
 
 from keelrack.events.jetstream.cluster import Cluster
+from keelrack.events.jetstream.errors import Refused
 
 Bucket = Literal["SNAPSHOTS", "OVERFLOW"]
 
 # nats-py waits for ever for a chunk that is missing, so a read gets time in proportion to its size.
 _READ_S = 5.0
 _READ_TRIES = 2
+_OUT_OF_STORAGE = (10002, 10023)
 _SLOWEST_BYTES_PER_S = 2**20
 
 
@@ -23,7 +26,12 @@ async def put_object(
 ) -> None:
     async def attempt() -> None:
         objects = await cluster.js.object_store(cluster.stream(bucket))
-        await objects.put(name, content, ObjectMeta(name=name, description=description))
+        try:
+            await objects.put(name, content, ObjectMeta(name=name, description=description))
+        except APIError as error:
+            if error.err_code in _OUT_OF_STORAGE:
+                raise Refused(f"the store of {cluster} is full: {error.description}") from None
+            raise
 
     await cluster.retry(f"write to the {bucket.lower()}", attempt)
 
@@ -37,7 +45,8 @@ async def get_object(cluster: Cluster, bucket: Bucket, name: str) -> bytes | Non
             for _ in range(_READ_TRIES):  # an outage in between fails `get_info`, and is sat out
                 size = (await objects.get_info(name)).size or 0
                 with anyio.move_on_after(_READ_S + size / _SLOWEST_BYTES_PER_S):
-                    return (await objects.get(name)).data
+                    await objects.get(name, content := io.BytesIO())  # its own way takes quadratic time
+                    return content.getvalue()
         return None
 
     return await cluster.retry(f"read the {bucket.lower()}", attempt)

@@ -23,6 +23,8 @@ from nats.js.errors import APIError, NotFoundError
 from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.cluster import Cluster, Stream
 from keelrack.events.jetstream.errors import NoCluster, Unavailable
+from keelrack.events.jetstream.mirror import mirror_notices
+from keelrack.events.jetstream.retries import SERVER_WINDOW_S
 from keelrack.events.schema import FORMAT_VERSION
 
 EXECUTORS = "executors"
@@ -123,13 +125,17 @@ async def _create_streams(cluster: Cluster, options: StreamOptions) -> Descripti
         await _ensure_bucket(cluster, ObjectStoreConfig(cluster.stream(bucket), ttl=age_s, replicas=replicas))
     notices = config("NOTICES", "notices.>", description)
     await _ensure(cluster, replace(notices, max_age=_NOTICE_AGE_S, max_bytes=_NOTICE_BYTES))
+    await mirror_notices(cluster)
     commands = config("COMMANDS", "commands.>", description)
     await _ensure(cluster, replace(commands, retention=RetentionPolicy.WORK_QUEUE))
     await cluster.retry("create the executors' consumer", partial(_ensure_consumer, cluster))
     # The inbox comes last: once a publisher is heard, all the rest is there.
-    inbox = config("EVENTS", "events.>", description)
+    inbox = replace(config("EVENTS", "events.>", description), duplicate_window=SERVER_WINDOW_S)
     size = (options.inbox_mib or INBOX_MIB) * 2**20
     await _ensure(cluster, replace(inbox, discard=DiscardPolicy.NEW, max_bytes=size, deny_delete=True))
+    if (stored := (await cluster.info("EVENTS")).config).duplicate_window != SERVER_WINDOW_S:
+        shortened = replace(stored, duplicate_window=SERVER_WINDOW_S)
+        await cluster.retry("update the inbox", partial(cluster.js.update_stream, shortened))
     if options.inbox_mib:
         await _resize_inbox(cluster, size)
     return description
@@ -143,6 +149,7 @@ async def describe_as_restored(cluster: Cluster, journal_id: str, at_ms: int, ge
     for kind in get_args(Stream):
         config = replace((await cluster.info(kind)).config, description=msgspec.json.encode(new).decode())
         await cluster.retry(f"describe the {kind.lower()}", partial(cluster.js.update_stream, config))
+    await mirror_notices(cluster)
 
 
 async def purge_before(cluster: Cluster, stream: Stream, seq: int) -> None:

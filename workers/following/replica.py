@@ -90,10 +90,11 @@ class Replica:
             stored = await head_at(self._cluster, self.checkpoint.position)
             if stored is None or stored.write != head.write:
                 await self._start_over(f"the entry that ends with record {self.seq} is gone")
+        description = await describe(self._cluster)
         if not self._loaded:
             self.checkpoint, self.unsent, self._loaded = await newest_checkpoint(self._cluster), [], True
             log.debug("state loaded", seq=self.seq)
-        self.description = await describe(self._cluster)
+        self.description = description  # with no await between, so that the two always belong together
         following = follow_journal(self._cluster, self.seq, position=self.checkpoint.position)
         self._journal = await self._stack.enter_async_context(following)
         return self._journal

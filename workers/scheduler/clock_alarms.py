@@ -5,23 +5,16 @@ from collections.abc import Callable
 from typing import NoReturn
 
 import anyio
-import structlog
 
 from keelrack.events import clock
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.events.jetstream.notices import notice_body
-from keelrack.events.jetstream.pipeline import Outgoing
-from keelrack.events.jetstream.publishing import store
-from keelrack.events.schema import Alarm
 from keelrack.workers.scheduler import metrics
+from keelrack.workers.scheduler.outbox import send_alarm
 from keelrack.workers.scheduler.timekeeping import JournalClock
 
-_SOURCE = "keelrack/scheduler"
 _LOOK_S = 1.0
 _FAR_S = 2 * clock.STEP_S
 _ADVICE = "No job is affected. See KeelrackClockWrong in docs/runbook.md."
-
-log = structlog.get_logger()
 
 
 async def report_steps(cluster: Cluster, seq: Callable[[], int]) -> NoReturn:
@@ -32,7 +25,9 @@ async def report_steps(cluster: Cluster, seq: Callable[[], int]) -> NoReturn:
         clock.wall.look()
         if told != clock.wall.steps:
             told, whose = clock.wall.steps, f"the clock of the scheduler on {socket.gethostname()}"
-            await _alarm(cluster, f"{whose} stepped by {clock.wall.last_step_s:+,.0f} s. {_ADVICE}", seq())
+            await send_alarm(
+                cluster, f"{whose} stepped by {clock.wall.last_step_s:+,.0f} s. {_ADVICE}", seq()
+            )
 
 
 async def report_offsets(cluster: Cluster, journal: JournalClock, seq: Callable[[], int]) -> NoReturn:
@@ -49,13 +44,7 @@ async def report_offsets(cluster: Cluster, journal: JournalClock, seq: Callable[
                     apart.add(whose)
                     gap = f"{abs(ahead_s):,.0f} s {'ahead of' if ahead_s > 0 else 'behind'}"
                     reason = f"the clock of {names[whose]} is {gap} the journal's time, which runs on evenly"
-                    await _alarm(cluster, f"{reason}. See KeelrackClockWrong in docs/runbook.md.", seq())
+                    await send_alarm(cluster, f"{reason}. See KeelrackClockWrong in docs/runbook.md.", seq())
             await anyio.sleep(_LOOK_S)
     finally:
         metrics.CLOCK_OFFSET.clear()
-
-
-async def _alarm(cluster: Cluster, reason: str, seq: int) -> None:
-    log.error("alarm", reason=reason)
-    body = notice_body(Alarm(reason=reason), seq, _SOURCE, None)
-    await store(cluster, "NOTICES", [Outgoing(cluster.subject("notices", "alarm"), body)])

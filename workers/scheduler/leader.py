@@ -22,7 +22,7 @@ from keelrack.events.schema import Alarm, ClockTicked, Record, Reject, Scheduler
 from keelrack.workers.following.checkpoints import Checkpoint
 from keelrack.workers.scheduler import metrics
 from keelrack.workers.scheduler.batch import Batch
-from keelrack.workers.scheduler.housekeeping import Snapshots, trim_inbox
+from keelrack.workers.scheduler.housekeeping import Snapshots, StoreWatch, trim_inbox
 from keelrack.workers.scheduler.line import Line
 from keelrack.workers.scheduler.outbox import commands_in, resend_notices, send_commands, send_notices
 from keelrack.workers.scheduler.timekeeping import JournalClock
@@ -57,6 +57,7 @@ class Leader:
         start: Checkpoint,
         position: int,
         snapshots: Snapshots,
+        store: StoreWatch,
         journal_clock: JournalClock,
     ) -> None:
         self.checkpoint = start
@@ -67,6 +68,7 @@ class Leader:
         self._lease = lease
         self._position = position
         self._snapshots = snapshots
+        self._store = store
         self._progress = asyncio.Event()
         self._seen_outages: tuple[int, int] | None = None
         self._slept_s = clock.steady_s() - time.monotonic()
@@ -112,8 +114,11 @@ class Leader:
 
     async def _read(self, inbox: StreamReader) -> None:
         """Reading is far quicker than deciding, and a fault may lie at the inbox's very end."""
-        if not self.line:
-            self.line.extend(await inbox.read(self._time_to_wait_s()))
+        if not self.line or (self._store.is_short and self.line.is_searched):
+            if self.line.has_room:
+                self.line.extend(await inbox.read(self._time_to_wait_s()))
+            else:
+                await anyio.sleep(_LONGEST_WAIT_S)
             return
         until = time.monotonic() + _READ_AHEAD_S
         while self.line.has_room:
@@ -130,12 +135,12 @@ class Leader:
             self._backlog = None
             if next_deadline_ms(batch.state) is not None:
                 batch.decide(SchedulerResumed())
-        if self.line.busy_s > _LAG_S:
+        if self.line.busy_s > _LAG_S or self._store.is_short:
             self.line.take_urgent(batch)
-        self.line.take_in_turn(batch)
-        waited_s = (
-            self.time.server_s() - batch.inbox.time_ns / 1e9 if batch.inbox != self._journaled() else 0.0
-        )
+        if not self._store.is_short:
+            self.line.take_in_turn(batch)
+        busy = self.line or batch.inbox != self._journaled()
+        waited_s = self.time.server_s() - batch.inbox.time_ns / 1e9 if busy and batch.inbox.seq else 0.0
         if self._backlog and time.monotonic() - self._backlog.asked_at > _FRESH_BACKLOG_S:
             self._backlog = None  # more may have piled up behind it
         elif self._backlog and self.line.clear_for_a_tick(batch, self._backlog.end):

@@ -28,6 +28,7 @@ from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.entries import Head, InboxPosition, head_of
 from keelrack.events.jetstream.inbox import Gist, gist_of
 from keelrack.events.jetstream.reader import Stored, read_stream
+from keelrack.events.jetstream.retries import Retries
 from keelrack.events.schema import EVENT_TYPES
 from keelrack.workers.scheduler.batch import Batch
 
@@ -51,6 +52,7 @@ class Line:
         self.last_read: InboxPosition | None = None
         self._searched: deque[tuple[Stored, list[_Key], str | None]] = deque()
         self._unsearched: deque[Stored] = deque()
+        self._retries = Retries()
         self._bytes = 0
         self._busy_since = 0.0
         self._last_with: dict[_Key, Stored] = {}
@@ -169,7 +171,7 @@ class Line:
         if (position := _position(message)) not in self._early:
             self._early.add(position)
             batch.passed.append(position)
-            batch.take(message)
+            self._take(message, batch)
 
     def _take_first(self, batch: Batch) -> None:
         message, keys, job = (
@@ -187,6 +189,10 @@ class Line:
         if batch.inbox in self._early:
             self._early.remove(batch.inbox)
         else:
+            self._take(message, batch)
+
+    def _take(self, message: Stored, batch: Batch) -> None:
+        if not self._retries.is_repeat(message):
             batch.take(message)
 
 

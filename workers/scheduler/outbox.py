@@ -1,12 +1,15 @@
-"""Sending the commands and notices of records that the journal already holds."""
+"""Sending the commands and notices of records that the journal already holds, and the scheduler's alarms."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Literal
 
 import anyio
+import structlog
 
 from keelrack.events.codec import encode
 from keelrack.events.jetstream.cluster import Cluster
+from keelrack.events.jetstream.errors import Refused
 from keelrack.events.jetstream.notices import notice_body
 from keelrack.events.jetstream.overflow import spill
 from keelrack.events.jetstream.pipeline import Outgoing
@@ -14,6 +17,7 @@ from keelrack.events.jetstream.publishing import store
 from keelrack.events.jetstream.reader import Stored, read_stream
 from keelrack.events.schema import (
     Accepted,
+    Alarm,
     BaseCommand,
     Command,
     Duplicate,
@@ -26,6 +30,9 @@ from keelrack.events.schema import (
 _ID = "Nats-Msg-Id"
 _OTHER_NOTICES = 1_000  # executors' alarms, and the repeats of earlier take-overs
 _LOOK_BACK_S = 1.0
+_SOURCE = "keelrack/scheduler"
+
+log = structlog.get_logger()
 
 
 def commands_in(records: Iterable[Record]) -> list[Command]:
@@ -39,6 +46,14 @@ async def send_commands(cluster: Cluster, commands: Iterable[Command]) -> None:
 
 async def send_notices(cluster: Cluster, records: Iterable[Record]) -> None:
     await _send(cluster, "NOTICES", (notice for record in records for notice in _notices(record)))
+
+
+async def send_alarm(cluster: Cluster, reason: str, seq: int) -> None:
+    """For trouble with the machines, which is no part of the journal."""
+    log.error("alarm", reason=reason)
+    with suppress(Refused):
+        body = notice_body(Alarm(reason=reason), seq, _SOURCE, None)
+        await _send(cluster, "NOTICES", [Outgoing("alarm", body)])
 
 
 async def resend_notices(cluster: Cluster, records: Iterable[Record]) -> None:

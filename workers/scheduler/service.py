@@ -11,7 +11,7 @@ import structlog
 from keelrack.events import clock
 from keelrack.events.errors import KeelrackError, first_error
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.events.jetstream.errors import Fenced
+from keelrack.events.jetstream.errors import Fenced, Refused
 from keelrack.events.jetstream.lease import Lease
 from keelrack.events.jetstream.streams import StreamOptions, create_streams
 from keelrack.workers.following.checkpoints import Checkpoint
@@ -20,12 +20,13 @@ from keelrack.workers.hosting.monitoring import readiness
 from keelrack.workers.scheduler import metrics
 from keelrack.workers.scheduler.answers import answer_queries
 from keelrack.workers.scheduler.clock_alarms import report_offsets, report_steps
-from keelrack.workers.scheduler.housekeeping import Snapshots
+from keelrack.workers.scheduler.housekeeping import Snapshots, StoreWatch
 from keelrack.workers.scheduler.leader import Leader
 from keelrack.workers.scheduler.timekeeping import JournalClock
 
 SCHEDULER_LEASE = "scheduler"
 SNAPSHOT_EVERY = 50_000
+_REFUSED_WAIT_S = 2.0
 
 log = structlog.get_logger()
 
@@ -57,6 +58,7 @@ class _Scheduler:
         self._lease = Lease(cluster, SCHEDULER_LEASE)
         self._replica = Replica(cluster)
         self._leader: Leader | None = None
+        self._store = StoreWatch(cluster)
 
     async def run(self) -> None:
         with readiness("scheduler", self._is_ready), metrics.reporting(self._checkpoint):
@@ -65,6 +67,7 @@ class _Scheduler:
             try:
                 async with anyio.create_task_group() as tasks:
                     tasks.start_soon(report_steps, self._cluster, self._seq)
+                    tasks.start_soon(self._store.run, lambda: self._lease.held, self._seq)
                     while True:
                         await self._serve_a_term()
             except* KeelrackError as errors:
@@ -72,12 +75,16 @@ class _Scheduler:
 
     async def _serve_a_term(self) -> None:
         async with self._replica:
-            await self._stand_by()
             try:
+                await self._stand_by()
                 async with self._lease.hold():
                     await self._lead()
             except* Fenced as lost:
                 log.warning("no longer the leader", cause=str(first_error(lost)))
+            except* Refused as refusals:
+                log.error("waiting for room in the store of NATS", cause=str(first_error(refusals)))
+                self._announce()
+                await anyio.sleep(_REFUSED_WAIT_S)
         self._step_down()
 
     async def _stand_by(self) -> None:
@@ -111,7 +118,9 @@ class _Scheduler:
             await self._lease.server_offset_s(),
             trusted_offset_s=self._trusted_offset_s,
         )
-        leader = self._leader = Leader(self._cluster, self._lease, start, position, snapshots, journal_clock)
+        leader = self._leader = Leader(
+            self._cluster, self._lease, start, position, snapshots, self._store, journal_clock
+        )
         self._replica = Replica(self._cluster)  # lets go of a state that would only grow old
         try:
             await leader.take_over(unsent)

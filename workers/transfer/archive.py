@@ -2,6 +2,9 @@
 
 The server gives up nothing until the files are on disk and read back, and a snapshot at the cut has
 been stored and loaded again. An archive that is interrupted can simply be run again.
+
+Schedulers keep room in the store for that snapshot. If something else has taken it, the records go first.
+An interruption just then loses nothing either, but the way on is a restore from the files.
 """
 
 from contextlib import ExitStack
@@ -9,10 +12,12 @@ from pathlib import Path
 
 import anyio.to_thread
 import msgspec
+import structlog
 
 from keelrack.core.rebuilding import apply_all
 from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.cluster import Cluster
+from keelrack.events.jetstream.errors import Refused
 from keelrack.events.jetstream.journal import follow_journal, last_head
 from keelrack.events.jetstream.streams import describe, purge_before
 from keelrack.replay.excerpt import open_excerpt
@@ -29,6 +34,8 @@ from keelrack.workers.hosting.disk import sync_folder
 from keelrack.workers.transfer.backups import protect
 
 SEGMENT_RECORDS = 1_000_000
+
+log = structlog.get_logger()
 
 
 class Archived(msgspec.Struct, frozen=True):
@@ -102,11 +109,19 @@ def _check_files(directory: Path, segments: dict[Path, int]) -> None:
 
 
 async def _cut(cluster: Cluster, cut: Checkpoint) -> None:
+    try:
+        base = await save_snapshot(cluster, cut, base=True)
+    except Refused:
+        log.warning("the store is full, so the records go before their snapshot is stored")
+        await _drop_before(cluster, cut)
+        base = await save_snapshot(cluster, cut, base=True)
+    if await load_snapshot(cluster, base) is None:
+        raise KeelrackError(f"the snapshot after record {cut.seq} does not load; run the archive again")
+    await _drop_before(cluster, cut)
+
+
+async def _drop_before(cluster: Cluster, cut: Checkpoint) -> None:
     assert cut.head is not None
-    if await load_snapshot(cluster, await save_snapshot(cluster, cut, base=True)) is None:
-        raise KeelrackError(
-            f"the snapshot after record {cut.seq} does not load; the server keeps its records"
-        )
     # The entry that ends at the cut stays, since it is what proves that the snapshot belongs here.
     first_part = cut.position - cut.head.parts + 1
     await cluster.retry("trim the journal", lambda: purge_before(cluster, "JOURNAL", first_part))

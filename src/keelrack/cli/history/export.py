@@ -14,6 +14,9 @@ from keelrack.events.words import count
 @click.option("--until", metavar="POINT", help="End here.")
 @click.option("--redact", is_flag=True, help="Leave out jobs' commands, environments and metadata.")
 @click.option(
+    "--backup", is_flag=True, help="Tell the cluster that this file is its backup, which resets an alert."
+)
+@click.option(
     "-o",
     "--output",
     type=click.Path(dir_okay=False, allow_dash=True),
@@ -23,7 +26,13 @@ from keelrack.events.words import count
 @json_option
 @connection_options
 def export(
-    since: str | None, until: str | None, redact: bool, output: str, as_json: bool, endpoint: Endpoint
+    since: str | None,
+    until: str | None,
+    redact: bool,
+    backup: bool,
+    output: str,
+    as_json: bool,
+    endpoint: Endpoint,
 ) -> None:
     """Write the journal as a file that `replay`, `sql` and `restore` read.
 
@@ -32,15 +41,21 @@ def export(
     import anyio
 
     from keelrack.events.jetstream.cluster import connect
+    from keelrack.events.jetstream.storage import note_backup
     from keelrack.workers.hosting.service import configure_logs
     from keelrack.workers.transfer.export import export_journal
 
+    if backup and (until or redact):
+        raise click.UsageError("a --backup must restore the cluster as it is, so no --until and no --redact")
     start, end = read_point("--since", since), read_point("--until", until)
     configure_logs("warning", "text")
 
     async def main() -> int:
         async with connect(endpoint) as cluster:
-            return await export_journal(cluster, output, since=start, until=end, redact=redact)
+            written = await export_journal(cluster, output, since=start, until=end, redact=redact)
+            if backup:
+                await note_backup(cluster)
+            return written
 
     records = anyio.run(main)
     if output != "-" and as_json:
