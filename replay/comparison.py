@@ -16,7 +16,7 @@ from keelrack.replay.rerun import rerun
 from keelrack.replay.sentences import decision_sentence
 
 
-class Order(Struct, frozen=True, kw_only=True):
+class WordedCommand(Struct, frozen=True, kw_only=True):
     """A command in words. `seq` is its record in the journal, or in that of the rerun."""
 
     seq: int
@@ -30,8 +30,8 @@ class JobDifference(Struct, frozen=True, kw_only=True):
 
     job: str
     only_nodes: bool
-    recorded: tuple[Order, ...]
-    today: tuple[Order, ...]
+    recorded: tuple[WordedCommand, ...]
+    today: tuple[WordedCommand, ...]
 
 
 class Comparison(Struct, frozen=True, kw_only=True):
@@ -55,7 +55,7 @@ class _Gist(NamedTuple):
     slices: tuple[Slice, ...]
 
 
-_Stories = defaultdict[str, list[tuple[_Gist, Order]]]
+_Stories = defaultdict[str, list[tuple[_Gist, WordedCommand]]]
 
 
 def first_departure(recorded: Sequence[Record], again: Iterable[Record]) -> int | None:
@@ -81,7 +81,7 @@ def compare(past: Past, change: Change, job: str | None = None) -> Comparison:
         for gist, command in _commands(record):
             if job in (None, command.job):
                 text = decision_sentence(command, before, gist.time_ms) or ""
-                order = Order(seq=record.seq, time=record.time, type=type_of(command), text=text)
+                order = WordedCommand(seq=record.seq, time=record.time, type=type_of(command), text=text)
                 stories[command.job].append((gist, order))
 
     rerun(past, change, lambda before, record: note(today, before, record))
@@ -108,7 +108,7 @@ def _commands(record: Record) -> Iterator[tuple[_Gist, Command]]:
 
 
 def _difference(
-    job: str, recorded: list[tuple[_Gist, Order]], today: list[tuple[_Gist, Order]]
+    job: str, recorded: list[tuple[_Gist, WordedCommand]], today: list[tuple[_Gist, WordedCommand]]
 ) -> tuple[int, JobDifference] | None:
     """With the time at which the two sides part."""
     old, new = ([gist for gist, _ in side] for side in (recorded, today))

@@ -18,8 +18,10 @@ from keelrack.events.schema import (
     CommandFailed,
     CommandProgressed,
     CommandSucceeded,
+    Duplicate,
     Event,
     Record,
+    Reject,
     SchedulerResumed,
     format_time,
     to_ms,
@@ -32,6 +34,10 @@ FIRST, LAST = 0, inf
 
 _TICK = ClockTicked()
 _Action = Callable[[], Record | None]
+
+
+def is_accepted(record: Record) -> bool:
+    return not (record.decisions and isinstance(record.decisions[0], (Reject, Duplicate)))
 
 
 class Scheduler(Protocol):

@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import stat
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -312,15 +313,25 @@ def write_journal(
     Only its owner can read it, since it holds jobs' environments.
     """
     with ExitStack() as stack:
-        stream: Any = sys.stdout.buffer if os.fspath(path) == "-" else stack.enter_context(private_file(path))
+        stream: Any = (
+            _private_stdout() if os.fspath(path) == "-" else stack.enter_context(_private_file(path))
+        )
         if os.fspath(path).endswith(".gz"):
             stream = stack.enter_context(gzip.GzipFile("", "wb", compresslevel=6, fileobj=stream, mtime=0))
         yield JournalWriter(stream, after_seq=after_seq, snapshot=snapshot, journal_id=journal_id)
         stream.flush()
 
 
+def _private_stdout() -> BinaryIO:
+    """After `> out.jsonl` it is a file that the shell has made readable for everyone."""
+    with suppress(OSError):  # it may be another user's, or no file at all
+        if stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode):
+            os.fchmod(sys.stdout.fileno(), 0o600)
+    return sys.stdout.buffer
+
+
 @contextmanager
-def private_file(path: FilePath) -> Iterator[BinaryIO]:
+def _private_file(path: FilePath) -> Iterator[BinaryIO]:
     """A file that only its owner can read, which replaces `path` once it is whole and on disk."""
     if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device cannot be replaced
         with open(path, "wb") as stream:

@@ -155,7 +155,7 @@ class _Translation:
         self._lines, self._misfits = lines, misfits
         self._playback = Playback(confirm=True)
         submissions = (line.event for line in lines if isinstance(line.event, JobSubmitted))
-        self._awaited = {name for each in submissions for name in each.after}
+        self._awaited = {name for each in submissions for name in (*each.after, *each.after_any)}
         self._over: dict[str, _Line] = {}  # the ends of jobs that may still be here
         self._checks: list[tuple[int, str, int]] = []  # when the failure on a line should have ended its job
         self._started: list[str] = []  # of the jobs that are over

@@ -33,10 +33,10 @@ from keelrack.events.schema import (
     format_time,
 )
 from keelrack.replay.alteration import Alteration, Change
-from keelrack.replay.decide import LAST, Decider
+from keelrack.replay.decide import LAST, Decider, is_accepted
 from keelrack.replay.past import Past, Report, Run, Step
 from keelrack.replay.simulator.engine import Simulation
-from keelrack.replay.simulator.ledger import Ledger, Progress, is_accepted, ledger_from
+from keelrack.replay.simulator.ledger import Ledger, Progress, ledger_from
 from keelrack.replay.simulator.scenario import Scenario
 
 Watch = Callable[[State, Record], None]
@@ -51,7 +51,7 @@ def rerun(past: Past, change: Change, watch: Watch | None = None) -> Ledger:
 
 
 @dataclass(slots=True)
-class _Part:
+class _Repeater:
     """A job that follows its recorded steps. Its time is the recorded time plus `shift_ms`."""
 
     run: Run
@@ -74,15 +74,15 @@ class _Rerun(Simulation):
         )
         super().__init__(scenario, self._decider, ledger_from(past.start, past.costs), late_ms=past.late_ms)
         self._runs: dict[str, Run] = {}
-        self._parts: dict[str, _Part] = {}
+        self._repeaters: dict[str, _Repeater] = {}
         self._names: dict[str, str | None] = {}  # today's name of each recorded name's latest run
 
     def play(self) -> Ledger:
         past = self._past
         for run in past.under_way:
-            self._cast(run, run.name)
+            self._follow(run, run.name)
         for command in views.open_commands(past.start):
-            self._parts[command.job].command = command
+            self._repeaters[command.job].command = command
         dropped = (run for run in past.under_way if run.job_id in self._alteration.dropped_jobs)
         for event in (*self._alteration.opening(), *(JobCancelled(job=run.name) for run in dropped)):
             self.send(event, past.start_ms)
@@ -103,18 +103,18 @@ class _Rerun(Simulation):
         super()._took(record)
         for decision in record.decisions:
             if isinstance(decision, JobEnded):
-                self._parts.pop(decision.job, None)
+                self._repeaters.pop(decision.job, None)
 
     def _arrived(self, name: str, accepted: bool) -> None:
         if accepted and name in self._ledger.live:
-            self._cast(self._runs[name], name)
+            self._follow(self._runs[name], name)
 
     def _report_later(self, job: Progress) -> None:
-        if job.spec.job not in self._parts:
+        if job.spec.job not in self._repeaters:
             super()._report_later(job)
 
     def _repeat(self, record: Record) -> None:
-        """Send what would have happened anyway. Workers' reports come from the jobs' parts."""
+        """Send what would have happened anyway. Workers' reports come from the jobs' recorded steps."""
         if record.event is None:
             self._decider.seq, self.now_ms = self._decider.seq + 1, max(self.now_ms, record.time_ms)
             self._took(replace(record, seq=self._decider.seq, time=format_time(self.now_ms)))
@@ -150,73 +150,77 @@ class _Rerun(Simulation):
         self._names[spec.job], self._runs[name] = name, run
         return replace(spec, job=name, after=after, after_any=after_any)
 
-    def _cast(self, run: Run, name: str) -> None:
+    def _follow(self, run: Run, name: str) -> None:
         self._names[run.name], self._runs[name] = name, run
-        self._parts[name] = part = _Part(run, self._ledger.live[name])
-        self._cue(part)
+        self._repeaters[name] = repeater = _Repeater(run, self._ledger.live[name])
+        self._plan_next(repeater)
 
-    def _cue(self, part: _Part) -> None:
+    def _plan_next(self, repeater: _Repeater) -> None:
         """Schedule the job's next report, or the moment by which its next command should have come."""
-        steps, at = part.run.steps, part.next
+        steps, at = repeater.run.steps, repeater.next
         if at < len(steps) and isinstance(steps[at].what, Place):
             return
-        if at == len(steps) and part.shift_ms >= 0:
+        if at == len(steps) and repeater.shift_ms >= 0:
             return
         # A job that started earlier now runs on beyond what the journal tells of it.
         due = steps[at] if at < len(steps) else None
-        time_ms = (due.time_ms if due else self._past.end_ms) + part.shift_ms
+        time_ms = (due.time_ms if due else self._past.end_ms) + repeater.shift_ms
         report = due if due and isinstance(due.what, Report) else None
 
         self.plan(
-            lambda: self._speak(part, report),
+            lambda: self._report(repeater, report),
             time_ms,
             report.seq if report else LAST,
-            unless=lambda: self._parts.get(part.job.spec.job) is not part or part.next != at,
+            unless=lambda: self._repeaters.get(repeater.job.spec.job) is not repeater or repeater.next != at,
         )
 
-    def _speak(self, part: _Part, due: Step | None) -> Record | None:
-        if due is None or not self._holds(part, due):
-            self._hand_over(part)
+    def _report(self, repeater: _Repeater, due: Step | None) -> Record | None:
+        if due is None or not self._holds(repeater, due):
+            self._hand_over(repeater)
             return None
         report = due.what
         assert isinstance(report, Report)
         if generation := getattr(report, "generation", None):
-            report = replace(report, generation=part.generations.get(generation, generation))
-        part.next += 1
-        self._cue(part)
-        return self._decider.decide(replace(report, job=part.job.spec.job), self.now_ms)
+            report = replace(report, generation=repeater.generations.get(generation, generation))
+        repeater.next += 1
+        self._plan_next(repeater)
+        return self._decider.decide(replace(report, job=repeater.job.spec.job), self.now_ms)
 
-    def _holds(self, part: _Part, due: Step) -> bool:
+    def _holds(self, repeater: _Repeater, due: Step) -> bool:
         """Whether the job is as it was when its workers said this."""
-        if due.stalled != bool(part.job.lost_nodes):
+        if due.stalled != bool(repeater.job.lost_nodes):
             return False
-        as_then = part.same_nodes and not part.shift_ms
-        return not due.of_a_node or (as_then and self._alteration.mended_nodes.isdisjoint(part.job.nodes))
+        as_then = repeater.same_nodes and not repeater.shift_ms
+        return not due.of_a_node or (as_then and self._alteration.mended_nodes.isdisjoint(repeater.job.nodes))
 
     def _obey(self, command: BaseCommand) -> None:
-        if (part := self._parts.get(command.job)) is None:
+        if (repeater := self._repeaters.get(command.job)) is None:
             self._confirm_later(command)
             return
-        part.command = command
-        due = part.run.steps[part.next] if part.next < len(part.run.steps) else None
+        repeater.command = command
+        due = repeater.run.steps[repeater.next] if repeater.next < len(repeater.run.steps) else None
         shift_ms = self.now_ms - due.time_ms if due else 0
-        in_time = isinstance(command, Place) or abs(shift_ms - part.shift_ms) <= _TICK_DELAY_MS
+        in_time = isinstance(command, Place) or abs(shift_ms - repeater.shift_ms) <= _TICK_DELAY_MS
         if due is None or not isinstance(due.what, Command) or not (in_time and _alike(command, due.what)):
-            self._hand_over(part)
+            self._hand_over(repeater)
             return
-        part.next, part.shift_ms, part.same_nodes = part.next + 1, shift_ms, command.slices == due.what.slices
-        part.generations[due.what.generation] = command.generation
-        self._cue(part)
+        repeater.next, repeater.shift_ms, repeater.same_nodes = (
+            repeater.next + 1,
+            shift_ms,
+            command.slices == due.what.slices,
+        )
+        repeater.generations[due.what.generation] = command.generation
+        self._plan_next(repeater)
 
-    def _hand_over(self, part: _Part) -> None:
+    def _hand_over(self, repeater: _Repeater) -> None:
         """From here on the simulator plays the job's workers."""
-        job, work = part.job, part.run.work()
-        del self._parts[job.spec.job]
+        job, work = repeater.job, repeater.run.work()
+        del self._repeaters[job.spec.job]
         self._scenario.work[job.spec.job] = work
         if work.keeps_work:
             job.keeps_work, job.done_ms, job.undone_ms = True, job.done_ms + job.undone_ms, 0
-        if part.command is not None and not job.confirmed:
-            self._confirm_later(part.command)
+        if repeater.command is not None and not job.confirmed:
+            self._confirm_later(repeater.command)
         else:
             self._report_later(job)
 

@@ -31,9 +31,8 @@ from keelrack.events.schema import (
     to_ms,
 )
 from keelrack.events.schema.reports import Status
-from keelrack.replay.decide import CommandReport
+from keelrack.replay.decide import CommandReport, is_accepted
 from keelrack.replay.redact import redact_run
-from keelrack.replay.simulator.ledger import is_accepted
 from keelrack.replay.transcript_answers import START_MS
 
 

@@ -3,9 +3,10 @@
 from msgspec import Struct
 
 from keelrack.events.errors import BadInput
+from keelrack.replay.decide import is_accepted
 from keelrack.replay.files import Journal
 from keelrack.replay.rebuild import states
-from keelrack.replay.simulator.ledger import is_accepted, ledger_from
+from keelrack.replay.simulator.ledger import ledger_from
 from keelrack.replay.simulator.scenario import DAY_MS
 
 

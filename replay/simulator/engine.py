@@ -13,8 +13,8 @@ from keelrack.events.schema import (
     JobSubmitted,
     Record,
 )
-from keelrack.replay.decide import FIRST, Driver, Scheduler
-from keelrack.replay.simulator.ledger import Ledger, Progress, is_accepted
+from keelrack.replay.decide import FIRST, Driver, Scheduler, is_accepted
+from keelrack.replay.simulator.ledger import Ledger, Progress
 from keelrack.replay.simulator.scenario import Scenario
 
 # With nothing else left to happen, a scheduler that only ticks will never start the jobs that wait.

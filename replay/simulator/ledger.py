@@ -21,7 +21,6 @@ from keelrack.events.schema import (
     CommandFailed,
     CommandSucceeded,
     Decision,
-    Duplicate,
     Event,
     JobCheckpointed,
     JobCompleted,
@@ -33,7 +32,6 @@ from keelrack.events.schema import (
     RackRegistered,
     RackRenamed,
     Record,
-    Reject,
     Slice,
     Stop,
     Swap,
@@ -42,6 +40,7 @@ from keelrack.events.schema import (
     type_of,
 )
 from keelrack.events.schema.decisions import LayoutCommand
+from keelrack.replay.decide import is_accepted
 from keelrack.replay.disruptions import (
     SAME_INTERRUPTION_MS,
     Disruption,
@@ -113,10 +112,6 @@ class Progress:
 def is_blocked(job: Job) -> bool:
     """It waits for its owner or for another job, and not for the cluster."""
     return bool(job.spec.held or job.wait.awaits) and not (job.layout or job.unconfirmed)
-
-
-def is_accepted(record: Record) -> bool:
-    return not (record.decisions and isinstance(record.decisions[0], (Reject, Duplicate)))
 
 
 def _kind(decision: Decision) -> str:

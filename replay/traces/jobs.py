@@ -1,4 +1,4 @@
-"""Reads a job trace, told apart by its header: ITP, Acme, Helios, Slurm's sacct, or a plain log."""
+"""Reads a job trace, told apart by its header: ITP, Acme or Helios, Slurm's sacct, or a plain log."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence

@@ -206,6 +206,14 @@ def test_only_its_owner_can_read_a_journal_file_even_if_anyone_could_read_the_on
     assert save(path, records).stat().st_mode & 0o777 == 0o600
 
 
+def test_a_file_that_standard_output_leads_to_becomes_private_too(tmp_path, records, monkeypatch):
+    with (out := tmp_path / "out.jsonl").open("w") as redirected:
+        out.chmod(0o644)
+        monkeypatch.setattr("sys.stdout", redirected)
+        save("-", records)
+    assert (out.stat().st_mode & 0o777, read(out)) == (0o600, records)
+
+
 def test_a_file_carries_its_journals_identity_and_a_directory_holds_one_journal(tmp_path, records):
     folder = tmp_path / "archive"
     folder.mkdir()

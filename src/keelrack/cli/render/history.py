@@ -13,7 +13,7 @@ from keelrack.events.schema import Decision
 from keelrack.events.schema.reports import JobStatus, NodeStatus, TeamStatus
 from keelrack.events.words import count, listing, node_list
 from keelrack.replay.changes import Change, Changes, RackFacts
-from keelrack.replay.comparison import Comparison, Order
+from keelrack.replay.comparison import Comparison, WordedCommand
 from keelrack.replay.conditions import Found
 from keelrack.replay.story import Entry, Subject
 from keelrack.replay.verify import Verification
@@ -68,7 +68,7 @@ def print_comparison(console: Console, result: Comparison, everything: bool) -> 
         say(console, f"and {count(left, 'more job')}; --all lists them, and --job picks one", "dim")
 
 
-def _print_orders(side: str, orders: Sequence[Order], most: int | None) -> None:
+def _print_orders(side: str, orders: Sequence[WordedCommand], most: int | None) -> None:
     lines = [f"{each.time[:19]}Z  {printable(each.text)}" for each in orders[:most]] or ["no further command"]
     if most and len(orders) > most:
         lines.append(f"and {len(orders) - most:,} more")
