@@ -17,7 +17,7 @@ from keelrack.workers.dashboard import LiveDashboard, live
 from keelrack.workers.dashboard.answers import QUICK, SLOW, Showing
 from keelrack.workers.dashboard.app import dashboard_app
 from keelrack.workers.dashboard.recorded import record_journal, recorded_dashboard
-from tests.support.incident import SECRETS, START_MS, incident
+from tests.support.incident import SECRETS, incident
 from tests.support.services import background, eventually
 from tests.workers.dashboard.scenes import crowded
 
@@ -64,13 +64,11 @@ async def test_a_bad_question_gets_its_reason(app, path):
     assert response.status_code == 400 and response.json()["error"]
 
 
-async def test_a_moment_outside_the_journal_is_its_nearest_end(app):
+async def test_a_moment_outside_the_journal_is_refused(app):
     async with client_of(app) as client:
-        early, late = [
-            (await client.get(f"/data/frame?at={at}")).json() for at in ("1999-01-01", "2999-01-01")
-        ]
-    assert (early["seq"], early["time_ms"], early["racks"]) == (0, START_MS, [])
-    assert late["time_ms"] == START_MS + 700_000
+        for at in ("1999-01-01", "2999-01-01", "9999"):
+            answer = await client.get(f"/data/frame?at={at}")
+            assert answer.status_code == 400 and "the history here" in answer.json()["error"]
 
 
 async def test_names_of_nodes_are_sent_only_when_they_have_changed(app):
