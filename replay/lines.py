@@ -16,6 +16,7 @@ from keelrack.events.textfile import FilePath, file_name
 HEADER = '{"keelrack_journal"'
 
 _LINE_BYTES = 512 << 20
+_MESSAGE_BYTES = 32 << 20  # far above any event, and any command for the largest job
 _RECORD_VALUES = 4_000_000
 _HEADER_VALUES = 40_000_000  # it holds a snapshot, and stored ones have up to 250,000 jobs
 _PART_CHARS = 1 << 20
@@ -27,8 +28,35 @@ class _Part(msgspec.Struct):
     more: bool
 
 
+class _Record(msgspec.Struct):
+    event: msgspec.Raw = msgspec.Raw()
+    decisions: list[msgspec.Raw] = []
+
+
 def documents(path: FilePath) -> Iterator[tuple[int, str]]:
     """Each line with its number. One that was written in parts has the number of the last."""
+    number = 0
+    try:
+        for number, line in _joined(path):
+            if len(line) > _MESSAGE_BYTES and not line.startswith(HEADER) and _has_huge_message(line):
+                raise BadInput(
+                    f"{file_name(path)}, line {number}: its event or a decision is over the limit of "
+                    f"{_MESSAGE_BYTES >> 20} MiB"
+                )
+            yield number, line
+    except MemoryError:
+        raise BadInput(f"{file_name(path)}: what follows line {number} does not fit in memory") from None
+
+
+def _has_huge_message(line: str) -> bool:
+    try:
+        record = msgspec.json.decode(line, type=_Record)
+    except (msgspec.DecodeError, RecursionError):
+        return False  # its reader says what is wrong with it
+    return max(map(len, (record.event, *record.decisions))) > _MESSAGE_BYTES
+
+
+def _joined(path: FilePath) -> Iterator[tuple[int, str]]:
     parts: list[str] = []
     for number, line in json_lines(path, line_bytes=_LINE_BYTES):
         if line.startswith(_PART) or parts:
@@ -36,9 +64,7 @@ def documents(path: FilePath) -> Iterator[tuple[int, str]]:
                 part = msgspec.json.decode(line, type=_Part)
             except (msgspec.DecodeError, RecursionError):
                 if line.endswith("\n"):
-                    raise BadInput(
-                        f"{file_name(path)}, line {number}: a long line's part is damaged"
-                    ) from None
+                    raise BadInput(f"{file_name(path)}, line {number}: a line's part is damaged") from None
                 break
             parts.append(part.keelrack_part)
             if not part.more:

@@ -237,6 +237,16 @@ def test_a_line_of_millions_of_values_is_refused_before_it_is_decoded(tmp_path):
         read_journal(tmp_path / "x.gz")
 
 
+@pytest.mark.parametrize("in_parts", [False, True])
+def test_an_event_that_no_scheduler_would_take_is_refused(path, records, monkeypatch, in_parts):
+    monkeypatch.setattr(lines, "_MESSAGE_BYTES", 5_000)
+    monkeypatch.setattr(lines, "_LINE_BYTES", 2_000 if in_parts else 20_000)
+    monkeypatch.setattr(lines, "_PART_CHARS", 500)
+    event = structs.replace(records[0].event, metadata={"a": "x" * 5_000})
+    with pytest.raises(BadInput, match="its event or a decision is over the limit"):
+        read(save(path, [structs.replace(records[0], event=event)]))
+
+
 @pytest.mark.parametrize(
     ("limit", "most"), [("_LINE_BYTES", 300), ("_HEADER_VALUES", 9), ("_RECORD_VALUES", 9)]
 )
