@@ -43,6 +43,9 @@ class Ordered(Generic[Item]):
     def first(self) -> Item | None:
         return self._chunks[0][0] if self._size else None
 
+    def last(self) -> Item | None:
+        return self._chunks[-1][-1] if self._size else None
+
     def since(self, start: Any) -> Iterator[Item]:
         """The items from `start` on, which may be only the beginning of one."""
         chunks = self._chunks[bisect_left(self._chunks, start, key=_last) :]

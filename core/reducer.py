@@ -11,8 +11,9 @@ from keelrack.core.books.node_facts import former_name
 from keelrack.core.books.queue_ledger import finished
 from keelrack.core.books.repeats import answer_to_repeat
 from keelrack.core.books.state import Draft, State, draft_of
+from keelrack.core.policy import wake
+from keelrack.core.policy.actions import reserve
 from keelrack.core.policy.schedule import decide, look_after_placed_jobs
-from keelrack.core.policy.wake import next_min_run_expiry_ms
 from keelrack.events.schema import (
     Alarm,
     Decision,
@@ -41,7 +42,7 @@ def step_with_error(
     """`step`, with the error behind an `alarm`, for a caller that can log its traceback."""
     if (answer := answer_to_repeat(state, event)) is not None:
         return state, (answer,), None
-    if (reason := objection(state, event, now_ms)) is not None:
+    if (reason := objection(state, event, now_ms) or reserve.objection(state, event)) is not None:
         return state, (Reject(reason=reason),), None
     if isinstance(event, JobSubmitted) and seq > state.submissions:
         state = replace(state, submissions=seq - 1)
@@ -90,12 +91,12 @@ def next_deadline_ms(state: State) -> int | None:
     """When the state wants a `clock.ticked`, which may be now or earlier; None if time changes nothing."""
     if state.settings.paused:
         return None
-    timers = state.timers, state.retries, state.quarantines, state.window_times
+    timers = state.timers, state.retries, state.warming, state.quarantines, state.window_times
     due = [first[0] for each in timers if (first := each.first())]
     if state.untold or state.resume_at is not None:
         due.append(state.now_ms)
     if state.recheck_ms is not None:
         due.append(state.recheck_ms)
-    if state.young and (at_ms := next_min_run_expiry_ms(state)) is not None:
-        due.append(at_ms)
+    if (young := state.young.first()) and wake.wants_victims(state):
+        due.append(young[0])
     return max(min(due), state.rest_until_ms) if due else None

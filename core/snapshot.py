@@ -4,6 +4,7 @@ from itertools import repeat
 from typing import Any
 
 import msgspec
+from immutables import Map
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -13,7 +14,19 @@ from keelrack.core.books.queue_ledger import finished
 from keelrack.core.books.rack_ledger import enter_node, open_rack, reshape_rack
 from keelrack.core.books.racks import Cordon, Node, Rack
 from keelrack.core.books.runs import RunTable, Variant
-from keelrack.core.books.state import Account, Draft, Position, Roster, Seen, State, Strike, Team, Use, Window
+from keelrack.core.books.state import (
+    Account,
+    Draft,
+    Position,
+    Review,
+    Roster,
+    Seen,
+    State,
+    Strike,
+    Team,
+    Use,
+    Window,
+)
 from keelrack.core.books.windows import next_stage
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import LayoutCommand, Outcome, Run, Settings
@@ -57,6 +70,7 @@ class _Snapshot(_Versioned):
     failures: list[tuple[Owner, tuple[int, ...]]] = []
     untold: list[tuple[int, str, Outcome]] = []
     seen_as: list[Seen] = []  # what each of `seen` was
+    reviewed: list[tuple[Account, Use | None]] = []  # the accounts that have changed since `use_ms`
     runs: list[Run] = []
     job_runs: dict[str, Variant] = {}  # by job, whose `run` is left out of its spec and its command
 
@@ -65,6 +79,7 @@ def dump(state: State) -> bytes:
     """One line of JSON. Equal states give equal bytes."""
     racks = map(state.racks.__getitem__, range(len(state.racks)))
     jobs = sorted(state.jobs.values(), key=lambda job: job.number)
+    then = state.review.use
     table, seen = RunTable(), state.seen.items()
     job_runs = {job.name: table.add(job.spec.run) for job in jobs if job.spec.run is not None}
     snapshot = _Snapshot(
@@ -85,7 +100,8 @@ def dump(state: State) -> bytes:
         ended=[ended for _, ended in state.ended.items()],
         rosters=dict(state.rosters.items()),
         use=sorted(state.use.items()),
-        use_ms=state.use_ms,
+        use_ms=state.review.at_ms,
+        reviewed=[(name, then.get(name)) for name, now in sorted(state.use.items()) if then.get(name) != now],
         resume_at=state.resume_at,
         windows=dict(state.windows.items()),
         strikes=dict(state.strikes.items()),
@@ -143,12 +159,13 @@ def _rebuilt(snapshot: _Snapshot) -> State:
         submissions=snapshot.submissions,
         recheck_ms=snapshot.recheck_ms,
         rest_until_ms=snapshot.rest_until_ms,
-        use_ms=snapshot.use_ms,
         resume_at=snapshot.resume_at,
     )
     draft.teams = draft.teams.update(snapshot.teams)
     draft.rosters = draft.rosters.update(snapshot.rosters)
     draft.use = draft.use.update(snapshot.use)
+    then = dict(snapshot.use) | dict(snapshot.reviewed)
+    draft.review = Review(snapshot.use_ms, Map({name: use for name, use in then.items() if use}))
     draft.strikes = draft.strikes.update(snapshot.strikes)
     draft.failures = draft.failures.update(snapshot.failures)
     draft.windows = draft.windows.update(snapshot.windows)

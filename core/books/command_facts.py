@@ -33,7 +33,11 @@ def confirm(draft: Draft, job: Job, event: CommandSucceeded) -> None:
         _confirm_stop(draft, job, orders.command)
         return
     else:
-        orders = replace(orders, confirmed=generation, asked_ms=None, moving=0, failures=0)
+        warm_s = 0 if job.spec.max_disrupted is None else draft.settings.min_run_s
+        warm_ms = draft.now_ms + 1000 * warm_s if warm_s else None
+        orders = replace(orders, confirmed=generation, asked_ms=None, moving=0, failures=0, warm_ms=warm_ms)
+        if warm_ms is not None:
+            stint = replace(stint, confirmed_ms=draft.now_ms)
         if trouble.stop_due == "command_failed":  # it worked after all
             trouble = replace(trouble, stop_due=None)
     put_job(draft, job, replace(job, stint=stint, orders=orders, trouble=trouble, leaving=leaving))
@@ -89,7 +93,10 @@ def fail(draft: Draft, event: CommandFailed) -> None:
     put_job(draft, job, replace(job, orders=orders, trouble=trouble, retry_ms=retry_ms))
 
 
-def end_retry_waits(draft: Draft) -> None:
+def end_waits(draft: Draft) -> None:
+    while (first := draft.warming.first()) is not None and first[0] <= draft.now_ms:
+        job = draft.jobs[first[1]]
+        put_job(draft, job, replace(job, orders=replace(job.orders, warm_ms=None)))
     while (first := draft.retries.first()) is not None and first[0] <= draft.now_ms:
         job = draft.jobs[first[1]]
         put_job(draft, job, replace(job, retry_ms=None))

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from keelrack.core.bits import EVERYWHERE
 from keelrack.core.books import strikes, use
+from keelrack.core.books.estimates import kind_of_job
 from keelrack.core.books.job_ledger import put_job
 from keelrack.core.books.jobs import NO_TROUBLE, Job, Leaving, Orders, Stint
 from keelrack.core.books.rack_ledger import put_node
@@ -93,7 +94,7 @@ def requeues(stop: Stop) -> bool:
 
 
 def _place(draft: Draft, job: Job, command: Place) -> None:
-    now_ms = draft.now_ms
+    now_ms, spec = draft.now_ms, job.spec
     stint = Stint(
         placed_ms=now_ms,
         placed_generation=command.generation,
@@ -105,6 +106,10 @@ def _place(draft: Draft, job: Job, command: Place) -> None:
         checkpointed_ms=job.stint.checkpointed_ms,
         attempts=command.attempt,
         restarts=job.stint.restarts,
+        estimate_s=command.estimate_s,
+        kind=None
+        if command.estimate_s is None
+        else kind_of_job(spec.user, spec.nodes, spec.gpus, spec.time_limit_s),
     )
     placed = replace(
         job,
@@ -118,7 +123,7 @@ def _place(draft: Draft, job: Job, command: Place) -> None:
         exit_code=None,
     )
     put_job(draft, job, placed)
-    use.charge(draft, placed, placed.gpus)
+    use.charge(draft, placed, placed.gpus, 1)
 
 
 def _rearrange(draft: Draft, job: Job, command: Swap | Relocate | Defrag) -> None:
@@ -171,7 +176,7 @@ def _stop(draft: Draft, job: Job, command: Stop) -> None:
     again, wait = not job.layout, job.wait
     start_failed = command.reason == "command_failed" and not again
     if job.stint.attempts and not again:  # the first release kept no evidence
-        use.charge(draft, job, -job.gpus)
+        use.charge(draft, job, -job.gpus, -1, ended=not requeues(command))
         if command.reason == "completed":
             strikes.forgive(draft, job.layout)
         elif command.reason == "failed":
@@ -205,4 +210,4 @@ def _stop(draft: Draft, job: Job, command: Stop) -> None:
 def _ordered(draft: Draft, job: Job, command: Command) -> Orders:
     draft.generation = command.generation
     issued = (*job.orders.issued[1 - _REMEMBERED_GENERATIONS :], command.generation)
-    return replace(job.orders, command=command, issued=issued, asked_ms=draft.now_ms)
+    return replace(job.orders, command=command, issued=issued, asked_ms=draft.now_ms, warm_ms=None)

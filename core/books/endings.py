@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from keelrack.core.books import strikes, use
 from keelrack.core.books.job_ledger import count_job, drop_job, put_job
 from keelrack.core.books.jobs import Ended, Job, Wait
-from keelrack.core.books.state import Draft
+from keelrack.core.books.state import Books, Draft
 from keelrack.events.schema import JobEnded, Outcome
 
 _DEPENDENTS_AT_ONCE = 128  # one job can have any number, and the rest are told on the following events
@@ -14,7 +14,7 @@ _DEPENDENTS_AT_ONCE = 128  # one job can have any number, and the rest are told 
 def end(draft: Draft, job: Job, outcome: Outcome, reason: str) -> None:
     drop_job(draft, job)
     count_job(draft, job, -1)
-    use.charge(draft, job, -job.gpus)
+    use.charge(draft, job, -job.gpus, -1, ended=True)
     if outcome == "succeeded":
         strikes.forgive(draft, job.layout)
     spec, stint = job.spec, job.stint
@@ -27,7 +27,7 @@ def end(draft: Draft, job: Job, outcome: Outcome, reason: str) -> None:
     draft.tell(JobEnded, job, outcome=outcome, exit_code=job.exit_code, reason=reason)
     for awaited, _ in job.wait.awaits:
         draft.dependents = draft.dependents.remove((awaited, job.number, job.name))
-    if _first_dependent(draft, job.number) is not None:
+    if has_dependents(draft, job.number):
         draft.untold = draft.untold.add((job.number, job.name, outcome))
 
 
@@ -68,8 +68,12 @@ def joining(draft: Draft, job: Job) -> Wait:
     )
 
 
-def _first_dependent(draft: Draft, number: int) -> tuple[int, int, str] | None:
-    entry = next(draft.dependents.since((number,)), None) if draft.dependents else None
+def has_dependents(books: Books, number: int) -> bool:
+    return _first_dependent(books, number) is not None
+
+
+def _first_dependent(books: Books, number: int) -> tuple[int, int, str] | None:
+    entry = next(books.dependents.since((number,)), None) if books.dependents else None
     return entry if entry is not None and entry[0] == number else None
 
 

@@ -3,7 +3,7 @@
 from typing import assert_never
 
 from keelrack.core.bits import EVERYWHERE
-from keelrack.core.books import command_facts, endings, job_facts, node_facts, repeats, windows
+from keelrack.core.books import command_facts, endings, job_facts, node_facts, repeats, use, windows
 from keelrack.core.books.job_ledger import lifted, mature, note_borrowing
 from keelrack.core.books.state import Draft, Roster, Team
 from keelrack.events.schema import (
@@ -32,6 +32,8 @@ from keelrack.events.schema import (
     TeamConfigured,
 )
 
+_ALWAYS_REVIEWED = NodeRecovered, NodeUncordoned, RackRegistered, TeamConfigured
+
 
 def enter_event(draft: Draft, event: Event, renames: str | None = None) -> None:
     """The caller owes that `admission` has no objection. `renames` is a registered rack's former name."""
@@ -42,11 +44,22 @@ def enter_event(draft: Draft, event: Event, renames: str | None = None) -> None:
     draft.unfinished, draft.resume_at = draft.resume_at, None  # the policy notes again what it leaves over
     if draft.window_times:
         windows.follow_time(draft)
-    if isinstance(event, NodeRecovered | NodeUncordoned | RackRegistered | TeamConfigured):
-        draft.use_ms = draft.now_ms
+    if draft.woken and (draft.policy not in (1, 2) or isinstance(event, ClockTicked)):
+        _pay_recheck(draft)
     _enter(draft, event, renames)
+    if isinstance(event, _ALWAYS_REVIEWED):
+        use.review(draft)
+    elif draft.policy not in (1, 2):
+        if draft.woken or isinstance(event, SchedulerResumed):
+            use.review(draft)
+        elif isinstance(event, JobSubmitted | JobCompleted) or _frees_nodes(draft, event):
+            use.review_if_due(draft)
     if draft.untold:
         endings.tell_dependents(draft)
+
+
+def _frees_nodes(draft: Draft, event: Event) -> bool:
+    return isinstance(event, CommandSucceeded) and not ((job := draft.jobs.get(event.job)) and job.layout)
 
 
 def _enter(draft: Draft, event: Event, renames: str | None) -> None:
@@ -88,7 +101,8 @@ def _enter(draft: Draft, event: Event, renames: str | None) -> None:
         case TeamConfigured():
             _configure_team(draft, event)
         case ClockTicked():
-            _tick(draft)
+            node_facts.end_quarantines(draft)
+            command_facts.end_waits(draft)
         case SchedulerResumed():
             draft.generation = max(draft.generation, event.generation_floor or 0)
             command_facts.restart_timeouts(draft)
@@ -97,14 +111,12 @@ def _enter(draft: Draft, event: Event, renames: str | None) -> None:
             assert_never(event)
 
 
-def _tick(draft: Draft) -> None:
-    node_facts.end_quarantines(draft)
-    command_facts.end_retry_waits(draft)
-    if draft.woken:
-        draft.recheck_ms = None
-        if draft.rest_until_ms:  # the policy broke before, so anything may have been left undone
-            draft.rest_until_ms = 0
-            draft.open(EVERYWHERE)
+def _pay_recheck(draft: Draft) -> None:
+    """Whichever event comes first after a recheck is due does the work, and no later one."""
+    draft.recheck_ms = None
+    if draft.rest_until_ms:  # the policy broke before, so anything may have been left undone
+        draft.rest_until_ms = 0
+        draft.open(EVERYWHERE)
 
 
 def _change_settings(draft: Draft, new: Settings) -> None:

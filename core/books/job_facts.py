@@ -90,4 +90,5 @@ def checkpoint(draft: Draft, job: Job) -> None:
 
 def progress(draft: Draft, job: Job, ago_s: int) -> None:
     at_ms = max(draft.now_ms - 1000 * ago_s, job.stint.progress_ms or job.stint.placed_ms)
-    put_job(draft, job, replace(job, stint=replace(job.stint, progress_ms=at_ms)))
+    orders = replace(job.orders, warm_ms=None) if at_ms >= job.stint.confirmed_ms else job.orders
+    put_job(draft, job, replace(job, stint=replace(job.stint, progress_ms=at_ms), orders=orders))

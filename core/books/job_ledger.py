@@ -7,7 +7,7 @@ from typing import NamedTuple
 from immutables import Map
 from msgspec.structs import replace
 
-from keelrack.core.bits import NO_RACKS, RackMask, mask_of
+from keelrack.core.bits import EVERYWHERE, NO_RACKS, RackMask, mask_of
 from keelrack.core.books.jobs import Job, Rank
 from keelrack.core.books.lifecycle import phase_of, timeouts
 from keelrack.core.books.queue_ledger import Key, refiled
@@ -143,8 +143,13 @@ def _reindex(draft: Draft, name: str, old: Job | None, new: Job | None) -> None:
         for index, was, now in zip(_INDEXES, before, after, strict=False):
             if was != now:
                 setattr(draft, index, getattr(draft, index).replace(was, now))
-        if before.reservers != after.reservers:
-            draft.reordered_holds = True
+    if (
+        old
+        and old.hold
+        and before.reservers
+        and (new is None or new.hold is not old.hold or not after.reservers)
+    ):
+        draft.elect = True
     if old and new and new.stays and (old.trouble is not new.trouble or old.hold or new.outcome):
         failing = old.trouble.failing_ms != new.trouble.failing_ms
         if failing or (new.settled and not old.settled) or old.outcome != new.outcome:
@@ -162,6 +167,7 @@ class _Entries(NamedTuple):
     timers: Timer | None = None
     retries: Timer | None = None
     young: Timer | None = None
+    warming: Timer | None = None
     queued: bool = False
 
 
@@ -185,7 +191,8 @@ def _entries(books: Books, job: Job | None) -> _Entries:
     needs_care = job.trouble.stop_due or (job.layout and (job.trouble.lost or job.draining or job.hold))
     timer = (min(due)[0], job.name) if due else None
     young = None if job.young_until_ms is None else (job.young_until_ms, job.name)
-    return _Entries(None, None, None, job.rank if needs_care else None, timer, None, young)
+    warm = None if job.orders.warm_ms is None else (job.orders.warm_ms, job.name)
+    return _Entries(None, None, None, job.rank if needs_care else None, timer, None, young, warm)
 
 
 def _count(draft: Draft, old: Job | None, new: Job | None) -> None:
@@ -194,6 +201,8 @@ def _count(draft: Draft, old: Job | None, new: Job | None) -> None:
         old and new and old.gpus == new.gpus and old.spec is new.spec and ends_by_ms(old) == ends_by_ms(new)
     )
     same_claim = (old.claimed_gpus if old else 0) == (new.claimed_gpus if new else 0)
+    if (old and old.spec.group) or (new and new.spec.group):
+        _count_in_group(draft, old, new)
     for job, sign in ((old, -1), (new, 1)):
         if job is None:
             continue
@@ -207,6 +216,7 @@ def _count(draft: Draft, old: Job | None, new: Job | None) -> None:
             draft.claimed_gpus = _added(draft.claimed_gpus, key, sign * job.claimed_gpus)
         if job.gpus and not same:
             draft.placed_jobs += sign
+            draft.movable_jobs += sign * job.movable(draft.settings)
             draft.team_gpus = _added(draft.team_gpus, key, sign * job.gpus)
             note_borrowing(draft, team)
             if team in draft.teams:
@@ -217,10 +227,27 @@ def _count(draft: Draft, old: Job | None, new: Job | None) -> None:
                 )
 
 
+def _count_in_group(draft: Draft, old: Job | None, new: Job | None) -> None:
+    job = new or old
+    assert job is not None and job.group is not None
+    placed = [bool(each and (each.layout or each.unconfirmed or each.claim)) for each in (old, new)]
+    if placed[0] != placed[1]:
+        draft.group_placed = _added(draft.group_placed, job.group, placed[1] - placed[0])
+        draft.changed_teams.add(job.spec.team)
+    was, now = (job.name if each and each.down else None for each in (old, new))
+    if was != now:
+        draft.group_down = refiled(draft.group_down, job.group, was, now)
+        if now is None and job.spec.max_disrupted is not None:
+            draft.open(EVERYWHERE)  # another of its group may be disturbed now
+
+
 def count_job(draft: Draft, job: Job, more: int) -> None:
     """For when a job is submitted, and when it ends."""
     if job.spec.user is not None:
         draft.user_jobs = _added(draft.user_jobs, job.spec.user, more)
+    if job.spec.gpus is not None:
+        draft.elect |= not draft.small_jobs or not draft.small_jobs + more
+        draft.small_jobs += more
 
 
 def note_borrowing(draft: Draft, team: str) -> None:

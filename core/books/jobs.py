@@ -24,6 +24,9 @@ Rank = tuple[int, int, str]
 Owner = tuple[str, str | None]
 """A team, and the user if the job names one."""
 
+Group = tuple[str, str, str]
+"""A team or else a user, and the name of one of its groups."""
+
 
 class Leaving(Struct, frozen=True, gc=False):
     """Nodes that the job was ordered off, which stay its own until that command is confirmed."""
@@ -57,8 +60,11 @@ class Stint(Struct, frozen=True, omit_defaults=True, gc=False):
     working_ms: int = 0  # from when its work is unsaved, if it has not checkpointed since
     checkpointed_ms: int | None = None
     progress_ms: int | None = None
+    confirmed_ms: int = 0  # of its latest command, where `max_disrupted` needs to know
     attempts: int = 0  # its places, this one included
     restarts: int = 0
+    estimate_s: int | None = None
+    kind: str | None = None  # the account of jobs like it
 
 
 class Orders(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -71,6 +77,7 @@ class Orders(Struct, frozen=True, omit_defaults=True, gc=False):
     moving: int = 0  # nodes in unconfirmed defrag moves
     failures: int = 0  # of commands that start ranks, in a row
     stop_failures: int = 0
+    warm_ms: int | None = None  # after its latest command, it counts as down until then or until progress
 
 
 class Trouble(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -131,6 +138,25 @@ class Job(Struct, frozen=True, omit_defaults=True, gc=False):
     @property
     def owner(self) -> Owner:
         return self.spec.team, self.spec.user
+
+    @property
+    def group(self) -> Group | None:
+        spec = self.spec
+        return None if spec.group is None else ("" if spec.user else spec.team, spec.user or "", spec.group)
+
+    @property
+    def down(self) -> bool:
+        """It has run, and a fault or a command has kept it from its work since."""
+        if not self.orders.issued or self.outcome is not None:
+            return False
+        works = self.running and not (self.lost or self.trouble.failing_ms is not None)
+        return not works or self.unconfirmed or self.orders.warm_ms is not None
+
+    @property
+    def grace_ms(self) -> int:
+        """How long it may take to save before it stops."""
+        run = self.spec.run
+        return 1000 * (run.stop_grace_s or 0) if run else 0
 
     @property
     def generation(self) -> int:

@@ -3,21 +3,20 @@
 They are brought up to date only before they are read, since most jobs start in the step that brings them.
 """
 
+from itertools import islice
 from typing import TypeVar
 
 from immutables import Map
 
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.lifecycle import phase_of
-from keelrack.core.books.state import Books, Draft, State, frozen
+from keelrack.core.books.state import Draft, State, frozen
 from keelrack.core.books.tickets import Ticket, ticket_of
 from keelrack.core.containers import NOTHING, Item, Ordered
 
 Key = TypeVar("Key")
 
-
-def line_of(books: Books, ticket: Ticket) -> Ordered[Ticket]:
-    return books.lines.get((ticket.shape, ticket.owner), NOTHING)
+_LINE_DEPTH = 64  # jobs of one line that are looked through for shorter ones
 
 
 def finished(draft: Draft) -> State:
@@ -36,25 +35,36 @@ def update_queue(draft: Draft) -> None:
                 _exchange(draft, old, old, None)
             if new is not None:
                 _exchange(draft, new, None, new)
-                draft.newcomers.append(name)
 
 
 def _ticket(job: Job | None) -> Ticket | None:
     return ticket_of(job) if job is not None and phase_of(job) == "queued" else None
 
 
+def _heads(line: Ordered[Ticket]) -> list[Ticket]:
+    """The first job, and each that is shorter than all before it. No other could start while they cannot."""
+    heads: list[Ticket] = []
+    for ticket in islice(line, _LINE_DEPTH):
+        if not heads or ticket.length_ms < heads[-1].length_ms:
+            heads.append(ticket)
+    return heads
+
+
 def _exchange(draft: Draft, like: Ticket, old: Ticket | None, new: Ticket | None) -> None:
-    if like.limit_s is not None:
-        entry = like.limit_s, like.number
-        draft.time_limits = draft.time_limits.add(entry) if new else draft.time_limits.remove(entry)
-    was_first = line_of(draft, like).first()
-    draft.lines = refiled(draft.lines, (like.shape, like.owner), old, new)
-    if (first := line_of(draft, like).first()) is not was_first:
-        team = like.owner[0]
-        draft.heads = refiled(draft.heads, like.shape.size, was_first, first)
-        draft.team_heads = refiled(draft.team_heads, (team, like.shape.size.preemptible), was_first, first)
-        draft.reordered = True
-        draft.changed_teams.add(team)
+    line = like.line
+    before = _heads(draft.lines.get(line, NOTHING))
+    draft.lines = refiled(draft.lines, line, old, new)
+    after = _heads(draft.lines.get(line, NOTHING))
+    if before == after:
+        return
+    sizes, key = draft.heads.get(like.urgency, Map()), (line.demand.team, line.demand.preemptible)
+    arrived = [each for each in after if each not in before]
+    for gone, come in [(each, None) for each in before if each not in after] + [(None, t) for t in arrived]:
+        sizes = refiled(sizes, line.size, gone, come)
+        draft.team_heads = refiled(draft.team_heads, key, gone, come)
+    draft.heads = draft.heads.set(like.urgency, sizes) if sizes else draft.heads.delete(like.urgency)
+    draft.newcomers += arrived
+    draft.changed_teams.add(line.demand.team)
 
 
 def refiled(

@@ -34,6 +34,8 @@ def put_rack(draft: Draft, old: Rack, new: Rack) -> None:
         draft.by_reach = moved(draft.by_reach, one, old.reach, new.reach)
     if new.usable != old.usable or new.nodes is not old.nodes:
         draft.by_closed = moved(draft.by_closed, one, old.closed, new.closed)
+        draft.by_usable = moved(draft.by_usable, one, old.usable.bit_count(), new.usable.bit_count())
+        draft.elect = True
     draft.gap_nodes += new.gap_nodes - old.gap_nodes
     if new.gaps != old.gaps:
         by_gap = list(draft.by_gap)
@@ -69,6 +71,7 @@ def open_rack(draft: Draft, name: str) -> Rack:
     draft.by_unfixed = moved(draft.by_unfixed, one, None, 0)
     draft.by_reach = moved(draft.by_reach, one, None, 0)
     draft.by_closed = moved(draft.by_closed, one, None, 0)
+    draft.by_usable = moved(draft.by_usable, one, None, 0)
     return rack
 
 

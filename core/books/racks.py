@@ -141,7 +141,12 @@ def spares_wanted(asked: int | None, size: int, rack: Rack, settings: Settings) 
     """For a slice of `size` on this rack, where its job asked for that many or said nothing."""
     if asked is not None:
         return asked
-    return settings.spares if 2 * size > len(rack.nodes) > 1 else 0
+    return settings.spares if is_large(size, len(rack.nodes)) else 0
+
+
+def is_large(nodes: int, rack_nodes: int) -> bool:
+    """Whether that is over half such a rack."""
+    return 2 * nodes > rack_nodes > 1
 
 
 def summarised(rack: Rack, stays: tuple[Stay, ...]) -> Rack:

@@ -40,6 +40,8 @@ def _problem(books: Books, job: Job, command: Command) -> str | None:
         return "the cluster is paused"
     if command.generation <= books.generation:
         return "generations must rise"
+    if problem := _beyond_budget(books, job, command):
+        return problem
     if isinstance(command, Stop):
         unfair = command.reason == "preempted" and not job.spec.preemptible
         return "it is not preemptible" if unfair else None
@@ -51,11 +53,27 @@ def _problem(books: Books, job: Job, command: Command) -> str | None:
         return "it is not movable"
     if isinstance(command, Place) and len({kind_of(books.rack_named(p.rack)) for p in command.slices}) > 1:
         return "its nodes are of different kinds"
+    if job.spec.exclude and any(set(part.nodes).intersection(job.spec.exclude) for part in command.slices):
+        return "it excludes one of the nodes"
     return (
         _wrong_size(job, command)
         or misfit(books, job.spec, command.slices)
         or _wrong_nodes(books, job, command.slices)
     )
+
+
+def _beyond_budget(books: Books, job: Job, command: Command) -> str | None:
+    """A fault, a deadline, a priority, a quota and a cap may take a group beyond its `max_disrupted`."""
+    if job.spec.max_disrupted is None or job.group is None or not job.layout or job.down:
+        return None
+    if isinstance(command, Stop):
+        chosen = command.reason == "preempted" and command.cause in ("drain", "maintenance", "short_job")
+    else:
+        chosen = True
+    overdue = job.leave_by_ms is not None and job.leave_by_ms <= books.now_ms
+    if chosen and not overdue and len(books.group_down.get(job.group, ())) >= job.spec.max_disrupted:
+        return "too many jobs of its group are down"
+    return None
 
 
 def _wrong_size(job: Job, command: Command) -> str | None:

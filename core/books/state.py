@@ -7,10 +7,10 @@ from immutables import Map
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from keelrack.core.bits import NO_RACKS, Buckets, RackMask, mask_of
-from keelrack.core.books.jobs import Ended, Job, Owner, Rank
+from keelrack.core.bits import EVERYWHERE, NO_RACKS, Buckets, RackMask, mask_of
+from keelrack.core.books.jobs import Ended, Group, Job, Owner, Rank
 from keelrack.core.books.racks import Kind, Node, Rack, Stage
-from keelrack.core.books.tickets import Shape, Size, Ticket
+from keelrack.core.books.tickets import Line, Size, Ticket
 from keelrack.core.containers import Ordered, Recent, Table
 from keelrack.events.schema import (
     Decision,
@@ -48,15 +48,25 @@ class Seen(Struct, frozen=True, array_like=True, gc=False):
 
 
 Account = tuple[str, str]
-"""Whose use is counted: "team" or "user", and the name."""
+"""Whose use is counted: "all", "team", "user" or a "kind" of job, and the name."""
 
 
 class Use(Struct, frozen=True, gc=False):
-    """An account's faded GPU time at `at_ms`, and the GPUs that it has held since."""
+    """An account at `at_ms`. Its GPU time, run time and ended jobs fade; `gpus` and `running` add to them."""
 
     gpu_s: float
     gpus: int
     at_ms: int
+    run_s: float = 0
+    running: int = 0
+    ended: float = 0
+
+
+class Review(Struct, frozen=True, dict=True):
+    """The accounts at the time by which the queue goes. The policy keeps what follows from them in it."""
+
+    at_ms: int
+    use: Map[Account, Use]
 
 
 class Strike(Struct, frozen=True, array_like=True, gc=False):
@@ -95,7 +105,7 @@ class Books(Struct):
     teams: Map[str, Team] = Map()  # those that have a quota or a cap
     rosters: Map[str, Roster] = Map()  # of every team that was configured
     use: Map[Account, Use] = Map()
-    use_ms: int = 0  # the queue is ordered by use at this time, which is when room last changed hands
+    review: Review = Review(0, Map())
     windows: Map[str, Window] = Map()
     strikes: Map[str, tuple[Strike, ...]] = Map()  # by node
     failures: Map[Owner, tuple[int, ...]] = Map()  # when each owner's latest jobs failed, on whatever nodes
@@ -115,6 +125,7 @@ class Books(Struct):
     by_unfixed: Buckets = ()
     by_reach: Buckets = ()
     by_closed: Buckets = ()
+    by_usable: Buckets = ()
     by_gap: Buckets = (NO_RACKS,) * (2 * limits.NODE_GPUS + 2)
     by_label: Map[str, Map[str, RackMask]] = Map()
     by_kind: Map[Kind, RackMask] = Map()
@@ -130,10 +141,9 @@ class Books(Struct):
     window_times: Ordered[Timer] = Ordered()  # when each window enters its next stage
 
     # The queue, which `queue_ledger` keeps.
-    lines: Map[tuple[Shape, Owner], Ordered[Ticket]] = Map()
-    heads: Map[Size, Ordered[Ticket]] = Map()  # the first of each line
+    lines: Map[Line, Ordered[Ticket]] = Map()
+    heads: Map[int, Map[Size, Ordered[Ticket]]] = Map()  # the jobs that speak for their lines, by urgency
     team_heads: Map[tuple[str, bool], Ordered[Ticket]] = Map()  # the same, by team and whether preemptible
-    time_limits: Ordered[tuple[int, int]] = Ordered()  # the time limit and the id of each that has one
 
     # Indexes of jobs, which `job_ledger` keeps.
     claimants: Ordered[Rank] = Ordered()  # waiting jobs for which room is being made; they leave their line
@@ -143,13 +153,18 @@ class Books(Struct):
     timers: Ordered[Timer] = Ordered()
     retries: Ordered[Timer] = Ordered()
     young: Ordered[Timer] = Ordered()  # jobs that only `min_run_s` keeps from being moved or stopped
+    warming: Ordered[Timer] = Ordered()  # jobs that count as down until they make progress, or until then
     dependents: Ordered[tuple[int, int, str]] = Ordered()  # an awaited id, and the id and name that await it
     team_gpus: Map[tuple[str, bool], int] = Map()  # by team and whether preemptible
     borrowers: Map[str, None] = Map()  # teams that use more than their quota, or have none
     claimed_gpus: Map[tuple[str, bool], int] = Map()
     team_jobs: Map[str, Ordered[Timer]] = Map()  # the placed jobs of teams with limits, by when they end
     user_jobs: Map[str, int] = Map()  # waiting or placed
+    group_placed: Map[Group, int] = Map()  # also those with a claim, and those that are being stopped
+    group_down: Map[Group, Ordered[str]] = Map()
     placed_jobs: int = 0
+    movable_jobs: int = 0  # that are placed
+    small_jobs: int = 0  # of less than a node, waiting or placed
     open_commands: int = 0
     moving_nodes: int = 0
 
@@ -181,17 +196,15 @@ class Draft(Books):
     touched_racks: RackMask = NO_RACKS
     touched_jobs: dict[str, None] = {}
     changed_teams: set[str] = set()
-    newcomers: list[str] = []  # to the queue
+    newcomers: list[Ticket] = []  # among the heads of lines
     opened: RackMask = NO_RACKS  # where something gave way, so that a job that did not fit may fit now
     openings: int = 0  # how often that has happened
-    reordered: bool = False  # some line has another job at its head
-    reordered_holds: bool = False  # a reservation was made or given up
+    elect: bool = False  # other jobs may now be the ones to lead the queue
     unfinished: Position | None = None  # where the last step stopped
     woken: bool = False  # a time has come that the policy asked to be woken at
 
     # The policy's notes.
     work: int = 0
-    front_served: bool = False
     mended: dict[str, int] = {}  # by job: how many decisions there were when it was last seen to
 
     # Jobs whose place in the queue's indexes is out of date, each as the indexes last saw it.
@@ -202,6 +215,7 @@ class Draft(Books):
     def open(self, racks: RackMask) -> None:
         self.opened |= racks
         self.openings += 1
+        self.elect |= racks == EVERYWHERE
 
     def tell(self, kind: type[JobNotice], job: Job, **fields: Any) -> None:
         spec = job.spec

@@ -116,7 +116,9 @@ def leave_by_ms(books: Books, job: Job, stays: tuple[Stay, ...]) -> int | None:
                 times = (
                     rack.drain_by_ms,
                     node.drain_by_ms,
-                    None if node.stage == "planned" else node.closes_ms,
+                    None
+                    if node.closes_ms is None or node.stage == "planned"
+                    else node.closes_ms - job.grace_ms,
                 )
                 deadlines.append(min(NEVER_MS if at_ms is None else at_ms for at_ms in times))
     return min(deadlines, default=None)

@@ -10,7 +10,7 @@ from keelrack.core.books.job_ledger import catch_up, note_drains
 from keelrack.core.books.rack_ledger import put_nodes
 from keelrack.core.books.racks import Node, Stage
 from keelrack.core.books.state import Books, Draft, Timer, Window
-from keelrack.events.schema import MaintenancePlanned, to_ms
+from keelrack.events.schema import MaintenanceBegan, MaintenanceEnded, MaintenancePlanned, to_ms
 
 NEAR_MS = 2 * 3_600_000  # this long before the start, its nodes begin to drain
 
@@ -52,6 +52,7 @@ def _put_windows(draft: Draft, windows: Mapping[str, Window | None]) -> None:
     for name, window in windows.items():
         old, new = draft.windows.get(name), window and _staged(window, draft.now_ms)
         draft.window_times = draft.window_times.replace(next_stage(name, old), next_stage(name, new))
+        _tell(draft, name, old, new)
         if old is not None:
             draft.windows = draft.windows.delete(name)
             covering |= {each: [] for each in old.nodes if each not in covering}
@@ -69,6 +70,14 @@ def _put_windows(draft: Draft, windows: Mapping[str, Window | None]) -> None:
     for number in sorted({node.rack for node, _ in alike}):
         note_drains(draft, draft.racks[number])
     draft.open(EVERYWHERE)
+
+
+def _tell(draft: Draft, name: str, old: Window | None, new: Window | None) -> None:
+    was, now = (each if each and each.stage == "begun" else None for each in (old, new))
+    if was and not now:
+        draft.decisions.append(MaintenanceEnded(name=name, node=was.node, rack=was.rack))
+    elif now and not was:
+        draft.decisions.append(MaintenanceBegan(name=name, node=now.node, rack=now.rack))
 
 
 def _under(books: Books, node: Node, names: tuple[str, ...]) -> Node:

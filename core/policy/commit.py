@@ -8,13 +8,14 @@ from msgspec.structs import replace
 
 from keelrack.core.bits import GpuMask, mask_of
 from keelrack.core.books.jobs import Job
-from keelrack.core.books.racks import LEAVING, PREEMPTIBLE, Stay, kind_of
+from keelrack.core.books.racks import LEAVING, Stay, kind_of
 from keelrack.core.books.safety import misfit
 from keelrack.core.books.state import Books, Draft
 from keelrack.core.books.tenancy import gpus_in, locate
 from keelrack.core.policy import budget, orders
 from keelrack.core.policy.plan import Plan
-from keelrack.core.policy.rules import teams
+from keelrack.core.policy.rules import gate, teams
+from keelrack.core.policy.rules.victims import cause_of
 from keelrack.events.schema import Hold, Move, Slice
 
 
@@ -23,11 +24,14 @@ def start(draft: Draft, job: Job, plan: Plan, reason: str) -> None:
     if not is_ready(draft, plan):
         claim(draft, job, plan)
     elif keep_under_cap(draft, job.spec.team, gpus_in(draft, plan.slices) if draft.teams else 0, job.name):
+        if draft.claimants:
+            _take_over(draft, job, plan.slices)
         orders.place(draft, job, plan.slices, reason)
 
 
 def claim(draft: Draft, job: Job, plan: Plan, disturbed: tuple[str, ...] = ()) -> None:
     """`disturbed` names the jobs of an earlier claim that this one takes over."""
+    disturbed += _take_over(draft, job, plan.slices)
     hold = Hold(
         job=job.name,
         kind="claim",
@@ -39,6 +43,20 @@ def claim(draft: Draft, job: Job, plan: Plan, disturbed: tuple[str, ...] = ()) -
     if hold != job.hold:
         orders.hold(draft, job.name, hold)
         pursue(draft, draft.jobs[job.name])
+
+
+def _take_over(draft: Draft, job: Job, slices: tuple[Slice, ...]) -> tuple[str, ...]:
+    """Waiting jobs that had claimed these nodes go back to the queue. Returns whom they had disturbed."""
+    places = [locate(draft, part)[0] for part in slices]
+    held = (each for rack, nodes in places for each in draft.racks[rack].holds if each.nodes & nodes)
+    disturbed: tuple[str, ...] = ()
+    for loser in map(draft.jobs.__getitem__, dict.fromkeys([each.job for each in held if each.claim])):
+        if loser.name != job.name and loser.hold and not loser.layout:
+            disturbed += tuple(
+                name for name in loser.hold.disturbs if name not in draft.jobs or not draft.jobs[name].layout
+            )
+            orders.hold(draft, loser.name, None)
+    return disturbed
 
 
 def swap(draft: Draft, name: str, index: int, causes: dict[str, str], spares: Slice) -> None:
@@ -57,7 +75,9 @@ def keep_under_cap(draft: Draft, team: str, more_gpus: int = 0, for_job: str | N
     for victim in teams.over_cap(draft, team, more_gpus):
         if not budget.may_decide(draft):
             return False
-        orders.stop(draft, victim, "preempted", "stopped to keep its team under its cap", for_job)
+        orders.stop(
+            draft, victim, "preempted", "stopped to keep its team under its cap", for_job, cause="cap"
+        )
     return True
 
 
@@ -74,9 +94,10 @@ def pursue(draft: Draft, job: Job) -> None:
         orders.hold(draft, job.name, hold)
     else:
         purpose = f"to repair {job.name}" if job.layout else f"to make room for {job.name}"
-        for name in victims:
-            if budget.may_decide(draft):
-                orders.stop(draft, draft.jobs[name], "preempted", f"stopped {purpose}", job.name)
+        for victim in map(draft.jobs.__getitem__, victims):
+            cause = cause_of(draft, job, victim)
+            if budget.may_decide(draft) and gate.may_disturb(draft, victim, cause, at_once=True):
+                orders.stop(draft, victim, "preempted", f"stopped {purpose}", job.name, cause=cause)
         moves = tuple(move for move in hold.moves if move.job not in victims)
         orders.hold(draft, job.name, replace(hold, moves=move(draft, moves, job.name)))
 
@@ -89,7 +110,12 @@ def move(draft: Draft, moves: tuple[Move, ...], for_job: str | None) -> tuple[Mo
     for name, changes in list(by_job.items()):
         nodes = sum(len(part.nodes) for part in changes.values())
         affordable = draft.moving_nodes + nodes <= draft.settings.defrag_max_nodes
-        if affordable and all(vacant(draft, part) for part in changes.values()) and budget.may_decide(draft):
+        ready = affordable and all(vacant(draft, part) for part in changes.values())
+        if (
+            ready
+            and budget.may_decide(draft)
+            and gate.may_disturb(draft, draft.jobs[name], "defrag", at_once=True)
+        ):
             orders.defrag(draft, draft.jobs[name], changes, for_job)
             del by_job[name]
     return tuple(each for each in moves if each.job in by_job)
@@ -109,7 +135,10 @@ def yet_to_stop(books: Books, hold: Hold) -> list[str] | None:
             if books.jobs[stay.job].orders.stop_failures:
                 return None
         elif (stay.job, stay.slice) not in moving:
-            if stay.kind != PREEMPTIBLE or stay.job not in hold.disturbs:
+            victim = books.jobs[stay.job]
+            if stay.job not in hold.disturbs or not gate.worth_waiting_for(
+                books, victim, cause_of(books, books.jobs[hold.job], victim)
+            ):
                 return None
             found[stay.job] = None
     return list(found)
@@ -117,7 +146,9 @@ def yet_to_stop(books: Books, hold: Hold) -> list[str] | None:
 
 def _can_move(books: Books, hold: Hold, one: Move) -> bool:
     mover, settings = books.jobs.get(one.job), books.settings
-    if mover is None or not (settings.defrag and mover.settled and mover.movable(settings)):
+    if mover is None or not (
+        settings.defrag and mover.settled and gate.worth_waiting_for(books, mover, "defrag")
+    ):
         return False
     changes = {each.index: each.to for each in hold.moves if each.job == one.job}
     part = mover.layout[one.index]

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from keelrack.core.books.decisions import OUTCOMES, enter_decision, left_behind
+from keelrack.core.books.estimates import estimate_s
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.safety import check_command
 from keelrack.core.books.state import Draft, Position
@@ -53,7 +54,8 @@ def hold(draft: Draft, name: str, wanted: Hold | None) -> None:
 
 
 def place(draft: Draft, job: Job, layout: tuple[Slice, ...], reason: str) -> None:
-    _issue(draft, Place(reason=reason, **_terms(draft, job, layout, range(len(layout)))))
+    terms = _terms(draft, job, layout, range(len(layout)))
+    _issue(draft, Place(reason=reason, estimate_s=estimate_s(draft, job), **terms))
 
 
 def swap(draft: Draft, job: Job, index: int, failed: str, to: Slice, reason: str) -> None:

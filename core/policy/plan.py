@@ -4,34 +4,65 @@ from typing import Literal
 
 from msgspec import Struct
 
-from keelrack.core.bits import NodeMask, RackMask
-from keelrack.core.books.jobs import Job
+from keelrack.core.bits import NO_RACKS, NodeMask, RackMask
+from keelrack.core.books.tickets import Demand
 from keelrack.events.schema import Move, Slice
 
 Sizes = tuple[tuple[int, int], ...]
 """Slices in rank order, as pairs of a size and how many have it."""
 
 
-class Request(Struct, frozen=True, kw_only=True, gc=False):
-    """Room that a job needs, and what may be done to get it. Starts and repairs differ only in this."""
+class Purpose(Struct, frozen=True, gc=False, cache_hash=True):
+    """Why room is wanted, and the rights that come with that."""
 
-    job: Job
+    need: Literal["start", "fault", "drain"]
+    stops: bool = False  # may stop the preemptible jobs that it outranks, and for a swap those on a spare
+    outranks_equals: bool = False
+    urgent: bool = False  # need not leave smaller jobs their `min_run_s`
+
+
+# fmt: off
+START              = Purpose("start", stops=True)
+RESTART            = Purpose("start", stops=True, urgent=True)  # of a job that a fault or a drain put back
+REPAIR             = Purpose("fault", stops=True, urgent=True)
+REPAIR_PREEMPTIBLE = Purpose("fault", stops=True)
+DRAIN              = Purpose("drain", stops=True, outranks_equals=True)
+DRAIN_PREEMPTIBLE  = Purpose("drain")
+FREE_RACK          = Purpose("start")
+# fmt: on
+
+
+class Request(Struct, frozen=True, kw_only=True, gc=False):
+    """A question to the searches. Equal requests get equal answers, so a refusal holds for all of them."""
+
+    demand: Demand
+    purpose: Purpose
     sizes: Sizes
     racks: RackMask  # where it may go; all of one kind of node
-    priority: int  # it outranks jobs of a lower one
-    until_ms: int  # nodes that close for maintenance before then are of no use to it
-    barred: dict[int, NodeMask] = {}  # by rack: nodes that it must not be given
+    name: str = ""  # the job's, only if it has nodes or a hold, or has had a start fail
+    held_racks: RackMask = NO_RACKS
+    until_ms: int = 0  # nodes that close for maintenance before then are of no use to it
+    barred: tuple[tuple[int, NodeMask], ...] = ()  # by rack: nodes that it must not be given
     within_quota: bool = False  # so it may stop work that other teams run beyond theirs
-    passes: frozenset[str] = frozenset()  # the jobs whose reservations do not bind it
+    behind: frozenset[str] = frozenset()  # the jobs whose reservations come before it
+    backfills: frozenset[str] = frozenset()  # those of them that let it through
+    work_gpu_s: int | None = None  # its estimated work, if it may stop far longer jobs
 
+    # How far this attempt goes.
+    swaps: bool = False  # it is for a slice that stays in its rack
     takes_spares: bool = False
-    backfills: bool = True  # may use reserved nodes where that delays nobody
-    overrides_holds: bool = False  # may take whatever is held for waiting jobs
     counts_leaving: bool = True  # may count on nodes that other jobs have been ordered off
-    stops: bool = True  # may stop the preemptible jobs that it outranks
-    recalls: bool = False  # may stop a job that has borrowed a spare
     moves: bool = False  # may have movable jobs moved
-    urgent: bool = False  # need not leave smaller jobs their `min_run_s`
+    overrides_holds: bool = False  # may take whatever is held for waiting jobs
+
+    @property
+    def placed(self) -> bool:
+        return self.purpose.need != "start"
+
+    @property
+    def recalls(self) -> bool:
+        """It may stop a job that has borrowed a spare."""
+        return self.swaps and self.purpose.stops
 
 
 class Plan(Struct, frozen=True, gc=False):
@@ -49,7 +80,7 @@ class Plan(Struct, frozen=True, gc=False):
 
 
 Cause = Literal[
-    "unplaceable", "paused", "dependency", "held", "back-off", "quota", "maintenance",
+    "unplaceable", "paused", "dependency", "held", "back-off", "group", "quota", "maintenance",
     "queue", "fragmentation", "capacity",
 ]  # fmt: skip
 

@@ -6,7 +6,6 @@ from keelrack.core.bits import EVERYWHERE
 from keelrack.core.books.jobs import Job, Rank
 from keelrack.core.books.queue_ledger import update_queue
 from keelrack.core.books.state import Draft, Position
-from keelrack.core.books.tickets import ticket_at
 from keelrack.core.containers import Ordered
 from keelrack.core.policy import budget, commit, orders, wake
 from keelrack.core.policy.actions import free_racks, quarantine, queue, repair, start, stops
@@ -22,12 +21,11 @@ from keelrack.events.schema import (
 )
 
 # The stages of a step. One that runs out of budget is resumed at its stage and at a job's rank.
-CAPS, REPAIRS, CLAIMS, FRONT, REST = range(5)
+CAPS, REPAIRS, CLAIMS = range(queue.OWNERS)
 _FIRST = -(2**31)
 TOP: Position = (CAPS, _FIRST, 0)
 
-_MOST_IDLE_ROUNDS = 6  # in which only holds change
-_READ_IN_A_UNIT = 16  # of the budget: waiting jobs that are put in order
+_MOST_IDLE_ROUNDS = 16  # in which only holds change
 
 
 def decide(draft: Draft, event: Event) -> None:
@@ -45,18 +43,18 @@ def decide(draft: Draft, event: Event) -> None:
         orders.resume(
             draft,
             TOP
-            if draft.opened or draft.unqueued or draft.newcomers
+            if draft.opened or draft.unqueued or draft.newcomers or draft.woken
             else min(resume_at, stopped_at or resume_at),
         )
         return
-    if resume_at == TOP or (draft.rest_until_ms and draft.woken):
-        draft.opened = EVERYWHERE
+    if resume_at == TOP:
+        draft.open(EVERYWHERE)
     if resume_at is None or resume_at == TOP:
         orders.resume(draft, _work(draft, event, TOP))
     elif wake.has_news(draft) and (stopped_at := _work(draft, event, TOP)) is not None:
         orders.resume(draft, min(resume_at, stopped_at))
     else:  # a tick with no news gives all of its budget to the work left over, so that this comes to an end
-        draft.opened = EVERYWHERE
+        draft.open(EVERYWHERE)
         orders.resume(draft, _work(draft, event, resume_at))
 
 
@@ -94,18 +92,8 @@ def _round(draft: Draft, event: Event, since: Position) -> Position | None:
         return stopped_at
     queue.start_at_once(draft)
     update_queue(draft)
-    if draft.heads and wake.queue(draft):
-        if budget.spent(draft) and since[0] < FRONT:
-            return FRONT, _FIRST, 0
-        turn = queue.Pass(draft, ticket_at(*since[1:]) if since[0] == REST else None)
-        if since[0] < REST:
-            work = draft.work
-            turn.serve_front()
-            if not draft.front_served:  # the first time, it has a budget of its own
-                draft.work, draft.front_served = work, True
-            draft.work += 1 + turn.lineup.jobs_read // _READ_IN_A_UNIT
-        if (ticket := turn.serve_rest()) is not None:
-            return REST, ticket.urgency, ticket.number
+    if draft.heads and wake.queue(draft) and (stopped_at := queue.Pass(draft, since).run()) is not None:
+        return stopped_at
     if draft.settings.keep_free_racks and wake.queue(draft):
         free_racks.prepare(draft)
     return None if budget.may_decide(draft) else TOP

@@ -1,23 +1,28 @@
 """What is worth looking at again in this step. This is an optimisation, and never changes a decision.
 
-A step that finishes leaves nothing that could be done. So a job that was refused can have a new answer only
-if it is new, its team's allowance has changed, or a rack that it could use has opened. With `ENABLED` off,
-every job is looked at in every step, and a property test holds that both decide the same.
+A step that finishes leaves nothing that could be done, and between two reviews the queue's order stands
+still. So a job that was refused can have a new answer in only three ways:
+
+- It is *fresh*: new at the head of its line, or better off than before with its team and its group.
+- A rack that it could use has *opened*: something there has ended, healed, or become possible to stop.
+- A reservation lets it through that did not. So reserved racks count as opened whenever anything changes.
+
+Nothing here knows why a job is refused. A rule that forbids more therefore needs no change here. With
+`ENABLED` off, every job is tried in every step, and a property test holds that both decide the same.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Iterator
+from itertools import islice
 
-from keelrack.core.bits import EVERYWHERE, NO_RACKS, RackMask, at_least, bit, members, union
+from keelrack.core.bits import EVERYWHERE, NO_NODES, NO_RACKS, RackMask, at_least, bit, members, union
 from keelrack.core.books.jobs import Job
-from keelrack.core.books.racks import NEVER_MS, PREEMPTIBLE, Rack
+from keelrack.core.books.lifecycle import phase_of
 from keelrack.core.books.state import Books, Draft
 from keelrack.core.books.tenancy import racks_under
 from keelrack.core.books.tickets import Size, Ticket, ticket_of
 from keelrack.core.containers import NOTHING
 from keelrack.core.policy.plan import Request
-from keelrack.core.policy.rules import holds, teams, victims
-from keelrack.core.policy.rules.demand import pool_of
-from keelrack.core.policy.rules.order import Order
+from keelrack.core.policy.rules import short_jobs, teams, victims
 from keelrack.core.policy.search import timeline
 from keelrack.core.policy.search.sketch import Sketch
 from keelrack.core.policy.search.survey import survey
@@ -25,16 +30,18 @@ from keelrack.core.policy.search.survey import survey
 ENABLED = True
 
 _FEW_RACKS = 64  # beyond this many, looking at each opened rack costs more than it saves
-_YOUNG_LOOKED_AT = 256
+_AT_ONCE = 256  # jobs of one size and priority that are put in order together; older ones come first
 
 
 def open_everything_if_off(draft: Draft) -> None:
     if not ENABLED:
-        draft.opened = EVERYWHERE
+        draft.open(EVERYWHERE)
 
 
 def troubled_job(draft: Draft, job: Job) -> bool:
     if draft.woken or job.name in draft.touched_jobs or _hold_touched(draft, job):
+        return True
+    if job.spec.max_disrupted and job.leave_by_ms is not None and job.leave_by_ms <= draft.now_ms:
         return True
     if (
         job.lost
@@ -67,7 +74,7 @@ def room_elsewhere(draft: Draft, job: Job) -> bool:
     assert job.hold is not None
     counts = draft.by_idle if job.spec.preemptible else draft.by_free
     gaps = at_least(draft.by_gap, 1) if job.spec.gpus else NO_RACKS
-    opened = EVERYWHERE if draft.touched_racks or draft.reordered else draft.opened
+    opened = EVERYWHERE if draft.touched_racks or draft.changed_teams or reviewed(draft) else draft.opened
     return bool(opened & (gaps | at_least(counts, len(job.hold.slices[-1].nodes))))
 
 
@@ -79,271 +86,177 @@ def has_news(draft: Draft) -> bool:
     return bool(draft.touched_jobs) or queue(draft)
 
 
+def reviewed(draft: Draft) -> bool:
+    return draft.review is not draft.previous.review
+
+
 def queue(draft: Draft) -> bool:
-    changed = draft.opened or draft.touched_racks or draft.reordered or draft.woken or draft.changed_teams
-    return bool(changed or draft.newcomers or draft.use_ms != draft.previous.use_ms)
+    return bool(draft.opened or draft.touched_racks or draft.changed_teams or draft.elect)
 
 
-def front_stands(draft: Draft, order: Order, newcomers: list[Ticket]) -> bool:
-    """Whether the only news is one job, which queues behind leaders that lead on all racks."""
-    quiet = not (draft.opened or draft.touched_racks or draft.woken) and draft.use_ms == draft.previous.use_ms
-    if not quiet or len(newcomers) != 1 or len(draft.touched_jobs) != 1 or len(draft.by_kind) != 1:
-        return False
-    (new,) = newcomers
-    if (
-        new.name in draft.previous.jobs
-        or draft.team_heads[new.owner[0], new.shape.size.preemptible].first() == new
-    ):
-        return False
-    leaders = [draft.jobs[rank[2]] for rank in draft.reservers]
-    unled = at_least(draft.by_size, 1) & ~union([pool_of(draft, job.spec) for job in leaders])
-    return not unled and max([order.turn(ticket_of(job)) for job in leaders]) < order.turn(new)
+def wants_victims(books: Books) -> bool:
+    """Whether the end of a job's `min_run_s` could be of use to anybody."""
+    return bool(books.heads or books.troubled or books.settings.keep_free_racks)
 
 
-def reservation(draft: Draft, requests: list[Request]) -> bool:
+def reservation(draft: Draft, requests: list[Request], due_ms: int, by_limits: bool) -> bool:
     """Whether the job's reservation might now be planned otherwise."""
-    job, changed = requests[0].job, draft.opened | draft.touched_racks
-    if job.hold is None or changed == EVERYWHERE or draft.reordered_holds or len(requests) > 1:
+    request, changed = requests[0], draft.opened | draft.touched_racks
+    if changed == EVERYWHERE or len(requests) > 1 or reviewed(draft) or (request.behind and draft.elect):
         return True
     for team in draft.changed_teams if draft.teams else ():  # whose work it may now stop, or no longer
-        if team == job.spec.team:
+        if team == request.demand.team:
             return True
         if team in draft.borrowers or team in draft.previous.borrowers:
             changed |= draft.by_victim_team.get(team, NO_RACKS)
-    if changed & job.held_racks or changed.bit_count() > _FEW_RACKS:
+    if changed & request.held_racks or changed.bit_count() > _FEW_RACKS:
         return True
-    by_ms = NEVER_MS if job.hold.start_by_ms is None else job.hold.start_by_ms
-    racks = [draft.racks[number] for number in members(changed & requests[0].racks)]
-    return any(timeline.has_a_slice_by(draft, requests[0], rack, by_ms) for rack in racks)
+    racks = map(draft.racks.__getitem__, members(changed & request.racks))
+    return any(timeline.has_a_slice_by(draft, request, rack, due_ms, by_limits) for rack in racks)
 
 
 class Agenda:
-    """The waiting jobs that deserve a try, for one pass over the queue.
+    """The waiting jobs that deserve a try, for one pass over the queue."""
 
-    Jobs on one `footing` have the same rights but for their size, priority and team. They come in order of
-    priority, so what is out of reach for one is so for the rest, unless their own team's work is in the way.
-    """
-
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: Draft, first_borrower: int | None) -> None:
         self._draft = draft
-        self._fresh: set[Hashable] = set()  # lines that are tried on every rack
-        self._grown: set[str] = set()  # teams that may have gained a right to stop their own work
-        self._exposed = NO_RACKS  # where others may have gained a right to stop a team's work
-        self._refused: dict[Hashable, int] = {}  # by footing: the fewest nodes for which there was no room
-        self._outranked: dict[int, RackMask] = {}  # by urgency: the racks with work of a lower priority
-        self._openings = draft.openings
-        self.extra: list[Ticket] = []  # that deserve a try whatever their size
-        if draft.opened != EVERYWHERE:
-            for team in sorted(draft.teams if draft.woken else draft.changed_teams):
-                if team in draft.teams:
-                    self._follow_team(team)
+        self.leaders = [ticket_of(draft.jobs[rank[2]]) for rank in draft.reservers]
+        self._everyone = draft.opened == EVERYWHERE
+        self._fresh: dict[Ticket, None] = {}
+        self._known = 0  # of the newcomers
+        self._racks = draft.opened
+        if draft.opened or draft.touched_racks or draft.elect or draft.teams:
+            self._racks |= union([draft.jobs[each.name].held_racks for each in self.leaders])
+        if reviewed(draft) and short_jobs.enabled(draft):
+            self._racks |= union(draft.by_lowest_priority.values())
+        if not self._everyone:
+            for team in sorted({*draft.changed_teams, *(draft.teams if reviewed(draft) else ())}):
+                self._follow_team(team)
+            if draft.teams and first_borrower != teams.first_borrower(draft.previous):
+                draft.elect = True
         self.renew()
 
     def renew(self) -> None:
-        """For when a job has taken some of the room, or a hold has changed."""
+        """For when a job has taken some of the room, or left its line."""
         draft = self._draft
-        if self._openings != draft.openings and draft.unfinished is None:
-            self._openings, self._refused = draft.openings, {}
-        self._racks = draft.opened | self._exposed
-        self.wants_all = self._racks == EVERYWHERE or self._racks.bit_count() > _FEW_RACKS
-        self._capacities: dict[Hashable, int] = {}
-        self._too_small: dict[Hashable, RackMask] = {}  # by footing and size of slice
-        racks = [] if self.wants_all else [draft.racks[number] for number in members(self._racks)]
-        self._opened_racks = racks
-        self._most: dict[Hashable, int] = {}
-        self._outranked.clear()
-        self._owners: dict[str, list[Rack]] = {}  # the opened racks on which each team has work to stop
-        for rack in racks if draft.teams else ():
-            for team in rack.victim_teams:
-                self._owners.setdefault(team, []).append(rack)
-        self._has_gpus = any(rack.unfixed or rack.gaps or rack.preemptible or rack.vacating for rack in racks)
-
-    def add_newcomer(self, ticket: Ticket) -> None:
-        self._fresh.add((ticket.shape, ticket.owner))
-        self.extra.append(ticket)
-
-    def is_fresh(self, ticket: Ticket) -> bool:
-        """Whether the job has to be tried on every rack."""
-        return self.wants_all or (ticket.shape, ticket.owner) in self._fresh
-
-    def is_extra(self, ticket: Ticket) -> bool:
-        team = ticket.owner[0]
-        return (
-            team in self._grown
-            or (team in self._owners and self._may_stop_own(ticket))
-            or self.is_fresh(ticket)
+        self._fresh |= dict.fromkeys(draft.newcomers[self._known :])
+        self._known = len(draft.newcomers)
+        self._fits: dict[tuple[Size, int, str | None], RackMask] = {}
+        self._most: dict[tuple[int, bool, bool, int, str | None], int] = {}
+        self._owners = (
+            [team for team, racks in draft.by_victim_team.items() if racks & self._racks]
+            if draft.teams
+            else []
         )
 
-    def with_own_victims(self) -> list[Ticket]:
-        """The jobs that may stop their own team's work on an opened rack, which `may_fit` leaves out."""
-        heads = self._draft.team_heads
-        keys = [(team, preemptible) for team in sorted(self._owners) for preemptible in (False, True)]
-        return [ticket for key in keys for ticket in heads.get(key, NOTHING) if self._may_stop_own(ticket)]
+    def is_fresh(self, ticket: Ticket) -> bool:
+        return self._everyone or ticket in self._fresh
 
-    def _may_stop_own(self, ticket: Ticket) -> bool:
-        nodes = self._narrowest(ticket.shape.size)
-        racks = self._owners.get(ticket.owner[0], ())
-        if not any(rack.unfixed >= nodes and self._might_give(rack, ticket, nodes) for rack in racks):
-            return False
-        return bool(self._own_victims(ticket) & self._racks)
+    def batches(
+        self, urgency: int, looked_for: Callable[[Size], bool], since: int = 0
+    ) -> Iterator[tuple[list[Ticket], int | None]]:
+        """The jobs of one priority from the id `since` on, each batch with the oldest id that is left."""
+        draft = self._draft
+        named = (
+            each for each in (*self.leaders, *self._fresh) if each.urgency == urgency and each.number >= since
+        )
+        extra = {each: None for each in named if self._still_waits(each)}
+        unread = [(size, iter(heads)) for size, heads in draft.heads.get(urgency, {}).items()]
+        if since:
+            unread = [(size, (t for t in heads if t.number >= since)) for size, heads in unread]
+        batch = list(extra)
+        while True:
+            more, oldest = [], None
+            for size, heads in unread:
+                if (owners := self._teams_for(size, urgency, looked_for)) is None or owners:
+                    read = list(islice(heads, _AT_ONCE))
+                    if len(read) == _AT_ONCE:
+                        more.append((size, heads))
+                        oldest = min(read[-1].number + 1, oldest or read[-1].number + 1)
+                    if owners is not None:
+                        read = [each for each in read if each.line.demand.team in owners]
+                    batch += [each for each in read if each not in extra] if extra else read
+            yield batch, oldest
+            if not more:
+                return
+            unread, batch = more, []
 
-    def _might_give(self, rack: Rack, ticket: Ticket, nodes: int) -> bool:
-        """A quick test, which errs only towards yes."""
-        size, team = ticket.shape.size, ticket.owner[0]
-        if size.gpus is not None or size.interrupted or self._draft.jobs[ticket.name].held:
-            return True
-        key = rack.number, size.preemptible, size.movable, ticket.urgency, team
-        if (most := self._most.get(key)) is None:
-            most = self._most[key] = self._at_most(rack, size, -ticket.urgency, team)
-        return most >= nodes
+    def wanted(self, urgency: int, looked_for: Callable[[Size], bool]) -> Callable[[Ticket], bool]:
+        """The test that `batches` applies, for the jobs that it has given out."""
+        named, sizes = {*self.leaders, *self._fresh}, self._draft.heads.get(urgency, ())
+        owners = {size: self._teams_for(size, urgency, looked_for) for size in sizes}
+        return lambda t: (some := owners[t.line.size]) is None or t.line.demand.team in some or t in named
 
-    def may_fit(self, size: Size, urgency: int) -> bool:
-        """Whether some opened rack could give such a job one of its slices."""
-        if self.wants_all or size.interrupted or size.named_node:
-            return bool(self._racks)
-        if size.gpus is not None:
-            return self._has_gpus
-        key = size.preemptible, size.movable, urgency
-        if (most := self._most.get(key)) is None:
-            counts = [self._at_most(rack, size, -urgency) for rack in self._opened_racks]
-            most = self._most[key] = max(counts, default=0)
-        return self._narrowest(size) <= most
+    def _still_waits(self, ticket: Ticket) -> bool:
+        job = self._draft.jobs.get(ticket.name)
+        return job is not None and phase_of(job) == "queued" and ticket_of(job) == ticket
 
-    def _at_most(self, rack: Rack, size: Size, priority: int, team: str | None = None) -> int:
-        """The nodes that the rack could give to such a job of that team, or of one that has no work there."""
-        draft, stuck, spares = self._draft, rack.fixed, rack.spares
-        for stay in rack.stays if rack.victim_teams else ():
-            borrowed = stay.team in draft.borrowers
-            outranked = stay.priority < priority and (borrowed or not size.preemptible)
-            if stay.kind == PREEMPTIBLE and (outranked or (borrowed and draft.teams) or stay.team == team):
-                spares -= stay.spares
-            elif stay.kind == PREEMPTIBLE:
-                stuck |= stay.nodes
-        nodes = rack.usable & ~stuck
-        for held in rack.holds:
-            if not holds.may_open_to(draft, held, size):
-                nodes &= ~held.nodes
-        if size.preemptible:
-            return nodes.bit_count()
-        return nodes.bit_count() - max(0, spares - (stuck & rack.loanable).bit_count())
+    def _teams_for(self, size: Size, urgency: int, looked_for: Callable[[Size], bool]) -> list[str] | None:
+        """The teams whose jobs of that size are worth reading. None stands for all."""
+        if self._everyone or looked_for(size) or self._fitting(size, urgency, None):
+            return None
+        return [team for team in self._owners if self._fitting(size, urgency, team)]
 
-    def note_refusal(self, ticket: Ticket, footing: Hashable) -> None:
-        draft, size = self._draft, ticket.shape.size
-        usual_slices = not (size.slice_size or draft.settings.slice_size) < size.nodes < len(draft.by_size)
-        if ENABLED and usual_slices and not size.interrupted:
-            self._refused[footing] = min(size.nodes, self._refused.get(footing, size.nodes))
+    def racks_for(self, ticket: Ticket) -> RackMask:
+        """The racks that might give the job a slice, and that it has not been tried on as they are now."""
+        if self.is_fresh(ticket):
+            return EVERYWHERE
+        if self._draft.jobs[ticket.name].hold is not None:
+            return self._racks
+        size, team = ticket.line.size, ticket.line.demand.team
+        own = self._fitting(size, ticket.urgency, team) if team in self._owners else NO_RACKS
+        return own | self._fitting(size, ticket.urgency, None)
 
-    def worth_trying(
-        self, ticket: Ticket, footing: Hashable, also: RackMask, requests: Callable[[], list[Request]]
-    ) -> bool:
-        """Whether a rack that is new to the job, or one of `also`, has room for one of its slices."""
-        draft, team, size = self._draft, ticket.owner[0], ticket.shape.size
-        fresh, own = self.is_fresh(ticket), self._own_victims(ticket)
-        if self._refused.get(footing, size.nodes + 1) <= size.nodes:
-            racks = own
-        elif fresh:
-            return True
-        else:
-            racks = also | (self._racks if self.may_fit(size, ticket.urgency) else self._racks & own)
-            racks |= own if team in self._grown else NO_RACKS
-        if not racks or size.gpus is not None or size.named_node:
-            return bool(racks)
-        nodes, made = self._narrowest(size), None
-        if not (size.interrupted or draft.jobs[ticket.name].held):
-            racks &= at_least(draft.by_unfixed, nodes)
-        too_small = NO_RACKS if size.interrupted else self._too_small.get((footing, nodes), NO_RACKS)
-        if not (racks := racks & (own | ~too_small)):
-            return False
-        for number in members(racks):
-            key = footing, number, ticket.name if own & bit(RackMask, number) or size.interrupted else None
-            if (capacity := self._capacities.get(key)) is None:
-                as_for_all = not also & bit(RackMask, number)  # the quick test knows of no passing
-                if key[2] and as_for_all and not self._might_give(draft.racks[number], ticket, nodes):
-                    continue
-                made = requests() if made is None else made
-                capacity = self._capacities[key] = self._capacity(made, number)
-            if capacity >= nodes:
-                return True
-        if not size.interrupted:
-            self._too_small[footing, nodes] = too_small | racks & ~own
-        return False
+    def _fitting(self, size: Size, urgency: int, team: str | None) -> RackMask:
+        if size.privileged:
+            return self._racks
+        if (found := self._fits.get((size, urgency, team))) is None:
+            draft, needed, found = self._draft, size.gpus or self._narrowest(size), NO_RACKS
+            racks = self._racks if team is None else self._racks & draft.by_victim_team[team]
+            racks &= EVERYWHERE if size.gpus else at_least(draft.by_unfixed, needed)
+            for number in members(racks):
+                if (
+                    most := self._most.get(key := (number, size.preemptible, not size.gpus, urgency, team))
+                ) is None:
+                    most = self._most[key] = victims.at_most(
+                        draft, draft.racks[number], size, -urgency, team, NO_NODES
+                    )
+                found |= bit(RackMask, number) if most >= needed else NO_RACKS
+            self._fits[size, urgency, team] = found
+        return found
 
     def _narrowest(self, size: Size) -> int:
         slice_size = size.slice_size or self._draft.settings.slice_size
         return size.nodes % slice_size or slice_size
 
-    def _own_victims(self, ticket: Ticket) -> RackMask:
-        """Where the job may stop work that a job of another team may not."""
-        draft, team, size = self._draft, ticket.owner[0], ticket.shape.size
-        if not (draft.teams and (racks := draft.by_victim_team.get(team))):
-            return NO_RACKS
-        most_gpus = size.gpus or size.nodes * (len(draft.by_gpus) - 1)
-        if not size.preemptible and team in draft.teams and draft.borrowed_gpus(team) + most_gpus > 0:
-            return racks
-        if (outranked := self._outranked.get(ticket.urgency)) is None:
-            outranked = self._outranked[ticket.urgency] = victims.racks_outranked(draft, -ticket.urgency)
-        return racks & outranked
-
-    def _capacity(self, requests: list[Request], number: int) -> int:
-        draft = self._draft
-        draft.work += 1
-        rack = draft.racks[number]
-        suited = next((each for each in requests if each.racks & bit(RackMask, number)), None)
-        if suited is None:
-            return len(rack.nodes) if len(draft.by_kind) > 1 else 0  # a smaller job may be allowed this kind
-        return survey(Sketch(draft, suited), rack).capacity(suited.takes_spares)
+    def worth_trying(self, ticket: Ticket, requests: list[Request]) -> bool:
+        """Whether one of `racks_for` really has room for one of its slices."""
+        draft, size, racks = self._draft, ticket.line.size, self.racks_for(ticket)
+        if racks == EVERYWHERE or size.gpus or size.privileged or racks.bit_count() > _FEW_RACKS:
+            return bool(racks)
+        for request in requests:
+            for number in members(racks & request.racks):
+                draft.work += 1
+                found = survey(Sketch(draft, request), draft.racks[number])
+                if found.capacity(request.takes_spares) >= request.sizes[-1][0]:
+                    return True
+        return False
 
     def _follow_team(self, name: str) -> None:
+        """Whose jobs are better off with the team, and who is better off against it."""
         draft, before = self._draft, self._draft.previous
         old, new = teams.allowance(before, name), teams.allowance(draft, name)
-        heads = [*draft.team_heads.get((name, False), NOTHING), *draft.team_heads.get((name, True), NOTHING)]
-        if (beyond := draft.borrowed_gpus(name)) > before.borrowed_gpus(name):
+        heads = [draft.team_heads.get((name, preemptible), NOTHING) for preemptible in (False, True)]
+        if draft.teams and (beyond := draft.borrowed_gpus(name)) > before.borrowed_gpus(name):
             if beyond > 0:
-                self._exposed |= draft.by_victim_team.get(name, NO_RACKS)
-            elif name in draft.by_victim_team:
-                self._grown.add(name)
-                self.extra += [each for each in heads if self._own_victims(each)]
-        assert new is not None
-        saving_changed = old is None or old.saving != new.saving
-        if (
-            old
-            and new.cap is None
-            and not saving_changed
-            and new.pinned >= old.pinned
-            and new.preemptible >= old.preemptible
-        ):
+                self._racks |= draft.by_victim_team.get(name, NO_RACKS)
+            elif name in draft.by_victim_team:  # its regular jobs have first call on what is left
+                most_gpus = len(draft.by_gpus) - 1
+                self._fresh |= {t: None for t in heads[0] if beyond + t.line.size.nodes * most_gpus > 0}
+        draft.elect |= any(each.line.demand.team == name for each in self.leaders)
+        if draft.group_placed is before.group_placed and teams.no_better(old, new, reviewed(draft)):
             return
-        node_gpus = sorted({kind[0] for kind in draft.by_kind})
-        for ticket in heads:
-            size = ticket.shape.size
-            for gpus in [size.gpus] if size.gpus else [size.nodes * each for each in node_gpus]:
-                now = teams.standing(draft, new, ticket, gpus)
-                eased = now in teams.ALLOWED and teams.is_better(
-                    now, teams.standing(before, old, ticket, gpus)
-                )
-                if eased or (now == "behind" and saving_changed):
-                    self.add_newcomer(ticket)
-                    break
-
-
-def next_min_run_expiry_ms(books: Books) -> int | None:
-    """When the next running job may first be moved or stopped, if a waiting or broken one might want that."""
-    firsts = [ticket for heads in books.heads.values() if (ticket := heads.first())]
-    if books.troubled or books.settings.keep_free_racks or (firsts and books.teams):
-        return next(iter(books.young))[0]
-    if not firsts:
-        return None
-    highest = -min(firsts).urgency
-    moves_help = books.settings.defrag and (
-        books.gap_nodes
-        or any(size.nodes > 1 or size.gpus for size in books.heads)
-        or books.windows
-        or len(books.by_kind) > 1
-        or any(each.shape.selector for each in firsts)
-    )
-    for count, (at_ms, name) in enumerate(books.young):
-        job = books.jobs[name]
-        outranked = job.spec.preemptible and job.spec.priority < highest
-        if outranked or (moves_help and job.movable(books.settings)) or count == _YOUNG_LOOKED_AT:
-            return at_ms
-    return None
+        for ticket in (*heads[0], *heads[1]):
+            now = teams.standings(draft, new, ticket) if new or ticket.line.throttle else ()
+            if any(map(teams.ALLOWED.__contains__, now)) and now != teams.standings(before, old, ticket):
+                self._fresh[ticket] = None

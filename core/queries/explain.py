@@ -5,19 +5,21 @@ from itertools import islice, takewhile
 
 from msgspec.structs import replace
 
-from keelrack.core.bits import NO_RACKS, at_least, descending, members, select, union
+from keelrack.core.bits import NO_NODES, at_least, descending, members, select
+from keelrack.core.books.estimates import estimate_s
 from keelrack.core.books.job_ledger import mature
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.racks import NEVER_MS, Rack
 from keelrack.core.books.state import Books, Draft, State, draft_of
+from keelrack.core.books.tickets import demand_of
 from keelrack.core.policy import commit
 from keelrack.core.policy import plan as search
 from keelrack.core.policy.actions import free_racks, start
 from keelrack.core.policy.rules import holds, teams, windows
 from keelrack.core.policy.rules.costs import restart_cost
-from keelrack.core.policy.rules.demand import label_values, pool_of, sizes_of
+from keelrack.core.policy.rules.demand import constraints, pool_of
 from keelrack.core.policy.search.sketch import Sketch
-from keelrack.core.queries import forecast
+from keelrack.core.queries.forecast import Forecasts
 from keelrack.core.queries.reasons import why_waiting
 from keelrack.core.queries.remedies import in_words, remedy
 from keelrack.core.queries.views import in_queue_order, job_status, node_masks
@@ -28,23 +30,26 @@ from keelrack.events.schema.reports import Explanation, NearRack, Plan
 
 _NEAREST = 5
 _MOST_PLANS = 8
+_NO_START = {"held": "it is held", "unplaceable": "it is unplaceable", "paused": "the cluster is paused"}
 
 
-def explain(state: State, name: str, now_ms: int) -> Explanation | None:
-    """None if no such job is known or remembered."""
+def explain(state: State, name: str, now_ms: int, forecasts: Forecasts | None = None) -> Explanation | None:
+    """None if no such job is known or remembered. Whoever asks often should keep `forecasts` for that."""
     books = draft_of(state, now_ms)
     status = job_status(books, name)
     if status is None or status.state != "waiting":
         return None if status is None else Explanation(job=status)
     job, now_ms = books.jobs[name], books.now_ms
-    pool = pool_of(books, job.spec)
-    size = sizes_of(books, job.spec, pool)[0][0]
-    sketch = Sketch(books, start.request_on(books, job, pool, False, holds.behind(books, job)))
+    pool = pool_of(books, demand := demand_of(job))
+    sketch = Sketch(
+        books, start.request_on(books, job, demand, pool, False, holds.place_by_priority(books, job))
+    )
+    size = sketch.request.sizes[0][0]
     cause = why_waiting(books, job).cause
-    plan = None if cause in ("held", "dependency", "back-off") else _plan_for(books, job)
+    plan = None if cause in ("held", "dependency", "back-off", "group") else _plan_for(books, job)
     nearest = islice(descending(books.by_idle, pool & at_least(books.by_size, size)), _NEAREST)
     ahead = list(takewhile(name.__ne__, in_queue_order(books, now_ms)))
-    starts = () if cause in ("held", "unplaceable", "paused") else forecast.starts(state, now_ms)
+    when = _NO_START.get(cause) or (forecasts or Forecasts()).about(state, name, now_ms).start_of(name)
     return Explanation(
         job=status,
         ahead=len(ahead),
@@ -52,7 +57,10 @@ def explain(state: State, name: str, now_ms: int) -> Explanation | None:
         nearest=tuple(_near(sketch, books.racks[number], size) for number in nearest),
         remedy=remedy(state, job, cause, plan, ahead, now_ms),
         plan=plan,
-        expected_start_ms=next((at_ms for each, at_ms in starts if each == name), None),
+        estimate_s=estimate_s(books, job),
+        expected_start_ms=None if isinstance(when, str) else max(now_ms, when.at_ms),
+        start_is_estimated=not isinstance(when, str) and when.estimated,
+        start_unknown=when if isinstance(when, str) else None,
     )
 
 
@@ -81,7 +89,12 @@ def dry_run(state: State, event: JobSubmitted, now_ms: int) -> Explanation:
 def defrag_plans(state: State, now_ms: int) -> list[Plan]:
     """What would be moved for each of the first waiting jobs, delays aside; else to empty one more rack."""
     books = draft_of(state, now_ms)
-    heads = sorted(ticket for each in books.heads.values() for ticket in islice(each, _MOST_PLANS))
+    heads = sorted(
+        ticket
+        for sizes in books.heads.values()
+        for each in sizes.values()
+        for ticket in islice(each, _MOST_PLANS)
+    )
     waiting = [*(rank[2] for rank in books.claimants), *(ticket.name for ticket in heads)][:_MOST_PLANS]
     plans = [plan for name in waiting if (plan := _plan_for(books, books.jobs[name])) and plan.moves]
     if not plans and isinstance(found := free_racks.find_moves(_without_delays(books)), search.Plan):
@@ -99,8 +112,8 @@ def _plan_for(books: Draft, job: Job) -> Plan | None:
     if (claim := job.claim) is not None and (stops := commit.yet_to_stop(books, claim)) is not None:
         return _priced(books, job.name, claim.slices, claim.moves, stops)
     eager = _without_delays(books)
-    requests = start.requests_for(eager, job, teams.allowance(eager, job.spec.team), holds.behind(eager, job))
-    found = start.find_start(eager, requests, moves=True) if requests else None
+    requests = start.requests_for(eager, job, teams.allowance(eager, job.spec.team))
+    found = start.find_start(eager, job, requests, moves=True) if requests else None
     if not isinstance(found, search.Plan) or commit.is_ready(books, found):
         return None
     return _priced(books, job.name, found.slices, found.moves, list(found.stops))
@@ -116,15 +129,10 @@ def _priced(
 
 def _ruled_out(sketch: Sketch, size: int) -> dict[str, int]:
     """Each rack is counted under the first constraint that it fails."""
-    books, spec = sketch.books, sketch.job.spec
+    books = sketch.books
     counts: Counter[str] = Counter()
     left = at_least(books.by_size, 1)
-    tests = [
-        (f"not {k}={v}", label_values(books, k).get(v, NO_RACKS)) for k, v in sorted(spec.selector.items())
-    ]
-    if spec.same is not None:
-        tests.append((f"no label {spec.same}", union(label_values(books, spec.same).values())))
-    tests.append(("too few GPUs in a node", at_least(books.by_gpus, spec.gpus or 1)))
+    tests = [(label, passing) for _, label, passing in constraints(books, sketch.demand)]
     tests.append(("too small", at_least(books.by_size, size)))
     for label, passing in tests:
         counts[label], left = (left & ~passing).bit_count(), left & passing
@@ -141,8 +149,12 @@ def _obstacle(sketch: Sketch, rack: Rack, size: int) -> str:
         return "too many nodes down or closed"
     if (rack.usable & ~windows.closing(rack, sketch.request.until_ms)).bit_count() < size:
         return "due for maintenance"
+    if (rack.usable & ~sketch.taken.get(rack.number, NO_NODES)).bit_count() < size:
+        return "too many nodes excluded"
     if rack.idle < size:
         return "busy"
+    if (rack.usable & ~rack.occupied & ~sketch.taken.get(rack.number, NO_NODES)).bit_count() < size:
+        return "the idle nodes are excluded"
     if idle.bit_count() < size:
         return "held for another job"
     return "kept as spares" if takeable < size else "has room"

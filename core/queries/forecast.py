@@ -1,56 +1,157 @@
-"""Looks ahead by running the reducer on a copy of the state, in which every job runs to its time limit.
+"""Looks ahead by running the reducer on a copy of the state.
 
-So a forecast counts all that the policy counts: the jobs ahead, quotas, dependencies and maintenance. It
-knows nothing of jobs yet to come or of early ends, and it gives up after a bounded number of steps.
+Each job runs to its time limit there, or to its expected end if it has none. So a forecast counts all that
+the policy counts: the jobs ahead, quotas, dependencies and maintenance. It knows nothing of jobs yet to come,
+of failures, or of early ends. Its work is bounded: for a job that it does not reach, it only reckons how long
+the cluster will need for the work that is still ahead of that job.
 """
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from heapq import heappop, heappush
+from itertools import takewhile
+from typing import NamedTuple
 
+from keelrack.core.books.endings import has_dependents
+from keelrack.core.books.estimates import expected_end_ms
 from keelrack.core.books.state import State
 from keelrack.core.books.tenancy import ends_by_ms
-from keelrack.core.queries.views import open_commands
+from keelrack.core.policy.rules.order import order_of
+from keelrack.core.queries.views import open_commands, tickets_in_order
 from keelrack.core.reducer import next_deadline_ms, step
 from keelrack.events.schema import BaseCommand, ClockTicked, CommandSucceeded, Event, JobCompleted, Place
 
 MOST_STEPS = 1_500
-_QUIET_TICKS = (
-    16  # with no job left to end, so many ticks without a command mean that nothing more will happen
-)
+_FEW_JOBS = 100  # with more, each step costs more, and `explain` takes fewer of them
+_LEAST_STEPS = 100
+_QUIET_TICKS = 16  # with no job left to end, so many without a command mean that nothing more will happen
+_SHARED_MS = 2_000
+
+
+class Start(NamedTuple):
+    at_ms: int
+    estimated: bool  # it rests on more than time limits
+
+
+class Future:
+    """The commands that would follow some events, each with its time. Workers answer at once."""
+
+    def __init__(self, state: State, now_ms: int, events: Sequence[Event] = ()) -> None:
+        self.state, self.now_ms = state, max(now_ms, state.now_ms)
+        self.estimated = False  # a job with no limit has been taken to end
+        self.over = False  # nothing more will happen
+        self._due: deque[Event] = deque(events)
+        self._due += [
+            CommandSucceeded(job=each.job, generation=each.generation) for each in open_commands(state)
+        ]
+        self._ends: list[tuple[int, int, str]] = []  # of jobs with no limit, each with its `place`
+
+    def commands(self, steps: int, until_ms: int | None = None) -> Iterator[BaseCommand]:
+        """With `until_ms`, no job ends but by its limit."""
+        if until_ms is None:
+            for name in sorted({stay.job for rack in self.state.racks.values() for stay in rack.stays}):
+                self._expect_end(name)
+        quiet = 0
+        for _ in range(steps + len(self._due)):
+            if not self._due:
+                times = [next_deadline_ms(self.state), self._ends[0][0] if self._ends else None]
+                at_ms = min([each for each in times if each is not None], default=None)
+                if at_ms is None or quiet > _QUIET_TICKS or (until_ms is not None and at_ms > until_ms):
+                    self.over = True
+                    return
+                self.now_ms = max(self.now_ms, at_ms)
+                self._due.append(self._next_event())
+                quiet += not (self.state.timers or self.state.window_times or self._ends)
+            self.state, decisions = step(self.state, self._due.popleft(), self.now_ms)
+            for command in (each for each in decisions if isinstance(each, BaseCommand)):
+                quiet = 0
+                self._due.append(CommandSucceeded(job=command.job, generation=command.generation))
+                if isinstance(command, Place) and until_ms is None:
+                    self._expect_end(command.job)
+                yield command
+
+    def _expect_end(self, name: str) -> None:
+        if (job := self.state.jobs[name]).layout and job.spec.time_limit_s is None:
+            heappush(self._ends, (expected_end_ms(job, self.now_ms), job.stint.placed_generation, name))
+
+    def _next_event(self) -> Event:
+        """A job that others run after is taken to succeed just as its limit ends, so that they get a turn."""
+        state = self.state
+        while self._ends and self._ends[0][0] <= self.now_ms:
+            _, generation, name = heappop(self._ends)
+            if (job := state.jobs.get(name)) and job.running and job.stint.placed_generation == generation:
+                self.estimated = True
+                return JobCompleted(job=name)
+        for _, name in takewhile(lambda timer: timer[0] <= self.now_ms, state.timers):
+            job = state.jobs[name]
+            if (
+                job.running
+                and not job.lost
+                and ends_by_ms(job) <= self.now_ms
+                and has_dependents(state, job.number)
+            ):
+                return JobCompleted(job=name)
+        return ClockTicked()
 
 
 def starts(state: State, now_ms: int) -> Iterator[tuple[str, int]]:
-    """The jobs that would be placed, and when, in order. The start of any other is unknown."""
-    return ((each.job, at_ms) for each, at_ms in commands(state, now_ms) if isinstance(each, Place))
+    """The jobs that would be placed, and when, in order."""
+    future = Future(state, now_ms)
+    return ((each.job, future.now_ms) for each in future.commands(MOST_STEPS) if isinstance(each, Place))
 
 
-def commands(
-    state: State, now_ms: int, events: Sequence[Event] = (), until_ms: int | None = None
-) -> Iterator[tuple[BaseCommand, int]]:
-    """The commands that would follow these events, each with its time. Workers answer at once."""
-    due: deque[Event] = deque(events)
-    due += [CommandSucceeded(job=each.job, generation=each.generation) for each in open_commands(state)]
-    quiet = 0
-    for _ in range(MOST_STEPS + len(due)):
-        if not due:
-            if (at_ms := next_deadline_ms(state)) is None or quiet > _QUIET_TICKS:
-                return
-            if until_ms is not None and at_ms > until_ms:
-                return
-            now_ms = max(now_ms, at_ms)
-            due.append(_next_event(state, now_ms))
-            quiet += not state.timers and not state.window_times
-        state, decisions = step(state, due.popleft(), now_ms)
-        for command in (each for each in decisions if isinstance(each, BaseCommand)):
-            quiet = 0
-            due.append(CommandSucceeded(job=command.job, generation=command.generation))
-            yield command, now_ms
+class Forecast:
+    """The starts of all waiting jobs. It looks ahead only as far as the questions so far have needed."""
+
+    def __init__(self, state: State, now_ms: int) -> None:
+        self.state, self.now_ms = state, now_ms
+        self._future = Future(state, now_ms)
+        steps = MOST_STEPS * _FEW_JOBS // max(_FEW_JOBS, len(state.jobs))
+        self._commands: Iterator[BaseCommand] | None = self._future.commands(max(_LEAST_STEPS, steps))
+        self._starts: dict[str, Start] = {}
+
+    def start_of(self, name: str) -> Start | str:
+        """When the job starts, or else why that is unknown."""
+        future = self._future
+        while name not in self._starts and self._commands is not None:
+            if (command := next(self._commands, None)) is None:
+                self._commands = None
+                self._starts = ({} if future.over else _reckoned(future)) | self._starts
+            elif isinstance(command, Place):
+                self._starts.setdefault(command.job, Start(future.now_ms, future.estimated))
+        if future.over:
+            return self._starts.get(name, "it would still wait once every running job had ended")
+        return self._starts.get(name, "it waits for other jobs, beyond what is worked out ahead")
 
 
-def _next_event(state: State, now_ms: int) -> Event:
-    """A job is taken to succeed just as its limit ends, so that the jobs after it get their turn."""
-    if (first := state.timers.first()) is not None:
-        job = state.jobs[first[1]]
-        if job.running and not job.lost and ends_by_ms(job) <= now_ms:
-            return JobCompleted(job=job.name)
-    return ClockTicked()
+def _reckoned(future: Future) -> dict[str, Start]:
+    """As if the queue's jobs ran for their estimates, in order, and filled the cluster without a gap."""
+    state, found, ahead_gpu_ms = future.state, dict[str, Start](), 0
+    gpus = sum(rack.gpus * rack.usable.bit_count() for rack in state.racks.values())
+    order, node_gpus = order_of(state), len(state.by_gpus) - 1
+    for rank in state.claimants:
+        found[rank[2]] = Start(future.now_ms, True)
+    for ticket in tickets_in_order(state) if gpus else ():
+        size = ticket.line.size
+        ahead_gpu_ms += (
+            (size.gpus or size.nodes * node_gpus) * order[ticket].estimate_ms * (not ticket.line.unplaceable)
+        )
+        found[ticket.name] = Start(future.now_ms + ahead_gpu_ms // gpus, True)
+    return found
+
+
+class Forecasts:
+    """Shares one forecast among those who ask at about the same time. It is for one thread."""
+
+    def __init__(self) -> None:
+        self._latest: Forecast | None = None
+
+    def about(self, state: State, name: str, now_ms: int) -> Forecast:
+        """On a busy cluster it may be of a state two seconds old, if that job has not changed since."""
+        latest = self._latest
+        if latest is not None and 0 <= now_ms - latest.now_ms <= _SHARED_MS:
+            known = latest.state.jobs.get(name)
+            if latest.state is state or (len(state.jobs) > _FEW_JOBS and known is state.jobs[name]):
+                return latest
+        self._latest = Forecast(state, now_ms)
+        return self._latest

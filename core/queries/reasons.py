@@ -5,7 +5,7 @@ from keelrack.core.books.lifecycle import phase_of
 from keelrack.core.books.state import Books
 from keelrack.core.policy.actions.start import refusal_of
 from keelrack.core.policy.plan import Refusal
-from keelrack.core.policy.rules.windows import gone_by_ms
+from keelrack.core.policy.rules import gate, windows
 from keelrack.core.policy.search.diagnosis import and_more
 from keelrack.events.schema import Stop, format_time
 
@@ -25,16 +25,20 @@ def reason_for(books: Books, job: Job) -> str:
         return f"it lost {job.lost[0][0]}{and_more(len(job.lost))}; {prospect}"
     if phase == "failing":
         return "it reported failure, and waits for word of a failed node"
+    if job.leave_by_ms is not None and not gate.may_disturb(books, job, "closing"):
+        down = list(gate.down(books, job))
+        waits = f"until {down[0]}{and_more(len(down))} of its group {job.spec.group} is up again"
+        return f"its nodes are to close, and its `max_disrupted` of {job.spec.max_disrupted} keeps it there {waits}"
     if job.leave_by_ms is not None:
         return _of_draining(books, job, job.leave_by_ms)
     return command.reason if command else ""
 
 
 def _of_draining(books: Books, job: Job, by_ms: int) -> str:
-    nodes = [books.nodes[name] for part in job.layout for name in part.nodes]
-    if any("drain" in (node.cordon, books.racks[node.rack].cordon) for node in nodes):
+    if windows.why_leaving(books, job) == "drain":
         return "it is on a draining node, and moves when room appears"
-    prospect = "ends" if gone_by_ms(job, books.now_ms) <= by_ms else "is moved, if there is room,"
+    by_ms += job.grace_ms
+    prospect = "ends" if windows.gone_by_ms(job, books.now_ms) <= by_ms else "is moved, if there is room,"
     return f"it {prospect} before maintenance starts at {format_time(by_ms)}"
 
 

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.state import State
+from keelrack.core.books.tickets import ticket_of
 from keelrack.core.containers import NOTHING
 from keelrack.core.policy import commit
 from keelrack.core.policy.actions import start
 from keelrack.core.policy.plan import Cause
 from keelrack.core.policy.rules import teams
 from keelrack.core.policy.search import timeline
-from keelrack.core.queries import forecast
+from keelrack.core.queries.forecast import Future
 from keelrack.events.schema import (
     Defrag,
     Event,
@@ -26,10 +27,12 @@ from keelrack.events.schema import (
 from keelrack.events.schema.reports import Plan
 
 _NAMED = 5
+_MOST_STEPS = 200  # for trying one remedy
 _BY_CAUSE: dict[Cause, str] = {
     "unplaceable": "register racks that can hold it, raise its team's limits, or ask for less",
     "paused": "resume the cluster",
     "held": "release it",
+    "group": "none is needed: it joins the queue when another job of its group has ended",
     "back-off": "none is needed: it is tried again after its back-off",
 }
 
@@ -41,7 +44,7 @@ def remedy(state: State, job: Job, cause: Cause, plan: Plan | None, ahead: Seque
     if cause == "dependency":
         held = [name for _, name in job.wait.awaits if name in state.jobs and state.jobs[name].spec.held]
         first = f"release {listed(held)}" if held else "none is needed"
-        return f"{first}: it joins the queue when the jobs before it have succeeded"
+        return f"{first}: it joins the queue when the jobs before it have {'succeeded' if job.spec.after else 'ended'}"
     if (node := job.spec.on_node) is not None and state.nodes[node].faults:
         return f"repair {node}: it waits until the node has no fault"
     if plan is not None and job.claim is not None:
@@ -52,7 +55,7 @@ def remedy(state: State, job: Job, cause: Cause, plan: Plan | None, ahead: Seque
     def works(*events: Event) -> str | None:
         """If the job would soon start after these events: what would be done for it on the way."""
         done: dict[str, list[str]] = {"move": [], "stop": []}
-        for command, _ in forecast.commands(state, now_ms, events, soon_ms):
+        for command in Future(state, now_ms, events).commands(_MOST_STEPS, soon_ms):
             if isinstance(command, Place) and command.job == job.name:
                 return f"; then: {_actions(done)}" if any(done.values()) else ""
             if isinstance(command, Defrag | Stop) and command.for_job == job.name:
@@ -60,8 +63,10 @@ def remedy(state: State, job: Job, cause: Cause, plan: Plan | None, ahead: Seque
         return None
 
     if cause == "maintenance":
-        at_once = forecast.commands(state, now_ms, [JobUpdated(job=job.name, time_limit_s=1)], now_ms)
-        if any(isinstance(command, Place) and command.job == job.name for command, _ in at_once):
+        at_once = Future(state, now_ms, [JobUpdated(job=job.name, time_limit_s=1)]).commands(
+            _MOST_STEPS, now_ms
+        )
+        if any(isinstance(command, Place) and command.job == job.name for command in at_once):
             return "give it a time limit that ends before the maintenance, or wait until that is over"
         return "wait until the maintenance is over, or cancel it"
     if works() is not None:
@@ -90,8 +95,8 @@ def remedy(state: State, job: Job, cause: Cause, plan: Plan | None, ahead: Seque
 
 def _in_the_way(state: State, job: Job) -> list[str] | None:
     """Its team's jobs if it lacks quota, or else those on the racks that it could have soonest."""
-    everyone = frozenset(rank[2] for rank in state.reservers)
-    if not (requests := start.requests_for(state, job, teams.allowance(state, job.spec.team), everyone)):
+    ticket = ticket_of(job)
+    if not (requests := start.requests_for(state, job, teams.allowance(state, job.spec.team), (), ticket)):
         own = [name for _, name in state.team_jobs.get(job.spec.team, NOTHING)]
         return [name for name in own if job.spec.preemptible or not state.jobs[name].spec.preemptible][
             :_NAMED
@@ -99,9 +104,10 @@ def _in_the_way(state: State, job: Job) -> list[str] | None:
     if job.spec.on_node is not None:
         rack = state.racks[state.nodes[job.spec.on_node].rack]
         return [stay.job for stay in commit.tenants(state, Slice(rack.name, (job.spec.on_node,)))]
-    if (hold := job.hold or timeline.soonest(state, requests)) is None:
+    found = (0, job.hold.slices) if job.hold else timeline.soonest(state, requests, ticket.length_ms, False)
+    if found is None:
         return None
-    return list(dict.fromkeys(stay.job for part in hold.slices for stay in commit.tenants(state, part)))
+    return list(dict.fromkeys(stay.job for part in found[1] for stay in commit.tenants(state, part)))
 
 
 def in_words(plan: Plan) -> str:

@@ -15,8 +15,10 @@ from keelrack.core.books.jobs import Ended, Job
 from keelrack.core.books.lifecycle import PHASES, phase_of
 from keelrack.core.books.racks import Rack
 from keelrack.core.books.state import Books
+from keelrack.core.books.tickets import Ticket, demand_of
 from keelrack.core.books.windows import begun_on
-from keelrack.core.policy.rules.order import Order, mean_quota, weight
+from keelrack.core.policy.rules import demand
+from keelrack.core.policy.rules.order import order_of, weights
 from keelrack.core.queries.reasons import reason_for
 from keelrack.events.schema import Command
 from keelrack.events.schema.reports import (
@@ -155,6 +157,11 @@ def status_of(state: Books, job: Job | Ended) -> JobStatus:
     )
 
 
+def least_gpus(state: Books, job: Job) -> int:
+    """Its GPUs on the kind of node that has the fewest and could hold it."""
+    return demand.least_gpus(state, demand_of(job))
+
+
 def waiting_jobs(state: Books) -> int:
     """Those without a layout, so also one that is being stopped."""
     return len(state.jobs) - state.placed_jobs
@@ -187,12 +194,17 @@ def gauges(state: Books) -> Gauges:
     )
 
 
+def tickets_in_order(state: Books) -> Iterator[Ticket]:
+    """In the order in which they would come to lead. Each line keeps its own order."""
+    order = order_of(state)
+    lines = (((t.urgency, order[t].at_ms, t.number, t) for t in line) for line in state.lines.values())
+    return (turn[3] for turn in merge(*lines))
+
+
 def in_queue_order(state: Books, now_ms: int) -> Iterator[str]:
     """The waiting jobs: those for which room is being made, the queue in its order, and the blocked ones."""
-    order = Order(state, now_ms)
-    lines = ((order.turn(ticket) for ticket in line) for line in state.lines.values())
     yield from (rank[2] for rank in state.claimants)
-    yield from (turn.ticket.name for turn in merge(*lines))
+    yield from (ticket.name for ticket in tickets_in_order(state))
     yield from (rank[2] for rank in state.blocked)
 
 
@@ -223,11 +235,11 @@ def status(state: Books, now_ms: int, most_waiting: int = 200) -> Status:
 
 def teams(state: Books, now_ms: int) -> tuple[TeamStatus, ...]:
     """Those that are configured, hold GPUs, or have had a noticeable part of recent use."""
-    everyone = use.recent_gpu_s(state, use.EVERYONE, now_ms) or 1
-    parts = {n: use.recent_gpu_s(state, (k, n), now_ms) / everyone for k, n in state.use if k == "team"}
+    everyone = use.faded(state.use.get(use.EVERYONE, use.UNUSED), now_ms).gpu_s or 1
+    parts = {n: use.faded(each, now_ms).gpu_s / everyone for (k, n), each in state.use.items() if k == "team"}
     names = {*state.rosters, *(team for team, _ in state.team_gpus), *(n for n in parts if parts[n] > 0.001)}
-    mean = mean_quota(state)
-    all_shares = sum(weight(state, name, mean) for name in sorted(names)) or 1
+    weight = weights(state)
+    all_shares = sum(weight.get(name, 1) for name in sorted(names)) or 1
     found = []
     for name in sorted(names):
         limits, roster = state.teams.get(name), state.rosters.get(name)
@@ -238,7 +250,7 @@ def teams(state: Books, now_ms: int) -> tuple[TeamStatus, ...]:
                 state.team_gpus.get((name, False), 0) + state.team_gpus.get((name, True), 0),
                 *((roster.members, roster.max_priority) if roster else (None, None)),
                 recent_use=round(parts.get(name, 0), 4),
-                share=round(weight(state, name, mean) / all_shares, 4),
+                share=round(weight.get(name, 1) / all_shares, 4),
                 max_time_limit_s=roster.max_time_limit_s if roster else None,
             )
         )

@@ -60,8 +60,8 @@ def test_a_job_that_breaks_the_planner_does_not_hold_up_repairs_and_stops(monkey
     bench.run("a", 16)
     find_start = start.find_start
 
-    def breaks_on_odd(books, requests, moves):
-        return (broken if requests[0].job.name == "odd" else find_start)(books, requests, moves)
+    def breaks_on_odd(books, job, requests, moves):
+        return (broken if job.name == "odd" else find_start)(books, job, requests, moves)
 
     monkeypatch.setattr(start, "find_start", breaks_on_odd)
     assert alarms(take(bench, "job.submitted", job="odd", nodes=3))
@@ -103,9 +103,7 @@ def test_an_unsafe_placement_is_never_issued(monkeypatch, fields, layout, proble
     bench.send("node.cordoned", node="r0n3")
     bench.register("r1", 2, labels={"hall": "east"})
     plan = Plan(tuple(Slice(rack, (node,)) for rack, node in layout))
-    monkeypatch.setattr(
-        start, "requests_for", lambda books, job, *_: [start.request_on(books, job, -1, False, ())]
-    )
+    monkeypatch.setattr(start, "requests_for", lambda *_: ["any"])
     monkeypatch.setattr(start, "find_start", lambda *_, **__: plan)
     monkeypatch.setattr(commit, "is_ready", lambda *_: True)
     decisions = take(bench, "job.submitted", job="new", **fields)

@@ -75,6 +75,15 @@ class Bench:
         self.now_ms = until_ms
         return decisions
 
+    def work(self, seconds):
+        """Like `advance`, but workers confirm each command at once."""
+        until_ms, decisions = self.now_ms + 1000 * seconds, self.settle()
+        while (due_ms := next_deadline_ms(self.state)) is not None and due_ms <= until_ms:
+            self.now_ms = max(self.now_ms, due_ms)
+            decisions += self.advance(0) + self.settle()
+        self.now_ms = until_ms
+        return decisions
+
     def job(self, name):
         return views.job_status(self.state, name)
 

@@ -26,6 +26,7 @@ SETTINGS = {
     "levels": [[], ["spine"]],
     "slice_size": [8, 16],
     "order": ["fair", "fair", "fifo"],
+    "short_jobs_first": [True, False],
 }
 
 
@@ -78,13 +79,19 @@ class Storm:
             retries=[None, 1],
             held=[None] * 20 + [True],
             after=[None] * 10 + [[self.some_job()]],
+            after_any=[None] * 15 + [[self.some_job()]],
+            run=[None, None, {"stop_grace_s": 300}],
+            exclude=[None] * 8 + [self.chance.sample(self.nodes, 3)],
             same=[None] * 6 + ["spine"],
             selector=[None] * 6 + [{"spine": "x"}],
             id=[None, str(self.chance.randrange(500))],
         )
-        self.bench.send(
-            "job.submitted", job=f"j{self.chance.randrange(60)}", **self.chance.choice(sizes), **fields
-        )
+        size = self.chance.choice(sizes)
+        if self.chance.random() < 0.25:
+            fields |= {"group": "g", **self.maybe(max_running=[None, 2], max_disrupted=[None, 1, 1])}
+        elif self.chance.random() < 0.03:
+            size, fields = {"on_node": self.chance.choice(self.nodes)}, self.maybe(time_limit_s=[None, 900])
+        self.bench.send("job.submitted", job=f"j{self.chance.randrange(60)}", **size, **fields)
 
     def end(self):
         if self.chance.random() < 0.3:
@@ -150,13 +157,21 @@ class Storm:
         self.bench.send("maintenance.planned", name=name, starts=starts, ends=ends, **where)
 
     def wait(self):
-        self.bench.advance(self.chance.choice([1, 20, 70, 400]))
+        if self.chance.random() < 0.1:  # long enough for jobs to ripen
+            self.bench.work(self.chance.choice([3_000, 30_000]))
+        else:
+            self.bench.advance(self.chance.choice([1, 20, 70, 400]))
 
     def update(self):
         if self.chance.random() < 0.4:
-            self.bench.send("job.checkpointed", job=self.some_job())
+            self.bench.send(self.chance.choice(["job.checkpointed", "job.progressed"]), job=self.some_job())
         else:
-            fields = self.maybe(priority=[0, 3], time_limit_s=[None, 600], held=[None, None, False, True])
+            fields = self.maybe(
+                priority=[0, 3],
+                time_limit_s=[None, 600, 20_000],
+                held=[None, None, False, True],
+                user=[None, "u1"],
+            )
             self.bench.send("job.updated", job=self.some_job(), **fields)
 
     def configure(self):

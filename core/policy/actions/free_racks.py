@@ -4,10 +4,11 @@ from itertools import islice
 
 from keelrack.core.bits import at_least, descending, members
 from keelrack.core.books.jobs import Job, Wait
-from keelrack.core.books.racks import Rack
+from keelrack.core.books.racks import Rack, is_large
 from keelrack.core.books.state import Books, Draft
+from keelrack.core.books.tickets import demand_of
 from keelrack.core.policy import commit
-from keelrack.core.policy.plan import Plan, Refusal, Request
+from keelrack.core.policy.plan import FREE_RACK, Plan, Refusal, Request
 from keelrack.core.policy.search import defrag
 from keelrack.core.policy.search.clearing import options
 from keelrack.core.policy.search.sketch import Sketch
@@ -15,6 +16,7 @@ from keelrack.core.policy.search.survey import survey
 from keelrack.events.schema import JobSubmitted
 
 _CHOICES = 32
+_YET_TO_COME = demand_of(Job("", 0, JobSubmitted(job="", priority=-(2**31), spares=0), 0, Wait(0, 0, 0)))
 
 
 def prepare(draft: Draft) -> None:
@@ -30,10 +32,9 @@ def prepare(draft: Draft) -> None:
 
 def find_moves(books: Books) -> Plan | Refusal:
     """The cheapest moves that leave one more rack empty."""
-    # This stands in for the job that is yet to come: last in the queue, and able to stop no one.
-    job = Job("", books.submissions + 1, JobSubmitted(job="", priority=-(2**31), spares=0), 0, Wait(0, 0, 0))
     in_use = at_least(books.by_size, 1) & ~books.empty_racks
-    request = Request(job=job, sizes=(), racks=in_use, priority=0, until_ms=0, stops=False, backfills=False)
+    everyone = frozenset([rank[2] for rank in books.reservers])
+    request = Request(demand=_YET_TO_COME, purpose=FREE_RACK, sizes=(), racks=in_use, behind=everyone)
     sketch, menus = Sketch(books, request), []
     for number in islice(descending(books.by_idle, in_use), _CHOICES):
         rack = books.racks[number]
@@ -43,4 +44,6 @@ def find_moves(books: Books) -> Plan | Refusal:
 
 
 def _mostly_usable(rack: Rack) -> bool:
-    return 2 * rack.usable.bit_count() > len(rack.nodes)
+    return (
+        is_large(rack.usable.bit_count(), len(rack.nodes)) or rack.usable.bit_count() == len(rack.nodes) == 1
+    )

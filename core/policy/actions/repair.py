@@ -10,13 +10,22 @@ from keelrack.core.books.queue_ledger import finished
 from keelrack.core.books.racks import Rack
 from keelrack.core.books.safety import misfit
 from keelrack.core.books.state import Books, Draft, draft_of
+from keelrack.core.books.tickets import demand_of, ticket_of
 from keelrack.core.books.windows import NEAR_MS
 from keelrack.core.policy import budget, commit, orders
 from keelrack.core.policy.actions import start, stops
-from keelrack.core.policy.plan import Plan, Request, Sizes
-from keelrack.core.policy.rules import holds, teams, windows
+from keelrack.core.policy.plan import (
+    DRAIN,
+    DRAIN_PREEMPTIBLE,
+    REPAIR,
+    REPAIR_PREEMPTIBLE,
+    Plan,
+    Request,
+    Sizes,
+)
+from keelrack.core.policy.rules import gate, holds, teams, windows
 from keelrack.core.policy.rules.costs import restart_cost
-from keelrack.core.policy.rules.demand import label_values, other_homes, pool_of
+from keelrack.core.policy.rules.demand import by_rack, label_values, other_homes, pool_of
 from keelrack.core.policy.rules.kinds import like
 from keelrack.core.policy.search import ladder, placement
 from keelrack.events.schema import Move, Slice
@@ -34,14 +43,17 @@ def mend(draft: Draft, job: Job) -> None:
     else:
         if job.hold is not None:
             commit.pursue(draft, job)
-        _Repair(draft, job.name).run()
+        may_leave = gate.may_disturb(draft, job := draft.jobs[job.name], "closing")
+        if may_leave or job.lost or not (job.hold and gate.worth_waiting_for(draft, job, "closing")):
+            _Repair(draft, job.name, may_leave).run()
 
 
 class _Repair:
     """One attempt on one job. `parts`, `stops` and `moves` gather its new claim; `earlier` is the old one."""
 
-    def __init__(self, draft: Draft, name: str) -> None:
+    def __init__(self, draft: Draft, name: str, may_leave: bool) -> None:
         self.draft, self.name = draft, name
+        self.may_leave = may_leave  # nodes that are sound, and only being drained
         hold = self.job.hold
         self.earlier = list(hold.slices) if hold else []
         self.disturbed = hold.disturbs if hold else ()
@@ -64,7 +76,7 @@ class _Repair:
             for index in ailing:
                 if budget.may_decide(draft):
                     self._mend_slice(index)
-        if len(self.stuck) == len(self.job.layout):
+        if self.stuck and len(self.stuck) == len(self.job.layout):
             self._resettle()
         if self.stuck and budget.may_decide(draft) and self._give_way():
             return
@@ -162,7 +174,7 @@ class _Repair:
         draft, job = self.draft, self.job
         if job.spec.same or misfit(draft, job.spec, job.layout):
             sizes = tuple(Counter(len(part.nodes) for part in job.layout).items())
-            racks = pool_of(draft, job.spec) & like(draft, self._rack(0))
+            racks = pool_of(draft, demand_of(job)) & like(draft, self._rack(0))
             if isinstance(
                 plan := placement.search(draft, self._requests(0, sizes, [racks], False)[-1]), Plan
             ):
@@ -172,10 +184,14 @@ class _Repair:
         """Stop the job if that is the quickest way on, for it or for a drain. True if it was stopped."""
         draft, job = self.draft, self.job
         if job.spec.preemptible:
-            drained = (n for at in self.stuck for n in self._ailing(at) if _is_drained(draft, n))
+            drained = (n for at in self.stuck for n in self._ailing(at) if windows.is_drained(draft, n))
             if (node := next(drained, None)) is not None:
                 orders.stop(
-                    draft, job, "preempted", f"{node} is being drained, and there is no room to move to"
+                    draft,
+                    job,
+                    "preempted",
+                    f"{node} is being drained, and there is no room to move to",
+                    cause="drain",
                 )
             return node is not None
         lost = next((node for at in self.stuck for node, _ in job.lost if node in job.layout[at].nodes), None)
@@ -184,14 +200,14 @@ class _Repair:
         # Once it has stopped, its own nodes can take the jobs that have to move for it.
         detail = f"it lost {lost}, and can start again sooner than it could be repaired"
         trial = draft_of(finished(draft), draft.now_ms)
-        orders.stop(trial, job, "no_capacity", detail)
+        orders.stop(trial, job, "no_capacity", detail, cause="fault")
         stopped = trial.jobs[job.name]
         team = teams.allowance(trial, job.spec.team, stopped)
-        requests = start.requests_for(trial, stopped, team, frozenset(rank[2] for rank in trial.reservers))
-        found = start.find_start(trial, requests, moves=True) if requests else None
+        requests = start.requests_for(trial, stopped, team, leaders=(), ticket=ticket_of(stopped))
+        found = start.find_start(trial, stopped, requests, moves=True) if requests else None
         draft.work += found.work if found else 0
         if isinstance(found, Plan):
-            orders.stop(draft, job, "no_capacity", detail)
+            orders.stop(draft, job, "no_capacity", detail, cause="fault")
             commit.claim(draft, self.job, found)
         return isinstance(found, Plan)
 
@@ -199,39 +215,44 @@ class _Repair:
         return self._requests(index, ((count, 1),), [bit(RackMask, self._rack(index).number)], in_rack=True)
 
     def _requests(self, index: int, sizes: Sizes, regions: list[RackMask], in_rack: bool) -> list[Request]:
-        """Each region in turn; and if none will do, each with the nodes that are held for waiting jobs."""
+        """Each region in turn; then each with nodes that close sooner, or that are held for waiting jobs."""
         draft, job = self.draft, self.job
-        spec, lost = job.spec, sum(node in job.layout[index].nodes for node, _ in job.lost)
-        until_ms = windows.gone_by_ms(job, draft.now_ms)
-        if in_rack:  # it is on this rack already, and may as well stay until the rack's maintenance is near
-            until_ms = min(until_ms, draft.now_ms + NEAR_MS + 1)
-        barred: dict[int, NodeMask] = {}
-        for part in (*self.parts, *self.relocations.values(), *(move.to for move in self.moves)):
-            rack = draft.rack_named(part.rack)
-            barred[rack.number] = barred.get(rack.number, NO_NODES) | rack.mask(part.nodes)
+        spec, nodes = job.spec, job.layout[index].nodes
+        lost = sum(node in nodes for node, _ in job.lost)
+        purposes = (REPAIR_PREEMPTIBLE, DRAIN_PREEMPTIBLE) if spec.preemptible else (REPAIR, DRAIN)
+        planned = (*self.parts, *self.relocations.values(), *(move.to for move in self.moves))
+        behind, backfills = holds.place_by_priority(draft, job)
         request = Request(
-            job=job,
+            demand=demand_of(job),
+            purpose=purposes[not lost],
             sizes=sizes,
             racks=NO_RACKS,
-            priority=spec.priority + (not lost and not spec.preemptible),  # so that a drain gets its way
-            until_ms=until_ms,
-            barred=barred,
+            name=job.name,
+            held_racks=job.held_racks,
+            barred=by_rack(draft, [*spec.exclude, *(node for part in planned for node in part.nodes)]),
             within_quota=teams.runs_within_quota(draft, job),
-            passes=holds.behind(draft, job),
+            behind=behind,
+            backfills=backfills,
+            swaps=in_rack,
             takes_spares=in_rack or (spec.preemptible and draft.settings.lend_spares),
-            stops=lost > 0 or not spec.preemptible,
-            recalls=in_rack and (lost > 0 or not spec.preemptible),
             moves=not self.moves,
-            urgent=lost > 0 and not spec.preemptible,
         )
+        if not draft.windows:
+            horizons = [0]
+        elif in_rack:  # it is on this rack already, and may as well stay until the rack's maintenance is near
+            horizons = [min(windows.gone_by_ms(job, draft.now_ms), draft.now_ms + NEAR_MS + 1)]
+            horizons += [0] * (sizes[0][0] <= lost)  # a spare that closes soon is better than none
+        else:
+            horizons = windows.horizons(draft, job, nodes)
         may_override = (
             not spec.preemptible and (lost > 0 or in_rack) and bool(draft.reservers or draft.claimants)
         )
-        ways = (False, True) if may_override else (False,)
-        requests = [replace(request, racks=racks, overrides_holds=way) for way in ways for racks in regions]
-        if in_rack and sizes[0][0] <= lost and draft.windows:  # a spare that closes soon is better than none
-            requests.append(replace(requests[-1], until_ms=0))
-        return requests
+        return [
+            replace(request, racks=racks, overrides_holds=way, until_ms=until_ms)
+            for until_ms in horizons
+            for way in ((False, True) if may_override else (False,))
+            for racks in regions
+        ]
 
     def _find(self, requests: list[Request]) -> Plan | None:
         found = ladder.find_room(self.draft, requests)
@@ -263,7 +284,7 @@ class _Repair:
         job, rack = self.job, self._rack(index)
         part = job.layout[index]
         nodes = [node for node, _ in job.lost if node in part.nodes]
-        if job.draining:
+        if job.draining and self.may_leave:
             draining = (
                 n for n in part.nodes if rack.bits.get(n, NO_NODES) & rack.to_drain() and n not in nodes
             )
@@ -272,7 +293,7 @@ class _Repair:
 
     def _is_time_to_leave(self, name: str) -> bool:
         draft, job = self.draft, self.job
-        if _is_drained(draft, name) or (closes_ms := draft.nodes[name].closes_ms) is None:
+        if windows.is_drained(draft, name) or (closes_ms := draft.nodes[name].closes_ms) is None:
             return True
         at_ms = windows.move_at_ms(draft, job, closes_ms)
         if at_ms is not None and at_ms > draft.now_ms and (job.hold is None or job.lost):
@@ -281,15 +302,13 @@ class _Repair:
         return at_ms is not None
 
 
-def _is_drained(books: Books, name: str) -> bool:
-    """By an operator, as opposed to ahead of planned maintenance."""
-    node = books.nodes.get(name)
-    return node is not None and "drain" in (node.cordon, books.racks[node.rack].cordon)
-
-
 def _cause(books: Books, job: Job, node: str) -> str:
     if all(node != lost for lost, _ in job.lost):
-        return f"{node} is being drained" if _is_drained(books, node) else f"{node} is due for maintenance"
+        return (
+            f"{node} is being drained"
+            if windows.is_drained(books, node)
+            else f"{node} is due for maintenance"
+        )
     home = next(part.rack for part in job.layout if node in part.nodes)
     return f"{node} failed" if node in books.rack_named(home).bits else f"{node} left rack {home}"
 

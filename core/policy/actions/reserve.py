@@ -1,74 +1,109 @@
-"""Saves up racks for a job that is at the front of the queue and cannot start."""
+"""Saves up racks for a job that leads the queue and cannot start."""
 
-from keelrack.core.bits import at_least
+from keelrack.core.bits import NodeMask, union
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.racks import NEVER_MS, PINNED
 from keelrack.core.books.state import Books, Draft
-from keelrack.core.books.tenancy import locate
-from keelrack.core.policy import orders
+from keelrack.core.books.tenancy import ends_by_ms, locate
+from keelrack.core.policy import orders, wake
 from keelrack.core.policy.plan import Request
-from keelrack.core.policy.rules import holds, windows
+from keelrack.core.policy.rules import teams
+from keelrack.core.policy.rules.order import Turn
+from keelrack.core.policy.rules.saving import Saving, goes_by_limits
 from keelrack.core.policy.search import timeline
-from keelrack.events.schema import Hold
+from keelrack.events.schema import Event, Hold, JobUpdated, Slice
 
-_OVERDUE_MS = 60_000  # a reservation that is this late is planned anew
+Places = list[tuple[int, NodeMask]]
 
 
-def keep_up(draft: Draft, requests: list[Request], look_again: bool) -> bool:
-    """Make or renew the job's reservation. False if the usable nodes would not hold it even when empty."""
-    job = requests[0].job
-    if job.spec.on_node is not None:
-        return False
-    if job.spec.gpus == 1 or (job.spec.nodes == 1 and not job.spec.gpus and _no_shared_nodes(draft)):
-        orders.hold(draft, job.name, None)
-        # It takes the first GPU or node to come free anyway, unless maintenance keeps it off them.
-        return not draft.windows or timeline.soonest(draft, requests) is not None
-    hold = None if _spoilt(draft, job, requests) else job.hold
-    if hold is None or look_again:
+def keep_up(draft: Draft, turn: Turn, requests: list[Request]) -> Saving | None:
+    """Make or renew the job's reservation. None if the usable nodes would not hold it even when empty.
+
+    A reservation moves only to racks that are ready sooner. One that time limits vouch for moves only to
+    another such, so its start never gets later unless something spoils it.
+    """
+    job = draft.jobs[turn.ticket.name]
+    best = _present(draft, turn, job, requests)
+    by_limits = goes_by_limits(draft, turn) or (best is not None and best[0].start_by_ms is not None)
+    if best is None or wake.reservation(draft, requests, best[1], by_limits):
         draft.work += timeline.WORK
-        found = timeline.soonest(draft, requests)
-        if hold is None or (found is not None and _merit(draft, found) < _merit(draft, hold)):
-            hold = found
-    if hold is None:
-        orders.hold(draft, job.name, None)
-        return False
-    resting, changes_ms = holds.rest(draft, job, hold.start_by_ms)
-    orders.hold(draft, job.name, None if resting else hold)
-    if hold.start_by_ms and not resting:
-        orders.recheck(draft, hold.start_by_ms + _OVERDUE_MS + 1)
-    if len(draft.lines) > 1:
-        orders.recheck(draft, changes_ms)
-    return True
+        if (found := timeline.soonest(draft, requests, turn.ticket.length_ms, by_limits)) is not None:
+            other = _reservation(draft, job, requests, *found), found[0]
+            if best is None or _merit(draft, *other) < _merit(draft, *best):
+                best = other
+    orders.hold(draft, job.name, best and best[0])
+    if best is None:
+        return None
+    sure_ms = NEVER_MS if best[0].start_by_ms is None else best[0].start_by_ms
+    return Saving(turn, sure_ms, best[1], within_quota=requests[0].within_quota)
 
 
-def _no_shared_nodes(books: Books) -> bool:
-    return not at_least(books.by_gap, 1) and not any(size.gpus for size in books.heads)
-
-
-def _spoilt(books: Books, job: Job, requests: list[Request]) -> bool:
-    """Whether some of its reserved nodes were taken away, or given to work that may stay too long."""
-    if job.hold is None:
-        return True
-    due_ms = job.hold.start_by_ms or NEVER_MS
-    racks = job.held_racks
-    if all(racks & ~request.racks for request in requests) or due_ms < books.now_ms - _OVERDUE_MS:
-        return True
-    until_ms = windows.needs_until_ms(job, max(due_ms, books.now_ms))
-    for held, part in zip(job.held, job.hold.slices, strict=True):
+def _present(books: Books, turn: Turn, job: Job, requests: list[Request]) -> tuple[Hold, int] | None:
+    """Its reservation and when that is due, unless its nodes were taken away or may stay busy too long."""
+    request = next((each for each in requests if not job.held_racks & ~each.racks), None)
+    if (hold := job.hold) is None or request is None:
+        return None
+    for held, part in zip(job.held, hold.slices, strict=True):
         rack = books.racks[held.rack]
-        gone = held.nodes.bit_count() < len(part.nodes)
-        if gone or held.nodes & (~rack.usable | windows.closing(rack, until_ms)):
-            return True
-        if any(other.job != job.name and other.nodes & held.nodes for other in rack.holds):
-            return True
-        if any(s.kind == PINNED and s.nodes & held.nodes and s.until_ms > due_ms for s in rack.stays):
-            return True
-    return False
+        ahead = union([each.nodes for each in rack.holds if each.job in request.behind and not each.claim])
+        if (held.nodes & rack.usable & ~ahead).bit_count() < len(part.nodes):
+            return None
+    places = [(held.rack, held.nodes) for held in job.held]
+    if (due_ms := hold.start_by_ms) is None:
+        due_ms = NEVER_MS if goes_by_limits(books, turn) else timeline.free_ms(books, request, places, False)
+    elif timeline.free_ms(books, request, places, True) > max(due_ms, books.review.at_ms):
+        return None
+    closes = books.windows and timeline.closes_too_soon(
+        books, request, turn.ticket.length_ms, due_ms, hold.slices
+    )
+    return None if closes else (hold, due_ms)
 
 
-def _merit(books: Books, hold: Hold) -> tuple[int, int]:
-    """Lower is better. With a known start it should idle few nodes meanwhile, and otherwise wait for few."""
-    where = [(books.racks[number], nodes) for part in hold.slices for number, nodes in locate(books, part)]
-    if hold.start_by_ms is None:
-        return NEVER_MS, sum((nodes & rack.pinned).bit_count() for rack, nodes in where)
-    return hold.start_by_ms, sum((nodes & ~rack.pinned).bit_count() for rack, nodes in where)
+def _reservation(
+    books: Books, job: Job, requests: list[Request], due_ms: int, slices: tuple[Slice, ...]
+) -> Hold:
+    request = next(each for each in requests if each.racks & books.racks_of(slices))
+    sure_ms = max(due_ms, timeline.free_ms(books, request, _places(books, slices), True))
+    return Hold(
+        job=job.name, kind="reservation", slices=slices, start_by_ms=None if sure_ms == NEVER_MS else sure_ms
+    )
+
+
+def _places(books: Books, slices: tuple[Slice, ...]) -> Places:
+    return [place for part in slices for place in locate(books, part)]
+
+
+def _merit(books: Books, hold: Hold, due_ms: int) -> tuple[int, bool, int]:
+    """Lower is better. With a start in sight it should idle few nodes meanwhile, and otherwise wait for few."""
+    pinned = sum(
+        (nodes & books.racks[rack].pinned).bit_count() for rack, nodes in _places(books, hold.slices)
+    )
+    idle = sum(len(part.nodes) for part in hold.slices) - pinned
+    return due_ms, hold.start_by_ms is None, pinned if due_ms == NEVER_MS else idle
+
+
+def objection(books: Books, event: Event) -> str | None:
+    """Why an owner may not give a placed job a longer limit: another job is counting on its end."""
+    if not isinstance(event, JobUpdated) or event.user is None or event.time_limit_s is None:
+        return None
+    job = books.jobs[event.job]
+    until_ms = job.stint.placed_ms + 1000 * event.time_limit_s
+    if not job.layout or until_ms <= ends_by_ms(job):
+        return None
+    waiting: list[tuple[str, int | None]] = []
+    for stay in job.stays:
+        for held in books.racks[stay.rack].holds:
+            holder = books.jobs[held.job]
+            in_the_way = held.nodes & stay.nodes or (stay.spares and not holder.spec.preemptible)
+            yields = stay.kind != PINNED and stay.priority < holder.spec.priority and not books.teams
+            if holder.hold and not held.claim and in_the_way and not yields:
+                waiting.append((holder.name, holder.hold.start_by_ms))
+    if (team := teams.allowance(books, job.spec.team)) is not None:
+        savings = filter(None, map(team.saving, teams.LIMITS[job.spec.preemptible :]))
+        waiting += [
+            (each.turn.ticket.name, each.sure_ms) for each in savings if ends_by_ms(job) <= each.sure_ms
+        ]
+    for name, by_ms in waiting:
+        if by_ms in (None, NEVER_MS) or until_ms > (by_ms or 0):
+            return f"a longer limit for {job.name!r} would delay {name!r}, for which room is being saved up"
+    return None

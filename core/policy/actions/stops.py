@@ -6,6 +6,7 @@ from keelrack.core.books.lifecycle import command_timeout_s, timeouts
 from keelrack.core.books.state import Draft
 from keelrack.core.policy import budget, orders
 from keelrack.core.policy.actions import quarantine
+from keelrack.core.policy.rules import windows
 from keelrack.events.schema import Stop, StopCause, StopReason
 
 MOST_FAILED_STARTS = 5
@@ -55,6 +56,8 @@ def _stop(draft: Draft, job: Job, reason: StopReason, detail: str) -> None:
         backoff_s = min(_LONGEST_RETRY_BACKOFF_S, _FIRST_BACKOFF_S * 3**job.retries_used) if retry else 0
         orders.stop(draft, job, reason, detail, backoff_s=backoff_s, retry=retry, cause=cause)
         quarantine.if_to_blame(draft, job.layout)
+    elif reason == "no_capacity":
+        orders.stop(draft, job, reason, detail, cause=windows.why_leaving(draft, job))
     elif reason != "command_failed":
         orders.stop(draft, job, reason, detail)
     elif job.orders.failures + 1 < MOST_FAILED_STARTS:

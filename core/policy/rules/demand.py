@@ -1,13 +1,28 @@
 """What a job asks of the cluster: which racks it may use, and the sizes of its slices."""
 
+from collections.abc import Iterable, Iterator
+
 from immutables import Map
 
-from keelrack.core.bits import NO_RACKS, Buckets, RackMask, at_least, bit, first, highest, slots, union
+from keelrack.core.bits import (
+    NO_NODES,
+    NO_RACKS,
+    Buckets,
+    NodeMask,
+    RackMask,
+    at_least,
+    bit,
+    first,
+    highest,
+    moved,
+    slots,
+    union,
+)
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.state import Books
+from keelrack.core.books.tickets import Demand, demand_of
 from keelrack.core.policy.plan import Sizes
 from keelrack.core.policy.rules.kinds import by_kind, like
-from keelrack.events.schema import JobSubmitted
 
 _NO_VALUES: Map[str, RackMask] = Map()
 
@@ -17,16 +32,38 @@ def label_values(books: Books, key: str) -> Map[str, RackMask]:
     return books.by_label.get(key, _NO_VALUES)
 
 
-def pool_of(books: Books, spec: JobSubmitted) -> RackMask:
+def constraints(books: Books, demand: Demand) -> Iterator[tuple[str, str, RackMask]]:
+    """Every rule on which racks a job may use: what it wants, what other racks are, and those that pass."""
+    for key, value in demand.selector:
+        yield f"{key}={value}", f"not {key}={value}", label_values(books, key).get(value, NO_RACKS)
+    if (level := demand.same) is not None:
+        yield f"a label {level}", f"no label {level}", union(label_values(books, level).values())
+    if (gpus := demand.gpus) is not None:
+        yield f"{gpus} GPUs in a node", "too few GPUs in a node", at_least(books.by_gpus, gpus)
+    if (name := demand.on_node) is not None:
+        known = name in books.nodes and name not in demand.exclude
+        yield (
+            f"a node {name}",
+            f"no node {name}",
+            bit(RackMask, books.nodes[name].rack) if known else NO_RACKS,
+        )
+
+
+def pool_of(books: Books, demand: Demand) -> RackMask:
     """The racks that the job may use, whatever is on them."""
-    pool = first(RackMask, len(books.racks)) if spec.gpus is None else at_least(books.by_gpus, spec.gpus)
-    for key, value in spec.selector.items():
-        pool &= label_values(books, key).get(value, NO_RACKS)
-    if spec.on_node is not None:
-        pool &= bit(RackMask, books.nodes[spec.on_node].rack) if spec.on_node in books.nodes else NO_RACKS
-    if spec.same is not None:
-        pool &= union(label_values(books, spec.same).values())
+    pool = first(RackMask, len(books.racks))
+    for _, _, passing in constraints(books, demand):
+        pool &= passing
     return pool
+
+
+def by_rack(books: Books, names: Iterable[str]) -> tuple[tuple[int, NodeMask], ...]:
+    """Those of the nodes that are registered, as `Request.barred` wants them."""
+    nodes: dict[int, NodeMask] = {}
+    for name in names:
+        if (node := books.nodes.get(name)) is not None:
+            nodes[node.rack] = nodes.get(node.rack, NO_NODES) | books.racks[node.rack].bits[name]
+    return tuple(nodes.items())
 
 
 def domains(books: Books, key: str | None, racks: RackMask) -> list[RackMask]:
@@ -36,10 +73,10 @@ def domains(books: Books, key: str | None, racks: RackMask) -> list[RackMask]:
     return [part for _, members in sorted(label_values(books, key).items()) if (part := members & racks)]
 
 
-def sizes_of(books: Books, spec: JobSubmitted, pool: RackMask) -> Sizes:
-    nodes = spec.nodes
-    if spec.slice_size is not None:
-        size = min(spec.slice_size, nodes)
+def sizes_of(books: Books, demand: Demand, pool: RackMask) -> Sizes:
+    nodes = demand.nodes
+    if demand.slice_size is not None:
+        size = min(demand.slice_size, nodes)
         return ((size, nodes // size),)
     size = books.settings.slice_size
     if nodes <= size or at_least(books.by_size, nodes) & pool:
@@ -48,34 +85,35 @@ def sizes_of(books: Books, spec: JobSubmitted, pool: RackMask) -> Sizes:
     return ((size, count), (rest, 1)) if rest else ((size, count),)
 
 
-def least_gpus(books: Books, spec: JobSubmitted) -> int:
+def least_gpus(books: Books, demand: Demand) -> int:
     """The job's GPUs on the kind of node that has the fewest and could hold it."""
-    if spec.gpus is not None:
-        return spec.gpus
+    if demand.gpus is not None:
+        return demand.gpus
     if len(books.by_kind) == 1:
-        return spec.nodes * next(iter(books.by_kind))[0]
-    kinds = by_kind(books, pool_of(books, spec))
-    return spec.nodes * next(
-        (n for n, racks in kinds if len(kinds) == 1 or could_ever_hold(books, spec, racks)), 0
+        return demand.nodes * next(iter(books.by_kind))[0]
+    kinds = by_kind(books, pool_of(books, demand))
+    return demand.nodes * next(
+        (n for n, racks in kinds if len(kinds) == 1 or could_ever_hold(books, demand, racks)), 0
     )
 
 
-def could_ever_hold(books: Books, spec: JobSubmitted, racks: RackMask) -> bool:
-    sizes = sizes_of(books, spec, racks)
-    return any(
-        could_hold(books.by_size, part, sizes, spec.spread) for part in domains(books, spec.same, racks)
-    )
+def could_ever_hold(books: Books, demand: Demand, racks: RackMask) -> bool:
+    sizes, counts = sizes_of(books, demand, racks), books.by_size
+    for number, nodes in by_rack(books, demand.exclude):
+        size = len(books.racks[number].nodes)
+        counts = moved(counts, bit(RackMask, number), size, size - nodes.bit_count())
+    return any(could_hold(counts, part, sizes, demand.spread) for part in domains(books, demand.same, racks))
 
 
 def other_homes(books: Books, job: Job, index: int) -> RackMask:
     """The racks to which one slice of a placed job may move, given where the rest of it is."""
-    spec, here = job.spec, books.rack_named(job.layout[index].rack)
-    racks = pool_of(books, spec) & like(books, here)
-    if spec.same is not None and len(job.layout) > 1:
-        racks &= label_values(books, spec.same).get(here.labels.get(spec.same, ""), NO_RACKS)
-    if spec.spread:
+    demand, here = demand_of(job), books.rack_named(job.layout[index].rack)
+    racks = pool_of(books, demand) & like(books, here)
+    if demand.same is not None and len(job.layout) > 1:
+        racks &= label_values(books, demand.same).get(here.labels.get(demand.same, ""), NO_RACKS)
+    if demand.spread:
         racks &= ~books.racks_of(job.layout)
-    return racks if spec.gpus else racks & ~bit(RackMask, here.number)
+    return racks if demand.gpus else racks & ~bit(RackMask, here.number)
 
 
 def could_hold(counts: Buckets, racks: RackMask, sizes: Sizes, spread: bool) -> bool:
@@ -90,24 +128,23 @@ def could_hold(counts: Buckets, racks: RackMask, sizes: Sizes, spread: bool) -> 
     return any(bucket & racks for nodes, bucket in enumerate(counts) if nodes % size >= rest)
 
 
-def never_fits(books: Books, spec: JobSubmitted) -> str | None:
+def never_fits(books: Books, demand: Demand) -> str | None:
     """Why the registered racks, all healthy and empty, could not hold the job."""
-    pool = pool_of(books, spec)
-    sizes = sizes_of(books, spec, pool)
-    if any(could_ever_hold(books, spec, racks) for _, racks in by_kind(books, pool)):
+    pool = pool_of(books, demand)
+    sizes = sizes_of(books, demand, pool)
+    if any(could_ever_hold(books, demand, racks) for _, racks in by_kind(books, pool)):
         return None
     if not books.nodes:
         return "no rack is registered"
     if not pool:
-        wants = [f"{key}={value}" for key, value in sorted(spec.selector.items())]
-        wants += [f"a label {spec.same}"] if spec.same else []
-        wants += [f"{spec.gpus} GPUs in a node"] if spec.gpus else []
-        wants += [f"a node {spec.on_node}"] if spec.on_node else []
-        return f"no rack has {' and '.join(wants)}"
+        return f"no rack has {' and '.join(wanted for wanted, _, _ in constraints(books, demand))}"
     size, largest = sizes[0][0], highest(books.by_size, pool)
     if size > largest:
         return f"a slice needs {size} nodes, and the largest rack that it may use has {largest}"
-    within = f" within one {spec.same}" if spec.same else ""
-    if could_ever_hold(books, spec, pool):
-        return f"a job gets one kind of node, and no kind has {spec.nodes} nodes in slices of {size}{within}"
-    return f"the racks that it may use cannot hold {spec.nodes} nodes in slices of {size}{within}"
+    within = f" within one {demand.same}" if demand.same else ""
+    within += " without the nodes that it excludes" if demand.exclude else ""
+    if could_ever_hold(books, demand, pool):
+        return (
+            f"a job gets one kind of node, and no kind has {demand.nodes} nodes in slices of {size}{within}"
+        )
+    return f"the racks that it may use cannot hold {demand.nodes} nodes in slices of {size}{within}"

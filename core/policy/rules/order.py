@@ -1,95 +1,104 @@
 """Who goes first. Priority always does; within one priority the setting `order` decides.
 
 Under the fair order a job queues as if it had come somewhat later than it did. That handicap grows with its
-owner's recent use and with the GPU time that it asks for. It is bounded, so a job that has waited long enough
-is ahead of every newer one.
+owner's recent use and with its estimated work. It is bounded, so a job that has waited long enough is ahead
+of every newer one. A job that has waited for a part of its handicap is *ripe*. Ripe jobs go first, and may
+have room saved up for them. The others fill gaps, those with the least work first.
 """
 
 from msgspec import Struct
 
+from keelrack.core.bits import RackMask
+from keelrack.core.books.estimates import estimate_for
 from keelrack.core.books.jobs import Owner
-from keelrack.core.books.state import Books
-from keelrack.core.books.tickets import Ticket
-from keelrack.core.books.use import EVERYONE, recent_gpu_s
+from keelrack.core.books.racks import is_large
+from keelrack.core.books.state import Account, Books, Review
+from keelrack.core.books.tickets import Demand, Ticket
+from keelrack.core.books.use import EVERYONE, UNUSED, faded
 
 HOUR_MS = 3_600_000
 MOST_FOR_USE_MS = 12 * HOUR_MS  # for the team, and as much again for the user
-MOST_FOR_WORK_MS = 72 * HOUR_MS
+MOST_FOR_WORK_MS = 240 * HOUR_MS
+RIPE_AFTER = 0.3  # of the handicap
 _HALF_AT_SHARE = 0.2  # an owner with this part of all recent use gets half of the most
-_HALF_AT_GPU_S = 72 * 48 * 3_600  # so does a job that asks for this much: a rack for two days
-_AFTER_ANY_TIME = 2**48  # in milliseconds, so that time only breaks ties
-_ASSUMED_LIMIT_S = 7 * 86_400  # of a job that states none, which nothing can be planned around
+_HALF_AT_GPU_S = 64 * 3_600  # so does a job with this much work
+_LARGE_DISCOUNT = 16  # on the work of a job of over half a rack: others slip in, but room for it is rare
 
 
 class Turn(Struct, frozen=True, order=True, gc=False):
-    """Sorts in the order of the queue."""
+    """A job's place among those of its priority. Turns sort in the order for filling gaps."""
 
-    urgency: int
+    work_gpu_s: int
     at_ms: int  # when the job counts as having come
     number: int
+    ripe: bool
+    estimate_ms: int
     ticket: Ticket
 
 
-class Order:
-    """The queue's order at one moment."""
+class Order(dict[Ticket, Turn]):
+    """The turns at one review. Each is worked out when it is first asked for."""
 
-    def __init__(self, books: Books, at_ms: int) -> None:
-        self._books = books
-        self._for_use = _HandicapsForUse(books, at_ms)
+    def __init__(self, books: Books) -> None:
+        self._review = Review(books.review.at_ms, books.review.use)  # which will not refer back to this
+        self._fair = books.settings.order == "fair"
+        self._weights = weights(books)
+        self._largest = len(books.by_size) - 1, len(books.by_gpus) - 1
+        self._everyone = self._used(EVERYONE)
+        self._for_use: dict[Owner, int] = {}
+        self._estimates: dict[tuple[str | None, int, int | None, int | None], int] = {}
+        self.pools: dict[Demand, RackMask] = {}  # these too change only with a review
 
-    def turn(self, ticket: Ticket) -> Turn:
-        return self.turns([ticket])[0]
+    def __missing__(self, ticket: Ticket) -> Turn:
+        line, size = ticket.line, ticket.line.size
+        if (
+            estimate_s := self._estimates.get(key := (line.user, size.nodes, size.gpus, ticket.limit_s))
+        ) is None:
+            estimate_s = self._estimates[key] = estimate_for(self._review, *key)
+        work = at_ms = 0
+        ripe = True
+        if self._fair and not line.demand.interrupted:  # which has waited its turn once already
+            work = _work(self._largest, size.nodes, size.gpus, estimate_s)
+            handicap_ms = self._handicap_for_use((line.demand.team, line.user))
+            handicap_ms += MOST_FOR_WORK_MS * work // (work + _HALF_AT_GPU_S)
+            at_ms = ticket.since_ms + handicap_ms
+            ripe = self._review.at_ms - ticket.since_ms >= RIPE_AFTER * handicap_ms
+        turn = self[ticket] = Turn(work, at_ms, ticket.number, ripe, 1000 * estimate_s, ticket)
+        return turn
 
-    def turns(self, tickets: list[Ticket], filling: bool = False) -> list[Turn]:
-        """For jobs of one size.
+    def _handicap_for_use(self, owner: Owner) -> int:
+        if (known := self._for_use.get(owner)) is None:
+            (team, user), everyone = owner, self._everyone or 1
+            of_team = self._used(("team", team)) / everyone / self._weights.get(team, 1)
+            of_user = of_team if user is None else self._used(("user", user)) / everyone
+            part = of_team / (of_team + _HALF_AT_SHARE) + of_user / (of_user + _HALF_AT_SHARE)
+            known = self._for_use[owner] = int(MOST_FOR_USE_MS * part)
+        return known
 
-        `filling` asks for the order behind the leaders, where those that ask for the least work go first.
-        That shortens the mean wait, and starves nobody, since every job comes to lead in the end.
-        """
-        if self._books.settings.order == "fifo":
-            return [Turn(each.urgency, 0, each.number, each) for each in tickets]
-        size, use = tickets[0].shape.size, self._for_use
-        job: dict[int | None, int] = {}
-        for limit_s in {each.limit_s for each in tickets}:
-            work = self._work_gpu_s(size.nodes, size.gpus, limit_s)
-            handicap = 0 if size.interrupted else MOST_FOR_WORK_MS * work // (work + _HALF_AT_GPU_S)
-            job[limit_s] = handicap + (work * _AFTER_ANY_TIME if filling else 0)
-        if size.interrupted:  # a job that a fault put back in the queue has waited its turn once already
-            return [Turn(t.urgency, job[t.limit_s], t.number, t) for t in tickets]
-        return [Turn(t.urgency, t.since_ms + use[t.owner] + job[t.limit_s], t.number, t) for t in tickets]
-
-    def _work_gpu_s(self, nodes: int, gpus: int | None, limit_s: int | None) -> int:
-        """Nothing for a job of over half a rack: others slip in around it, but room for it is rare."""
-        books = self._books
-        if 2 * nodes >= len(books.by_size):
-            return 0
-        return (gpus or nodes * (len(books.by_gpus) - 1)) * (limit_s or _ASSUMED_LIMIT_S)
-
-
-class _HandicapsForUse(dict[Owner, int]):
-    """Each owner's, in milliseconds. It is worked out when it is first asked for, as many jobs share one."""
-
-    def __init__(self, books: Books, at_ms: int) -> None:
-        self._books, self._at_ms = books, at_ms
-        self._everyone = recent_gpu_s(books, EVERYONE, at_ms)
-        self._quota = mean_quota(books)
-
-    def __missing__(self, owner: Owner) -> int:
-        books, at_ms, everyone, (team, user) = self._books, self._at_ms, self._everyone, owner
-        if not everyone:
-            return 0
-        of_team = recent_gpu_s(books, ("team", team), at_ms) / everyone / weight(books, team, self._quota)
-        of_user = of_team if user is None else recent_gpu_s(books, ("user", user), at_ms) / everyone
-        part = of_team / (of_team + _HALF_AT_SHARE) + of_user / (of_user + _HALF_AT_SHARE)
-        return self.setdefault(owner, int(MOST_FOR_USE_MS * part))
+    def _used(self, account: Account) -> float:
+        return faded(self._review.use.get(account, UNUSED), self._review.at_ms).gpu_s
 
 
-def mean_quota(books: Books) -> float:
-    quotas = [each.quota_gpus for each in books.teams.values() if each.quota_gpus]
-    return sum(quotas) / len(quotas) if quotas else 0
+def order_of(books: Books) -> Order:
+    """It is kept with the review. All else that it reads brings a new review when it changes."""
+    kept: dict[str, Order] = books.review.__dict__
+    if (order := kept.get(books.settings.order)) is None:
+        order = kept[books.settings.order] = Order(books)
+    return order
 
 
-def weight(books: Books, team: str, mean_quota: float) -> float:
-    """Teams' shares are equal, except that those with quotas divide theirs as the quotas do."""
-    own = books.teams.get(team)
-    return own.quota_gpus / mean_quota if own and own.quota_gpus else 1
+def work_gpu_s(books: Books, nodes: int, gpus: int | None, estimate_s: int) -> int:
+    return _work((len(books.by_size) - 1, len(books.by_gpus) - 1), nodes, gpus, estimate_s)
+
+
+def _work(largest: tuple[int, int], nodes: int, gpus: int | None, estimate_s: int) -> int:
+    """`largest` has the most nodes in a rack, and the most GPUs in a node."""
+    large = gpus is None and is_large(nodes, largest[0])
+    return 1 + (gpus or nodes * largest[1]) * estimate_s // (_LARGE_DISCOUNT if large else 1)
+
+
+def weights(books: Books) -> dict[str, float]:
+    """Teams' shares are equal, with a weight of 1, except that those with quotas divide theirs as those do."""
+    quotas = {name: team.quota_gpus for name, team in books.teams.items() if team.quota_gpus}
+    total = sum(quotas.values())
+    return {name: quota * len(quotas) / total for name, quota in quotas.items()}

@@ -5,41 +5,36 @@ another team wants its own quota back.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from functools import cached_property
+from heapq import merge
 from itertools import islice
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 
+from keelrack.core.books.estimates import expected_end_ms
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.racks import NEVER_MS
 from keelrack.core.books.state import Books
-from keelrack.core.books.tickets import Ticket
+from keelrack.core.books.tickets import Demand, Ticket
 from keelrack.core.containers import NOTHING
-from keelrack.core.policy.plan import Request
-from keelrack.core.policy.rules import holds
+from keelrack.core.policy.plan import Refusal, Request
 from keelrack.core.policy.rules.costs import restart_cost
 from keelrack.core.policy.rules.demand import least_gpus, never_fits
-from keelrack.events.schema import JobSubmitted
+from keelrack.core.policy.rules.gate import may_disturb
+from keelrack.core.policy.rules.order import order_of
+from keelrack.core.policy.rules.saving import Saving, lets_through
 
-# How a job stands with its team's limits, best first. The last three keep it waiting.
-Standing = Literal["within quota", "no quota", "borrows", "behind", "over quota", "over cap"]
+# How a job stands with the limits of its team and its group, best first. The last four keep it waiting.
+Standing = Literal["within quota", "no quota", "borrows", "behind", "over quota", "over cap", "group full"]
 ALLOWED: tuple[Standing, ...] = ("within quota", "no quota", "borrows")
 
+# What a team can save up: its quota among regular jobs, what those leave of it, and its cap.
+Limit = Literal["quota", "rest of quota", "cap"]
+LIMITS: tuple[Limit, ...] = get_args(Limit)
+
 _HEADS_LOOKED_AT = 64
-
-
-class Saving(Struct, frozen=True, gc=False):
-    """Quota saved up for a team's first job. Later jobs may use what is spare, or must end by then.
-
-    A team that has only a cap saves that up in the same way.
-    """
-
-    job: str
-    spare_gpus: int
-    by_ms: int
-    changes_ms: int | None  # when a saving with no end in sight pauses or resumes
 
 
 class Allowance(Struct, dict=True):
@@ -54,12 +49,12 @@ class Allowance(Struct, dict=True):
     cap: int | None
     pinned: int  # not preemptible
     preemptible: int
-    saves: bool
+    savings: dict[Limit, Saving | None]
 
-    @cached_property
-    def saving(self) -> Saving | None:
-        most = self.cap if self.quota is None else self.quota
-        return _saving(self.books, self.team, most - self.pinned) if self.saves and most is not None else None
+    def saving(self, limit: Limit) -> Saving | None:
+        if limit not in self.savings:
+            self.savings[limit] = _saving(self, limit)
+        return self.savings[limit]
 
     @cached_property
     def running_by_urgency(self) -> Counter[int]:
@@ -71,7 +66,7 @@ class Allowance(Struct, dict=True):
 
 
 def allowance(books: Books, team: str, but: Job | None = None) -> Allowance | None:
-    """None for a team with no limits. The claim of the job `but` is not counted."""
+    """None for a team with no limits. The job `but` has had its turn, and its claim is not counted."""
     if (limits := books.teams.get(team)) is None:
         return None
     pinned = books.team_gpus.get((team, False), 0) + books.claimed_gpus.get((team, False), 0)
@@ -80,34 +75,56 @@ def allowance(books: Books, team: str, but: Job | None = None) -> Allowance | No
         preemptible -= but.claimed_gpus
     elif but is not None:
         pinned -= but.claimed_gpus
-    return Allowance(books, team, limits.quota_gpus, limits.cap_gpus, pinned, preemptible, saves=but is None)
+    savings: dict[Limit, Saving | None] = dict.fromkeys(LIMITS) if but else {}
+    return Allowance(books, team, limits.quota_gpus, limits.cap_gpus, pinned, preemptible, savings)
 
 
-def _saving(books: Books, team: str, left: int) -> Saving | None:
-    """Without this, small jobs would take the quota bit by bit, and a large one never get enough."""
-    if (first := _first_in_line(books, team)) is None:
+def _saving(team: Allowance, limit: Limit) -> Saving | None:
+    """GPUs are saved up for the team's first job, by priority and age, that could have them."""
+    books, most = team.books, team.cap if limit == "cap" else team.quota
+    sorts = (limit != "quota",) if team.quota is not None else (False, True)
+    if most is None:
         return None
-    spare, by_ms = left - least_gpus(books, first.spec), books.now_ms
-    if spare >= 0 and first.hold is None:
-        return None
-    for until_ms, name in books.team_jobs.get(team, NOTHING):
-        if spare >= 0:
+    heads = merge(*(books.team_heads.get((team.team, each), NOTHING) for each in sorts))
+    for first in islice(heads, _HEADS_LOOKED_AT):
+        gpus = least_gpus(books, first.line.demand)
+        hopeless = first.line.unplaceable and never_fits(books, first.line.demand)
+        if gpus + team.pinned * (limit == "rest of quota") <= most and not (
+            hopeless or throttled(books, first)
+        ):
             break
-        if not (job := books.jobs[name]).spec.preemptible:
-            spare, by_ms = spare + job.gpus, until_ms
-    by_ms = max(by_ms, first.hold.start_by_ms or 0) if first.hold else by_ms
-    resting, changes_ms = holds.rest(books, first, None if by_ms == NEVER_MS else by_ms)
-    if resting:
-        return Saving(first.name, left, NEVER_MS, changes_ms)
-    return Saving(first.name, spare, 0 if by_ms == NEVER_MS else by_ms, changes_ms)
+    else:
+        return None
+
+    def counts(job: Job) -> bool:
+        """The first job can stop the others when its time comes."""
+        kept = limit == "rest of quota" or (limit == "cap" and job.rank[0] <= first.urgency)
+        return kept or not job.spec.preemptible
+
+    def enough_by(ends: Iterable[tuple[int, Job]]) -> tuple[int, int]:
+        left, by_ms = spare, 0
+        for by_ms, job in ends if left < 0 else ():  # noqa: B007
+            if (left := left + job.gpus * counts(job)) >= 0:
+                break
+        return left, max(by_ms, hold.start_by_ms or 0 if hold else 0) if left >= 0 else NEVER_MS
+
+    spare = most - gpus - team.pinned - (0 if limit == "quota" else team.preemptible)
+    spare += _outranked_gpus(team, first.urgency) if limit == "cap" else 0
+    if (hold := books.jobs[first.name].hold) is None and spare >= 0:
+        return None
+    placed = books.team_jobs.get(team.team, NOTHING)
+    left, sure_ms = enough_by((until_ms, books.jobs[name]) for until_ms, name in placed)
+    turn, due_ms = order_of(books)[first], sure_ms
+    if sure_ms == NEVER_MS and turn.ripe:
+        jobs = [(expected_end_ms(books.jobs[name], books.review.at_ms), name) for _, name in placed]
+        due_ms = enough_by((until_ms, books.jobs[name]) for until_ms, name in sorted(jobs))[1]
+    return Saving(turn, sure_ms, due_ms, spare_gpus=left)
 
 
-def _first_in_line(books: Books, team: str) -> Job | None:
-    for ticket in islice(books.team_heads.get((team, False), NOTHING), _HEADS_LOOKED_AT):
-        job = books.jobs[ticket.name]
-        if not job.wait.unplaceable or not (never_fits(books, job.spec) or never_allowed(books, job.spec)):
-            return job
-    return None
+def throttled(books: Books, ticket: Ticket) -> bool:
+    """Whether its group already has as many jobs placed as its `max_running`."""
+    throttle = ticket.line.throttle
+    return throttle is not None and books.group_placed.get(throttle[0], 0) >= throttle[1]
 
 
 def standing(books: Books, team: Allowance | None, ticket: Ticket, gpus: int) -> Standing:
@@ -115,59 +132,110 @@ def standing(books: Books, team: Allowance | None, ticket: Ticket, gpus: int) ->
     if team is None:
         return "no quota"
     if team.quota is not None:
-        if not ticket.shape.size.preemptible:
+        if not ticket.line.size.preemptible:
             if team.pinned + gpus > team.quota:
                 return "over quota"
-            return "behind" if _takes_saved_quota(books, team.saving, ticket, gpus) else "within quota"
-        if team.pinned + team.preemptible + gpus <= team.quota:
+            return "behind" if _saved_from(team, "quota", ticket, gpus) else "within quota"
+        fits = team.pinned + team.preemptible + gpus <= team.quota
+        if fits and not _saved_from(team, "rest of quota", ticket, gpus):
             return "within quota"
-    excess = 0 if team.cap is None else team.pinned + team.preemptible + gpus - team.cap
-    if excess > team.preemptible or (excess > 0 and excess > _outranked_gpus(team, ticket.urgency)):
-        return "over cap"
-    if not ticket.shape.size.preemptible and _takes_saved_quota(books, team.saving, ticket, gpus):
-        return "behind"
+    if team.cap is not None:
+        excess = team.pinned + team.preemptible + gpus - team.cap
+        if excess > team.preemptible or (excess > 0 and excess > _outranked_gpus(team, ticket.urgency)):
+            return "over cap"
+        if _saved_from(team, "cap", ticket, gpus):
+            return "behind"
     return "no quota" if team.quota is None else "borrows"
+
+
+def standings(books: Books, team: Allowance | None, ticket: Ticket) -> tuple[Standing, ...]:
+    """Of a queued job, for each kind of node."""
+    if throttled(books, ticket):
+        return ("group full",)
+    if team is None:
+        return ("no quota",)
+    size = ticket.line.size
+    return tuple([standing(books, team, ticket, size.gpus or size.nodes * n) for n, _ in books.by_kind])
+
+
+def _saved_from(team: Allowance, limit: Limit, ticket: Ticket, gpus: int) -> bool:
+    if (saving := team.saving(limit)) is None or gpus <= saving.spare_gpus:
+        return False
+    first, turn = saving.turn, order_of(team.books)[ticket]
+    if (ticket.urgency, turn.at_ms, turn.number) <= (first.ticket.urgency, first.at_ms, first.number):
+        return False
+    if limit == "cap" and ticket.line.size.preemptible and ticket.urgency > first.ticket.urgency:
+        return False  # the first job stops it when the time comes
+    return not lets_through(team.books, saving, turn)
 
 
 def _outranked_gpus(team: Allowance, urgency: int) -> int:
     return sum([gpus for other, gpus in team.running_by_urgency.items() if other > urgency])
 
 
-def outranks_own(team: Allowance | None, ticket: Ticket) -> bool:
-    """Whether the job's team has a quota, and runs preemptible work of a lower priority."""
-    return team is not None and team.quota is not None and _outranked_gpus(team, ticket.urgency) > 0
-
-
-def is_better(one: Standing, other: Standing) -> bool:
-    return other not in ALLOWED or ALLOWED.index(one) < ALLOWED.index(other)
-
-
-def _takes_saved_quota(books: Books, saving: Saving | None, ticket: Ticket, gpus: int) -> bool:
-    if saving is None or saving.job == ticket.name or gpus <= saving.spare_gpus or saving.by_ms == NEVER_MS:
+def no_better(old: Allowance | None, new: Allowance | None, reviewed: bool) -> bool:
+    """A quick test that none of the team's jobs stands better with it than before."""
+    if old is None or new is None:
+        return old is new
+    if new.pinned < old.pinned or new.preemptible < old.preemptible:
         return False
-    return ticket.limit_s is None or books.now_ms + 1000 * ticket.limit_s > saving.by_ms
+    if new.cap is not None and new.running_by_urgency != old.running_by_urgency:
+        return False
+    return all(
+        not old.saving(each) or (not reviewed and old.saving(each) == new.saving(each)) for each in LIMITS
+    )
 
 
-def in_words(team: Allowance, standing: Standing, gpus: int) -> str:
-    """Why the team's limits keep a job waiting."""
-    if standing == "behind" and team.saving is not None:
-        limit, first = "cap" if team.quota is None else "quota", team.saving.job
-        return f"the {limit} of team {team.team} is being saved up for {first}, which is ahead of it"
-    if standing == "over quota":
-        return f"team {team.team} uses {team.pinned} of its quota of {team.quota} GPUs, and it needs {gpus}"
-    used = team.pinned + team.preemptible
-    return f"team {team.team} uses {used} of its cap of {team.cap} GPUs, and it needs {gpus}"
+def first_borrower(books: Books) -> int | None:
+    """The urgency of the first waiting job that might borrow."""
+    lines = (
+        books.team_heads.get((name, True)) for name, t in books.teams.items() if t.quota_gpus is not None
+    )
+    return min([ticket.urgency for heads in lines if heads and (ticket := heads.first())], default=None)
 
 
-def never_allowed(books: Books, spec: JobSubmitted) -> str | None:
-    """Why the team's limits rule the job out, even with nothing else running."""
-    if (team := books.teams.get(spec.team)) is None:
+def goes_last(ticket: Ticket, how: tuple[Standing, ...], first_borrower: int | None) -> bool:
+    """A job that would borrow lets those within their quotas go first, since they would only stop it again.
+
+    A job of a team with no quota has no right to pass the borrowers that are ahead of it, so it waits too.
+    """
+    if first_borrower is None or "within quota" in how:
+        return False
+    return "borrows" in how or ("no quota" in how and ticket.urgency >= first_borrower)
+
+
+def refusal(books: Books, ticket: Ticket) -> Refusal | None:
+    """Why the limits of its group or its team keep a queued job waiting, if they do."""
+    demand, throttle = ticket.line.demand, ticket.line.throttle
+    if throttle is not None and throttled(books, ticket):
+        return Refusal("group", f"its group {throttle[0][2]} already runs its `max_running` of {throttle[1]}")
+    if (team := allowance(books, demand.team)) is None:
         return None
-    gpus = least_gpus(books, spec)
-    if team.quota_gpus is not None and gpus > team.quota_gpus and not spec.preemptible:
-        return f"it needs {gpus} GPUs and is not preemptible; team {spec.team}'s quota is {team.quota_gpus}"
+    gpus, limit = least_gpus(books, demand), "cap" if team.quota is None or demand.preemptible else "quota"
+    match standing(books, team, ticket, gpus):
+        case "behind" if saving := team.savings["cap" if limit == "cap" else "quota"]:
+            saved = f"is being saved up for {saving.turn.ticket.name}, which is ahead of it"
+            return Refusal("quota", f"the {limit} of team {team.team} {saved}")
+        case "over quota":
+            used, most = team.pinned, team.quota
+        case "over cap":
+            used, most = team.pinned + team.preemptible, team.cap
+        case _:
+            return None
+    return Refusal(
+        "quota", f"team {team.team} uses {used} of its {limit} of {most} GPUs, and it needs {gpus}"
+    )
+
+
+def never_allowed(books: Books, demand: Demand) -> str | None:
+    """Why the team's limits rule the job out, even with nothing else running."""
+    if (team := books.teams.get(demand.team)) is None:
+        return None
+    gpus = least_gpus(books, demand)
+    if team.quota_gpus is not None and gpus > team.quota_gpus and not demand.preemptible:
+        return f"it needs {gpus} GPUs and is not preemptible; team {demand.team}'s quota is {team.quota_gpus}"
     if team.cap_gpus is not None and gpus > team.cap_gpus:
-        return f"it needs {gpus} GPUs; team {spec.team}'s cap is {team.cap_gpus}"
+        return f"it needs {gpus} GPUs; team {demand.team}'s cap is {team.cap_gpus}"
     return None
 
 
@@ -180,18 +248,18 @@ def runs_within_quota(books: Books, job: Job) -> bool:
 
 
 def right_to_stop(
-    books: Books, request: Request, other: Job, node_gpus: int, stopped: Mapping[str, int]
+    books: Books, request: Request, other: Job, node_gpus: int, stopped: Mapping[Hashable, int]
 ) -> Literal["any priority", "if outranked", "none"]:
     """Whether the request may stop that preemptible job. `stopped` has earlier victims' GPUs by team."""
-    spec, team = request.job.spec, other.spec.team
+    demand, team = request.demand, other.spec.team
     beyond = books.borrowed_gpus(team) - stopped.get(team, 0)
-    if team == spec.team and not spec.preemptible:  # which has first call on the quota
-        beyond += spec.gpus or spec.nodes * node_gpus
+    if team == demand.team and not demand.preemptible:  # which has first call on the quota
+        beyond += demand.gpus or demand.nodes * node_gpus
     if request.within_quota and beyond > 0:
         return "any priority"
     # A preemptible job must leave that team its whole quota, or the two would stop each other in turn.
-    exposed = beyond >= other.gpus if spec.preemptible else beyond > 0 or request.within_quota
-    return "if outranked" if exposed or team == spec.team else "none"
+    exposed = beyond >= other.gpus if demand.preemptible else beyond > 0 or request.within_quota
+    return "if outranked" if exposed or team == demand.team else "none"
 
 
 def overreaches(books: Books, request: Request, victims: Iterable[Job]) -> bool:
@@ -199,9 +267,9 @@ def overreaches(books: Books, request: Request, victims: Iterable[Job]) -> bool:
 
     A job within its own quota may also stop one that is only partly borrowed.
     """
-    spec, sizes = request.job.spec, dict[str, list[int]]()
-    for victim in victims if books.teams and spec.preemptible else ():
-        if victim.spec.team != spec.team:
+    demand, sizes = request.demand, dict[str, list[int]]()
+    for victim in victims if books.teams and demand.preemptible else ():
+        if victim.spec.team != demand.team:
             sizes.setdefault(victim.spec.team, []).append(victim.gpus)
     return any(
         sum(gpus) - (max(gpus) - 1 if request.within_quota else 0) > books.borrowed_gpus(team)
@@ -235,4 +303,8 @@ def over_cap(books: Books, name: str, more_gpus: int = 0) -> list[Job]:
 def _own(books: Books, team: str) -> list[Job]:
     """Its running preemptible jobs. One that has reported failure is about to end, and is not run again."""
     jobs = (books.jobs[name] for _, name in books.team_jobs.get(team, NOTHING))
-    return [job for job in jobs if job.spec.preemptible and job.running and job.trouble.failing_ms is None]
+    return [
+        job
+        for job in jobs
+        if may_disturb(books, job, "cap") and job.running and job.trouble.failing_ms is None
+    ]

@@ -1,68 +1,97 @@
-"""Whom a request may stop or move, and whose nodes are coming free anyway."""
+"""On what grounds a request may stop or move a job, and whose nodes are coming free anyway.
 
-from collections.abc import Mapping
+Having a ground is not enough: `gate.py` has the last word.
+"""
 
-from keelrack.core.bits import NO_RACKS, RackMask, first, mask_of, union
+from collections.abc import Hashable, Mapping
+
+from keelrack.core.bits import NO_GPUS, NO_RACKS, GpuMask, NodeMask, RackMask, first, mask_of, members, union
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.racks import LEAVING, NO_SLICE, PREEMPTIBLE, Rack, Stay
 from keelrack.core.books.state import Books
+from keelrack.core.books.tickets import Size
 from keelrack.core.policy.plan import Request
-from keelrack.core.policy.rules import holds, teams
+from keelrack.core.policy.rules import holds, short_jobs, teams, windows
+from keelrack.core.policy.rules.gate import Cause, Stopping, may_disturb
 
 
 def is_leaving(books: Books, request: Request, stay: Stay) -> bool:
     """Whether those nodes come free for the request with nothing more to do."""
     if stay.kind != LEAVING or not request.counts_leaving:
         return False
-    job, other = request.job, books.jobs[stay.job]
+    other = books.jobs[stay.job]
     if other.orders.stop_failures or other.trouble.stop_due is not None:
         return False  # a stop that has failed once may take for ever
-    if other.name == job.name:
+    if other.name == request.name:
         return True
     comes_back = not other.layout and other.outcome is None and not other.spec.preemptible
-    return not (comes_back and other.spec.priority >= job.spec.priority) or bool(job.layout)
+    return not (comes_back and other.spec.priority >= request.demand.priority) or request.placed
+
+
+def count(stopped: dict[Hashable, int], victim: Job) -> None:
+    """Victims so far are counted in GPUs by team, and in jobs by group."""
+    stopped[victim.spec.team] = stopped.get(victim.spec.team, 0) + victim.gpus
+    if victim.spec.group is not None:
+        stopped[victim.group] = stopped.get(victim.group, 0) + 1
 
 
 def stoppable_ms(
-    books: Books, request: Request, rack: Rack, stay: Stay, stopped: Mapping[str, int]
+    books: Books, request: Request, rack: Rack, stay: Stay, stopped: Mapping[Hashable, int]
 ) -> int | None:
-    """From when the request may stop that job: 0 is now, and None is never.
-
-    `stopped` has, by team, the GPUs of the victims that are chosen already.
-    """
-    job = request.job
-    if stay.kind != PREEMPTIBLE or stay.job == job.name:
+    """From when the request may stop that job: 0 is now, and None is never."""
+    if stay.kind != PREEMPTIBLE or stay.job == request.name or not request.purpose.stops:
         return None
+    other, purpose, priority = books.jobs[stay.job], request.purpose, request.demand.priority
+    cause: Cause = "priority" if stay.priority < priority or purpose.need == "start" else purpose.need
+    at_once = purpose.urgent and other.spec.nodes < request.demand.nodes  # a larger job is being kept down
     if request.recalls and _is_lent(books, rack, stay):
-        return 0
-    if not request.stops:
-        return None
-    other = books.jobs[stay.job]
-    if other.trouble.failing_ms is not None:  # it is about to end, and a preemption would run it again
+        at_once = True
+    elif other.trouble.failing_ms is not None:  # it is about to end, and a preemption would run it again
         return other.trouble.failing_ms + 1000 * books.settings.failure_grace_s
-    right = teams.right_to_stop(books, request, other, rack.gpus, stopped) if books.teams else "if outranked"
-    if right == "none":
-        return None
-    if job.held and not job.layout and holds.jumped(other, job) and stay.nodes & holds.own(job, rack):
-        return 0  # it was let onto this job's reserved nodes on these terms
-    if right == "any priority" or stay.priority < request.priority:
-        return _left_alone_until_ms(request, other)
-    return None
+    else:
+        right = (
+            teams.right_to_stop(books, request, other, rack.gpus, stopped) if books.teams else "if outranked"
+        )
+        if right == "none":
+            return None
+        reserved = request.held_racks and not request.placed and stay.nodes & holds.own(request, rack)
+        if reserved and holds.jumped(other, books.jobs[request.name], right == "any priority"):
+            at_once = True  # it was let onto this job's nodes on these terms
+        elif right == "if outranked" and stay.priority >= priority + purpose.outranks_equals:
+            if stay.priority > priority or not short_jobs.may_stop(books, request, other):
+                return None
+            cause = "short_job"
+    so_far = stopped.get(other.group, 0) if other.spec.max_disrupted else 0
+    if may_disturb(books, other, cause, so_far, at_once):
+        return 0
+    return other.young_until_ms if stay.young and may_disturb(books, other, cause, so_far, True) else None
+
+
+def cause_of(books: Books, job: Job, victim: Job) -> Stopping:
+    """The word for a stop that `stoppable_ms` has allowed."""
+    priority, team = job.spec.priority, books.teams.get(job.spec.team)
+    if job.layout:
+        outranked = victim.spec.priority < priority and victim.spec.max_disrupted and not job.lost
+        return "priority" if outranked else windows.why_leaving(books, job)
+    if victim.spec.priority < priority:
+        return "priority"
+    own = victim.spec.team == job.spec.team
+    if (
+        team
+        and team.quota_gpus is not None
+        and (not job.spec.preemptible if own else victim.spec.team in books.borrowers)
+    ):
+        return "quota"
+    return "short_job" if short_jobs.enabled(books) and not holds.jumped(victim, job, False) else "priority"
 
 
 def may_move(books: Books, request: Request, stay: Stay) -> bool:
-    if not stay.movable or stay.slice == NO_SLICE or stay.job == request.job.name:
+    if not stay.movable or stay.slice == NO_SLICE or stay.job == request.name:
         return False
     other = books.jobs[stay.job]
+    at_once = request.purpose.urgent and other.spec.nodes < request.demand.nodes
     affordable = stay.nodes.bit_count() <= books.settings.defrag_max_nodes
-    return affordable and other.settled and not _left_alone_until_ms(request, other)
-
-
-def _left_alone_until_ms(request: Request, other: Job) -> int:
-    """A job's `min_run_s` is not worth keeping a larger one down for."""
-    if request.urgent and other.spec.nodes < request.job.spec.nodes:
-        return 0
-    return other.young_until_ms or 0
+    return affordable and other.settled and may_disturb(books, other, "defrag", at_once=at_once)
 
 
 def _is_lent(books: Books, rack: Rack, stay: Stay) -> bool:
@@ -71,30 +100,57 @@ def _is_lent(books: Books, rack: Rack, stay: Stay) -> bool:
     return books.settings.lend_spares or rack.room == 0
 
 
+# The rest are quick tests. They err only towards yes, so a rule that forbids more need not change them.
+
+
 def racks_to_clear(books: Books, request: Request) -> RackMask:
     """The racks that may have nodes for the request which are neither idle nor in need of a move."""
-    return _racks_with_victims(books, request) | (
-        books.vacating_racks if request.counts_leaving else NO_RACKS
-    )
-
-
-def _racks_with_victims(books: Books, request: Request) -> RackMask:
-    if request.recalls or (request.urgent and request.stops):
+    leaving = books.vacating_racks if request.counts_leaving else NO_RACKS
+    if not request.purpose.stops:
+        return leaving
+    if request.swaps or request.purpose.urgent:
         return first(RackMask, len(books.racks))
-    if not request.stops:
-        return NO_RACKS
-    spec = request.job.spec
-    racks = outranked = racks_outranked(books, request.priority)
+    demand = request.demand
+    equals = request.purpose.outranks_equals or request.work_gpu_s is not None
+    racks = outranked = union(
+        [r for low, r in books.by_lowest_priority.items() if low < demand.priority + equals]
+    )
     if books.teams and books.by_victim_team:
-        own = books.by_victim_team.get(spec.team, NO_RACKS)
+        own = books.by_victim_team.get(demand.team, NO_RACKS)
         borrowing = union([books.by_victim_team.get(team, NO_RACKS) for team in books.borrowers])
         if not request.within_quota:
             racks = outranked & (borrowing | own)
         else:
-            racks = borrowing | (outranked & own if spec.preemptible else outranked | own)
-    held = [each.rack for each in request.job.held if each.nodes & books.racks[each.rack].preemptible]
-    return racks | mask_of(RackMask, held) if held else racks
+            racks = borrowing | (outranked & own if demand.preemptible else outranked | own)
+    held = [number for number in members(request.held_racks) if books.racks[number].preemptible]
+    return leaving | racks | mask_of(RackMask, held)
 
 
-def racks_outranked(books: Books, priority: int) -> RackMask:
-    return union([racks for lowest, racks in books.by_lowest_priority.items() if lowest < priority])
+def at_most(books: Books, rack: Rack, size: Size, priority: int, team: str | None, kept: NodeMask) -> int:
+    """The nodes, or the GPUs of one node, that the rack could give to a start, but for those that are `kept`.
+
+    The job has that `team`, or else one that has no work on the rack.
+    """
+    stuck, spares, freed = rack.fixed, rack.spares, dict[NodeMask, GpuMask]()
+    equals = short_jobs.enabled(books)
+    for stay in rack.stays if rack.victim_teams else ():
+        if stay.kind == PREEMPTIBLE and not stay.young:
+            borrowed = stay.team in books.borrowers
+            outranked = stay.priority < priority + equals and (borrowed or not size.preemptible)
+            if outranked or (borrowed and books.teams) or stay.team == team:
+                spares -= stay.spares
+                if stay.gpus:
+                    freed[stay.nodes] = freed.get(stay.nodes, NO_GPUS) | stay.gpus
+            else:
+                stuck |= stay.nodes
+    nodes = (rack.usable & ~stuck & ~kept).bit_count()
+    if not size.preemptible:
+        nodes -= max(0, spares - (stuck & rack.loanable).bit_count())
+    if size.gpus is None:
+        return nodes
+    if nodes > 0 or rack.vacating:
+        return rack.gpus
+    shared = (used & ~freed.get(node, NO_GPUS) for node, used in rack.shared if node & rack.usable & ~kept)
+    return rack.gpus - min(
+        [(used & first(GpuMask, rack.gpus)).bit_count() for used in shared], default=rack.gpus
+    )

@@ -30,7 +30,7 @@ def options(sketch: Sketch, found: Survey, size: int, most: int, barred: set[str
     movable = [unit for unit in found.movable if not any(stay.job in barred for stay in unit.movers)]
     capacity, menu = found.capacity(sketch.request.takes_spares), []
     reach = capacity + sum([_gain(found, unit, sketch.request.takes_spares) for unit in movable])
-    own_spares = spares_wanted(sketch.job.spec.spares, size, found.rack, sketch.books.settings)
+    own_spares = spares_wanted(sketch.demand.spares, size, found.rack, sketch.books.settings)
     for slices in range(1, min(most, reach // size) + 1):
         choices = []
         overshoot = most > slices and reach > slices * (size + own_spares)

@@ -41,7 +41,7 @@ Room = tuple[tuple[Slice, ...], tuple[Move, ...]]
 def search(books: Books, request: Request) -> Plan | Refusal:
     if not conceivable(books, request):
         return Refusal()
-    sketch, gpus = Sketch(books, request), request.job.spec.gpus
+    sketch, gpus = Sketch(books, request), request.demand.gpus
     for region in islice(
         regions(sketch, request.sizes, request.racks, _reach(books, request)), _MOST_REGIONS
     ):
@@ -57,8 +57,8 @@ def search(books: Books, request: Request) -> Plan | Refusal:
 
 def conceivable(books: Books, request: Request) -> bool:
     """A quick test that passes wherever a plan exists."""
-    spec, nodes = request.job.spec, sum([size * count for size, count in request.sizes])
-    if spec.on_node or (spec.gpus and (request.job.layout or not books.gap_nodes)):
+    demand, nodes = request.demand, sum([size * count for size, count in request.sizes])
+    if not books.movable_jobs or demand.on_node or (demand.gpus and (request.placed or not books.gap_nodes)):
         return False
     if nodes > books.room_nodes + books.gap_nodes:
         return False
@@ -67,15 +67,15 @@ def conceivable(books: Books, request: Request) -> bool:
         racks = victims.racks_to_clear(books, request)
         if nodes > at_hand + slots(books.by_room, racks, 1) - slots(books.by_free, racks, 1):
             return False
-    return could_hold(_reach(books, request), request.racks, request.sizes, spec.spread)
+    return could_hold(_reach(books, request), request.racks, request.sizes, demand.spread)
 
 
 def _reach(books: Books, request: Request) -> Buckets:
-    return books.by_size if request.urgent else books.by_reach
+    return books.by_size if request.purpose.urgent else books.by_reach
 
 
 def _plan_within(sketch: Sketch, sizes: Sizes, racks: RackMask) -> Room | None:
-    books, spread = sketch.books, sketch.job.spec.spread
+    books, spread = sketch.books, sketch.demand.spread
     layout: list[Slice] = []
     moves: list[Move] = []
     for size, count in sizes:
@@ -83,7 +83,7 @@ def _plan_within(sketch: Sketch, sizes: Sizes, racks: RackMask) -> Room | None:
             racks &= ~books.racks_of(layout)
         if layout and (rest := fit(sketch, ((size, count),), racks)) is not None:
             return (*layout, *rest), tuple(moves)
-        own = racks & sketch.job.held_racks
+        own = racks & sketch.request.held_racks
         order = chain(
             members(own),
             descending(books.by_room, racks & ~own & at_least(_reach(books, sketch.request), size)),

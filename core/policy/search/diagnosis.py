@@ -8,30 +8,31 @@ from keelrack.core.policy.rules.demand import could_hold
 
 
 def no_room(books: Books, request: Request) -> Refusal:
-    job, sizes, racks = request.job, request.sizes, request.racks
-    spec = job.spec
+    demand, sizes, racks = request.demand, request.sizes, request.racks
     counts = books.by_idle if request.takes_spares else books.by_free
     if (window := _in_the_way(books, request)) is not None:
         return Refusal("maintenance", f"it would fit but for the maintenance {window}")
-    if could_hold(counts, racks, sizes, spec.spread):
-        others = [rank[2] for rank in (*books.claimants, *books.reservers) if rank[2] != job.name]
+    if could_hold(counts, racks, sizes, demand.spread):
+        others = [rank[2] for rank in (*books.claimants, *books.reservers) if rank[2] != request.name]
         if others:
             return Refusal("queue", f"the free nodes are held for {others[0]}{and_more(len(others))}")
-        if spec.same:
-            return Refusal("fragmentation", f"no one {spec.same} has room for it")
+        if demand.exclude:
+            return Refusal("capacity", "it excludes nodes that are free")
+        if demand.same:
+            return Refusal("fragmentation", f"no one {demand.same} has room for it")
         return Refusal("capacity", "the free nodes are spares")
-    if could_hold(books.by_idle, racks, sizes, spec.spread):
+    if could_hold(books.by_idle, racks, sizes, demand.spread):
         return Refusal("capacity", "the idle nodes are kept as spares")
     size, wanted = sizes[0][0], sum(count for _, count in sizes)
-    if spec.gpus is not None:
-        return Refusal("capacity", f"no node open to it has {spec.gpus} of its GPUs free")
+    if demand.gpus is not None:
+        return Refusal("capacity", f"no node open to it has {demand.gpus} of its GPUs free")
     if wanted > 1:
-        reason = f"{slots(counts, racks, size, spec.spread)} of its {wanted} slices would fit now"
+        reason = f"{slots(counts, racks, size, demand.spread)} of its {wanted} slices would fit now"
     elif size > 1:
         reason = f"it needs {size} nodes in one rack, and the most free is {highest(counts, racks)}"
     else:
         reason = "no node is free"
-    return Refusal("fragmentation" if slots(counts, racks, 1) >= spec.nodes else "capacity", reason)
+    return Refusal("fragmentation" if slots(counts, racks, 1) >= demand.nodes else "capacity", reason)
 
 
 def and_more(count: int) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from keelrack.core.bits import at_least
+from keelrack.core.books.racks import is_large
 from keelrack.core.books.state import Books
 from keelrack.core.policy.budget import SEARCH_WORK
 from keelrack.core.policy.plan import Plan, Refusal, Request
@@ -28,7 +29,12 @@ def find_room(books: Books, requests: Sequence[Request]) -> Plan | Refusal:
 
 def _on_idle_nodes(books: Books, request: Request) -> Plan | Refusal:
     found = placement.search(books, request)
-    if isinstance(found, Plan) and books.by_lowest_priority and breaks_rack(books, request, found):
+    if (
+        isinstance(found, Plan)
+        and books.by_lowest_priority
+        and books.heads
+        and breaks_rack(books, request, found)
+    ):
         begun = ~at_least(books.by_room, books.rack_named(found.slices[0].rack).room)
         other = preemption.search(books, replace(request, racks=request.racks & begun))
         better = isinstance(other, Plan) and books.rack_named(other.slices[0].rack).pinned
@@ -42,20 +48,20 @@ def breaks_rack(books: Books, request: Request, plan: Plan) -> bool:
     While preemptible work waits that could use the rack, the job had better stop such work beside others
     of its own sort: no capacity is lost, and a rack stays whole.
     """
-    job = request.job
-    if job.spec.preemptible or job.layout:
+    if request.demand.preemptible or request.placed:
         return False
     rack = books.rack_named(plan.slices[0].rack)
-    if rack.pinned or 2 * job.spec.nodes > len(rack.nodes):
+    if rack.pinned or is_large(request.demand.nodes, len(rack.nodes)) or len(rack.nodes) == 1:
         return False
-    return any(size.preemptible for size in books.heads)
+    return any(size.preemptible for sizes in books.heads.values() for size in sizes)
 
 
 def _by_stops(books: Books, request: Request) -> Plan | Refusal:
     found = preemption.search(books, request)
-    could_move = request.moves and not (request.urgent or request.job.layout)
-    if isinstance(found, Plan) and found.stops and could_move and request.job.spec.nodes <= books.idle_nodes:
-        other = _by_moves(books, replace(request, stops=False))  # where moves will do, nobody loses a place
+    could_move = request.moves and not (request.purpose.urgent or request.placed)
+    if isinstance(found, Plan) and found.stops and could_move and request.demand.nodes <= books.idle_nodes:
+        gently = replace(request, purpose=replace(request.purpose, stops=False))
+        other = _by_moves(books, gently)  # where moves will do, nobody loses a place
         return replace(other if isinstance(other, Plan) else found, work=found.work + other.work)
     return found
 
@@ -63,7 +69,7 @@ def _by_stops(books: Books, request: Request) -> Plan | Refusal:
 def _by_moves(books: Books, request: Request) -> Plan | Refusal:
     if not (request.moves and books.settings.defrag):
         return Refusal()
-    return defrag.search(books, replace(request, backfills=False))  # moved jobs would stay on reserved nodes
+    return defrag.search(books, replace(request, backfills=frozenset()))  # moved jobs would stay for good
 
 
 def _fair_to_teams(books: Books, request: Request, plan: Plan) -> bool:

@@ -1,7 +1,6 @@
 """Fits slices on nodes that are idle now. It packs tightly, so that whole racks stay free."""
 
 from keelrack.core.bits import (
-    NO_NODES,
     NO_RACKS,
     GpuMask,
     NodeMask,
@@ -32,12 +31,12 @@ def search(books: Books, request: Request) -> Plan | Refusal:
 def fit(sketch: Sketch, sizes: Sizes, racks: RackMask) -> tuple[Slice, ...] | None:
     """A layout within `racks`, or None. Racks that are being saved up for another job come last."""
     books = sketch.books
-    if sketch.job.spec.nodes > books.idle_nodes and sketch.job.spec.gpus is None and not sketch.job.layout:
+    if sketch.demand.nodes > books.idle_nodes and sketch.demand.gpus is None and not sketch.request.placed:
         return None
     reserved = reserved_racks(sketch) & racks
     for allowed in (racks & ~reserved, racks) if reserved else (racks,):
-        if sketch.job.spec.gpus is not None:
-            if (part := _fit_gpus(sketch, sketch.job.spec.gpus, allowed)) is not None:
+        if sketch.demand.gpus is not None:
+            if (part := _fit_gpus(sketch, sketch.demand.gpus, allowed)) is not None:
                 return (part,)
             continue
         for region in regions(
@@ -52,7 +51,9 @@ def reserved_racks(sketch: Sketch) -> RackMask:
     books = sketch.books
     if not books.reservers:
         return NO_RACKS
-    return union(books.jobs[name].held_racks for _, _, name in books.reservers if name != sketch.job.name)
+    return union(
+        [books.jobs[name].held_racks for _, _, name in books.reservers if name != sketch.request.name]
+    )
 
 
 def _fit_nodes(sketch: Sketch, sizes: Sizes, racks: RackMask) -> tuple[Slice, ...] | None:
@@ -73,21 +74,21 @@ def _add_slices(
     used: dict[int, tuple[int, int]],
 ) -> bool:
     """Add slices until the layout has `total`: first where they get all their spares, then ever fewer."""
-    books, spec = sketch.books, sketch.job.spec
+    books, demand = sketch.books, sketch.demand
     racks &= at_least(books.by_idle if sketch.request.takes_spares else books.by_free, size)
     if not racks:
         return False
     # A job that cannot be preempted packs as if those that can were not there.
-    by_idle = spec.preemptible or sketch.request.takes_spares
+    by_idle = demand.preemptible or sketch.request.takes_spares
     order = books.by_idle if by_idle else books.by_room
-    most_spares = books.settings.spares if spec.spares is None else spec.spares
-    need_none = at_least(books.by_size, 2 * size) if spec.spares is None else NO_RACKS
+    most_spares = books.settings.spares if demand.spares is None else demand.spares
+    need_none = at_least(books.by_size, 2 * size) if demand.spares is None else NO_RACKS
     for spares in range(min(most_spares, len(order) - size), -2, -1):  # -1: even on its own spares
         for number in ascending(order, racks & (at_least(order, size + max(0, spares)) | need_none), size):
             rack, sketch.work = books.racks[number], sketch.work + 1
             given, promised = used.get(number, (0, 0))
             idle, takeable = sketch.vacancy(rack)
-            wanted = spares_wanted(spec.spares, size, rack, books.settings)
+            wanted = spares_wanted(demand.spares, size, rack, books.settings)
             count = min((takeable - given) // size, total - len(layout))
             if count <= 0:
                 racks &= ~(bit(RackMask, number))  # asking for fewer spares will not help
@@ -95,13 +96,13 @@ def _add_slices(
             if spares >= 0:
                 space = (rack.idle if by_idle else rack.room) - given - promised
                 count = min(count, space // (size + min(spares, wanted)))
-            if spec.spread:
+            if demand.spread:
                 count = min(count, not given)
             if count > 0:
                 nodes = _in_order(sketch, rack, idle)
                 for at in range(given, given + count * size, size):
                     layout.append(Slice(rack.name, nodes[at : at + size]))
-                if len(layout) == total and size * total == spec.nodes:
+                if len(layout) == total and size * total == demand.nodes:
                     return True
                 used[number] = given + count * size, promised + count * wanted
                 if len(layout) == total:
@@ -113,25 +114,24 @@ def _add_slices(
 
 def _in_order(sketch: Sketch, rack: Rack, idle: NodeMask) -> tuple[str, ...]:
     """Its own held nodes first, and last those that others are saving up or on which jobs have failed."""
-    job, strikes = sketch.job, sketch.books.strikes
+    job, strikes = sketch.books.jobs.get(sketch.request.name), sketch.books.strikes
+    failures = job.orders.failures if job and job.wait.avoids else 0
     if rack.holds:
-        own, held = holds.own(job, rack) & idle, union([each.nodes for each in rack.holds]) & idle
+        own, held = holds.own(sketch.request, rack) & idle, union([each.nodes for each in rack.holds]) & idle
         groups = [select(rack.nodes, nodes) for nodes in (own, idle & ~held, held & ~own)]
-    elif not (strikes or job.wait.avoids):
+    elif not (strikes or failures):
         return select(rack.nodes, idle)
     else:
         groups = [select(rack.nodes, idle)]
     nodes = tuple([node for group in groups for node in sorted(group, key=lambda n: len(strikes.get(n, ())))])
     # Where it cannot avoid all the nodes of a start that failed, each try leaves out other ones.
-    turn = (
-        job.orders.failures * (len(nodes) - sketch.request.sizes[0][0]) % len(nodes) if job.wait.avoids else 0
-    )
+    turn = failures * (len(nodes) - sketch.request.sizes[0][0]) % len(nodes)
     return nodes[turn:] + nodes[:turn]
 
 
 def _fit_gpus(sketch: Sketch, gpus: int, racks: RackMask) -> Slice | None:
     """The fullest shared node that has room, else an idle one. Pinned work keeps together if it can."""
-    pinned = not sketch.job.spec.preemptible
+    pinned = not sketch.demand.preemptible
     if part := _in_gap(sketch, gpus, racks, (True,) if pinned else (False, True)):
         return part
     if layout := _fit_nodes(sketch, ((1, 1),), racks):
@@ -142,14 +142,14 @@ def _fit_gpus(sketch: Sketch, gpus: int, racks: RackMask) -> Slice | None:
 
 
 def _in_gap(sketch: Sketch, gpus: int, racks: RackMask, kinds: tuple[bool, ...]) -> Slice | None:
-    books, job = sketch.books, sketch.job
+    books, name = sketch.books, sketch.request.name
     for free in range(gpus, len(books.by_gpus) - 1):
         for pinned in kinds:
             for number in members(books.by_gap[gap_key(free, pinned)] & racks):
                 rack = books.racks[number]
                 nodes = sketch.opening(rack)[0] & (rack.pinned if pinned else ~rack.pinned)
-                for stay in job.stays:
-                    nodes &= ~(stay.nodes if stay.rack == number else NO_NODES)
+                if name:
+                    nodes &= ~union([stay.nodes for stay in rack.stays if stay.job == name])
                 for node, used in rack.shared:
                     if node & nodes and (unused := unused_gpus(rack, used)).bit_count() == free:
                         return gpu_slice(rack, node, lowest(unused, gpus))

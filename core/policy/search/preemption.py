@@ -1,5 +1,6 @@
 """Plans room by stopping preemptible jobs. Nobody is stopped unless the whole job will then fit."""
 
+from collections.abc import Hashable
 from itertools import chain, islice
 
 from keelrack.core.bits import (
@@ -18,7 +19,7 @@ from keelrack.core.bits import (
     select,
     union,
 )
-from keelrack.core.books.racks import PINNED, Rack, Stay, spares_wanted
+from keelrack.core.books.racks import PINNED, Rack, Stay, is_large, spares_wanted
 from keelrack.core.books.state import Books
 from keelrack.core.policy.budget import SEARCH_WORK
 from keelrack.core.policy.plan import Plan, Refusal, Request, Sizes
@@ -38,20 +39,20 @@ _Offers = dict[int, tuple[tuple[int, ...], Survey]]  # by rack, each with its me
 
 
 def search(books: Books, request: Request) -> Plan | Refusal:
-    sketch, spec, sizes = Sketch(books, request), request.job.spec, request.sizes
+    sketch, demand, sizes = Sketch(books, request), request.demand, request.sizes
     promising = victims.racks_to_clear(books, request) & request.racks
     if not promising:
         return Refusal()
-    if spec.gpus is not None:
-        return sketch.finish(_clear_gpus(sketch, spec.gpus, promising))
+    if demand.gpus is not None:
+        return sketch.finish(_clear_gpus(sketch, demand.gpus, promising))
     counts = books.by_size if request.takes_spares else books.by_room
     promising |= request.racks & at_least(
         books.by_idle if request.takes_spares else books.by_free, sizes[-1][0]
     )
-    if not (request.urgent or request.recalls or request.job.held):
+    if not (request.purpose.urgent or request.recalls or request.held_racks):
         promising &= at_least(books.by_unfixed, sizes[-1][0])
         counts = books.by_unfixed if request.takes_spares else counts
-    if not could_hold(counts, promising, sizes, spec.spread):
+    if not could_hold(counts, promising, sizes, demand.spread):
         return Refusal()
     untouched: dict[int, Survey] = {}  # regions overlap, and each begins with the racks as they are
     for region in regions(sketch, sizes, promising, counts):
@@ -76,7 +77,7 @@ def _clear_slices(
                 return None
             rack, known = found.rack, len(sketch.victims)
             layout.append(Slice(rack.name, select(rack.nodes, clear(sketch, found, size))))
-            if sketch.job.spec.spread:
+            if sketch.demand.spread:
                 racks &= ~(bit(RackMask, rack.number))
             # A victim's other slices come free too, which makes their racks cheaper.
             changed = {
@@ -86,7 +87,7 @@ def _clear_slices(
                 offers.pop(number, None)
                 if (
                     racks & bit(RackMask, number)
-                    and sum(len(part.nodes) for part in layout) < sketch.job.spec.nodes
+                    and sum(len(part.nodes) for part in layout) < sketch.demand.nodes
                 ):
                     _offer(sketch, offers, survey(sketch, books.racks[number]), size, reserved)
     return tuple(layout)
@@ -113,12 +114,12 @@ def _candidates(
 ) -> list[Survey]:
     """Racks that could give a slice: its own held ones, then those with room for spares, tightest first."""
     books = sketch.books
-    own = racks & sketch.job.held_racks
+    own = racks & sketch.request.held_racks
     racks &= ~own
     if sketch.request.takes_spares:
         order = descending(books.by_idle, racks)
     else:
-        spares = sketch.job.spec.spares
+        spares = sketch.demand.spares
         roomy = at_least(books.by_room, size + (books.settings.spares if spares is None else spares))
         roomy |= at_least(books.by_size, 2 * size) if spares is None else NO_RACKS
         damaged = racks & roomy & _damaged_racks(sketch, size)
@@ -145,18 +146,18 @@ def _damaged_racks(sketch: Sketch, size: int) -> RackMask:
     Small jobs go there first. That leaves sound racks to large jobs, which lose most by a restart.
     """
     books = sketch.books
-    if not books.settings.spares or sketch.job.spec.preemptible or 2 * size >= len(books.by_size):
+    if not books.settings.spares or sketch.demand.preemptible or is_large(size, len(books.by_size) - 1):
         return NO_RACKS
     return at_least(books.by_closed, books.settings.spares)
 
 
 def _merit(sketch: Sketch, found: Survey, size: int, reserved: RackMask) -> tuple[int, ...]:
     """Lower is better. Pinned work packs together even where that stops more, so racks stay whole."""
-    rack, spec = found.rack, sketch.job.spec
+    rack, demand = found.rack, sketch.demand
     cost, _ = cheapest(found.stoppable, size - found.ready.bit_count())
-    wanted = spares_wanted(spec.spares, size, rack, sketch.books.settings)
+    wanted = spares_wanted(demand.spares, size, rack, sketch.books.settings)
     missing_spares = max(0, size + wanted - found.capacity(False)) if wanted else 0
-    if spec.preemptible:
+    if demand.preemptible:
         return cost, missing_spares, rack.number
     opens_rack = not (rack.pinned or rack.holds or rack.number in sketch.taken)
     opened_room = rack.room if opens_rack and not wanted else 0  # a damaged rack is the least loss
@@ -202,9 +203,9 @@ def _gpu_offer(sketch: Sketch, rack: Rack, gpus: int) -> tuple[tuple[int, ...], 
             tenants.setdefault(bit(NodeMask, position), []).append(stay)
     best = None
     for node, stays in tenants.items():
-        free, units, stopped = everything, list[Unit[GpuMask]](), dict[str, int]()
+        free, units, stopped = everything, list[Unit[GpuMask]](), dict[Hashable, int]()
         for stay in stays:
-            if stay.job == sketch.job.name and sketch.job.layout:
+            if stay.job == sketch.request.name and sketch.request.placed:
                 break
             if not sketch.will_leave(stay):
                 used = stay.gpus & everything if stay.gpus else everything
@@ -215,7 +216,7 @@ def _gpu_offer(sketch: Sketch, rack: Rack, gpus: int) -> tuple[tuple[int, ...], 
         else:
             if free.bit_count() + sum(unit.size for unit in units) >= gpus:
                 cost, chosen = cheapest(units, gpus - free.bit_count())
-                merit = (not (rack.pinned or sketch.job.spec.preemptible), cost)
+                merit = (not (rack.pinned or sketch.demand.preemptible), cost)
                 if best is None or merit < best[0]:
                     part = gpu_slice(rack, node, lowest(free | union([unit.frees for unit in chosen]), gpus))
                     best = merit, part, [unit.victims[0] for unit in chosen]

@@ -15,17 +15,17 @@ from keelrack.core.policy.search.sketch import Sketch
 
 def regions(sketch: Sketch, sizes: Sizes, racks: RackMask, counts: Buckets) -> Iterator[RackMask]:
     """Subsets of `racks`, best first. `counts` bounds the nodes that each rack could give."""
-    books, spec = sketch.books, sketch.job.spec
+    books, demand = sketch.books, sketch.demand
     if len(sizes) == sizes[0][1] == 1:
         yield racks  # one slice is within one of everything
         return
     size, wanted = sizes[0][0], sum(count for _, count in sizes)
 
     def capacity(region: RackMask) -> int:
-        return slots(counts, region, size, spec.spread)
+        return slots(counts, region, size, demand.spread)
 
     def enough(region: RackMask) -> bool:
-        return could_hold(counts, region, sizes, spec.spread)
+        return could_hold(counts, region, sizes, demand.spread)
 
     def narrowed(region: RackMask, levels: tuple[str, ...]) -> RackMask:
         """The fewest domains of each level that are enough, from the farthest level in."""
@@ -38,7 +38,7 @@ def regions(sketch: Sketch, sizes: Sizes, racks: RackMask, counts: Buckets) -> I
                     break
         return region
 
-    wholes = sorted(filter(enough, domains(books, spec.same, racks)), key=capacity)
+    wholes = sorted(filter(enough, domains(books, demand.same, racks)), key=capacity)
     levels = books.settings.levels
     for nearer, level in enumerate(levels):
         parts = [part for whole in wholes for part in domains(books, level, whole) if enough(part)]

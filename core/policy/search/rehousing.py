@@ -21,11 +21,11 @@ from keelrack.core.bits import (
 )
 from keelrack.core.books.racks import PREEMPTIBLE, Rack, Stay
 from keelrack.core.policy.rules import windows
-from keelrack.core.policy.rules.demand import other_homes
+from keelrack.core.policy.rules.demand import by_rack, other_homes
 from keelrack.core.policy.search.placement import gpu_slice, unused_gpus
 from keelrack.core.policy.search.sketch import Sketch
 from keelrack.core.policy.search.survey import Survey, clear, survey
-from keelrack.events.schema import Move, Slice, limits
+from keelrack.events.schema import Move, Slice
 
 _RACKS_PER_COUNT = 32  # destinations looked at, of each amount of room
 _MOST_STEPS = 400  # in one packing
@@ -63,13 +63,13 @@ class Destinations:
         self._allowed: dict[Stay, RackMask] = {}
 
     def _closing(self, rack: Rack) -> NodeMask:
-        """A job that was moved to nodes with maintenance planned would only have to move again."""
-        return windows.closing(rack, self.sketch.books.now_ms + 1000 * limits.SECONDS)
+        """A job on a node with maintenance of its own would only have to move again."""
+        return union([nodes for _, nodes in rack.closing if nodes.bit_count() < len(rack.nodes)])
 
     def _staying_open(self, number: int, nodes: int) -> int:
         """How many of that many nodes of the rack are sure to have no maintenance planned."""
         rack = self.sketch.books.racks[number]
-        if not rack.closing:
+        if not self._closing(rack):
             return nodes
         counted = self.sketch.opening(rack).nodes & ~rack.pinned
         return max(0, nodes - (counted & self._closing(rack)).bit_count())
@@ -175,7 +175,10 @@ class Destinations:
     def _racks_for(self, stay: Stay) -> RackMask:
         if stay not in self._allowed:
             books = self.sketch.books
-            self._allowed[stay] = other_homes(books, books.jobs[stay.job], stay.slice)
+            job = books.jobs[stay.job]
+            racks = other_homes(books, job, stay.slice)
+            racks &= ~mask_of(RackMask, [number for number, _ in by_rack(books, job.spec.exclude)])
+            self._allowed[stay] = racks & ~windows.closing_sooner(books, job, stay.slice)
         return self._allowed[stay]
 
     def moves(self, packing: Packing) -> list[Move] | None:

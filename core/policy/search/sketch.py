@@ -1,5 +1,7 @@
 """A plan while it takes shape. Each search makes its own, and hands out only the finished plan."""
 
+from collections.abc import Hashable
+
 from keelrack.core.bits import NO_NODES, NodeMask
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.racks import Rack, Stay
@@ -12,15 +14,17 @@ from keelrack.events.schema import Move, Slice
 
 
 class Sketch:
-    __slots__ = ("books", "job", "request", "taken", "victims", "work")
+    __slots__ = ("books", "demand", "request", "taken", "victims", "work")
 
     def __init__(self, books: Books, request: Request) -> None:
-        self.books, self.request, self.job = books, request, request.job
+        self.books, self.request, self.demand = books, request, request.demand
         self.work = 1
         self.start_over()
 
     def start_over(self) -> None:
-        self.taken: dict[int, NodeMask] = dict(self.request.barred)  # by rack
+        self.taken: dict[int, NodeMask] = {}  # by rack
+        for number, nodes in self.request.barred:
+            self.taken[number] = self.taken.get(number, NO_NODES) | nodes
         self.victims: dict[str, Job] = {}
 
     @property
@@ -30,8 +34,8 @@ class Sketch:
     def take(self, rack: Rack, nodes: NodeMask) -> None:
         self.taken[rack.number] = self.taken.get(rack.number, NO_NODES) | nodes
 
-    def opening(self, rack: Rack) -> Opening:
-        found = holds.opening(self.books, self.request, rack)
+    def opening(self, rack: Rack, despite_claims: bool = False) -> Opening:
+        found = holds.opening(self.books, self.request, rack, despite_claims)
         taken = self.taken.get(rack.number)
         return Opening(found.nodes & ~taken, found.spares) if taken else found
 
@@ -45,6 +49,13 @@ class Sketch:
                 spares -= (nodes & rack.loanable).bit_count()
             count -= max(0, spares)
         return idle, count
+
+    def so_far(self) -> dict[Hashable, int]:
+        """What its victims have taken from their teams and groups."""
+        stopped: dict[Hashable, int] = {}
+        for job in self.victims.values():
+            victims.count(stopped, job)
+        return stopped
 
     def will_leave(self, stay: Stay) -> bool:
         return stay.job in self.victims or victims.is_leaving(self.books, self.request, stay)

@@ -1,6 +1,6 @@
 """What one rack could give a job, and the cheapest set of victims that would give enough."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Generic
 
 from msgspec import Struct
@@ -47,10 +47,7 @@ def survey(sketch: Sketch, rack: Rack, moves: bool = False) -> Survey:
     books = sketch.books
     sketch.work += 1
     nodes, spares = sketch.opening(rack)
-    stopped: dict[str, int] = {}
-    if books.teams:
-        for job in sketch.victims.values():
-            stopped[job.spec.team] = stopped.get(job.spec.team, 0) + job.gpus
+    stopped = sketch.so_far()
     units: dict[NodeMask, Unit[NodeMask]] = {}
     stuck = NO_NODES
     names: tuple[str, ...] = ()
@@ -63,7 +60,7 @@ def survey(sketch: Sketch, rack: Rack, moves: bool = False) -> Survey:
             spares -= stay.spares
             continue
         # A job's slices lie side by side, and its GPUs count against its team's loan only once.
-        if (books.teams and stay.job in names) or may_stop(sketch, rack, stay, stopped):
+        if stay.job in names or may_stop(sketch, rack, stay, stopped):
             spares -= stay.spares
             names, movers = (stay.job,), ()
         elif moves and victims.may_move(books, sketch.request, stay):
@@ -92,14 +89,12 @@ def survey(sketch: Sketch, rack: Rack, moves: bool = False) -> Survey:
     return Survey(rack, ready, stoppable, movable, ready.bit_count() + softness, max(0, spares))
 
 
-def may_stop(sketch: Sketch, rack: Rack, stay: Stay, stopped: dict[str, int]) -> bool:
-    """`stopped` counts, by team, the GPUs of the candidates so far, and this one is added to it."""
+def may_stop(sketch: Sketch, rack: Rack, stay: Stay, stopped: dict[Hashable, int]) -> bool:
+    """`stopped` counts the candidates so far, and this one is added to it."""
     books = sketch.books
     if stay.kind != PREEMPTIBLE or victims.stoppable_ms(books, sketch.request, rack, stay, stopped) != 0:
         return False
-    if books.teams:
-        job = books.jobs[stay.job]
-        stopped[job.spec.team] = stopped.get(job.spec.team, 0) + job.gpus
+    victims.count(stopped, books.jobs[stay.job])
     return True
 
 
@@ -133,7 +128,7 @@ def clear(sketch: Sketch, found: Survey, count: int, moved: Sequence[Unit[NodeMa
         for name in unit.victims:
             sketch.victims[name] = sketch.books.jobs[name]
     nodes = NO_NODES
-    for source in (freed, found.ready & holds.own(sketch.job, found.rack), found.ready):
+    for source in (freed, found.ready & holds.own(sketch.request, found.rack), found.ready):
         nodes |= lowest(source & ~nodes, count - nodes.bit_count())
     sketch.take(found.rack, nodes)
     return nodes

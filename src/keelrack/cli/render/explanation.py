@@ -52,7 +52,13 @@ def print_explanation(
     if explanation.plan:
         _print_plan(console, explanation.plan)
     if (start_ms := explanation.expected_start_ms) is not None:
-        say(console, f"Expected start: by {instant(start_ms)}, in {duration((start_ms - now_ms) / 1000)}")
+        basis = "estimated run times" if explanation.start_is_estimated else "time limits"
+        wait = duration((start_ms - now_ms) / 1000)
+        say(console, f"Expected start: about {instant(start_ms)}, in {wait}, going by {basis}")
+    elif explanation.start_unknown:
+        say(console, f"Expected start: unknown, since {explanation.start_unknown}")
+    if explanation.estimate_s is not None:
+        say(console, f"Expected to run for about {duration(explanation.estimate_s)}")
 
 
 def print_plans(console: Console, plans: Sequence[Plan]) -> None:
