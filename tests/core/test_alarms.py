@@ -103,7 +103,7 @@ def test_an_unsafe_placement_is_never_issued(monkeypatch, fields, layout, proble
     bench.send("node.cordoned", node="r0n3")
     bench.register("r1", 2, labels={"hall": "east"})
     plan = Plan(tuple(Slice(rack, (node,)) for rack, node in layout))
-    monkeypatch.setattr(start, "requests_for", lambda *_: ["any"])
+    monkeypatch.setattr(start, "pool_of", lambda *_: -1)
     monkeypatch.setattr(start, "find_start", lambda *_, **__: plan)
     monkeypatch.setattr(commit, "is_ready", lambda *_: True)
     decisions = take(bench, "job.submitted", job="new", **fields)

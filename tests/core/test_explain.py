@@ -55,7 +55,7 @@ def test_spares_are_named_as_the_obstacle():
 
 
 def test_a_job_behind_a_reservation_learns_whose_it_is():
-    bench = Bench(4)
+    bench = Bench(4, order="fifo")
     for job, nodes in (("running", 1), ("big", 4), ("small", 1)):
         bench.run(job, nodes)
     answer = why(bench, "small")
@@ -65,11 +65,13 @@ def test_a_job_behind_a_reservation_learns_whose_it_is():
 
 
 @pytest.mark.parametrize("limit_s", [None, 900])
-def test_the_start_is_foretold_where_time_limits_allow(limit_s):
+def test_the_start_is_foretold_by_a_time_limit_or_else_by_an_estimate(limit_s):
     bench = Bench(4)
     bench.run("running", 4, time_limit_s=limit_s)
     bench.run("a", 4)
-    assert why(bench, "a").expected_start_ms == (limit_s and bench.now_ms + 1000 * limit_s)
+    answer = why(bench, "a")
+    assert answer.expected_start_ms == bench.now_ms + 1000 * (limit_s or 7200)
+    assert answer.start_is_estimated == (limit_s is None)
 
 
 @pytest.mark.parametrize(

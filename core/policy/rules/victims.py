@@ -44,6 +44,8 @@ def stoppable_ms(
     other, purpose, priority = books.jobs[stay.job], request.purpose, request.demand.priority
     cause: Cause = "priority" if stay.priority < priority or purpose.need == "start" else purpose.need
     at_once = purpose.urgent and other.spec.nodes < request.demand.nodes  # a larger job is being kept down
+    if purpose.need == "drain" and other.group and other.group == books.jobs[request.name].group:
+        return None  # with that one down, this one might no longer be free to move
     if request.recalls and _is_lent(books, rack, stay):
         at_once = True
     elif other.trouble.failing_ms is not None:  # it is about to end, and a preemption would run it again
