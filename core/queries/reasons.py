@@ -28,7 +28,7 @@ def reason_for(books: Books, job: Job) -> str:
     if job.leave_by_ms is not None and not gate.may_disturb(books, job, "closing"):
         down = list(gate.down(books, job))
         waits = f"until {down[0]}{and_more(len(down))} of its group {job.spec.group} is up again"
-        return f"its nodes are to close, and its `max_disrupted` of {job.spec.max_disrupted} keeps it there {waits}"
+        return f"its nodes are to close, and `max_disrupted` keeps it there {waits}"
     if job.leave_by_ms is not None:
         return _of_draining(books, job, job.leave_by_ms)
     return command.reason if command else ""

@@ -44,7 +44,8 @@ def remedy(state: State, job: Job, cause: Cause, plan: Plan | None, ahead: Seque
     if cause == "dependency":
         held = [name for _, name in job.wait.awaits if name in state.jobs and state.jobs[name].spec.held]
         first = f"release {listed(held)}" if held else "none is needed"
-        return f"{first}: it joins the queue when the jobs before it have {'succeeded' if job.spec.after else 'ended'}"
+        done = "succeeded" if job.spec.after else "ended"
+        return f"{first}: it joins the queue when the jobs before it have {done}"
     if (node := job.spec.on_node) is not None and state.nodes[node].faults:
         return f"repair {node}: it waits until the node has no fault"
     if plan is not None and job.claim is not None:

@@ -57,7 +57,7 @@ class Pass:
         self.first_borrower = teams.first_borrower(draft) if draft.teams else None
         self.agenda = wake.Agenda(draft, self.first_borrower)
         self.leaders: list[Saving] = []
-        self.unled = at_least(draft.by_size, 1)  # the racks on which nobody leads yet
+        self.unled = at_least(draft.by_usable, 1)  # the racks on which nobody leads yet
         self.searches = _MOST_MOVE_SEARCHES * self._moves_are_due()
         self.looked_at: set[Demand] = set()  # for moves
         self.placeable: set[Demand] = set()
@@ -203,7 +203,7 @@ class Pass:
         return False
 
     def _flag(self, ticket: Ticket) -> bool:
-        """Tell the job, once, if it can never fit. The next of its line then has its turn, and is told too."""
+        """Tell the job, once, if it can never fit. The next of its line then has a turn, and is told too."""
         draft, demand = self.draft, ticket.line.demand
         if ticket.line.unplaceable or demand in self.placeable:
             return False

@@ -74,7 +74,7 @@ def _places(books: Books, slices: tuple[Slice, ...]) -> Places:
 
 
 def _merit(books: Books, hold: Hold, due_ms: int) -> tuple[int, bool, int]:
-    """Lower is better. With a start in sight it should idle few nodes meanwhile, and otherwise wait for few."""
+    """Lower is better. With a start in sight it should idle few nodes meanwhile, or else wait for few."""
     pinned = sum(
         (nodes & books.racks[rack].pinned).bit_count() for rack, nodes in _places(books, hold.slices)
     )

@@ -98,7 +98,7 @@ def _work(largest: tuple[int, int], nodes: int, gpus: int | None, estimate_s: in
 
 
 def weights(books: Books) -> dict[str, float]:
-    """Teams' shares are equal, with a weight of 1, except that those with quotas divide theirs as those do."""
+    """A team's share weighs 1, except that teams with quotas divide theirs as the quotas do."""
     quotas = {name: team.quota_gpus for name, team in books.teams.items() if team.quota_gpus}
     total = sum(quotas.values())
     return {name: quota * len(quotas) / total for name, quota in quotas.items()}

@@ -16,13 +16,13 @@ _MOST_HORIZONS = 4
 
 
 def gone_by_ms(job: Job, start_ms: int) -> int:
-    """When the job will have left its nodes at the latest. One with no time limit counts as having the longest."""
+    """When the job will have left at the latest. One with no time limit counts as having the longest."""
     began_ms = job.stint.placed_ms if job.layout else start_ms
     return began_ms + 1000 * (job.spec.time_limit_s or limits.SECONDS) + job.grace_ms
 
 
 def needs_until_ms(job: Job, start_ms: int) -> int:
-    """For how long nodes must stay open for the job to be put on them. A preemptible one need only get off."""
+    """Until when nodes must stay open for the job to be put there. A preemptible one need only get off."""
     return start_ms + job.grace_ms + 1 if job.spec.preemptible else gone_by_ms(job, start_ms)
 
 
