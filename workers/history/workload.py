@@ -10,7 +10,6 @@ from keelrack.core import State
 from keelrack.core.bits import GpuMask, first, select
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.racks import Stay
-from keelrack.core.policy.rules.demand import least_gpus
 from keelrack.core.queries import views
 from keelrack.events.schema import Decision, Event, JobEnded, JobSubmitted, Outcome, Place
 from keelrack.events.schema.decisions import LayoutCommand
@@ -49,7 +48,7 @@ class Workload:
             team=spec.team,
             priority=spec.priority,
             nodes=spec.nodes,
-            gpus=least_gpus(state, spec) or None,
+            gpus=views.least_gpus(state, job) or None,
             whole_nodes=spec.gpus is None,
             slice_size=spec.slice_size,
             spares=spec.spares,
