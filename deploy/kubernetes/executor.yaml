@@ -33,6 +33,8 @@ spec:
             - --executor=kubernetes
             - --namespace=keelrack-jobs
             - --pod-template=/etc/keelrack/pod-template.yaml
+            # NVLink between nodes. It needs NVIDIA's DRA driver; remove it if IMEX runs on the hosts.
+            - --compute-domain
             - --metrics-host=0.0.0.0
             - --metrics-port=9090
           envFrom:

@@ -6,6 +6,9 @@ spec:
   terminationGracePeriodSeconds: 60
   containers:
     - name: rank
+      securityContext:
+        # RDMA pins more than the 8 MiB of locked memory that a container inherits.
+        capabilities: {add: [IPC_LOCK]}
       resources:
         # A pod with no requests is the first to be evicted when its node runs short.
         requests: {cpu: 8, memory: 32Gi}

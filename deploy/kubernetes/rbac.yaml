@@ -1,6 +1,6 @@
 # Everything that `keelrack executor --executor kubernetes` may do. The tests run it under this file.
 #
-# Jobs get a namespace apart from the executor's, because a job can read every Secret of its own namespace.
+# Jobs get a namespace apart from the executor's, because whoever makes pods can read their namespace's Secrets.
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -55,7 +55,11 @@ rules:
     verbs: [get, list, watch, create, update, delete]
   - apiGroups: [""]
     resources: [services]
-    verbs: [list, create, delete]
+    verbs: [get, list, create, delete]
+  # `get` finds out whether a job's user or its team has the secret that it names. `create` is for job keys.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get, create]
   # Used only with --compute-domain.
   - apiGroups: [resource.nvidia.com]
     resources: [computedomains]

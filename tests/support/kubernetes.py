@@ -1,5 +1,6 @@
 """A real kube-apiserver and etcd on loopback, with the parts of an administrator and of kubelets."""
 
+import base64
 import contextlib
 import re
 import secrets
@@ -175,7 +176,7 @@ class Admin:
     def clear(self):
         for namespace in (NAMESPACE, "default"):
             self.delete("Pod", "", namespace, gracePeriodSeconds=0)
-        for kind in ("Node", "ConfigMap", "Service", "ComputeDomain"):
+        for kind in ("Node", "ConfigMap", "Service", "Secret", "ComputeDomain"):
             self.delete(kind, "")
 
     def add_node(self, name, rack=None, *, labels=None, gpus=4, ready="True", **spec):
@@ -212,6 +213,19 @@ class Admin:
         metadata = {"name": name, "namespace": namespace, "labels": labels or {}}
         spec = {"nodeName": node, "containers": [container]}
         return self.create({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
+
+    def add_secret(self, name, **values):
+        metadata = {"name": name, "namespace": NAMESPACE}
+        self.create({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": values})
+
+    def secrets_of(self, pod):
+        """The variables that a kubelet would take from Secrets."""
+        found = {}
+        for entry in pod["spec"]["containers"][0]["env"]:
+            if source := entry.get("valueFrom", {}).get("secretKeyRef"):
+                data = self._send("GET", path_of("Secret", source["name"]))["data"]
+                found[entry["name"]] = base64.b64decode(data[source["key"]]).decode()
+        return found
 
     def ranks(self, job):
         """The job's pods that are not being deleted, by rank."""

@@ -15,11 +15,12 @@ import threading
 import time
 from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
 from tests.support.kubernetes import Admin, environment, expand, node_of, path_of
 
-MOUNTS = re.compile(r"/run/keelrack|/etc/keelrack-stop|/etc/keelrack|/dev/termination-log")
+MOUNTS = re.compile(r"/run/keelrack|/etc/keelrack-stop|/etc/keelrack")
 ADDRESS = re.compile(r"rank-\d+\.[a-z0-9-]+")
 PROBE_EVERY_S = 1.1  # conditions are timed to the second
 
@@ -34,9 +35,10 @@ class LocalPod:
         self.container = manifest["spec"]["containers"][0]
         self.output, self.process, self.pre_stop, self.kill_at = [], None, None, None
         self.ready, self.probed_s, self.ended = None, 0, False
-        for folder in ("run/keelrack", "etc/keelrack", "etc/keelrack-stop", "dev"):
+        for folder in ("run/keelrack", "etc/keelrack", "etc/keelrack-stop"):
             (self.root / folder).mkdir(parents=True)
-        (self.root / "dev/termination-log").touch()
+        self.message = Path(self.local(self.container["terminationMessagePath"]))
+        self.message.touch()
 
     def local(self, text):
         return ADDRESS.sub("127.0.0.1", MOUNTS.sub(lambda found: f"{self.root}{found[0]}", text))
@@ -71,12 +73,10 @@ class LocalPod:
             (self.root / "new").rename(self.root / path)
 
     def start(self):
-        for init in self.manifest["spec"].get("initContainers", ()):
-            subprocess.run([self.local(expand(word, {})) for word in init["command"]], check=True)
         variables = {name: self.local(value) for name, value in environment(self.manifest).items()}
         self.process = subprocess.Popen(
             [expand(word, variables) for word in self.container["command"]],
-            env={"PATH": os.environ["PATH"], **variables},
+            env={"PATH": os.environ["PATH"], **variables, **self.admin.secrets_of(self.manifest)},
             cwd=self.root,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -113,9 +113,7 @@ class LocalPod:
     def report_exit(self):
         self.kill()
         self.ended, code = True, self.process.returncode
-        message = (self.root / "dev/termination-log").read_text()
-        message = message or ("".join(text for _, text in self.output[-80:]) if code else "")
-        exited = {"exitCode": code if code >= 0 else 128 - code, "message": message}
+        exited = {"exitCode": code if code >= 0 else 128 - code, "message": self.message.read_text()}
         self.admin.set_status(self.manifest, "Failed" if code else "Succeeded", {"terminated": exited})
 
     def kill(self):

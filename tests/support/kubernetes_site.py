@@ -21,6 +21,7 @@ class Site:
         self.kube, self.cluster, self.endpoint = kube, cluster, endpoint
 
     def options(self, **options):
+        options.setdefault("dead_node_s", 0)  # most tests have no kubelets that could answer
         return KubernetesOptions(kubeconfig=self.kube.control_plane.kubeconfig(), **options)
 
     @asynccontextmanager

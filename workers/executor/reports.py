@@ -6,10 +6,13 @@ from typing import NoReturn
 import anyio
 import structlog
 
-from keelrack.events.jetstream.cluster import Cluster
+from keelrack.events.jetstream.cluster import REQUEST_TIMEOUT_S, Cluster
 from keelrack.events.jetstream.errors import Refused
 from keelrack.events.jetstream.inbox import publish_events
-from keelrack.events.schema import Event
+from keelrack.events.jetstream.notices import notice_body
+from keelrack.events.jetstream.pipeline import Outgoing
+from keelrack.events.jetstream.publishing import read_ack
+from keelrack.events.schema import Alarm, Event
 
 _MOST_TOGETHER = 256
 
@@ -24,6 +27,21 @@ async def report(cluster: Cluster, *events: Event) -> None:
         except Refused as error:
             log.warning("a report has to wait", cause=str(error))
             await anyio.sleep(1)
+
+
+async def raise_alarm(cluster: Cluster, reason: str, source: str, seq: int = 0) -> None:
+    """Tells the operators. `seq` is the journal's last record, where that is known."""
+    log.error("alarm", reason=reason)
+    alarm = Outgoing(
+        cluster.subject("notices", "alarm"), notice_body(Alarm(reason=reason), seq, source, None)
+    )
+
+    async def attempt() -> None:
+        (reply,) = await cluster.pipeline.request([alarm], REQUEST_TIMEOUT_S)
+        if not read_ack(reply).seq:
+            raise TimeoutError
+
+    await cluster.retry("raise an alarm", attempt)
 
 
 class Reporter:

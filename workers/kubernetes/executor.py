@@ -7,12 +7,12 @@ from msgspec.structs import replace
 
 from keelrack.events import clock
 from keelrack.events.errors import KeelrackError
-from keelrack.events.schema import Command, Place, Stop, Swap
+from keelrack.events.schema import Command, Place, Stop
 from keelrack.workers.executor.protocol import CommandError, Progress, Superseded
 from keelrack.workers.kubernetes import names
 from keelrack.workers.kubernetes.agenda import Agenda, Bell
 from keelrack.workers.kubernetes.api import Api, Refused, Unavailable
-from keelrack.workers.kubernetes.listener import has_read_members
+from keelrack.workers.kubernetes.audit import give_up
 from keelrack.workers.kubernetes.manifests import Blueprint
 from keelrack.workers.kubernetes.plan import Plan
 from keelrack.workers.kubernetes.reconcile import Reconciler
@@ -35,14 +35,16 @@ class KubernetesExecutor:
         self._cluster, self._options, self._store = blueprint.cluster, blueprint.options, reconciler.store
 
     async def execute(self, command: Command, progress: Progress) -> bool | None:
+        if isinstance(command, Place) and command.warm_spares:
+            raise CommandError("pods have no warm spares; submit the job without --warm-spares")
         key, progress = names.key_of(self._cluster, command.job), self._scheduler.paced(progress)
         with self._agenda.attending(key) as news:
             while True:
                 try:
-                    while not await self._accept(key, command, news, progress):
-                        pass
+                    if not await self._accept(key, command, news, progress):
+                        return None
                     record = (await self._wait(key, command.generation, news, progress)).record
-                    if isinstance(command, Place | Stop):
+                    if isinstance(command, Place | Stop) or record.finished:
                         return None
                     return all(start == command.generation for start in record.starts)
                 except Refused as refusal:
@@ -64,46 +66,48 @@ class KubernetesExecutor:
         return result.again_s if result else None
 
     async def _accept(self, key: str, command: Command, news: Bell, progress: Progress) -> bool:
-        """Makes the command the job's record. False means that it takes another try."""
-        old = await self._store.read(key)
-        if old and old.record.command.job != command.job:
-            raise Refused(
-                f"job {old.record.command.job!r} has the same hash; submit this one by another name"
-            )
-        if old and old.record.generation >= command.generation:
-            repeated = old.record.command == command
-            if repeated and not (old.record.outcome == "succeeded" and old.record.reported):
+        """Makes the command the job's record. False is for a stop that has nothing to end."""
+        while True:
+            old, journal = await self._store.read(key), await self._scheduler.journal()
+            if old and old.record.command.job != command.job:
+                other = old.record.command.job
+                raise Refused(f"job {other!r} has the same hash; submit this one by another name")
+            ours = old.record if old and old.record.is_of(journal) else None
+            known = ours if ours and ours.is_in(journal) and not ours.unknown else None
+            if known and known.command == command and not (known.finished and known.reported):
                 return True
-            if not await self._scheduler.is_current(command):
+            follows = old is None or (known is not None and known.generation < command.generation)
+            # The command that overtook this one may have been forgotten by now.
+            forgotten = old is None or old.record.ended_s is not None
+            doubtful = forgotten and command.generation <= await self._store.forgotten_generation()
+            if (doubtful or not follows) and not await self._scheduler.is_current(command):
                 raise Superseded
-            await self._clear_other_journal(old, news, progress)
-            return False
-        # The command that overtook this one may have been forgotten by now.
-        if old is None or old.record.ended_s is not None:
-            doubtful = command.generation <= await self._store.forgotten_generation()
-            if doubtful and not await self._scheduler.is_current(command):
-                raise Superseded
-        pods = await self._reconciler.pods(key) if old else []
-        before = old.record if old else None
-        if (
-            isinstance(command, Swap)
-            and command.recovery is None
-            and before
-            and before.follows_members is False
-        ):
-            wanted = set(before.pod_names(key))
-            survivors = [pod for pod in pods if pod.name in wanted and pod.node != command.failed]
-            before = replace(before, follows_members=await has_read_members(self._api, survivors))
-        record = accept(before, command, key, pods, clock.wall.unstepped_s())
-        return await self._store.write(record, old) is not None
+            if old is None or follows or (ours and ours.has_finished(command)):
+                pods = await self._reconciler.pods(old) if old else []
+                record = accept(ours, command, key, pods, clock.wall.unstepped_s(), journal)
+                if await self._store.write(record, old):
+                    return True
+            elif not isinstance(command, Stop):
+                await self._wait_for_unknown(old, news, progress)
+            elif ours and ours.ended_s is None and ours.command.job_id == command.job_id:
+                await self._clear(old, news, progress)
+            else:
+                return False
 
-    async def _clear_other_journal(self, old: Stored, news: Bell, progress: Progress) -> None:
-        """The record is ahead of the scheduler, which has therefore been started afresh or restored."""
-        job, generation = old.record.command.job, old.record.generation + 1
-        log.warning("clearing a job of an earlier journal", job=job, generation=old.record.generation)
-        stop = Stop(job=job, generation=generation, reason="cancelled", slices=())
-        if await self._store.write(accept(None, stop, old.key, (), clock.wall.unstepped_s()), old):
-            stopped = await self._wait(old.key, generation, news, progress)
+    async def _wait_for_unknown(self, old: Stored, news: Bell, progress: Progress) -> None:
+        """Work that the scheduler does not know keeps the job's name until it ends or is given up."""
+        record = old.record
+        runs = record.ended_s is None and not all(pod.released for pod in await self._reconciler.pods(old))
+        if not runs or await self._scheduler.has_abandoned(record):
+            await self._clear(old, news, progress)
+        elif record.unknown or await self._store.write(replace(record, unknown=True), old):
+            await progress()
+            await news.wait(_RETRY_S)
+
+    async def _clear(self, old: Stored, news: Bell, progress: Progress) -> None:
+        """Ends the record's pods and deletes it, since its generations may be ahead of the scheduler's."""
+        if stopping := await give_up(self._store, old):
+            stopped = await self._wait(old.key, stopping.record.generation, news, progress)
             await self._api.delete(ConfigMap, old.key, uid=stopped.uid, resourceVersion=stopped.version)
 
     async def _wait(self, key: str, generation: int, news: Bell, progress: Progress) -> Stored:

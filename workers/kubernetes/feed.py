@@ -12,18 +12,17 @@ from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.inbox import publish_events
 from keelrack.events.jetstream.lease import Lease
-from keelrack.events.jetstream.queries import ask_job, ask_status
-from keelrack.events.schema import Event, JobCompleted, NodeFailed
+from keelrack.events.jetstream.queries import ask_status
+from keelrack.events.schema import Event, NodeFailed
 from keelrack.events.schema.reports import Status
 from keelrack.workers.intake.breaker import Breaker
-from keelrack.workers.kubernetes import names
 from keelrack.workers.kubernetes.agenda import Bell
+from keelrack.workers.kubernetes.audit import Audit
 from keelrack.workers.kubernetes.node_events import Difference, compare, reported_faults
+from keelrack.workers.kubernetes.nodes import LiveNode
 from keelrack.workers.kubernetes.options import KubernetesOptions
 from keelrack.workers.kubernetes.scheduler_link import SOURCE
-from keelrack.workers.kubernetes.store import Store
 from keelrack.workers.kubernetes.view import View
-from keelrack.workers.runtime.launch import nodes_of
 
 _RETRY_S = 1
 _REPEAT_S = 300
@@ -37,12 +36,11 @@ log = structlog.get_logger()
 
 class NodeFeed:
     def __init__(
-        self, cluster: Cluster, options: KubernetesOptions, view: View, store: Store, news: Bell
+        self, cluster: Cluster, options: KubernetesOptions, view: View, audit: Audit, news: Bell
     ) -> None:
         self._cluster, self._options, self._view, self._news = cluster, options, view, news
-        self._store, self._lease = store, Lease(cluster, "kubernetes")
+        self._audit, self._lease = audit, Lease(cluster, "kubernetes")
         self._breaker = Breaker(cluster, log.error)
-        self._ended: set[int] = set()
         self._unheeded: tuple[Event, ...] = ()
         self._sent_s = 0.0
         self._doubted = 0
@@ -60,7 +58,7 @@ class NodeFeed:
                     await self._feed()
             except* KeelrackError as errors:
                 log.warning("node feed interrupted", cause=str(errors.exceptions[0]))
-            self._ended.clear()
+            self._audit.forget()
             DOUBTED.set(0)
             UNPLACED.set(0)
             PUZZLING.set(0)
@@ -74,10 +72,11 @@ class NodeFeed:
             if not self._view.current:
                 await anyio.sleep(_RETRY_S)
                 continue
-            difference = compare(self._view.facts(), status.racks, self._options.register_racks)
-            self._observe(difference)
+            facts = self._view.facts(await self._audit.unknown_pods(status))
+            difference = compare(facts, status.racks, self._options.register_racks)
+            self._observe(difference, facts.nodes)
             events = await self._sifted(difference.events, status)
-            if not await self._send((*events, *await self._vanished(status))):
+            if not await self._send((*events, *await self._audit.missed_ends(status))):
                 # A cluster whose pods come and go without pause must not take all of the process's time.
                 gather_s = min(max(0.05, anyio.current_time() - began_s), 2)
                 await self._news.wait(self._options.recheck_nodes_s, gather_s)
@@ -90,31 +89,6 @@ class NodeFeed:
         return [
             each for each in events if not (isinstance(each, NodeFailed) and (each.node, each.fault) in kept)
         ]
-
-    async def _vanished(self, status: Status) -> list[Event]:
-        """Ends the jobs that run for the scheduler and have nothing left in Kubernetes.
-
-        Either somebody deleted the ConfigMap, and with it the pods, or the journal was restored to a time
-        before their end. Where a job's nodes are missing or hold unknown pods, this executor may rather be
-        looking in the wrong place.
-        """
-        events: list[Event] = []
-        for job in status.jobs:
-            key = names.key_of(self._cluster.name, job.job)
-            if job.state != "running" or self._view.is_live(key) or job.generation in self._ended:
-                continue
-            if any(site.lost or site.occupied for site in map(self._view.site, nodes_of(job.slices))):
-                continue
-            if await self._store.is_live(key):  # the watch is behind
-                continue
-            stored = await self._store.read(key)
-            if await ask_job(self._cluster, job.job) == job:  # or else `status` is out of date
-                self._ended.add(job.generation)
-                outcome = (stored.record.outcome if stored else None) or "failed"
-                end = JobCompleted(job=job.job, outcome=outcome, generation=job.generation)
-                cause = "nothing is left of it in Kubernetes"
-                events.append(replace(end, reason=cause, metadata={"cause": cause}))
-        return events
 
     async def _send(self, events: tuple[Event, ...]) -> bool:
         """Events that are due again right after being sent were rejected, and must not flood the journal."""
@@ -129,8 +103,7 @@ class NodeFeed:
         self._unheeded, self._sent_s = events, now_s
         return True
 
-    def _observe(self, difference: Difference) -> None:
-        nodes = self._view.facts().nodes
+    def _observe(self, difference: Difference, nodes: Mapping[str, LiveNode]) -> None:
         unplaced = {name: why for name, why in difference.unplaced.items() if nodes[name].node.gpus}
         for name in sorted(unplaced.keys() - self._unplaced.keys()):
             log.warning("node is in no rack", node=name, cause=unplaced[name])

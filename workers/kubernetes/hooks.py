@@ -15,49 +15,50 @@ from keelrack.workers.kubernetes.api import Manifest
 from keelrack.workers.runtime.launch import RankFiles
 from keelrack.workers.runtime.stopping import STOP_VERSION
 
-INIT_CONTAINER = "keelrack"
 CONFIG_DIR = "/etc/keelrack"  # the job's ConfigMap
 REQUEST_DIR = "/etc/keelrack-stop"  # the stop request, from an annotation of the pod
 REQUEST_FILE = "request"
 RUN_DIR = "/run/keelrack"  # in memory, and the rank may write there
 MEMBERS_FILE = "members.json"
+# The container's termination message, which is the only file of a rank that has ended that can be read.
+RESTART_FILE = "/run/keelrack-restart"
+FILES = RankFiles(
+    members=f"{CONFIG_DIR}/{MEMBERS_FILE}",
+    stop=f"{RUN_DIR}/stop.json",
+    checkpoint=f"{RUN_DIR}/checkpoint",
+    heartbeat=f"{RUN_DIR}/heartbeat",
+    stall=f"{RUN_DIR}/stall",
+    restart=RESTART_FILE,
+)
 
 _LEADER = "1"  # the process id of the rank's command
 _PROBE_EVERY_S = 5
 _RAREST_HEARTBEAT_S = 60
 
-_SIGNS = re.compile(r"keelrack: members_read=([01]) checkpoint=(\d{1,11}) heartbeat=(\d{1,11})\n?")
-
-# A ConfigMap is mounted read-only, which records no access. Following a link on a writable mount does.
-_LINK = """\
-set -e
-ln -sf "$2" "$1/members.json"
-touch -h -t 200001010000 "$1/members.json"
-"""
+_SIGNS = re.compile(r"keelrack: (?:(stalled)=1 |\w+=[01] )checkpoint=(\d{1,11}) heartbeat=(\d{1,11})\n?")
 
 _LOOK = """\
 cd "$1" || exit 0
 leader=$2
-stamp() { stat -c "$1" "$2" 2>/dev/null || echo 0; }
+stamp() { stat -c %Y "$1" 2>/dev/null || echo 0; }
 look() {
-  opened=0
-  [ "$(stamp %X members.json)" -gt "$(stamp %Y members.json)" ] && opened=1
-  news="members_read=$opened checkpoint=$(stamp %Y checkpoint)"
-  beat=$(stamp %Y heartbeat)
-  signs="keelrack: $news heartbeat=$beat"
+  saved=$(stamp checkpoint) beat=$(stamp heartbeat) stalled=0
+  [ -e stall ] && stalled=1
+  signs="keelrack: stalled=$stalled checkpoint=$saved heartbeat=$beat"
 }
 """
 
+# Heartbeats are told only now and then, but the last one always is, so that a rank that hangs can be named.
 _PROBE = """\
 look
-told="members_read=0 checkpoint=0" told_beat=0
-[ -e .told ] && { read -r told; read -r told_beat; } <.told
-tell() { echo "$signs" >>"/proc/$leader/fd/2" && printf '%s\\n' "$news" "$beat" >.told; }
-if [ "$news" != "$told" ] && tell; then
+told_saved=0 told_beat=0 told_stalled=0
+[ -e .told ] && read -r told_saved told_beat told_stalled <.told
+tell() { echo "$signs" >>"/proc/$leader/fd/2" && echo "$saved $beat $stalled" >.told; }
+if [ "$saved" != "$told_saved" ] && tell; then
   echo "nothing is wrong: the rank has news for Keelrack"
   exit 1
 fi
-[ "$3" -gt 0 ] && [ "$beat" -ge "$((told_beat + $3))" ] && tell
+[ "$beat $stalled" != "$told_beat $told_stalled" ] && [ "$(date +%s)" -ge "$((told_beat + $3))" ] && tell
 exit 0
 """
 
@@ -68,7 +69,7 @@ signal=$3 farewell=$4
 if [ -s "$5" ]; then cat "$5"; else printf '%s\\n' "$6, \\"deadline\\": $(($(date +%s) + $7))}"; fi >.stop
 mv .stop stop.json
 look
-before=$news
+before=$saved
 group=$leader
 for process in /proc/[0-9]*; do
   read -r stat 2>/dev/null <"$process/stat" || continue
@@ -78,8 +79,8 @@ done
 kill -s "$signal" $group
 while kill -0 "$leader" 2>/dev/null; do
   look
-  [ "$news" = "$before" ] || echo "$signs" >"$farewell"
-  before=$news
+  [ "$saved" = "$before" ] || echo "$signs" >"$farewell"
+  before=$saved
   sleep 0.1 || sleep 1
 done
 """
@@ -88,7 +89,7 @@ done
 class Signs(Struct, frozen=True):
     """What a rank has done with its files. The times are in seconds since 1970, and 0 means never."""
 
-    members_read: bool
+    stalled: bool
     checkpoint_s: int
     heartbeat_s: int
 
@@ -96,7 +97,7 @@ class Signs(Struct, frozen=True):
 def read_signs(text: str) -> Signs | None:
     """The last signs in this output. They may begin in the middle of a line of the rank's own."""
     found = _SIGNS.findall(text)
-    return Signs(found[-1][0] == "1", int(found[-1][1]), int(found[-1][2])) if found else None
+    return Signs(bool(found[-1][0]), int(found[-1][1]), int(found[-1][2])) if found else None
 
 
 def without_signs(output: str) -> str:
@@ -104,22 +105,9 @@ def without_signs(output: str) -> str:
     return _SIGNS.sub("", output)
 
 
-def rank_files(*, linked: bool) -> RankFiles:
-    return RankFiles(
-        members=f"{RUN_DIR if linked else CONFIG_DIR}/{MEMBERS_FILE}",
-        stop=f"{RUN_DIR}/stop.json",
-        checkpoint=f"{RUN_DIR}/checkpoint",
-        heartbeat=f"{RUN_DIR}/heartbeat",
-    )
-
-
 def heartbeat_lag_s(run: Run) -> int:
     """How much older than the rank's last heartbeat the last one in its output may be."""
-    return _heartbeat_every_s(run) + _PROBE_EVERY_S if run.progress == "heartbeat" else 0
-
-
-def link_command() -> list[str]:
-    return _shell(_LINK, f"{CONFIG_DIR}/{MEMBERS_FILE}")
+    return _heartbeat_every_s(run) + _PROBE_EVERY_S
 
 
 def readiness_probe(run: Run) -> Manifest:
@@ -128,7 +116,7 @@ def readiness_probe(run: Run) -> Manifest:
     return {"exec": {"command": command}, **timing}
 
 
-def pre_stop(job: str, run: Run, grace_s: int, message_path: str) -> Manifest:
+def pre_stop(job: str, run: Run, grace_s: int) -> Manifest:
     """Writes the stop file, signals the rank's process group, and lasts until the rank has ended."""
     unannounced = {
         "version": STOP_VERSION,
@@ -140,16 +128,13 @@ def pre_stop(job: str, run: Run, grace_s: int, message_path: str) -> Manifest:
         "grace_s": grace_s,
     }
     unclosed = msgspec.json.encode(unannounced).decode().removesuffix("}")
-    arguments = (run.stop_signal, message_path, f"{REQUEST_DIR}/{REQUEST_FILE}", unclosed, str(grace_s))
+    arguments = (run.stop_signal, RESTART_FILE, f"{REQUEST_DIR}/{REQUEST_FILE}", unclosed, str(grace_s))
     return {"exec": {"command": _shell(_LOOK + _PRE_STOP, _LEADER, *arguments)}}
 
 
 def _heartbeat_every_s(run: Run) -> int:
-    if run.progress != "heartbeat":
-        return 0
-    return (
-        max(1, min(run.hang_after_s // 4, _RAREST_HEARTBEAT_S)) if run.hang_after_s else _RAREST_HEARTBEAT_S
-    )
+    quarter_s = run.hang_after_s // 4 if run.hang_after_s else _RAREST_HEARTBEAT_S
+    return max(1, min(quarter_s, _RAREST_HEARTBEAT_S))
 
 
 def _shell(script: str, *arguments: str) -> list[str]:

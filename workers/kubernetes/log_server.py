@@ -73,7 +73,9 @@ class LogServer:
             return user is None or pod in record.pod_names(key)
 
         if source is None:
-            return self._list(record, [pod for pod in await self._reconciler.pods(key) if may_read(pod.name)])
+            return self._list(
+                record, [pod for pod in await self._reconciler.pods(stored) if may_read(pod.name)]
+            )
         if source.pod and not may_read(source.pod):
             return Reply(error=f"{source.pod!r} is no longer a pod of this job")
         return await self._read(key, record, source, request)

@@ -1,6 +1,7 @@
-"""The objects that a job's record stands for: its ConfigMap, its pods, its service and its ComputeDomain."""
+"""The objects that a job's record stands for: its ConfigMap, pods, service, key and ComputeDomain."""
 
 import re
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import PurePosixPath
 
@@ -21,7 +22,6 @@ _ADDRESSES = "SKYPILOT_NODE_IPS"
 _INLINE_BYTES = 4096  # a longer list of addresses is stored once, not in every pod
 _VARIABLE_BYTES = 128 * 1024 - 32  # Linux starts no process that has a longer variable
 _RUN_VOLUME = "keelrack-run"
-_SHARED_WITH_INIT = ("image", "imagePullPolicy", "securityContext")
 _CLAIM = "compute-domain-channel"
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
@@ -40,9 +40,18 @@ class Blueprint(Struct, frozen=True):
 
 
 class JobManifests:
-    """`owner_uid` is that of the job's ConfigMap, which owns the rest."""
+    """`owner_uid` is that of the job's ConfigMap, which owns the rest.
 
-    def __init__(self, blueprint: Blueprint, record: JobRecord, owner_uid: str = "") -> None:
+    `secrets` has, for each of the job's secrets, the Secret that holds it.
+    """
+
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        record: JobRecord,
+        owner_uid: str = "",
+        secrets: Mapping[str, str] | None = None,
+    ) -> None:
         assert isinstance(record.command, LayoutCommand)
         self._cluster, self._options, self._template = (
             blueprint.cluster,
@@ -50,24 +59,22 @@ class JobManifests:
             blueprint.template,
         )
         self._record, self._command, self._owner_uid = record, record.command, owner_uid
-        self._run = record.command.run or Run()
+        self._run, self._secrets = record.command.run or Run(), secrets or {}
         self._key = names.key_of(self._cluster, record.command.job)
         self.service_name = names.service_name(self._key, record.restart)
         self.has_compute_domain = self._options.compute_domain and len(record.starts) > 1
         spec, container = self._template.spec, self._template.container
         self._grace_s = int(grace_of(self._run, spec.get("terminationGracePeriodSeconds", DEFAULT_GRACE_S)))
         # The hooks take process 1 for the rank, which it is only in a process namespace of its own.
-        hooked = not (record.shell_less or spec.get("hostPID") or spec.get("shareProcessNamespace"))
+        hooked = not (spec.get("hostPID") or spec.get("shareProcessNamespace"))
         self._probed = hooked and "readinessProbe" not in container
         self._signalled = hooked and "preStop" not in container.get("lifecycle", {})
-        self._linked = self._probed and self._command.recovery is None and len(record.starts) > 1
 
     @cached_property
     def _members(self) -> launch.Members:
         # A pod's DNS search path completes these, whatever the cluster's domain is.
-        addresses = [
-            f"{names.hostname(rank)}.{self.service_name}" for rank in range(len(self._record.starts))
-        ]
+        hosts = (names.hostname(rank, self._record.digits) for rank in range(len(self._record.starts)))
+        addresses = [f"{host}.{self.service_name}" for host in hosts]
         return launch.members_of(self._command, addresses)
 
     def files(self) -> dict[str, str]:
@@ -87,6 +94,17 @@ class JobManifests:
         spec = {"clusterIP": "None", "publishNotReadyAddresses": True}
         spec["selector"] = {names.SERVICE: self.service_name}
         return {"apiVersion": "v1", "kind": "Service", "metadata": self._shared_metadata(), "spec": spec}
+
+    def job_key(self, service_uid: str) -> Manifest:
+        """The first executor to create it chooses the key. It is deleted with the service."""
+        owner = {"apiVersion": "v1", "kind": "Service", "name": self.service_name, "uid": service_uid}
+        return {
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "metadata": {**self._shared_metadata(), "ownerReferences": [owner]},
+            "immutable": True,
+            "stringData": {launch.JOB_KEY: launch.new_job_key()},
+        }
 
     def compute_domain(self) -> Manifest:
         channel = {"resourceClaimTemplate": {"name": self.service_name}, "allocationMode": "Single"}
@@ -115,7 +133,7 @@ class JobManifests:
             "enableServiceLinks": False,
             **self._template.spec,
             "affinity": _pinned(self._template.spec.get("affinity", {}), member.node),
-            "hostname": names.hostname(rank),
+            "hostname": names.hostname(rank, self._record.digits),
             "subdomain": self.service_name,
             "restartPolicy": "Never",
             # With 0, deleting a pod would not wait for its kubelet to say that it has ended.
@@ -145,26 +163,18 @@ class JobManifests:
             container["readinessProbe"] = hooks.readiness_probe(self._run)
         if self._signalled:
             annotations[names.SIGNAL] = self._run.stop_signal
-            message_path = container.get("terminationMessagePath", "/dev/termination-log")
-            pre_stop = hooks.pre_stop(self._command.job, self._run, self._grace_s, message_path)
+            pre_stop = hooks.pre_stop(self._command.job, self._run, self._grace_s)
             container["lifecycle"] = {**container.get("lifecycle", {}), "preStop": pre_stop}
             source = {"fieldPath": f"metadata.annotations['{names.STOP}']"}
             items = [{"path": hooks.REQUEST_FILE, "fieldRef": source}]
             _mount(spec, hooks.REQUEST_DIR, {"name": "keelrack-stop", "downwardAPI": {"items": items}})
-        if self._linked:
-            # The rank's own image and limits: nothing more is pulled, and the pod's QoS class stays.
-            init = {key: container[key] for key in _SHARED_WITH_INIT if key in container}
-            init["resources"] = {
-                bound: {name: amount for name, amount in amounts.items() if name in ("cpu", "memory")}
-                for bound, amounts in container["resources"].items()
-                if bound != "claims"
-            }
-            mounts = [each for each in container["volumeMounts"] if each["mountPath"] == hooks.RUN_DIR]
-            init.update(name=hooks.INIT_CONTAINER, command=hooks.link_command(), volumeMounts=mounts)
-            _append(spec, "initContainers", init)
 
     def _container(self, rank: int, gpus: int) -> Manifest:
-        container = {"terminationMessagePolicy": "FallbackToLogsOnError", **self._template.container}
+        container = {
+            **self._template.container,
+            "terminationMessagePath": hooks.RESTART_FILE,
+            "terminationMessagePolicy": "File",
+        }
         image = self._run.image or self._options.image or container.get("image")
         if not image:
             raise Refused("the job names no image: give it `run.image`, or start the executor with --image")
@@ -190,18 +200,19 @@ class JobManifests:
 
     def _environment(self, rank: int, gpus: int) -> list[Manifest]:
         # The device plugin picks the GPUs, and the container sees them numbered from 0.
-        files = hooks.rank_files(linked=self._linked)
         values = launch.launch_environment(
-            self._command, self._members, rank, gpus=range(gpus), files=files, grace_s=self._grace_s
+            self._command, self._members, rank, gpus=range(gpus), files=hooks.FILES, grace_s=self._grace_s
         )
         entries: dict[str, Manifest] = {name: {"value": literal(value)} for name, value in values.items()}
         if len(values[_ADDRESSES]) > _VARIABLE_BYTES:
             del entries[_ADDRESSES]
         elif len(values[_ADDRESSES]) > _INLINE_BYTES and self._command.recovery != "slice":
             entries[_ADDRESSES] = {"valueFrom": {"configMapKeyRef": {"name": self._key, "key": _ADDRESSES}}}
-        for name in self._run.secrets:
-            if name in self._run.env or name not in entries:
-                entries[name] = {"valueFrom": {"secretKeyRef": {"name": self._options.secret, "key": name}}}
+        secrets = {
+            name: at for name, at in self._secrets.items() if name in self._run.env or name not in entries
+        }
+        for name, secret in (secrets | {launch.JOB_KEY: self.service_name}).items():
+            entries[name] = {"valueFrom": {"secretKeyRef": {"name": secret, "key": name}}}
         site = [entry for entry in self._template.container.get("env", ()) if entry["name"] not in entries]
         return [*site, *({"name": name, **entry} for name, entry in entries.items())]
 
@@ -214,7 +225,7 @@ class JobManifests:
         return {
             "name": name,
             "labels": {
-                **names.job_labels(self._cluster, self._command.job),
+                **names.job_labels(self._cluster, self._command.job, self._record.journal),
                 names.GENERATION: str(generation),
             },
             "annotations": {names.JOB: self._command.job},

@@ -2,9 +2,11 @@
 
 import hashlib
 import re
+from typing import Literal
 
 MANAGED_BY = "app.kubernetes.io/managed-by"
 CLUSTER = "keelrack/cluster"
+JOURNAL = "keelrack/journal"
 JOB = "keelrack/job"  # as a label, for people; as an annotation, the exact name
 KEY = "keelrack/key"
 RANK = "keelrack/rank"
@@ -33,8 +35,9 @@ def cluster_labels(cluster: str) -> dict[str, str]:
     return {MANAGED_BY: "keelrack", CLUSTER: _label_value(cluster, cluster)}
 
 
-def job_labels(cluster: str, job: str) -> dict[str, str]:
-    return {**cluster_labels(cluster), JOB: _label_value(cluster, job), KEY: key_of(cluster, job)}
+def job_labels(cluster: str, job: str, journal: str) -> dict[str, str]:
+    own = {JOB: _label_value(cluster, job), KEY: key_of(cluster, job), JOURNAL: journal}
+    return {**cluster_labels(cluster), **own}
 
 
 def is_ours(cluster: str, labels: dict[str, str] | None) -> bool:
@@ -47,12 +50,20 @@ def pod_name(key: str, rank: int, generation: int) -> str:
 
 
 def service_name(key: str, restart_generation: int) -> str:
-    """Also the ComputeDomain's. Both last through swaps, and are made anew when the whole job restarts."""
+    """Also the ComputeDomain's and the job key's. All last until the whole job starts again."""
     return f"{key}-g{restart_generation}"
 
 
-def hostname(rank: int) -> str:
-    return f"rank-{rank}"
+def hostname(rank: int, digits: int) -> str:
+    """torchrun's c10d rendezvous numbers nodes by their sorted names, so those must sort as the ranks do."""
+    return f"rank-{rank:0{digits}}"
+
+
+def secret_name(prefix: str, kind: Literal["user", "team"], owner: str) -> str:
+    """An owner's Secret. A name that Kubernetes would refuse is hashed, and can equal no plain one."""
+    if re.fullmatch(r"[a-z0-9]+([-.][a-z0-9]+)*", owner):
+        return f"{prefix}.{kind}.{owner}"
+    return f"{prefix}.{kind}-{hashlib.sha256(owner.encode()).hexdigest()[:32]}"
 
 
 def permit_key(rank: int, generation: int) -> str:

@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from keelrack.events.schema import Run, Stop, Swap
+from keelrack.events.schema import Run, Stop
 from keelrack.workers.kubernetes.options import KubernetesOptions
 from keelrack.workers.kubernetes.pods import RankPod
-from keelrack.workers.kubernetes.record import JobRecord, start_again, with_remains
+from keelrack.workers.kubernetes.record import PHASES, JobRecord, with_remains
 from keelrack.workers.runtime.stopping import StopRequest, stop_request
+from keelrack.workers.runtime.supervisor import Observation
 
 # How long a pod may outlive its rank's container before an injected sidecar is taken to be the cause.
 _SIDECAR_S = 30
@@ -62,36 +63,55 @@ class Survey:
         now_s: float,
     ) -> None:
         self._key, self._site, self._options, self._now_s = key, site, options, now_s
-        self._pods = {pod.name: pod for pod in pods}
+        self._pods = {pod.name: self._as_far_as_known(pod) for pod in pods}
 
     def revise(self, record: JobRecord) -> JobRecord:
         """The record with what the pods have done since it was written."""
         if isinstance(record.command, Stop) or record.outcome:
             return record
-        pods = self._ranks(record).values()
-        record = replace(
-            record,
-            remains=with_remains(record, (pod for pod in pods if pod.state in ("failed", "evicted"))),
-            shell_less=record.shell_less or any(pod.state == "shell-less" for pod in pods),
-        )
-        record = self._start_again_after_swap(record)
         ranks = self._ranks(record)
+        dead = (pod for pod in ranks.values() if pod.state in ("failed", "evicted"))
         done = {*record.done, *(rank for rank, pod in ranks.items() if pod.state == "succeeded")}
+        # A pod's status does not say when a pull first failed.
+        stuck = {
+            pod.uid: record.stuck.get(pod.uid, self._now_s)
+            for pod in ranks.values()
+            if pod.state == "stuck" or (pod.state == "starting" and pod.uid in record.stuck)
+        }
+        record = replace(record, remains=with_remains(record, dead), done=tuple(sorted(done)), stuck=stuck)
         blocked = tuple(
             node
             for rank, node in enumerate(record.nodes)
             if rank not in done and self._is_blocked(record, node, ranks.get(rank))
         )
-        record = replace(record, done=tuple(sorted(done)), blocked=blocked)
-        # With a rank lost, the crash of its peers proves nothing. The repair will start them again.
-        if not record.confirmed or blocked:
-            return record
-        if len(done) == len(record.starts):
-            return replace(record, outcome="succeeded", exit_code=0, ended_s=self._now_s)
-        for pod in ranks.values():
-            if pod.state == "failed" or self._cannot_start(pod):
-                return replace(record, outcome="failed", cause=_describe(pod), exit_code=pod.exit_code)
-        return record
+        return replace(record, blocked=blocked)
+
+    def observe(self, record: JobRecord) -> list[Observation]:
+        """The ranks of a job that has started, as the supervisor wants them."""
+        ranks, done = self._ranks(record), set(record.done)
+
+        def observe(rank: int, node: str) -> Observation:
+            pod = ranks.get(rank)
+            if rank in done:
+                return Observation(node=node, phase="succeeded")
+            if node in record.blocked:
+                return Observation(node=node, phase="lost")
+            if pod is None and self._may_create(record):
+                return Observation(node=node, phase="starting")
+            if pod is None:
+                return Observation(node=node, phase="crashed", restart_request="its pod was deleted")
+            return Observation(
+                node=node,
+                phase="crashed" if self._cannot_start(record, pod) else PHASES[pod.state],
+                exit_code=pod.exit_code,
+                detail=pod.detail,
+                restart_request=pod.restart_request,
+            )
+
+        return [observe(rank, node) for rank, node in enumerate(record.nodes)]
+
+    def running(self, record: JobRecord) -> list[RankPod]:
+        return [pod for pod in self._ranks(record).values() if pod.state == "running"]
 
     def plan(self, record: JobRecord) -> Plan:
         unwanted = self._unwanted(record)
@@ -115,28 +135,40 @@ class Survey:
         create = [
             rank
             for rank, (node, name) in places
-            if not leaving and name not in self._pods and rank not in done
+            if not leaving and self._may_create(record) and name not in self._pods and rank not in done
             if node not in record.blocked and not self._site(node).lost
         ]
-        begun = done | {rank for rank, pod in ranks.items() if pod.state in ("running", "failed")}
+        begun = done | {rank for rank, pod in ranks.items() if pod.state in ("running", "ending", "failed")}
         hopeless = [
-            pod for pod in ranks.values() if self._cannot_start(pod) and pod.node not in record.blocked
+            pod
+            for pod in ranks.values()
+            if self._cannot_start(record, pod) and pod.node not in record.blocked
         ]
+        untold = (pod for pod in ranks.values() if pod.members != str(record.generation) and not pod.ended)
         return replace(
             plan,
             create=tuple(create),
-            tell=tuple(
-                pod for pod in ranks.values() if pod.members != str(record.generation) and not pod.ended
-            ),
+            tell=() if leaving else tuple(untold),
             starting=tuple(rank for rank, _ in places if rank not in begun),
             failure=plan.failure or next(map(_failure_to_start, hopeless), None),
         )
 
     def stop_request(self, record: JobRecord, pod: RankPod) -> StopRequest:
         run = Run(stop_signal=pod.signal or "TERM")
-        return stop_request(
-            record.command, run, default_grace_s=pod.grace_s, now=self._now_s, hung=record.hung
-        )
+        return stop_request(record.command, run, default_grace_s=pod.grace_s, now=self._now_s)
+
+    def _as_far_as_known(self, pod: RankPod) -> RankPod:
+        """A kubelet that evicts a pod reports the container's end first, and the reason with the last phase.
+
+        An injected sidecar keeps that phase from coming. An eviction would end the sidecar within the grace.
+        """
+        outlived = pod.has_sidecar and self._now_s > pod.finished_s + pod.grace_s + _SIDECAR_S
+        is_early = pod.state in ("succeeded", "failed") and not pod.released and not outlived
+        return replace(pod, state="ending") if is_early else pod
+
+    def _may_create(self, record: JobRecord) -> bool:
+        """Peers that already run would never notice a pod that came with no command."""
+        return not record.confirmed or len(record.starts) == 1
 
     def _was_warned(self, pod: RankPod) -> bool:
         if pod.stop is None:
@@ -146,21 +178,7 @@ class Survey:
     def _ranks(self, record: JobRecord) -> dict[int, RankPod]:
         """A pod that is being deleted does not count: its exit code tells of SIGTERM, not of the job."""
         found = (self._pods.get(name) for name in record.pod_names(self._key))
-        return {
-            pod.rank: pod for pod in found if pod and pod.deadline_s is None and pod.uid != record.retried
-        }
-
-    def _start_again_after_swap(self, record: JobRecord) -> JobRecord:
-        """A rank that crashes in the wake of a swap gets one more start.
-
-        A survivor has most likely lost its peer, and the replacement has waited for the survivors in vain.
-        """
-        recent = self._now_s < record.accepted_s + self._options.swap_fallout_s
-        if not (isinstance(record.command, Swap) and recent):
-            return record
-        crashed = {rank: pod for rank, pod in self._ranks(record).items() if pod.state == "failed"}
-        newcomer = next((pod.uid for pod in crashed.values() if pod.node == record.command.replacement), "")
-        return replace(start_again(record, crashed), retried=record.retried or newcomer)
+        return {pod.rank: pod for pod in found if pod and pod.deadline_s is None}
 
     def _is_blocked(self, record: JobRecord, node: str, pod: RankPod | None) -> bool:
         """Whether the rank needs another node."""
@@ -171,7 +189,7 @@ class Survey:
             return site.occupied or site.tainted or drained
         if pod.state == "unschedulable":
             # Until the job has run, the cause may be the template, which no other node would mend.
-            return site.occupied or site.tainted or (record.confirmed and self._cannot_start(pod))
+            return site.occupied or site.tainted or (record.confirmed and self._cannot_start(record, pod))
         return pod.state == "evicted"
 
     def _unwanted(self, record: JobRecord) -> list[RankPod]:
@@ -179,8 +197,6 @@ class Survey:
         age_s = self._now_s - record.ended_s if record.ended_s is not None else None
 
         def is_unwanted(pod: RankPod) -> bool:
-            if pod.uid == record.retried or (pod.state == "shell-less" and record.shell_less):
-                return True
             if pod.name not in wanted:
                 # One that is no older than the record comes of a newer record, read by another executor.
                 return pod.generation < record.generation
@@ -204,14 +220,15 @@ class Survey:
             return None
         return Failure(f"pod {pod.name} still runs long after its grace period", pod.node)
 
-    def _cannot_start(self, pod: RankPod) -> bool:
-        patience_over = self._now_s >= pod.created_s + self._options.stuck_start_s
-        return pod.state == "rejected" or (pod.state in ("stuck", "unschedulable") and patience_over)
-
-
-def _describe(pod: RankPod) -> str:
-    return f"rank {pod.rank} (pod {pod.name} on {pod.node}): {pod.detail}"
+    def _cannot_start(self, record: JobRecord, pod: RankPod) -> bool:
+        if pod.state not in ("stuck", "unschedulable"):
+            return pod.state == "rejected"
+        first_error_s = record.stuck.get(pod.uid, pod.created_s)
+        # The status shows the error all through the next pull, which may take longer than the first did.
+        retry_s = 2 * (first_error_s - pod.created_s) if "ImagePull" in pod.detail else 0
+        return self._now_s >= first_error_s + retry_s + self._options.stuck_start_s
 
 
 def _failure_to_start(pod: RankPod) -> Failure:
-    return Failure(_describe(pod), pod.node if pod.node_at_fault else None)
+    reason = f"rank {pod.rank} (pod {pod.name} on {pod.node}): {pod.detail}"
+    return Failure(reason, pod.node if pod.node_at_fault else None)

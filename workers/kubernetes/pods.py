@@ -3,7 +3,13 @@
 from typing import Literal, get_args
 
 import msgspec
-from lightkube.models.core_v1 import ContainerStateTerminated, ContainerStatus, PodSpec, PodStatus
+from lightkube.models.core_v1 import (
+    ContainerStateTerminated,
+    ContainerStatus,
+    PodCondition,
+    PodSpec,
+    PodStatus,
+)
 from lightkube.resources.core_v1 import Pod
 from msgspec import Struct
 
@@ -20,11 +26,11 @@ RankState = Literal[
     "unschedulable",  # kube-scheduler will not bind it to its node, and will try again
     "stuck",  # the kubelet has tried to start it, and will try again
     "running",
+    "ending",  # its container has ended, and the kubelet has yet to say why
     "succeeded",
     "failed",
     "evicted",  # the kubelet ended it for the node's sake
     "rejected",  # it never ran, and never will
-    "shell-less",  # its image cannot run Keelrack's hooks
 ]
 
 _HOPELESS = ("InvalidImageName", "ErrImageNeverPull")
@@ -42,6 +48,7 @@ class RankPod(Struct, frozen=True, kw_only=True):
     A released pod holds no GPUs any more. An abandoned one was left behind on a lost node.
     `members` is the generation that it was last told of. `signal` is set if it has the hook that sends one,
     and `stop` once it has been warned. `readiness_s` is when its probe last announced news.
+    `restart` is the generation at which its whole job last started.
     """
 
     name: str
@@ -56,7 +63,12 @@ class RankPod(Struct, frozen=True, kw_only=True):
     detail: str = ""
     exit_code: int | None = None
     finished_s: float = 0
-    last_words: str = ""
+    restart_request: str = ""
+    last_words: str = ""  # not in the pod's status, but read from its kubelet
+    has_sidecar: bool = False
+    job_id: int = 0
+    ranks: int = 0
+    restart: int = 0
     node_at_fault: bool = False
     deadline_s: float | None = None
     abandoned: bool = False
@@ -69,7 +81,7 @@ class RankPod(Struct, frozen=True, kw_only=True):
 
     @property
     def ended(self) -> bool:
-        return self.state in ("succeeded", "failed", "evicted", "rejected", "shell-less")
+        return self.state in ("succeeded", "failed", "evicted", "rejected")
 
 
 class ForeignPod(Struct, frozen=True):
@@ -92,9 +104,13 @@ def read_pod(pod: Pod, cluster: str, namespace: str) -> RankPod | ForeignPod | N
         and generation.isdecimal()
         and meta.name == names.pod_name(key, int(rank), int(generation))
     ):
-        state, detail, last_words = _state(status)
+        state, detail = _state(status)
         deadline, exited = meta.deletionTimestamp, _exit_of(status)
-        farewell = hooks.read_signs(exited.message or "") if exited else None
+        main = next((each for each in spec.containers if each.name == CONTAINER), spec.containers[0])
+        written = main.terminationMessagePolicy != "FallbackToLogsOnError"  # or else the message is output
+        message = (exited.message or "") if exited else ""
+        farewell = hooks.read_signs(message)
+        env = {each.name: each.value for each in main.env or ()}
         return RankPod(
             name=meta.name,
             uid=meta.uid or "",
@@ -108,7 +124,11 @@ def read_pod(pod: Pod, cluster: str, namespace: str) -> RankPod | ForeignPod | N
             detail=detail,
             exit_code=exited.exitCode if exited else None,
             finished_s=exited.finishedAt.timestamp() if exited and exited.finishedAt else 0,
-            last_words=last_words,
+            restart_request=hooks.without_signs(message) if written else "",
+            has_sidecar=len(spec.containers) > 1,
+            job_id=_number(env.get("KEELRACK_JOB_ID")),
+            ranks=_number(env.get("KEELRACK_NUM_NODES")),
+            restart=_number((spec.subdomain or "").rpartition("-g")[2]),
             # The same reason is given when the GPUs are merely taken.
             node_at_fault=status.reason == _DEVICE_ERROR and "devices unavailable" not in detail,
             deadline_s=deadline.timestamp() if deadline else None,
@@ -129,6 +149,10 @@ def read_pod(pod: Pod, cluster: str, namespace: str) -> RankPod | ForeignPod | N
     if holds_gpus and spec.nodeName and not released:
         return ForeignPod(f"{meta.namespace}/{meta.name}", spec.nodeName)
     return None
+
+
+def _number(text: str | None) -> int:
+    return int(text) if text and text.isdecimal() else 0
 
 
 def _stop_request(text: str) -> StopRequest | None:
@@ -153,33 +177,32 @@ def _asks_for_gpus(spec: PodSpec) -> bool:
     )
 
 
-def _state(status: PodStatus) -> tuple[RankState, str, str]:
-    """The state, its cause in a few words, and the end of a failed container's output."""
-    containers = [*(status.containerStatuses or ()), *(status.initContainerStatuses or ())]
+def _state(status: PodStatus) -> tuple[RankState, str]:
+    """The state, and its cause in a few words. Until the pod is released, an exit may yet be an eviction."""
+    conditions = {(each.type, each.status): each for each in status.conditions or ()}
+    cause: PodStatus | PodCondition = status
+    if not status.reason:
+        cause = conditions.get(("DisruptionTarget", "True"), status)
     # The rank's own container decides, since a sidecar may keep the pod running after it.
-    if (exited := _exit_of(status)) and not status.reason:
-        if exited.exitCode == 0:
-            return "succeeded", "", ""
-        return "failed", f"exit code {exited.exitCode} ({exited.reason or 'Error'})", exited.message or ""
-    for each in status.initContainerStatuses or ():
-        linked = each.state.terminated if each.name == hooks.INIT_CONTAINER and each.state else None
-        if linked and linked.exitCode and not status.reason:
-            return "shell-less", "", ""
-    if status.phase == "Succeeded" and status.reason not in _EVICTED:
-        return "succeeded", "", ""
+    if (exited := _exit_of(status)) and not cause.reason:
+        detail = "" if exited.reason in (None, "Error", "Completed") else str(exited.reason)
+        return "failed" if exited.exitCode else "succeeded", detail
+    if status.phase == "Succeeded" and not cause.reason:
+        return "succeeded", ""
     if status.phase in ("Succeeded", "Failed"):
-        detail = ": ".join(filter(None, (status.reason, status.message))) or "the pod failed"
+        detail = ": ".join(filter(None, (cause.reason, cause.message))) or "the pod failed"
         # A pod that outgrows a storage limit of its own is "Evicted" too, and would be on any other node.
-        if status.reason in _EVICTED and "limit" not in detail:
-            return "evicted", detail, ""
-        return "rejected" if (status.reason or "").startswith(_TURNED_AWAY) else "failed", detail, ""
-    for condition in status.conditions or ():
-        if (condition.type, condition.status) == ("PodScheduled", "False"):
-            return "unschedulable", f"{condition.reason}: {condition.message}", ""
-    for reason, message in map(_waiting, containers):
+        if (status.reason in _EVICTED or cause is not status) and "limit" not in detail:
+            return "evicted", detail
+        return "rejected" if (status.reason or "").startswith(_TURNED_AWAY) else "failed", detail
+    if unbound := conditions.get(("PodScheduled", "False")):
+        return "unschedulable", f"{unbound.reason}: {unbound.message}"
+    for reason, message in map(
+        _waiting, (*(status.containerStatuses or ()), *(status.initContainerStatuses or ()))
+    ):
         if reason in _HOPELESS + _STUCK:
-            return "rejected" if reason in _HOPELESS else "stuck", f"{reason}: {message}", ""
-    return "running" if status.phase == "Running" else "starting", "", ""
+            return "rejected" if reason in _HOPELESS else "stuck", f"{reason}: {message}"
+    return "running" if status.phase == "Running" else "starting", ""
 
 
 def _exit_of(status: PodStatus) -> ContainerStateTerminated | None:

@@ -1,21 +1,35 @@
 """A job's record: its newest command, and which pod stands for each rank. Pods follow from it alone."""
 
-from collections.abc import Collection, Iterable, Sequence
+import hashlib
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from keelrack.events.schema import Command, LayoutCommand, Place, Stop, Swap
+from keelrack.events.jetstream.streams import Description
+from keelrack.events.schema import Command, JobCompleted, LayoutCommand, Place, Stop, Swap
 from keelrack.workers.kubernetes import names
-from keelrack.workers.kubernetes.pods import RankPod
-from keelrack.workers.runtime import launch
-from keelrack.workers.runtime.recovery import oldest_generations
+from keelrack.workers.kubernetes.pods import RankPod, RankState
+from keelrack.workers.runtime import launch, supervisor
 
 RECORD_VERSION = 1
 
 _REMAINS_PER_COMMAND = 4
 _MOST_REMAINS = 12
+
+PHASES: dict[RankState, supervisor.Phase] = {
+    "starting": "starting",
+    "unschedulable": "starting",
+    "stuck": "starting",
+    "running": "running",
+    "ending": "lost",  # until it is known whether it was evicted
+    "succeeded": "succeeded",
+    "failed": "crashed",
+    "evicted": "lost",
+    "rejected": "crashed",
+}
 
 
 class Remains(Struct, frozen=True):
@@ -28,39 +42,48 @@ class Remains(Struct, frozen=True):
     generation: int
     cause: str
     last_words: str
+    born: int = 0
+    restart: int = 0
 
 
 class JobRecord(Struct, frozen=True, kw_only=True):
     """`starts` has, for each rank, the generation that its pod is named after; `restart` is the service's.
 
-    `done` lists ranks that have succeeded, and `blocked` nodes on which a rank may not start.
-    `retried` holds the uid of a replacement's pod that crashed, and is made once more under its name.
-    `outcome` is stored before it is published and `reported` after, so that a crash loses neither.
-    `cleared` says that nothing but this record is left of the job.
-    `follows_members` says whether a rank has read the members file; the first release left it out.
-    `shell_less` says that the job's image cannot run the hooks. `checkpoint_s` is the last one reported.
+    `done` lists ranks that have succeeded, and `blocked` nodes on which a rank may not start. `stuck` has,
+    by a pod's uid, when it first failed to start. The members file changes only once the ranks that leave
+    have ended, so that they can finish a step with their peers; the new ones are then `introduced`.
+
+    A failure is held in doubt from `doubted_s`. The `report` is stored before it is published and
+    `reported` after, so that a crash loses neither. `cleared` says that nothing but this record is left.
+
+    `journal`, as restored at `restored_ms`, issued the command. `unknown` says that the scheduler does not
+    know of it. `submission` tells the job from others of its name and id, and `finished` is how it ended for
+    good. `audit` explains these.
     """
 
     version: int
     command: Command
     accepted_s: float
+    journal: str = ""
+    restored_ms: int = 0
+    unknown: bool = False
+    submission: str = ""
+    finished: Literal["succeeded", "failed"] | None = None
     restart: int = 0
+    digits: int = 1  # of the ranks in host names
     starts: tuple[int, ...] = ()
     done: tuple[int, ...] = ()
     blocked: tuple[str, ...] = ()
-    retried: str = ""
+    stuck: dict[str, float] = {}
+    introduced: bool = True
     confirmed: bool = False
+    confirmed_s: float = 0
+    doubted_s: float | None = None
     outcome: Literal["succeeded", "failed"] | None = None
-    cause: str = ""
-    exit_code: int | None = None
+    report: JobCompleted | None = None
     reported: bool = False
     ended_s: float | None = None
     cleared: bool = False
-    confirmed_s: float = 0
-    follows_members: bool | None = None
-    shell_less: bool = False
-    checkpoint_s: int = 0
-    hung: bool = False
     remains: tuple[Remains, ...] = ()
 
     @property
@@ -74,66 +97,107 @@ class JobRecord(Struct, frozen=True, kw_only=True):
     def pod_names(self, key: str) -> list[str]:
         return [names.pod_name(key, rank, start) for rank, start in enumerate(self.starts)]
 
+    @property
+    def ending(self) -> JobCompleted:
+        """What to tell the scheduler of the record's `outcome`."""
+        report = self.report or JobCompleted(job=self.command.job, outcome=self.outcome or "failed")
+        return replace(report, generation=self.generation, id=f"{self.generation}-{report.outcome}")
+
+    def is_of(self, journal: Description) -> bool:
+        """A stored record may name no journal."""
+        return self.journal in ("", journal.id)
+
+    def is_in(self, journal: Description) -> bool:
+        """Whether the journal has the record's command, which it lacks if it was restored to before that."""
+        kept = journal.restored_ms == self.restored_ms or self.generation <= journal.restored_generation
+        return self.is_of(journal) and kept
+
+    def has_finished(self, command: Command) -> bool:
+        """Whether the command would start work that has already ended for good."""
+        is_same = isinstance(command, LayoutCommand) and self.submission == _submission(command)
+        return is_same and self.finished is not None
+
+    def ended_by(self, report: JobCompleted, now_s: float) -> "JobRecord":
+        record = replace(self, outcome=report.outcome, report=report)
+        return (
+            replace(record, finished="succeeded", ended_s=now_s) if report.outcome == "succeeded" else record
+        )
+
 
 def accept(
-    old: JobRecord | None, command: Command, key: str, pods: Sequence[RankPod], now_s: float
+    old: JobRecord | None,
+    command: Command,
+    key: str,
+    pods: Sequence[RankPod],
+    now_s: float,
+    journal: Description,
 ) -> JobRecord:
     """The record under a command that is newer than `old`, whatever commands were missed in between."""
-    new = JobRecord(version=RECORD_VERSION, command=command, accepted_s=now_s, follows_members=False)
-    failed = command.failed if isinstance(command, Swap) else None
-    if old:
-        new = replace(new, checkpoint_s=old.checkpoint_s)
-    if old and not isinstance(command, Place):
-        wanted = set(old.pod_names(key))
-        dead = [pod for pod in pods if pod.name in wanted and (pod.node == failed or pod.state == "failed")]
-        # If a place was missed, the record is that of an earlier job of the name, and maybe another user's.
-        remains = with_remains(old, dead) if old.command.job_id == command.job_id else ()
-        new = replace(new, remains=remains, shell_less=old.shell_less)
-    if isinstance(command, Stop):
-        return replace(new, ended_s=now_s, hung=bool(old and old.hung))
-    nodes = launch.nodes_of(command.slices)
-    restart = launch.restart_generation(command)
-    fresh = replace(new, restart=restart or command.generation, starts=(command.generation,) * len(nodes))
-    if old is None or len(old.starts) != len(nodes):
-        return fresh
-
-    def outdated(follows_members: bool) -> list[bool]:
-        oldest = oldest_generations(command, follows_members=follows_members)
-        return [start < least for start, least in zip(old.starts, oldest, strict=True)]
-
-    same_run = isinstance(command, Swap) and 0 != command.job_id == old.command.job_id
-    if old.outcome == "succeeded" and (same_run or not all(outdated(True))):
-        # The repair crossed the report of success on the way. Starting ranks now would do the work twice.
-        return replace(old, command=command, accepted_s=now_s, confirmed=False, reported=False)
-    stale = outdated(_follows_members(old, command))
-    if all(stale):
-        # A new service, so that no rank finds a peer's old address in a cache.
-        return replace(fresh, restart=command.generation)
-    # A slice that has finished stays so. Elsewhere a rank that has ended is needed again by its peers.
-    finished = set(old.done) if command.recovery == "slice" else set()
-    ended = {pod.name for pod in pods if pod.ended}
-    again = {
-        rank
-        for rank, (node, before, name) in enumerate(zip(nodes, old.nodes, old.pod_names(key), strict=True))
-        if stale[rank]
-        or not node == before != failed
-        or ((name in ended or rank in old.done) and rank not in finished)
+    issued = {
+        "command": command,
+        "accepted_s": now_s,
+        "journal": journal.id,
+        "restored_ms": journal.restored_ms,
     }
-    blocked = tuple(node for node in old.blocked if node in nodes and node != failed)
-    kept = replace(new, restart=old.restart, starts=old.starts, done=tuple(sorted(finished)), blocked=blocked)
-    return start_again(replace(kept, follows_members=old.follows_members), again)
+    if old and old.has_finished(command):
+        # The command crossed the report of success on the way, or the journal was restored since.
+        again = replace(old, **issued, unknown=False, outcome=old.finished)
+        if old.finished == "failed":
+            reason = "it had failed or been stopped for good before the journal was restored"
+            again = replace(again, report=JobCompleted(job=command.job, outcome="failed", reason=reason))
+        return replace(again, confirmed=False, reported=False, cleared=False)
+    new = replace(JobRecord(version=RECORD_VERSION, command=command, accepted_s=now_s), **issued)
+    # If a place was missed, the record is that of an earlier job of the name, and maybe another user's.
+    if old and (isinstance(command, Place) or old.command.job_id != command.job_id):
+        old = None
+    if old:
+        failed, wanted = command.failed if isinstance(command, Swap) else None, set(old.pod_names(key))
+        dead = [pod for pod in pods if pod.name in wanted and (pod.node == failed or pod.state == "failed")]
+        new = replace(new, remains=with_remains(old, dead), submission=old.submission, finished=old.finished)
+    if isinstance(command, Stop):
+        if not command.requeued and not new.finished:
+            new = replace(new, finished="succeeded" if command.reason == "completed" else "failed")
+        return replace(new, ended_s=now_s)
+    return _laid_out(replace(new, submission=_submission(command), finished=None), old, key, pods)
 
 
-def start_again(record: JobRecord, ranks: Collection[int]) -> JobRecord:
-    """Gives these ranks pods of the record's generation, and under "slice" the rest of their slices too."""
-    command = record.command
-    if isinstance(command, LayoutCommand) and command.recovery == "slice":
-        slice_of = [index for index, part in enumerate(command.slices) for _ in part.nodes]
-        broken = {slice_of[rank] for rank in ranks}
-        ranks = {rank for rank, index in enumerate(slice_of) if index in broken}
-    starts = tuple(record.generation if rank in ranks else old for rank, old in enumerate(record.starts))
-    done = tuple(rank for rank in record.done if starts[rank] == record.starts[rank])
-    return replace(record, starts=starts, done=done)
+def _laid_out(new: JobRecord, old: JobRecord | None, key: str, pods: Sequence[RankPod]) -> JobRecord:
+    command, nodes = new.command, new.nodes
+    assert isinstance(command, LayoutCommand)
+    if old and len(old.starts) == len(nodes):
+        phases = {pod.name: PHASES[pod.state] for pod in pods}
+        phases |= dict.fromkeys(
+            (names.pod_name(key, rank, old.starts[rank]) for rank in old.done), "succeeded"
+        )
+        ranks = [
+            supervisor.Observation(node=node, born=born, phase=phases.get(name, "starting"))
+            for node, born, name in zip(old.nodes, old.starts, old.pod_names(key), strict=True)
+        ]
+        again = supervisor.to_start(command, ranks)
+        if len(again) < len(nodes):
+            failed = command.failed if isinstance(command, Swap) else None
+            return replace(
+                new,
+                restart=old.restart,
+                digits=old.digits,
+                starts=tuple(
+                    new.generation if rank in again else born for rank, born in enumerate(old.starts)
+                ),
+                done=tuple(rank for rank in old.done if rank not in again),
+                blocked=tuple(node for node in old.blocked if node in nodes and node != failed),
+                introduced=False,
+            )
+    # A new service, so that no rank finds a peer's old address in a cache.
+    starts = (new.generation,) * len(nodes)
+    return replace(
+        new, restart=new.generation, digits=len(str(len(nodes) - 1)), starts=starts, introduced=False
+    )
+
+
+def _submission(command: LayoutCommand) -> str:
+    """A restored journal gives its next ids a second time, so an id alone may stand for other work."""
+    parts = (command.job_id, command.user, len(launch.nodes_of(command.slices)), command.run)
+    return hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()[:32]
 
 
 def with_remains(record: JobRecord, dead: Iterable[RankPod]) -> tuple[Remains, ...]:
@@ -144,16 +208,16 @@ def with_remains(record: JobRecord, dead: Iterable[RankPod]) -> tuple[Remains, .
     unknown = sorted((pod for pod in dead if pod.uid not in known), key=lambda pod: pod.finished_s)
     added = (
         Remains(
-            pod.uid, pod.rank, len(record.starts), pod.node, record.generation, pod.detail, pod.last_words
+            uid=pod.uid,
+            rank=pod.rank,
+            ranks=len(record.starts),
+            node=pod.node,
+            generation=record.generation,
+            cause=pod.detail if pod.exit_code is None else f"exit code {pod.exit_code} {pod.detail}".strip(),
+            last_words=pod.last_words,
+            born=pod.generation,
+            restart=record.restart,
         )
         for pod in unknown[: max(room, 0)]
     )
     return (*record.remains, *added)[-_MOST_REMAINS:]
-
-
-def _follows_members(old: JobRecord, command: LayoutCommand) -> bool:
-    if old.follows_members is not None:
-        return old.follows_members
-    # Nothing can be seen of the first release's pods. They stay hot unless their command gives them away.
-    words = " ".join(command.run.command) if command.run else ""
-    return "torchrun" not in words and "torch.distributed" not in words

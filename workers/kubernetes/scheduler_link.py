@@ -3,17 +3,20 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import UTC, datetime
 
 import anyio
+from msgspec.structs import replace
 
 from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.events.jetstream.inbox import publish_event
+from keelrack.events.jetstream.inbox import publish_events
 from keelrack.events.jetstream.queries import ask_job, ask_settings, ask_status
-from keelrack.events.schema import Command, JobCheckpointed, JobCompleted, JobProgressed, limits
+from keelrack.events.jetstream.streams import Description, describe
+from keelrack.events.schema import Command, JobCompleted
 from keelrack.workers.executor.protocol import Progress
 from keelrack.workers.kubernetes.record import JobRecord
+from keelrack.workers.kubernetes.store import Stored
+from keelrack.workers.runtime.supervisor import News
 
 SOURCE = "keelrack/kubernetes"
 
@@ -31,28 +34,28 @@ class SchedulerLink:
         self._sound: frozenset[str] | None = None
         self._command_timeout_s = 0
 
-    async def report(self, record: JobRecord, uid: str) -> None:
-        """Every executor gives the event the same id, so it counts once. `uid` is the record's."""
-        assert record.outcome is not None
-        event = JobCompleted(
-            job=record.command.job,
-            outcome=record.outcome,
-            generation=record.generation,
-            exit_code=record.exit_code,
-            reason=record.cause[: limits.REASON_CHARS],
-            source=SOURCE,
-            id=f"{uid}/{record.generation}",
-            metadata={"cause": record.cause} if record.cause else None,
-        )
-        await publish_event(self._cluster, event)
+    async def journal(self) -> Description:
+        """Asked anew each time, since NATS may have lost its store, or been restored."""
+        return await describe(self._cluster, "COMMANDS")
 
-    async def report_checkpoint(self, job: str, uid: str, written_s: int) -> None:
-        written = datetime.fromtimestamp(written_s, UTC)
-        event = JobCheckpointed(job=job, time=written, source=SOURCE, id=f"{uid}/checkpoint/{written_s}")
-        await publish_event(self._cluster, event)
+    async def report(self, stored: Stored, *events: JobCompleted | News) -> None:
+        """Says nothing of work that this scheduler does not know: it may have another job of that name.
 
-    async def report_progress(self, job: str, ago_s: float) -> None:
-        await publish_event(self._cluster, JobProgressed(job=job, ago_s=max(int(ago_s), 0), source=SOURCE))
+        Every executor gives an event the same id, so it counts once.
+        """
+        if not events or stored.record.unknown or not stored.record.is_in(await self.journal()):
+            return
+        signed = (replace(each, source=SOURCE, id=each.id and f"{stored.uid}/{each.id}") for each in events)
+        await publish_events(self._cluster, signed)
+
+    async def retries_left(self, job: str) -> int:
+        status = await ask_job(self._cluster, job)
+        return status.retries_left if status else 0
+
+    async def has_abandoned(self, record: JobRecord) -> bool:
+        """Whether an operator has said that unknown work of the record's journal may be ended."""
+        settings = await ask_settings(self._cluster)
+        return settings.abandoned_journal == (record.journal or (await self.journal()).id)
 
     async def is_current(self, command: Command) -> bool:
         """Whether this is the newest command of a job that has not ended."""

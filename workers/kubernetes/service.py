@@ -5,15 +5,17 @@ from contextlib import asynccontextmanager
 
 import anyio
 import structlog
-from lightkube.resources.core_v1 import Pod
+from lightkube.resources.core_v1 import Pod, Secret
 
 from keelrack.events.errors import BadInput, KeelrackError
 from keelrack.events.jetstream.cluster import Cluster
+from keelrack.events.jetstream.streams import Description
 from keelrack.events.schema import Place, Run, Slice
 from keelrack.workers.hosting.monitoring import readiness
 from keelrack.workers.kubernetes import names
 from keelrack.workers.kubernetes.agenda import Agenda, Bell
 from keelrack.workers.kubernetes.api import NOT_FOUND, Api, Refused, Unauthorised
+from keelrack.workers.kubernetes.audit import Audit
 from keelrack.workers.kubernetes.executor import KubernetesExecutor
 from keelrack.workers.kubernetes.feed import NodeFeed
 from keelrack.workers.kubernetes.listener import Listener
@@ -40,7 +42,8 @@ async def open_kubernetes(cluster: Cluster, options: KubernetesOptions) -> Async
     scheduler = SchedulerLink(cluster)
     reconciler = Reconciler(api, blueprint, view, scheduler)
     executor = KubernetesExecutor(api, blueprint, reconciler, agenda, scheduler)
-    listener = Listener(api, view, reconciler.store, scheduler)
+    feed = NodeFeed(cluster, options, view, Audit(cluster, view, reconciler.store, scheduler), node_news)
+    listener = Listener(api, options, view, reconciler.store, scheduler)
     try:
         await _preflight(api, blueprint, view)
         log.info("watching Kubernetes", server=api.server, namespace=api.namespace)
@@ -49,9 +52,7 @@ async def open_kubernetes(cluster: Cluster, options: KubernetesOptions) -> Async
                 tasks.start_soon(view.follow)
                 tasks.start_soon(scheduler.follow_settings)
                 tasks.start_soon(agenda.run, executor.attend)
-                tasks.start_soon(
-                    NodeFeed(cluster, options, view, reconciler.store, node_news).run, listener.run
-                )
+                tasks.start_soon(feed.run, listener.run)
                 tasks.start_soon(LogServer(api, cluster, reconciler).run)
                 yield executor
                 tasks.cancel_scope.cancel()
@@ -64,6 +65,7 @@ async def _preflight(api: Api, blueprint: Blueprint, view: View) -> None:
     try:
         with anyio.fail_after(_FIRST_ANSWER_S):
             await api.get(Pod, "keelrack")
+        await api.get(Secret, blueprint.options.secret)
         await _try_a_pod(api, blueprint)
         await view.load()
         if blueprint.options.compute_domain:
@@ -86,7 +88,9 @@ async def _try_a_pod(api: Api, blueprint: Blueprint) -> None:
     """Has the API server check a pod made from the template, without storing it."""
     layout = (Slice("rack", ("node",)),)
     place = Place(job="preflight", generation=1, reason="", slices=layout, run=Run(image="image"))
-    manifest = JobManifests(blueprint, accept(None, place, "", (), 0)).pod(0, 1)
+    manifest = JobManifests(blueprint, accept(None, place, "", (), 0, Description("", simulated=False))).pod(
+        0, 1
+    )
     try:
         await api.create(Pod, manifest, dry_run=True)
     except Refused as refusal:

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from keelrack.workers.kubernetes import names
 from keelrack.workers.kubernetes.api import Api, Manifest, Refused
+from keelrack.workers.kubernetes.hooks import MEMBERS_FILE
 from keelrack.workers.kubernetes.manifests import Blueprint, JobManifests
 from keelrack.workers.kubernetes.record import RECORD_VERSION, JobRecord
 
@@ -14,12 +15,13 @@ _FORGOTTEN = "forgotten-generation"
 
 
 class Stored(Struct, frozen=True):
-    """A record, and which version of which ConfigMap it came from."""
+    """A record, which version of which ConfigMap it came from, and the members file beside it."""
 
     key: str
     record: JobRecord
     uid: str
     version: str
+    members: str
 
 
 class _Versioned(Struct):
@@ -38,7 +40,8 @@ def read_stored(item: ConfigMap, cluster: str) -> Stored:
         record = msgspec.json.decode(text, type=JobRecord)
     except msgspec.DecodeError as error:
         raise Refused(f"ConfigMap {meta.name} is damaged ({error}); delete it") from None
-    return Stored(meta.name or "", record, meta.uid or "", meta.resourceVersion or "")
+    members = (item.data or {}).get(MEMBERS_FILE, "")
+    return Stored(meta.name or "", record, meta.uid or "", meta.resourceVersion or "", members)
 
 
 class Store:
@@ -51,23 +54,17 @@ class Store:
         item = await self._api.get(ConfigMap, key)
         return read_stored(item, self._cluster) if item else None
 
-    async def is_live(self, key: str) -> bool:
-        """Whether the job may still have pods, as it may if its record cannot be read."""
-        try:
-            stored = await self.read(key)
-        except Refused:
-            return True
-        return stored is not None and not stored.record.cleared
-
     async def write(self, record: JobRecord, old: Stored | None) -> Stored | None:
         """None if somebody else has written since `old` was read."""
         job = record.command.job
         data = {_RECORD: msgspec.json.encode(record).decode()}
         if record.ended_s is None:
             data.update(JobManifests(self._blueprint, record).files())
+            if old and old.members and not record.introduced:
+                data[MEMBERS_FILE] = old.members
         metadata = {
             "name": names.key_of(self._cluster, job),
-            "labels": names.job_labels(self._cluster, job),
+            "labels": names.job_labels(self._cluster, job, record.journal),
             "annotations": {names.JOB: job},
         }
         item = await self._put(metadata, data, old.version if old else None)

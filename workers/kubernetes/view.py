@@ -1,7 +1,7 @@
 """What the executor knows of Kubernetes through its watches: nodes, pods that hold GPUs, and job records."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import anyio
 import structlog
@@ -91,9 +91,10 @@ class View:
             tainted=live is not None and live.tainted,
         )
 
-    def is_live(self, key: str) -> bool:
+    def is_followed(self, key: str) -> bool:
+        """Whether the job has a record that is yet to be reported or cleared."""
         summary = self._records.items.get(key)
-        return summary is not None and summary.cleared_s is None
+        return summary is not None and summary.live is not None and not summary.live.record.reported
 
     def jobs(self) -> list[tuple[Stored, list[RankPod]]]:
         """The records that may still have pods, each with its pods."""
@@ -111,10 +112,11 @@ class View:
         live = self._nodes.items.get(node)
         return (live.node.gpus if live else None) or NVL72_GPUS_PER_NODE
 
-    def facts(self) -> Facts:
+    def facts(self, unknown: Mapping[str, str]) -> Facts:
+        """`unknown` has, by node, a pod of a job that the scheduler does not know."""
         return Facts(
             nodes=self._nodes.items,
-            foreign={node: min(pods) for node, pods in self._foreign.items() if pods},
+            foreign={**unknown, **{node: min(pods) for node, pods in self._foreign.items() if pods}},
             abandoned={node: min(pods) for node, pods in self._abandoned.items() if pods},
             blocked={node: each.job for each in self._records.items.values() for node in each.blocked},
         )
@@ -128,7 +130,8 @@ class View:
         record = stored.record
         cleared_s = record.ended_s if record.cleared else None
         live = None if record.cleared else stored
-        return _Summary(stored.key, record.command.job, stored.version, record.blocked, cleared_s, live)
+        blocked = () if record.unknown else record.blocked
+        return _Summary(stored.key, record.command.job, stored.version, blocked, cleared_s, live)
 
     def _record_changed(self, old: _Summary | None, new: _Summary | None) -> None:
         if new and new.cleared_s is not None:

@@ -1,7 +1,9 @@
 """What counts as a job's progress, when the lack of it is a hang, and how often it is worth an event."""
 
-import regex
+from contextlib import suppress
 
+from keelrack.events.errors import InvalidEvent
+from keelrack.events.patterns import compile_pattern
 from keelrack.events.schema import Run
 
 REPORT_EVERY_S = 60.0  # each `job.progressed` goes into the journal
@@ -10,7 +12,6 @@ HUNG = "hung: "  # how the reason of a hung job begins
 _START_FACTOR = 5
 _LEAST_START_S = 60.0
 _LONGEST_LINE = 4096
-_MATCH_TIMEOUT_S = 0.25  # a pattern is a user's text, and some take years to fail
 
 
 class OutputProgress:
@@ -18,24 +19,24 @@ class OutputProgress:
 
     def __init__(self, run: Run) -> None:
         self._counts = run.progress == "output"
-        pattern = run.progress_pattern
-        self._pattern = None if pattern is None else regex.compile(pattern, regex.MULTILINE)
+        self._search = None
+        if run.progress_pattern is not None:
+            # A stored job may have a pattern that is refused today. All its output then counts.
+            with suppress(InvalidEvent):
+                self._search = compile_pattern(run.progress_pattern)
         self._open_line = b""
 
     def shown_by(self, output: bytes) -> bool:
         if not self._counts or not output:
             return False
-        if self._pattern is None:
+        if self._search is None:
             return True
         text = self._open_line + output.replace(b"\r", b"\n")  # a progress bar ends its lines so
         self._open_line = text.rpartition(b"\n")[2][-_LONGEST_LINE:]
-        try:
-            found = self._pattern.search(text.decode(errors="replace"), timeout=_MATCH_TIMEOUT_S)
-        except TimeoutError:
-            found = None
-        if found and "\n" not in found.string[found.end() :]:
+        end = self._search(text)
+        if end is not None and b"\n" not in text[end:]:
             self._open_line = b""  # or dots that are added to a line would match it again and again
-        return found is not None
+        return end is not None
 
 
 def start_allowance_s(run: Run) -> float:

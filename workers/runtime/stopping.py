@@ -4,7 +4,8 @@ import msgspec
 from msgspec import Struct
 
 from keelrack.events.schema import Command, Defrag, Place, Run, Stop
-from keelrack.workers.runtime.progress import HUNG
+from keelrack.workers.runtime.launch import nodes_of
+from keelrack.workers.runtime.supervisor import restarts_all
 
 STOP_VERSION = 1
 _STALE = "it is stale here"
@@ -17,7 +18,7 @@ class StopRequest(Struct, frozen=True, kw_only=True):
     """The stop file. `deadline` is when the rank will be killed, in seconds since 1970.
 
     `reason` is that of a `stop` command, or "drain", "defrag", "recovery" or "stale". `resumes` says
-    whether the job is to run again.
+    whether the job is to run again, and `hands_over` whether peers run on that can take this rank's state.
     """
 
     version: int = STOP_VERSION
@@ -25,6 +26,7 @@ class StopRequest(Struct, frozen=True, kw_only=True):
     reason: str
     detail: str = ""
     resumes: bool = False
+    hands_over: bool = False
     signal: str = "TERM"
     grace_s: float
     deadline: float
@@ -40,10 +42,9 @@ def missed_stop(job: str, generation: int) -> Stop:
     return Stop(job=job, generation=generation, reason="cancelled", slices=(), detail=_STALE)
 
 
-def stop_request(
-    command: Command, run: Run | None, *, default_grace_s: float, now: float, hung: bool = False
-) -> StopRequest:
+def stop_request(command: Command, run: Run | None, *, default_grace_s: float, now: float) -> StopRequest:
     """What to tell a rank that this command ends. `run` is what the rank was started with."""
+    hands_over = False
     if isinstance(command, Stop) and command.detail == _STALE:
         reason, detail, resumes = "stale", "this rank no longer belongs on this node", False
     elif isinstance(command, Stop):
@@ -54,14 +55,17 @@ def stop_request(
             reason = "defrag"
         else:
             reason = "drain" if command.planned and not isinstance(command, Place) else "recovery"
+        if command.recovery == "hot" and reason != "recovery":
+            hands_over = not restarts_all(command) and len(nodes_of(command.slices)) > 1
     grace_s = grace_of(run, default_grace_s)
-    if reason == "recovery" or (reason == "failed" and (hung or HUNG in detail)):
+    if reason == "recovery" or (isinstance(command, Stop) and command.cause == "hang"):
         grace_s = min(grace_s, STUCK_GRACE_S)
     return StopRequest(
         job=command.job,
         reason=reason,
         detail=detail,
         resumes=resumes,
+        hands_over=hands_over,
         signal=run.stop_signal if run else "TERM",
         grace_s=grace_s,
         deadline=now + grace_s,

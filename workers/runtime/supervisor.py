@@ -43,6 +43,7 @@ _START_FACTOR = 5
 _LEAST_START_S = 60.0
 _MOST_CRASHES = 8
 
+Phase = Literal["starting", "running", "succeeded", "crashed", "lost"]
 News = JobProgressed | JobCheckpointed
 
 
@@ -54,7 +55,7 @@ class Observation(Struct, frozen=True, kw_only=True):
     """
 
     node: str
-    phase: Literal["starting", "running", "succeeded", "crashed", "lost"]
+    phase: Phase
     born: int = 0  # the generation under which its process started
     exit_code: int | None = None  # a negative one is a signal
     detail: str = ""  # more about its crash, in words
@@ -164,7 +165,7 @@ def _crash(
         metadata={"crashed": listed[:_MOST_CRASHES]},
     )
     if request := " ".join(first.restart_request.split()):
-        reason = f"rank {rank} on {first.node} asked for a restart: {request}"
+        reason = f"rank {rank} on {first.node} needs the whole job to start again: {request}"
         return replace(report, cause="state_lost", reason=reason)
     running = sum(seen.phase == "running" for seen in ranks)
     alone = command.recovery == "hot" and 0 < running == len(ranks) - 1

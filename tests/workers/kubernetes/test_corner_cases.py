@@ -1,10 +1,12 @@
 """Cases that are hard to stage on live servers, put to the pure parts."""
 
+import pytest
 from lightkube.resources.core_v1 import Pod
 from msgspec.structs import replace
 
 from keelrack.core import initial_state, step
 from keelrack.core.queries.views import status
+from keelrack.events.jetstream.streams import Description
 from keelrack.events.schema import ClockTicked, NodeCordoned, NodeFailed, Place, Reject, Slice, Stop, Swap
 from keelrack.workers.intake.kubernetes_nodes import CLIQUE_LABEL, Node
 from keelrack.workers.kubernetes import names
@@ -14,7 +16,9 @@ from keelrack.workers.kubernetes.options import KubernetesOptions
 from keelrack.workers.kubernetes.plan import Site, Survey
 from keelrack.workers.kubernetes.pods import ForeignPod, RankPod, read_pod
 from keelrack.workers.kubernetes.record import accept
+from keelrack.workers.runtime.supervisor import ending
 
+JOURNAL = Description("journal", simulated=False)
 OPTIONS = KubernetesOptions()
 PLACE = Place(job="j", generation=1, restart_generation=1, reason="", slices=(Slice("a", ("n0", "n1")),))
 SWAP = Swap(
@@ -32,6 +36,7 @@ SWAP = Swap(
 def pod(rank, generation, state, **fields):
     name = names.pod_name("k", rank, generation)
     identity = {"name": name, "uid": name, "key": "k", "rank": rank, "generation": generation}
+    fields.setdefault("released", state in ("succeeded", "failed"))
     return RankPod(**identity, node=f"n{rank}", state=state, created_s=0, **fields)
 
 
@@ -42,8 +47,15 @@ def survey(*pods, now_s=0):
 def running(*commands):
     record = None
     for command in commands:
-        record = accept(record, command, "k", (), 0)
+        record = accept(record, command, "k", (), 0, JOURNAL)
     return replace(record, confirmed=True)
+
+
+def judged(record, *pods, now_s=0):
+    seen = survey(*pods, now_s=now_s)
+    record = seen.revise(record)
+    report = ending(record.command, seen.observe(record))
+    return record.ended_by(report, now_s) if report else record
 
 
 def test_a_swap_after_a_missed_restart_starts_every_rank():
@@ -53,26 +65,41 @@ def test_a_swap_after_a_missed_restart_starts_every_rank():
 
 def test_a_swap_that_crosses_the_report_of_success_starts_nothing():
     pods = [pod(rank, 1, "succeeded", released=True) for rank in (0, 1)]
-    finished = replace(survey(*pods).revise(running(PLACE)), reported=True)
-    crossed = accept(finished, SWAP, "k", pods, 0)
+    finished = replace(judged(running(PLACE), *pods), reported=True)
+    crossed = accept(finished, SWAP, "k", pods, 0, JOURNAL)
     plan = survey(*pods).plan(crossed)
     assert plan.in_force and not plan.create
     assert (crossed.outcome, crossed.reported, crossed.generation) == ("succeeded", False, 2)
 
 
-def test_a_survivor_of_a_swap_gets_one_more_start_and_only_for_a_while():
-    record = running(PLACE, SWAP)
-    revised = survey(pod(0, 1, "failed")).revise(record)
-    assert (revised.starts, revised.outcome) == ((2, 2), None)
-    assert survey(pod(0, 2, "failed")).revise(revised).outcome == "failed"
-    assert survey(pod(0, 1, "failed"), now_s=OPTIONS.swap_fallout_s).revise(record).outcome == "failed"
+def test_an_exit_counts_only_once_it_cannot_be_an_eviction():
+    for state in ("succeeded", "failed"):
+        pods = [pod(rank, 1, state, released=False) for rank in (0, 1)]
+        assert judged(running(PLACE), *pods, now_s=3600).outcome is None
+        assert survey(*pods).plan(running(PLACE)).in_force
+
+
+@pytest.mark.parametrize(
+    ("first_error_s", "detail", "given_up_s"),
+    [(2, "ErrImagePull", 96), (300, "ImagePullBackOff", 990), (300, "CreateContainerConfigError", 390)],
+)
+def test_patience_counts_from_a_pods_first_error_and_allows_for_another_pull(
+    first_error_s, detail, given_up_s
+):
+    stuck = pod(0, 1, "stuck", detail=detail)
+    record = survey(stuck, now_s=first_error_s).revise(replace(running(PLACE), confirmed=False))
+    for now_s in (given_up_s - 1, given_up_s):
+        later = survey(stuck, now_s=now_s)
+        assert bool(later.plan(later.revise(record)).failure) == (now_s == given_up_s)
 
 
 def test_a_swap_that_restarts_the_job_starts_nothing_either_once_it_has_succeeded():
-    finished = replace(running(replace(PLACE, job_id=7)), outcome="succeeded", done=(0, 1))
+    finished = replace(
+        running(replace(PLACE, job_id=7)), outcome="succeeded", finished="succeeded", done=(0, 1)
+    )
     swap = replace(SWAP, recovery="restart", restart_generation=2, job_id=7)
-    assert accept(finished, swap, "k", (), 0).starts == (1, 1)
-    assert accept(finished, replace(swap, job_id=8), "k", (), 0).starts == (2, 2)
+    assert accept(finished, swap, "k", (), 0, JOURNAL).starts == (1, 1)
+    assert accept(finished, replace(swap, job_id=8), "k", (), 0, JOURNAL).starts == (2, 2)
 
 
 def test_a_finished_slice_stays_finished_and_a_slice_with_a_crashed_rank_starts_whole():
@@ -81,27 +108,19 @@ def test_a_finished_slice_stays_finished_and_a_slice_with_a_crashed_rank_starts_
     repaired = (Slice("a", ("n0", "n6")), *slices[1:])
     swap = replace(SWAP, slices=repaired, recovery="slice", slice_generations=(2, 1, 1), replacement="n6")
     pods = [pod(2, 1, "succeeded"), pod(3, 1, "succeeded"), pod(4, 1, "failed")]
-    record = accept(replace(running(place), done=(2, 3)), swap, "k", pods, 0)
+    record = accept(replace(running(place), done=(2, 3)), swap, "k", pods, 0, JOURNAL)
     assert (record.starts, record.done) == ((2, 2, 1, 1, 2, 2), (2, 3))
-
-
-def test_a_hung_job_is_not_given_its_whole_grace():
-    stop = Stop(job="j", generation=2, reason="failed", slices=())
-    rank = pod(0, 1, "running", grace_s=600)
-    for hung, grace_s in ((True, 2), (False, 600)):
-        record = accept(replace(running(PLACE), hung=hung), stop, "k", (), 0)
-        assert survey(rank).stop_request(record, rank).grace_s == grace_s
 
 
 def test_a_rank_that_succeeded_is_not_run_again_when_its_pod_is_collected():
     record = survey(pod(0, 1, "succeeded"), pod(1, 1, "running")).revise(running(PLACE))
     assert not survey(pod(1, 1, "running")).plan(record).create
-    assert survey(pod(1, 1, "succeeded")).revise(record).outcome == "succeeded"
+    assert judged(record, pod(1, 1, "succeeded")).outcome == "succeeded"
 
 
 def test_a_pod_that_exits_cleanly_on_being_deleted_has_not_succeeded():
     deleted = [pod(rank, 1, "succeeded", deadline_s=30) for rank in (0, 1)]
-    assert survey(*deleted).revise(running(PLACE)).outcome is None
+    assert judged(running(PLACE), *deleted).outcome != "succeeded"
 
 
 def test_an_executor_with_an_old_record_leaves_newer_pods_alone():
@@ -109,14 +128,15 @@ def test_an_executor_with_an_old_record_leaves_newer_pods_alone():
 
 
 def test_a_sidecar_that_outlives_its_rank_is_ended():
-    pods = [pod(0, 1, "succeeded"), pod(1, 1, "succeeded", released=True)]
-    record = survey(*pods).revise(running(PLACE))
-    assert not survey(*pods).plan(record).delete
-    assert survey(*pods, now_s=60).plan(record).delete == (pods[0],)
+    pods = [pod(0, 1, "succeeded", released=False, has_sidecar=True), pod(1, 1, "succeeded")]
+    assert judged(running(PLACE), *pods, now_s=60).outcome is None
+    record = judged(running(PLACE), *pods, now_s=61)
+    assert record.outcome == "succeeded" and not survey(*pods, now_s=61).plan(record).delete
+    assert survey(*pods, now_s=91).plan(record).delete == (pods[0],)
 
 
 def test_a_finalizer_delays_a_stop_but_not_for_ever_and_blames_no_node():
-    record = accept(None, Stop(job="j", generation=3, reason="cancelled", slices=()), "k", (), 0)
+    record = accept(None, Stop(job="j", generation=3, reason="cancelled", slices=()), "k", (), 0, JOURNAL)
     held = pod(0, 1, "failed", released=True, deadline_s=0)
     assert not survey(held).plan(record).in_force
     late = survey(held, now_s=OPTIONS.stuck_stop_s + 1).plan(record)

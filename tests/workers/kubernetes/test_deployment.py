@@ -51,6 +51,7 @@ def test_a_two_slice_job_goes_on_through_the_loss_of_a_node_and_of_the_executor(
     }
     run.run("publish", "-", input=json.dumps({"type": "job.submitted", **job}))
     before = wait_until(lambda: len(ranks := kube.ranks("train")) == 4 and ranks)
+    assert before[0]["spec"]["containers"][0]["securityContext"]["capabilities"]["add"] == ["IPC_LOCK"]
     kube.start(*before.values())
     wait_until(lambda: decided("job_started"))
     executor.kill()
@@ -97,18 +98,19 @@ def test_the_api_server_accepts_the_shipped_deployment(kube):
     assert (
         f"system:serviceaccount:{deployment['metadata']['namespace']}:{pod['serviceAccountName']}" == EXECUTOR
     )
-    assert f"--namespace={NAMESPACE}" in pod["containers"][0]["args"]
+    assert {f"--namespace={NAMESPACE}", "--compute-domain"} <= set(pod["containers"][0]["args"])
 
 
-def test_the_shipped_role_reads_no_secret_and_changes_nothing_outside_its_namespace(kube):
+def test_the_shipped_role_lists_no_secrets_and_changes_nothing_outside_its_namespace(kube):
     kube.add_node("n1")
     kube.add_foreign_pod("theirs", "n1")
     with kube.control_plane.client(EXECUTOR) as executor:
         assert executor.get(path_of("Node")).is_success
         answers = [
             executor.get(path_of("Secret")),
+            executor.get(path_of("Secret", "keelrack-nats", namespace="keelrack")),
             executor.get(path_of("ConfigMap", namespace="keelrack")),
             executor.delete(path_of("Node", "n1")),
             executor.delete(path_of("Pod", "theirs", "default")),
         ]
-    assert [answer.status_code for answer in answers] == [403] * 4
+    assert [answer.status_code for answer in answers] == [403] * 5

@@ -5,7 +5,8 @@ import itertools
 import pytest
 
 from keelrack.events.errors import BadInput
-from keelrack.events.schema import Place, Run, Slice
+from keelrack.events.jetstream.streams import Description
+from keelrack.events.schema import CommandFailed, Place, Run, Slice
 from keelrack.workers.kubernetes import names
 from keelrack.workers.kubernetes.manifests import Blueprint, JobManifests, literal
 from keelrack.workers.kubernetes.options import KubernetesOptions
@@ -13,6 +14,7 @@ from keelrack.workers.kubernetes.record import accept
 from keelrack.workers.kubernetes.template import load_template
 from tests.support.kubernetes import DEPLOY, environment, expand, node_of
 
+JOURNAL = Description("journal", simulated=False)
 AWKWARD_NAMES = ["Train", "train", "train.", "7b", "---", "../a b/$(HOME)", "a,b=c!", "模型", "x" * 128]
 
 
@@ -20,7 +22,9 @@ def manifests(run, nodes=1, template=None, **options):
     layout = (Slice("rack", tuple(f"n{index}" for index in range(nodes))),)
     place = Place(job="train", generation=1, reason="", slices=layout, run=run)
     blueprint = Blueprint("default", KubernetesOptions(**options), load_template(template))
-    return JobManifests(blueprint, accept(None, place, "", (), 0))
+    return JobManifests(
+        blueprint, accept(None, place, "", (), 0, JOURNAL), "", dict.fromkeys(run.secrets, "s")
+    )
 
 
 def container(pod):
@@ -41,6 +45,7 @@ def test_the_names_of_stored_objects_do_not_change():
 
 async def test_any_job_name_and_any_value_reach_the_pod_as_text(site, kube):
     kube.add_rack("a", 3)
+    kube.add_secret("keelrack-secrets.team.default", TOKEN="!")
     words = ("sh", "-c", "echo $(TOKEN) $$ $(PET_NNODES) $é; $HOME")
     env = {"FIRST": "1", "SECOND": "$(FIRST) $(TOKEN)\n$$"}
     async with site.executor():
@@ -51,9 +56,38 @@ async def test_any_job_name_and_any_value_reach_the_pod_as_text(site, kube):
             seen = environment(pod)
             assert seen["KEELRACK_JOB"] == name and env.items() <= seen.items()
             assert tuple(expand(word, {**seen, "TOKEN": "!"}) for word in container(pod)["command"]) == words
-            secret = {"secretKeyRef": {"name": "keelrack-secrets", "key": "TOKEN"}}
-            assert {"name": "TOKEN", "valueFrom": secret} in container(pod)["env"]
+            assert kube.secrets_of(pod)["TOKEN"] == "!"
         assert kube.ranks("Train")[0]["metadata"]["labels"]["keelrack/job"] == "Train"
+
+
+async def test_a_job_gets_the_secrets_of_its_user_and_its_team_and_no_others(site, kube):
+    kube.add_rack("a", 1)
+    kube.add_secret("keelrack-secrets", OLD="everybody's")
+    kube.add_secret("keelrack-secrets.user.ann", TOKEN="ann's")
+    kube.add_secret("keelrack-secrets.team.nlp", TOKEN="nlp's", DATA="shared")
+    kube.add_secret(names.secret_name("keelrack-secrets", "user", "Ann@x.org"), TOKEN="the other Ann's")
+    async with site.executor():
+
+        async def secrets(job, wanted, **owner):
+            await site.submit(job, gpus=1, run=Run(image="x", secrets=wanted), **owner)
+            given = kube.secrets_of((await site.ranks(job, 1))[0])
+            return [given[name] for name in wanted]
+
+        assert await secrets("a", ("TOKEN", "DATA"), user="ann", team="nlp") == ["ann's", "shared"]
+        assert await secrets("b", ("TOKEN",), user="bo", team="nlp") == ["nlp's"]
+        assert await secrets("c", ("TOKEN",), user="Ann@x.org") == ["the other Ann's"]
+        await site.submit("d", gpus=1, run=Run(image="x", secrets=("OLD", "TOKEN")), user="bo")
+        reason = (await site.first_event(CommandFailed)).reason
+        assert "'OLD'" in reason and "keelrack-secrets.user.bo or keelrack-secrets.team.default" in reason
+        assert not kube.pods("d")
+
+
+@pytest.mark.parametrize("nodes", [2, 10, 11, 101])
+def test_host_names_sort_as_the_ranks_do(nodes):
+    job = manifests(Run(image="x"), nodes=nodes)
+    specs = [job.pod(rank, 4)["spec"] for rank in range(nodes)]
+    addresses = [f"{spec['hostname']}.{spec['subdomain']}" for spec in specs]
+    assert addresses == sorted(addresses) == job.files()["SKYPILOT_NODE_IPS"].splitlines()
 
 
 def test_neither_a_variable_nor_a_secret_can_misstate_the_layout():

@@ -89,7 +89,7 @@ async def test_a_failed_pod_fails_the_job_with_its_exit_code(site, kube):
         kube.remove(ranks[0])
         assert (await site.job_becomes("train", "ended")).outcome == "failed"
         [report] = await site.events(JobCompleted)
-        assert "rank 1" in report.metadata["cause"] and "exit code 3" in report.metadata["cause"]
+        assert (report.exit_code, report.reason) == (3, f"rank 1 on {node_of(ranks[1])} exited with 3")
 
 
 async def test_a_stop_is_confirmed_only_when_each_pod_is_gone_or_its_node_is_lost(site, kube):
@@ -185,10 +185,6 @@ async def test_ranks_that_crash_because_their_peer_died_start_again(site, kube):
         kube.set_conditions(node_of(ranks[0]), Ready="Unknown")
         kube.start(*[await site.replacement("train", rank, ranks[rank]) for rank in (0, 1)])
         await site.repaired("train")
-
-        kube.finish(ranks[2], code=1)  # only when its collective times out
-        late = await site.replacement("train", 2, ranks[2])
-        assert node_of(late) == node_of(ranks[2])
         kube.finish(*kube.ranks("train").values())
         assert (await site.job_becomes("train", "ended")).outcome == "succeeded"
 
@@ -254,30 +250,22 @@ async def test_under_slice_recovery_a_swap_or_a_move_restarts_one_slice(site, ku
         assert not any(event.restarted for event in await site.events(CommandSucceeded))
 
 
-async def test_an_image_with_no_shell_runs_without_the_hooks(site, kube):
+async def test_a_job_whose_pod_is_deleted_starts_again_whole_since_its_peers_would_wait_for_ever(site, kube):
     kube.add_rack("a", 2)
     async with site.executor():
-        await site.submit("train", 2)
-        first = await site.ranks("train", 2)
-        state = {"terminated": {"exitCode": 128, "reason": "StartError"}}
-        init = {
-            "name": "keelrack",
-            "state": state,
-            "image": "",
-            "imageID": "",
-            "ready": False,
-            "restartCount": 0,
-        }
-        for pod in first.values():
-            kube.set_status(pod, "Failed", initContainerStatuses=[init])
-        second = [await site.replacement("train", rank, pod) for rank, pod in first.items()]
-        for pod in second:
-            assert (
-                "initContainers" not in pod["spec"] and "readinessProbe" not in pod["spec"]["containers"][0]
-            )
-            assert environment(pod)["KEELRACK_MEMBERS_FILE"] == "/etc/keelrack/members.json"
-        kube.start(*second)
-        assert (await site.job_becomes("train", "running")).generation == 1
+        ranks = await site.launch("train", 2)
+        kube.remove(ranks[1])
+        kube.remove(*await eventually(kube.terminating))
+        kube.start(*[await site.replacement("train", rank, pod) for rank, pod in ranks.items()])
+        assert (await site.repaired("train")).restarts == 1
+
+
+async def test_warm_spares_are_refused(site, kube):
+    kube.add_rack("a", 2)
+    async with site.executor():
+        await site.submit("train", recovery="hot", warm_spares=True)
+        assert "without --warm-spares" in (await site.first_event(CommandFailed)).reason
+        assert not kube.items("Pod")
 
 
 async def test_kubectl_drain_moves_the_rank_and_a_plain_deletion_brings_it_back(site, kube):
@@ -332,7 +320,7 @@ async def test_a_pod_that_cannot_start_fails_the_command(site, kube, status, opt
 
 @pytest.mark.parametrize(
     ("run", "words"),
-    [(Run(command=("train",)), "--image"), (Run(image="x", secrets=("not a key",)), "secretKeyRef.key")],
+    [(Run(command=("train",)), "--image"), (Run(image="x", secrets=("not a key",)), "no secret 'not a key'")],
 )
 async def test_a_job_that_kubernetes_cannot_run_says_why(site, kube, run, words):
     kube.add_rack("a", 1)

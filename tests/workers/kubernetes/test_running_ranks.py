@@ -1,10 +1,10 @@
 """Real processes as ranks, with the pods' own hooks: recovery, warnings, checkpoints, hangs and output."""
 
+import json
 import sys
 import time
 
 import anyio
-import pytest
 
 from keelrack.events.schema import (
     CommandSucceeded,
@@ -17,7 +17,6 @@ from keelrack.events.schema import (
     Swap,
 )
 from tests.support.kubernetes import DEPLOY, environment, node_of, uids
-from tests.support.kubernetes_kubelet import Kubelets
 from tests.support.processes import free_port
 from tests.support.services import eventually
 
@@ -30,12 +29,6 @@ sh -c '
   echo training
   while :; do sleep 0.1; done' "$0"
 """
-
-
-@pytest.fixture
-def kubelets(kube, tmp_path):
-    with Kubelets(kube, tmp_path / "pods") as running:
-        yield running
 
 
 def script(text, *arguments, **fields):
@@ -55,7 +48,7 @@ async def confirmed_swap(site):
     return (await eventually(lambda: site.confirmations(swap.generation)))[0]
 
 
-async def test_a_job_that_states_nothing_and_reads_no_members_file_starts_again_whole(site, kube, kubelets):
+async def test_a_job_that_states_no_recovery_starts_again_whole(site, kube, kubelets):
     kubelets.add_rack("a", 3)
     async with site.executor():
         run = script("trap '' TERM; echo waiting; sleep 600", stop_grace_s=600)
@@ -68,15 +61,12 @@ async def test_a_job_that_states_nothing_and_reads_no_members_file_starts_again_
         assert kubelets.stop_file(before[1])["grace_s"] == 2  # it could not have saved
 
 
-async def test_the_hot_swap_example_states_nothing_and_keeps_its_survivor(site, kube, kubelets):
+async def test_the_hot_swap_example_keeps_its_survivor(site, kube, kubelets):
     kubelets.add_rack("a", 3)
     command = (sys.executable, str(DEPLOY.parent / "examples" / "hot_swap.py"), "--steps", "100000")
     run = Run(image="x", command=command, env={"PET_MASTER_PORT": str(free_port() - 100)})
     async with site.executor():
-        before = await started(site, kubelets, "train", 2, run, "step 20")
-        await eventually(
-            lambda: "members_read=1" in kubelets.output(before[1]) and kubelets.of(before[1]).ready
-        )
+        before = await started(site, kubelets, "train", 2, run, "step 20", recovery="hot")
         kubelets.lose(node_of(before[0]))
         assert (await confirmed_swap(site)).restarted is False
         after = kube.ranks("train")
@@ -101,6 +91,33 @@ async def test_a_drain_warns_the_job_and_waits_for_a_save_that_outlasts_the_comm
             assert time.time() < kubelets.stop_file(pod)["deadline"] < time.time() + 120
         events = await site.events(JobCheckpointed | CommandSucceeded | JobCompleted)
         assert confirmation.restarted and isinstance(events[events.index(confirmation) - 1], JobCheckpointed)
+
+
+async def test_a_crash_is_not_reported_while_a_peers_node_is_dead_and_kubernetes_has_yet_to_notice(
+    site, kube, kubelets, tmp_path
+):
+    kubelets.add_rack("a", 4)
+    await site.set_policy(failure_grace_s=0)
+    async with site.executor(dead_node_s=600):
+        run = script(f"echo training; until rm {tmp_path}/crash 2>/dev/null; do sleep 0.1; done; exit 1")
+        before = await started(site, kubelets, "train", 2, run, "training")
+        kubelets.silent.add(node_of(before[0]))
+        await eventually(lambda: kubelets.of(before[0]).ended)
+        (tmp_path / "crash").touch()
+        await eventually(lambda: json.loads(kube.items("ConfigMap")[0]["data"]["record.json"])["doubted_s"])
+        kube.set_conditions(node_of(before[0]), Ready="Unknown")
+        await confirmed_swap(site)
+        assert not await site.events(JobCompleted)
+
+
+async def test_a_checkpoint_from_long_ago_is_not_reported_as_fresh(site, kube, kubelets):
+    kubelets.add_rack("a", 2)
+    async with site.executor():
+        for job, when in (("old", "-d '10 minutes ago'"), ("new", "")):
+            run = script(f'touch {when} "$KEELRACK_CHECKPOINT_FILE"; sleep 600')
+            [pod] = (await started(site, kubelets, job, 1, run, "checkpoint=")).values()
+            await eventually(lambda pod=pod: kubelets.of(pod).ready)
+        assert [event.job for event in await eventually(lambda: site.events(JobCheckpointed))] == ["new"]
 
 
 async def test_a_pod_that_somebody_else_deletes_gets_a_stop_file_too(site, kube, kubelets):
@@ -154,7 +171,7 @@ async def test_logs_show_pods_and_the_ranks_that_died(site, kube, kubelets, proc
     await site.set_policy(failure_grace_s=0)
     async with site.executor():
         run = script('touch "$KEELRACK_CHECKPOINT_FILE"; seq 40000; echo "I am $KEELRACK_RANK"; sleep 600')
-        ranks = await started(site, kubelets, "train", 2, run, "members_read", recovery="hot")
+        ranks = await started(site, kubelets, "train", 2, run, "checkpoint=", recovery="hot")
         await eventually(lambda: all("I am" in kubelets.output(pod) for pod in ranks.values()))
         expected = [*map(str, range(1, 40001)), "I am 1"]
         assert (await logs("train", "--rank", "1")).stdout.splitlines() == expected

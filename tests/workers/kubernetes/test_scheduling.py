@@ -67,7 +67,6 @@ async def test_kube_scheduler_binds_each_pod_to_its_node_and_allocates_its_claim
             kube.set_unschedulable(node_of(pinned))
             twin = {**pinned["spec"], "containers": [{"name": "twin", "image": "x"}]}
             twin.pop("nodeName", None)
-            twin.pop("initContainers", None)
             metadata = {"name": "twin", "namespace": NAMESPACE}
             kube.create({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": twin})
             await eventually(lambda: kube.http.get(path_of("Pod", "twin")).json()["spec"].get("nodeName"))
@@ -86,6 +85,10 @@ async def test_an_evicted_pod_is_a_lost_rank(site, kube, phase):
     await site.set_policy(failure_grace_s=0)
     async with site.executor():
         ranks = await site.launch("train", 2, recovery="hot")
+        # The kubelet reports the container's end first. The other job's end shows that this was seen.
+        kube.set_status(ranks[1], "Running", {"terminated": {"exitCode": 137 if phase == "Failed" else 0}})
+        kube.finish((await site.launch("other"))[0])
+        await site.job_becomes("other", "ended")
         kube.set_status(ranks[1], phase, reason="Evicted", message="The node was low on resource: memory.")
         new = await site.replacement("train", 1, ranks[1])
         assert node_of(new) != node_of(ranks[1])
@@ -93,7 +96,7 @@ async def test_an_evicted_pod_is_a_lost_rank(site, kube, phase):
         await site.repaired("train")
         await site.node_becomes(node_of(ranks[1]), faults=())
         assert uids(kube.ranks("train"))[0] == uids(ranks)[0]
-        assert not await site.events(JobCompleted)
+        assert [event.job for event in await site.events(JobCompleted)] == ["other"]
 
 
 async def test_a_pod_that_is_evicted_for_its_own_storage_limit_fails_the_job(site, kube):
@@ -120,20 +123,3 @@ async def test_a_rank_that_a_taint_evicts_moves_and_is_not_made_there_again(
         kube.remove(old)
         new = await site.replacement("train", 0, old)
         assert node_of(new) != node_of(old)
-
-
-async def test_a_replacement_that_crashes_at_the_rendezvous_gets_one_more_start(site, kube):
-    kube.add_rack("a", 3)
-    async with site.executor():
-        ranks = await site.launch("train", 2, recovery="hot")
-        kube.set_conditions(node_of(ranks[1]), Ready="Unknown")
-        first = await site.replacement("train", 1, ranks[1])
-        kube.finish(first, code=1)
-        second = await site.replacement("train", 1, first)
-        kube.start(second)
-        await site.repaired("train")
-        assert node_of(second) == node_of(first) and not await site.events(JobCompleted)
-
-        kube.finish(second, code=7)
-        report = await site.first_event(JobCompleted)
-        assert (report.outcome, report.exit_code) == ("failed", 7) and "rank 1" in report.reason

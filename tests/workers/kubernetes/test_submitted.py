@@ -9,7 +9,7 @@ from keelrack.events.schema import Run
 from keelrack.workers.intake.sbatch.reader import read_script
 from keelrack.workers.intake.skypilot import read_task
 from keelrack.workers.runtime.launch import SUBMIT_DIR
-from tests.support.kubernetes import expand
+from tests.support.kubernetes import environment, expand
 from tests.workers.kubernetes.test_manifests import container, manifests
 
 TEMPLATE = """\
@@ -21,12 +21,15 @@ spec:
 """
 
 
-def test_the_directory_of_submission_counts_only_on_lasting_storage(tmp_path):
+@pytest.mark.parametrize("stored_in_format_2", [False, True])
+def test_the_directory_of_submission_counts_only_on_lasting_storage(tmp_path, stored_in_format_2):
     (template := tmp_path / "pod.yaml").write_text(TEMPLATE)
 
     def directory(submitted_in, workdir=None):
-        run = Run(image="x", env={SUBMIT_DIR: submitted_in}, workdir=workdir)
-        return container(manifests(run, template=template).pod(0, 4)).get("workingDir")
+        fields = {"env": {SUBMIT_DIR: submitted_in}} if stored_in_format_2 else {"submit_dir": submitted_in}
+        pod = manifests(Run(image="x", workdir=workdir, **fields), template=template).pod(0, 4)
+        assert environment(pod)[SUBMIT_DIR] == submitted_in
+        return container(pod).get("workingDir")
 
     assert [directory(path) for path in ("/home/ann", "/homes/ann", "/tmp/x")] == ["/home/ann", None, None]
     assert [directory("/home/ann", path) for path in ("code", "/opt")] == ["/home/ann/code", "/opt"]
@@ -40,7 +43,7 @@ def test_the_directory_of_submission_counts_only_on_lasting_storage(tmp_path):
     ],
 )
 def test_a_task_files_command_works_as_a_kubelet_would_start_it(read, text, output):
-    second = container(manifests(read(text, "f").run, nodes=2, image="x").pod(1, 4))
-    env = {entry["name"]: expand(entry["value"], {}) for entry in second["env"]}
-    command = [expand(word, env) for word in second["command"]]
+    second = manifests(read(text, "f").run, nodes=2, image="x").pod(1, 4)
+    env = environment(second)
+    command = [expand(word, env) for word in container(second)["command"]]
     assert subprocess.check_output(command, env=env | {"PATH": os.environ["PATH"]}, text=True) == output

@@ -1,11 +1,12 @@
-"""The rules that agents and pods share: who restarts, what a rank is told, and what counts as a hang."""
+"""The rules that agents and pods share: what a rank is told, how it is stopped, and what shows progress."""
 
 import pytest
 
-from keelrack.events.schema import Defrag, Place, Relocate, Run, Slice, Stop, Swap
-from keelrack.workers.runtime.launch import RankFiles, launch_environment, members_of
-from keelrack.workers.runtime.progress import OutputProgress, hang_reason
-from keelrack.workers.runtime.recovery import oldest_generations, restarts_all
+from keelrack.events.codec import decode_event, encode
+from keelrack.events.errors import InvalidEvent
+from keelrack.events.schema import Defrag, JobSubmitted, Place, Relocate, Run, Slice, Stop, Swap
+from keelrack.workers.runtime.launch import RankFiles, launch_environment, members_of, standby_environment
+from keelrack.workers.runtime.progress import OutputProgress
 from keelrack.workers.runtime.stopping import missed_stop, stop_request
 
 LAYOUT = {
@@ -14,7 +15,7 @@ LAYOUT = {
     "reason": "why",
     "slices": (Slice("r1", ("a", "b")), Slice("r2", ("c", "d"))),
 }
-FILES = RankFiles(members="/m", stop="/s", checkpoint="/c", heartbeat="/h")
+FILES = RankFiles(members="/m", stop="/s", checkpoint="/c", heartbeat="/h", stall="/w", restart="/r")
 
 
 def swap(restart_generation=3, **fields):
@@ -28,27 +29,6 @@ def stop(reason, **fields):
 def environment(command, rank):
     members = members_of(command, ["ip-a", "ip-b", "ip-c", "ip-d"])
     return launch_environment(command, members, rank, gpus=(0,), files=FILES, grace_s=44.5)
-
-
-@pytest.mark.parametrize(
-    ("command", "follows", "oldest"),
-    [
-        (swap(), True, [3, 3, 3, 3]),
-        (swap(), False, [9, 9, 9, 9]),
-        (swap(recovery="hot"), False, [3, 3, 3, 3]),
-        (swap(9, recovery="restart"), True, [9, 9, 9, 9]),
-        (swap(recovery="slice", slice_generations=(3, 9)), False, [3, 3, 9, 9]),
-        (
-            Relocate(**LAYOUT, restart_generation=9, recovery="slice", slice_generations=(9, 5)),
-            True,
-            [9, 9, 5, 5],
-        ),
-        (Relocate(**LAYOUT, recovery="hot"), True, [9, 9, 9, 9]),
-    ],
-)
-def test_which_ranks_start_again(command, follows, oldest):
-    assert oldest_generations(command, follows_members=follows) == oldest
-    assert restarts_all(command, follows_members=follows) == (oldest == [9, 9, 9, 9])
 
 
 def test_each_slice_meets_by_itself_and_still_knows_its_place_in_the_job():
@@ -88,7 +68,7 @@ def test_the_task_id_follows_the_submission_and_not_the_command():
     [
         (stop("preempted", requeued=True), "preempted", 300, True),
         (stop("failed", detail="rank 1 on b exited with 3"), "failed", 300, False),
-        (stop("failed", detail="hung: no progress for 5 s", requeued=True), "failed", 2, True),
+        (stop("failed", cause="hang", requeued=True), "failed", 2, True),
         (swap(planned=True), "drain", 300, True),
         (swap(), "recovery", 2, True),
         (Relocate(**LAYOUT), "recovery", 2, True),
@@ -99,6 +79,20 @@ def test_the_task_id_follows_the_submission_and_not_the_command():
 def test_only_ranks_that_can_save_get_the_whole_grace(command, reason, grace_s, resumes):
     request = stop_request(command, Run(stop_grace_s=300), default_grace_s=30, now=1000)
     assert (request.reason, request.deadline, request.resumes) == (reason, 1000 + grace_s, resumes)
+
+
+@pytest.mark.parametrize(
+    ("command", "hands_over"),
+    [
+        (swap(recovery="hot", planned=True), True),
+        (Defrag(**LAYOUT, recovery="hot", restart_generation=3), True),
+        (Defrag(**LAYOUT, recovery="hot", restart_generation=9), False),
+        (swap(recovery="hot"), False),
+        (swap(9, recovery="restart", planned=True), False),
+    ],
+)
+def test_a_rank_hands_over_only_to_peers_that_run_on(command, hands_over):
+    assert stop_request(command, None, default_grace_s=30, now=0).hands_over == hands_over
 
 
 def test_a_grace_of_zero_is_not_taken_for_none():
@@ -121,17 +115,26 @@ def test_what_output_shows_progress(run, pieces, shown):
 
 
 @pytest.mark.parametrize(
-    ("limits", "started_ago_s", "progress_ago_s", "reason"),
+    ("pattern", "words"),
     [
-        ({}, 10**6, None, None),
-        ({"hang_after_s": 100}, 499, None, None),
-        ({"hang_after_s": 100}, 501, None, "hung: no progress within 500 s of starting"),
-        ({"hang_after_s": 1}, 59, None, None),
-        ({"hang_after_s": 100, "hang_start_s": 5}, 6, None, "hung: no progress within 5 s of starting"),
-        ({"hang_after_s": 100}, 10**6, 99, None),
-        ({"hang_after_s": 100}, 200, 101, "hung: no progress for 100 s"),
-        ({"hang_after_s": 100}, 200, 300, None),  # its last step came before a repair
+        ("a" * 257, "the limit is 256"),
+        ("((a{999}){999}){999}", "repetition"),
+        (".{1000}", "too large"),
+        (r"(?i)\PL", "Unicode classes"),
+        (r"(?<=step )\d", "look-around"),
+        ("step (", "missing \\): step"),
     ],
 )
-def test_when_a_job_has_hung(limits, started_ago_s, progress_ago_s, reason):
-    assert hang_reason(Run(**limits), started_ago_s=started_ago_s, progress_ago_s=progress_ago_s) == reason
+def test_a_dear_pattern_is_refused_but_one_in_a_stored_journal_still_runs(pattern, words):
+    submitted = JobSubmitted(job="j", run=Run(progress_pattern=pattern))
+    with pytest.raises(InvalidEvent, match=words):
+        decode_event(encode(submitted))
+    assert OutputProgress(submitted.run).shown_by(b"anything")
+
+
+def test_a_warm_spare_has_the_jobs_variables_and_no_rank():
+    command = Place(**LAYOUT, run=Run(env={"MODEL": "large"}))
+    env = standby_environment(command, "e", gpus=(0, 1), files=FILES, grace_s=1, assignment_path="/a")
+    expected = {"MODEL": "large", "KEELRACK_STANDBY": "1", "KEELRACK_ASSIGNMENT_FILE": "/a"}
+    assert (expected | {"KEELRACK_MEMBERS_FILE": "/m"}).items() <= env.items()
+    assert not [name for name in env if "RANK" in name]

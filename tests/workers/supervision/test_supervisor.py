@@ -89,7 +89,8 @@ def test_a_report_says_who_crashed_and_how_and_is_not_too_long():
     assert (report.reason, report.exit_code) == ("rank 1 on b was ended by signal 9", -9)
     assert (report.generation, report.id) == (3, "3-failed")
     report = ending(PLACE, seen(c=CRASH | {"restart_request": "no\ncopy " * 1000}))
-    assert report.reason.startswith("rank 2 on c asked for a restart: no copy") and len(report.reason) == 500
+    assert report.reason.startswith("rank 2 on c needs the whole job to start again: no copy no")
+    assert len(report.reason) == 500
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,9 @@ EXECUTOR_OPTIONS = [
     _option("--image", "the image of jobs that name none."),
     _option("--pod-template", "a Pod manifest that every rank starts from.", type=click.Path(path_type=Path)),
     _option(
-        "--kube-secret", "the Secret whose keys jobs may name. Default: keelrack-secrets.", metavar="NAME"
+        "--kube-secret",
+        "jobs' secrets are in the Secrets NAME.user.USER and NAME.team.TEAM. Default: keelrack-secrets.",
+        metavar="NAME",
     ),
     _option("--compute-domain", "give each job of several nodes a ComputeDomain.", is_flag=True),
     _option("--rack-label", "a node label that names racks, in place of the known ones.", multiple=True),
