@@ -7,7 +7,7 @@ from keelrack.events.codec import encode
 from keelrack.events.jetstream.log_requests import asker_of, goes_to_an_inbox
 from keelrack.workers.agent import logfiles
 from keelrack.workers.agent.node import Node
-from keelrack.workers.agent.protocol import FindLogs, Piece, ReadLog
+from keelrack.workers.runtime.logs.protocol import FindLogs, Piece, ReadLog
 
 
 def find_logs(node: Node, message: Msg) -> bytes | None:
@@ -22,5 +22,5 @@ def read_log(node: Node, message: Msg) -> bytes | None:
     request = msgspec.json.decode(message.data, type=ReadLog)
     folder = node.folder_of(request.job)
     if not logfiles.may_read(asker_of(message), folder, request.log):
-        return msgspec.msgpack.encode(Piece(request.offset, b""))
-    return msgspec.msgpack.encode(logfiles.read(folder, request.log, request.offset))
+        return msgspec.msgpack.encode(Piece(position=request.position))
+    return msgspec.msgpack.encode(logfiles.read(folder, request))

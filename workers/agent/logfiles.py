@@ -5,10 +5,9 @@ import re
 from pathlib import Path
 from typing import BinaryIO
 
-from keelrack.workers.agent.protocol import Log, Piece
 from keelrack.workers.hosting.disk import write_atomically
+from keelrack.workers.runtime.logs.protocol import PIECE_BYTES, Log, Piece, ReadLog
 
-CHUNK_BYTES = 256 * 1024
 _NAME = re.compile(r"start(\d+)-rank(\d+)of(\d+)-g(\d+)-(\w*)\.log\Z")
 
 
@@ -71,14 +70,41 @@ def logs_in(folder: Path, node: str) -> list[Log]:
     return logs
 
 
-def read(folder: Path, log: Log, offset: int) -> Piece:
+def read(folder: Path, request: ReadLog) -> Piece:
+    """A position is an offset in the file. No request costs more than one piece, whatever its `tail`."""
+    log = request.log
     try:
         with open(folder / name_of(log.epoch, log.start, log.rank, log.ranks, log.since), "rb") as file:
-            # The look for a hole comes second, since one that is made meanwhile reads as zeros.
-            while data := os.pread(file.fileno(), CHUNK_BYTES, offset):
-                if (kept := os.lseek(file.fileno(), offset, os.SEEK_DATA)) == offset:
-                    break
-                offset = kept
-            return Piece(offset, data)
+            if request.tail is not None:
+                return _seek_back(file.fileno(), request.position, request.tail, log.size or 0)
+            offset, data = _read_kept(file.fileno(), request.position)
     except FileNotFoundError:
-        return Piece(offset, b"")
+        return Piece(position=request.position)
+    end = offset + len(data)
+    more = bool(data) and end < (log.size or 0)
+    return Piece(data=data, position=end, more=more, dropped=offset - request.position)
+
+
+def _seek_back(file: int, end: int, lines: int, size: int) -> Piece:
+    """One step of the search for the start of the last lines, which has come back as far as `end`."""
+    if not lines:
+        return Piece(position=size)
+    end = end or size - 1  # the last line's own ending starts no line
+    start = max(0, end - PIECE_BYTES)
+    offset, data = _read_kept(file, start)
+    chunk = data[: max(0, end - offset)]
+    if (found := chunk.count(b"\n")) >= lines:
+        return Piece(position=offset + len(chunk.rsplit(b"\n", lines)[0]) + 1, more=True)
+    if offset > start or not start:  # there are no more lines, so all that is kept is wanted
+        return Piece(more=True)
+    return Piece(position=start, tail=lines - found, more=True)
+
+
+def _read_kept(file: int, offset: int) -> tuple[int, bytes]:
+    """A piece and its offset, which is later than was asked if older output has been dropped."""
+    # The look for a hole comes second, since one that is made meanwhile reads as zeros.
+    while data := os.pread(file, PIECE_BYTES, offset):
+        if (kept := os.lseek(file, offset, os.SEEK_DATA)) == offset:
+            break
+        offset = kept
+    return offset, data

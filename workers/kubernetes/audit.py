@@ -20,12 +20,13 @@ from keelrack.events import clock
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.queries import ask_job
 from keelrack.events.jetstream.streams import Description
-from keelrack.events.schema import JobCompleted, Stop
+from keelrack.events.schema import JobCompleted, NodeFailed, Stop
 from keelrack.events.schema.reports import JobStatus, Status
 from keelrack.events.words import listing
 from keelrack.workers.executor.reports import raise_alarm
 from keelrack.workers.kubernetes import names
 from keelrack.workers.kubernetes.api import Refused
+from keelrack.workers.kubernetes.node_events import RANK_BLOCKED
 from keelrack.workers.kubernetes.record import JobRecord
 from keelrack.workers.kubernetes.scheduler_link import SOURCE, SchedulerLink
 from keelrack.workers.kubernetes.store import Store, Stored
@@ -109,7 +110,7 @@ class Audit:
             )
             await raise_alarm(self._cluster, reason, SOURCE)
 
-    async def missed_ends(self, status: Status) -> list[JobCompleted]:
+    async def missed_ends(self, status: Status) -> list[JobCompleted | NodeFailed]:
         """The ends of jobs that run for the scheduler and no longer do in Kubernetes."""
         events = []
         journal = await self._scheduler.journal()
@@ -128,11 +129,16 @@ class Audit:
             end = self._end_of(job, stored.record if stored and stored.record.is_of(journal) else None)
             if end and await ask_job(self._cluster, job.job) == job:  # or else `status` is out of date
                 self._ended.add((journal, job.generation))
-                events.append(replace(end, generation=job.generation, id=None))
+                events.append(end)
         return events
 
-    def _end_of(self, job: JobStatus, record: JobRecord | None) -> JobCompleted | None:
-        gone = JobCompleted(job=job.job, outcome="failed", reason="nothing is left of it in Kubernetes")
+    def _end_of(self, job: JobStatus, record: JobRecord | None) -> JobCompleted | NodeFailed | None:
+        gone = JobCompleted(
+            job=job.job,
+            outcome="failed",
+            generation=job.generation,
+            reason="nothing is left of it in Kubernetes",
+        )
         if record and not (record.reported or record.cleared):
             return None
         if record is None or record.command.job_id != job.job_id:
@@ -143,7 +149,9 @@ class Audit:
         if record.generation < job.generation:
             return None  # a command is on its way
         if record.outcome:
-            return record.ending
+            return replace(record.ending, generation=job.generation, id=None)
         if record.finished:
             return replace(gone, outcome=record.finished)
-        return replace(gone, cause="state_lost")  # it was stopped only to run again later
+        # It was stopped only to run again later. A fault brings the command for that, and is closed at once.
+        reason = f"the pods of {job.job} were stopped after the backup was made"
+        return NodeFailed(node=job.slices[0].nodes[0], fault=RANK_BLOCKED, reason=reason)

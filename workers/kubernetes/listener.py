@@ -102,14 +102,19 @@ class Listener:
         await for_each([pod for pod in changed if not self._view.site(pod.node).lost], read)
 
     async def _pass_on_news(self, stored: Stored, heard: _Heard) -> None:
-        now_s = clock.wall.unstepped_s()
+        record, now_s = stored.record, clock.wall.unstepped_s()
+        # The scheduler hears of a confirmation a moment after the record has it.
+        confirmed = record.generation if record.confirmed and now_s > record.confirmed_s + _TICK_S else 0
+        if confirmed != heard.told.confirmed:
+            heard.next_look_s = 0
         latest = supervisor.Observation(
             node="",
             phase="running",
+            started_ago_s=now_s - record.accepted_s if confirmed else 0,
             progress_ago_s=now_s - heard.progress_s if heard.progress_s else None,
             checkpoint_ago_s=now_s - heard.checkpoint_s,
         )
-        news, told = supervisor.news(stored.record.command.job, [latest], heard.told, now_s)
+        news, told = supervisor.news(record.command.job, [latest], heard.told, now_s, confirmed)
         saved = str(heard.checkpoint_s)  # a pod that is being stopped tells of it a second time
         await self._scheduler.report(
             stored, *(replace(each, id=saved) if isinstance(each, JobCheckpointed) else each for each in news)

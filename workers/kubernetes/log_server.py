@@ -1,125 +1,155 @@
-"""Answers `keelrack logs` from the pods' output, and from what a job's record keeps of ranks that died."""
+"""Answers readers of output from the pods, and from what a job's record keeps of ranks that died.
 
+Kubernetes finds output by the second and not by the byte. So a position here stands for a second, and for
+the number of that second's lines that have been read.
+"""
+
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from itertools import accumulate
 
 import anyio
 import msgspec
 import nats.errors
+import structlog
+from msgspec.structs import replace
 from nats.aio.msg import Msg
 
+from keelrack.events.codec import encode
 from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.log_requests import asker_of, goes_to_an_inbox
 from keelrack.events.jetstream.queries import ask_runs
 from keelrack.workers.kubernetes import hooks, names
 from keelrack.workers.kubernetes.api import Api
-from keelrack.workers.kubernetes.logs import Position, Reply, Request, Source, subject
-from keelrack.workers.kubernetes.output import OutputLine, read_output
+from keelrack.workers.kubernetes.output import read_output
 from keelrack.workers.kubernetes.pods import RankPod
-from keelrack.workers.kubernetes.reconcile import Reconciler
-from keelrack.workers.kubernetes.record import JobRecord
+from keelrack.workers.kubernetes.record import JobRecord, Remains
+from keelrack.workers.kubernetes.store import Store
+from keelrack.workers.kubernetes.view import View
+from keelrack.workers.runtime.logs import protocol
+from keelrack.workers.runtime.logs.protocol import FindLogs, Log, Piece, ReadLog
 
 _REQUESTS_AT_ONCE = 8
-_REPLY_CHARACTERS = 128 * 1024  # at four bytes each, half of the message that NATS allows by default
 _LINE_CHARACTERS = 32 * 1024
+_LINES_A_SECOND = 2**28
+
+log = structlog.get_logger()
 
 
 class LogServer:
-    def __init__(self, api: Api, cluster: Cluster, reconciler: Reconciler) -> None:
-        self._api, self._cluster, self._reconciler = api, cluster, reconciler
+    def __init__(self, api: Api, cluster: Cluster, view: View, store: Store) -> None:
+        self._api, self._cluster, self._view, self._store = api, cluster, view, store
 
     async def run(self) -> None:
-        room = anyio.Semaphore(_REQUESTS_AT_ONCE)
+        name = self._cluster.name
         async with anyio.create_task_group() as tasks:
-            for readers in (None, "*"):
-                tasks.start_soon(self._serve, subject(self._cluster.name, readers), room)
+            for user in (None, "*"):
+                tasks.start_soon(self._serve, protocol.find_subject(name, user), self._find)
+                tasks.start_soon(self._serve, protocol.read_subject(name, protocol.PODS, user), self._read)
 
-    async def _serve(self, asked_on: str, room: anyio.Semaphore) -> None:
-        requests = await self._cluster.nc.subscribe(asked_on, queue="executors")
+    async def _serve(self, subject: str, handle: Callable[[Msg], Awaitable[bytes | None]]) -> None:
+        room = anyio.Semaphore(_REQUESTS_AT_ONCE)
+
+        async def answer(message: Msg) -> None:
+            try:
+                async with room:
+                    reply = await handle(message)
+            except (KeelrackError, ValueError, OverflowError, RecursionError, msgspec.DecodeError) as error:
+                log.warning("could not answer a request", subject=subject, cause=repr(error))
+                return
+            if reply:
+                with suppress(nats.errors.Error):
+                    await message.respond(reply)
+
+        requests = await self._cluster.nc.subscribe(subject, queue="executors")
         try:
             async with anyio.create_task_group() as tasks:
                 async for message in requests.messages:
                     if goes_to_an_inbox(message):
-                        tasks.start_soon(self._answer, message, room)
+                        tasks.start_soon(answer, message)
         finally:
             with anyio.move_on_after(1, shield=True), suppress(nats.errors.Error):
                 await requests.unsubscribe()
 
-    async def _answer(self, message: Msg, room: anyio.Semaphore) -> None:
-        reply = Reply()
+    async def _find(self, message: Msg) -> bytes | None:
+        job = msgspec.json.decode(message.data, type=FindLogs).job
+        record, sources = await self._sources(job, asker_of(message))
+        return encode([_log_of(record, source) for source in sources.values()]) if record else None
+
+    async def _read(self, message: Msg) -> bytes:
+        request = msgspec.json.decode(message.data, type=ReadLog)
         try:
-            if message.data:  # an empty message only asks whether an executor is here
-                request = msgspec.json.decode(message.data, type=Request)
-                async with room:
-                    reply = await self._reply(request, asker_of(message))
-        except (KeelrackError, ValueError, OverflowError, RecursionError, msgspec.DecodeError) as error:
-            reply = Reply(error=f"the output cannot be read: {error}")
-        with suppress(nats.errors.Error):
-            await message.respond(msgspec.msgpack.encode(reply))
+            _, sources = await self._sources(request.job, asker_of(message))
+            source = sources.get((request.log.rank, request.log.since))
+            piece = Piece(position=request.position)
+            if isinstance(source, RankPod):
+                piece = await self._read_pod(source.name, request)
+            elif source and not request.position:  # or else it was read while it lived
+                words = hooks.without_signs(source.last_words).encode().splitlines(keepends=True)
+                piece = Piece(data=b"".join(words[_first(len(words), request.tail, 0) :]), position=1)
+        except KeelrackError as error:
+            piece = Piece(error=f"the output cannot be read: {error}")
+        return msgspec.msgpack.encode(piece)
 
-    async def _reply(self, request: Request, user: str | None) -> Reply:
-        key, source = names.key_of(self._cluster.name, request.job), request.source
-        if (stored := await self._reconciler.store.read(key)) is None:
-            return Reply()
+    async def _sources(
+        self, job: str, user: str | None
+    ) -> tuple[JobRecord | None, dict[tuple[int, int], RankPod | Remains]]:
+        """What this user may read of the job, by rank and the generation at which it started."""
+        stored = await self._store.read(key := names.key_of(self._cluster.name, job))
+        if stored is None or (user is not None and user != await self._owner(stored.record)):
+            return None, {}
         record = stored.record
-        if user is not None:
-            (run,) = await ask_runs(self._cluster, [(request.job, record.command.job_id)])
-            if run is None or run.user != user or not record.command.job_id:
-                return Reply(error=f"the latest pods of job {request.job!r} do not belong to {user!r}")
+        # A pod may be left over from another user's job of this name.
+        pods = (pod for pod in self._view.pods(key) if user is None or pod.job_id == record.command.job_id)
+        sources: dict[tuple[int, int], RankPod | Remains] = {
+            (dead.rank, dead.born): dead for dead in record.remains
+        }
+        return record, sources | {(pod.rank, pod.generation): pod for pod in pods}
 
-        def may_read(pod: str) -> bool:
-            """A pod that the record does not name may be left over from another user's job of this name."""
-            return user is None or pod in record.pod_names(key)
+    async def _owner(self, record: JobRecord) -> str | None:
+        if record.journal:
+            return record.user
+        # A stored record that names no journal names no owner either.
+        (run,) = await ask_runs(self._cluster, [(record.command.job, record.command.job_id)])
+        return run.user if run else None
 
-        if source is None:
-            return self._list(
-                record, [pod for pod in await self._reconciler.pods(stored) if may_read(pod.name)]
-            )
-        if source.pod and not may_read(source.pod):
-            return Reply(error=f"{source.pod!r} is no longer a pod of this job")
-        return await self._read(key, record, source, request)
-
-    def _list(self, record: JobRecord, pods: list[RankPod]) -> Reply:
-        ranks = len(record.starts) or 1 + max((pod.rank for pod in pods), default=0)
-        sources = {}
-        for dead in record.remains:
-            kept = "only the end of its output is kept" if dead.last_words else "its output went with it"
-            note = f"{dead.cause or 'it left its node'}; the pod is gone, and {kept}"
-            sources[dead.uid] = Source(dead.uid, dead.rank, dead.ranks, dead.node, dead.generation, note=note)
-        for pod in pods:
-            sources[pod.uid] = Source(pod.uid, pod.rank, ranks, pod.node, pod.generation, pod.name)
-        return Reply(sources=tuple(sorted(sources.values(), key=lambda each: (each.rank, each.start))))
-
-    async def _read(self, key: str, record: JobRecord, source: Source, request: Request) -> Reply:
-        if not source.pod:
-            words = "".join(dead.last_words for dead in record.remains if dead.uid == source.uid).splitlines()
-            first = 0 if request.tail is None else max(len(words) - request.tail, 0)
-            return Reply(lines=_own(words[first:]))
-        if not source.pod.startswith(f"{key}-r") or not source.pod.replace("-", "").isalnum():
-            return Reply(error=f"{source.pod!r} is no pod of this job")
-        after = request.after
+    async def _read_pod(self, pod: str, request: ReadLog) -> Piece:
+        second, known = divmod(request.position, _LINES_A_SECOND)
         # The tail is cut here, since the position must count the lines of its second that came before it.
-        lines = await read_output(self._api, source.pod, since_s=after.second or None)
-        first = after.lines if request.tail is None else max(len(lines) - request.tail, 0)
-        texts = [_shortened(line.text) for line in lines[first:]]
-        fitting = sum(size <= _REPLY_CHARACTERS for size in accumulate(len(text) + 1 for text in texts))
-        position = _position(lines[: first + fitting]) or after
-        return Reply(lines=_own(texts[:fitting]), after=position, more=fitting < len(texts))
+        lines = await read_output(self._api, pod, since_s=second or None)
+        first = _first(len(lines), request.tail, known)
+        texts = [f"{_shortened(line.text)}\n".encode() for line in lines[first:]]
+        fitting = sum(size <= protocol.PIECE_BYTES for size in accumulate(map(len, texts)))
+        if read := lines[: first + fitting]:
+            second = int(read[-1].time_s)
+            known = sum(line.time_s >= second for line in read)
+        data = hooks.without_signs(b"".join(texts[:fitting]).decode()).encode()
+        return Piece(data=data, position=second * _LINES_A_SECOND + known, more=fitting < len(texts))
 
 
-def _own(lines: list[str]) -> tuple[str, ...]:
-    output = hooks.without_signs("".join(f"{line}\n" for line in lines))
-    return tuple(output.removesuffix("\n").split("\n")) if output else ()
+def _log_of(record: JobRecord, source: RankPod | Remains) -> Log:
+    found = Log(
+        node=source.node,
+        epoch=record.journal,
+        start=source.restart,
+        rank=source.rank,
+        ranks=source.ranks,
+        since=source.born if isinstance(source, Remains) else source.generation,
+        written=record.accepted_s,
+        in_pod=True,
+    )
+    if isinstance(source, RankPod):
+        is_current = source.job_id == record.command.job_id and source.restart >= record.restart
+        return found if is_current else replace(found, written=source.created_s)
+    kept = "only the end of its output is kept" if source.last_words else "its output went with it"
+    return replace(found, note=f"{source.cause or 'it left its node'}; the pod is gone, and {kept}")
+
+
+def _first(lines: int, tail: int | None, known: int) -> int:
+    return known if tail is None else max(lines - tail, 0)
 
 
 def _shortened(text: str) -> str:
     """A progress bar's drawings make one long line, of which the end matters."""
     return text if len(text) <= _LINE_CHARACTERS else f"[cut] {text[-_LINE_CHARACTERS:]}"
-
-
-def _position(read: list[OutputLine]) -> Position | None:
-    if not read:
-        return None
-    second = int(read[-1].time_s)
-    return Position(second, sum(line.time_s >= second for line in read))

@@ -25,7 +25,7 @@ from keelrack.workers.kubernetes.nodes import LiveNode
 FAULT_PREFIX = "kubernetes/"
 
 _NOT_READY = "kubernetes/NotReady"
-_NO_SUCH_NODE, _STALE_POD, _RANK_BLOCKED = (
+_NO_SUCH_NODE, _STALE_POD, RANK_BLOCKED = (
     FAULT_PREFIX + name for name in ("NoSuchNode", "StalePod", "RankBlocked")
 )
 _MASS_SILENCE_NODES = 4
@@ -54,7 +54,7 @@ def compare(facts: Facts, racks: Sequence[RackStatus], register: bool = True) ->
 
 def reported_faults(events: Sequence[Event]) -> list[NodeFailed]:
     """The faults that rest on another program's word, and not on what became of our own pods."""
-    seen = (_NO_SUCH_NODE, _STALE_POD, _RANK_BLOCKED)
+    seen = (_NO_SUCH_NODE, _STALE_POD, RANK_BLOCKED)
     return [event for event in events if isinstance(event, NodeFailed) and event.fault not in seen]
 
 
@@ -156,7 +156,7 @@ class _Comparison:
         if pod := self._facts.abandoned.get(name):
             faults[_STALE_POD] = f"pod {pod} may still be running"
         if job := self._facts.blocked.get(name):
-            faults[_RANK_BLOCKED] = f"a rank of {job} was evicted, or cannot start there"
+            faults[RANK_BLOCKED] = f"a rank of {job} was evicted, or cannot start there"
         return faults
 
     def _cordon(self, name: str) -> str | None:

@@ -96,10 +96,8 @@ class Survey:
                 return Observation(node=node, phase="succeeded")
             if node in record.blocked:
                 return Observation(node=node, phase="lost")
-            if pod is None and self._may_create(record):
-                return Observation(node=node, phase="starting")
             if pod is None:
-                return Observation(node=node, phase="crashed", restart_request="its pod was deleted")
+                return Observation(node=node, phase="starting")
             return Observation(
                 node=node,
                 phase="crashed" if self._cannot_start(record, pod) else PHASES[pod.state],
@@ -135,7 +133,7 @@ class Survey:
         create = [
             rank
             for rank, (node, name) in places
-            if not leaving and self._may_create(record) and name not in self._pods and rank not in done
+            if not leaving and name not in self._pods and rank not in done
             if node not in record.blocked and not self._site(node).lost
         ]
         begun = done | {rank for rank, pod in ranks.items() if pod.state in ("running", "ending", "failed")}
@@ -165,10 +163,6 @@ class Survey:
         outlived = pod.has_sidecar and self._now_s > pod.finished_s + pod.grace_s + _SIDECAR_S
         is_early = pod.state in ("succeeded", "failed") and not pod.released and not outlived
         return replace(pod, state="ending") if is_early else pod
-
-    def _may_create(self, record: JobRecord) -> bool:
-        """Peers that already run would never notice a pod that came with no command."""
-        return not record.confirmed or len(record.starts) == 1
 
     def _was_warned(self, pod: RankPod) -> bool:
         if pod.stop is None:

@@ -67,6 +67,7 @@ class JobRecord(Struct, frozen=True, kw_only=True):
     journal: str = ""
     restored_ms: int = 0
     unknown: bool = False
+    user: str | None = None
     submission: str = ""
     finished: Literal["succeeded", "failed"] | None = None
     restart: int = 0
@@ -153,12 +154,15 @@ def accept(
     if old:
         failed, wanted = command.failed if isinstance(command, Swap) else None, set(old.pod_names(key))
         dead = [pod for pod in pods if pod.name in wanted and (pod.node == failed or pod.state == "failed")]
-        new = replace(new, remains=with_remains(old, dead), submission=old.submission, finished=old.finished)
+        new = replace(new, remains=with_remains(old, dead), user=old.user)
+        new = replace(new, submission=old.submission, finished=old.finished)
     if isinstance(command, Stop):
         if not command.requeued and not new.finished:
             new = replace(new, finished="succeeded" if command.reason == "completed" else "failed")
         return replace(new, ended_s=now_s)
-    return _laid_out(replace(new, submission=_submission(command), finished=None), old, key, pods)
+    return _laid_out(
+        replace(new, user=command.user, submission=_submission(command), finished=None), old, key, pods
+    )
 
 
 def _laid_out(new: JobRecord, old: JobRecord | None, key: str, pods: Sequence[RankPod]) -> JobRecord:

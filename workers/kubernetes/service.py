@@ -53,7 +53,7 @@ async def open_kubernetes(cluster: Cluster, options: KubernetesOptions) -> Async
                 tasks.start_soon(scheduler.follow_settings)
                 tasks.start_soon(agenda.run, executor.attend)
                 tasks.start_soon(feed.run, listener.run)
-                tasks.start_soon(LogServer(api, cluster, reconciler).run)
+                tasks.start_soon(LogServer(api, cluster, view, reconciler.store).run)
                 yield executor
                 tasks.cancel_scope.cancel()
     finally:

@@ -49,6 +49,7 @@ class View:
         self._wake_job, self._wake_nodes = wake_job, wake_nodes
         self._foreign: dict[str, set[str]] = defaultdict(set)
         self._abandoned: dict[str, set[str]] = defaultdict(set)
+        self._ranks: dict[str, dict[str, RankPod]] = {}
         self._last_checkpoints: dict[str, int] = {}
         self._nodes = Mirror(
             api,
@@ -98,11 +99,10 @@ class View:
 
     def jobs(self) -> list[tuple[Stored, list[RankPod]]]:
         """The records that may still have pods, each with its pods."""
-        pods: dict[str, list[RankPod]] = defaultdict(list)
-        for pod in self._pods.items.values():
-            if isinstance(pod, RankPod):
-                pods[pod.key].append(pod)
-        return [(each.live, pods[each.key]) for each in self._records.items.values() if each.live]
+        return [(each.live, self.pods(each.key)) for each in self._records.items.values() if each.live]
+
+    def pods(self, key: str) -> list[RankPod]:
+        return list(self._ranks.get(key, {}).values())
 
     def last_checkpoint_s(self, key: str) -> int:
         """Once: the checkpoint that a pod told of as it was stopped. The pod itself may be gone by now."""
@@ -142,6 +142,12 @@ class View:
             self._wake_nodes()
 
     def _pod_changed(self, old: RankPod | ForeignPod | None, new: RankPod | ForeignPod | None) -> None:
+        if isinstance(old, RankPod):
+            del self._ranks[old.key][old.name]
+            if not self._ranks[old.key]:
+                del self._ranks[old.key]
+        if isinstance(new, RankPod):
+            self._ranks.setdefault(new.key, {})[new.name] = new
         if isinstance(new, RankPod) and new.last_checkpoint_s > self._last_checkpoints.get(new.key, 0):
             self._last_checkpoints[new.key] = new.last_checkpoint_s
         for pod, update in ((old, set.discard), (new, set.add)):

@@ -69,6 +69,7 @@ class Observation(Struct, frozen=True, kw_only=True):
 class Told(Struct, frozen=True):
     """When the scheduler last got each kind of news of a job, and when those signs were given."""
 
+    confirmed: int = 0
     progress: tuple[float, float] = (-math.inf, -math.inf)
     checkpoint: tuple[float, float] = (-math.inf, -math.inf)
 
@@ -213,14 +214,23 @@ def _silent_s(seen: Observation) -> float:
     return math.inf if seen.progress_ago_s is None else seen.progress_ago_s
 
 
-def news(job: str, ranks: Sequence[Observation], told: Told, now_s: float) -> tuple[list[News], Told]:
-    """The events that are due, and the `told` for the next call. `now_s` is by any steady clock."""
+def news(
+    job: str, ranks: Sequence[Observation], told: Told, now_s: float, confirmed: int = 0
+) -> tuple[list[News], Told]:
+    """The events that are due, and the `told` for the next call. `now_s` is by any steady clock.
+
+    `confirmed` is the generation that the scheduler knows to be in force. It counts a job as down until
+    the first progress after that, so that one is not held back, and no sign from before a start counts.
+    """
+    if confirmed != told.confirmed:
+        told = Told(confirmed, checkpoint=told.checkpoint)
 
     def is_due(last: tuple[float, float], ago_s: float, every_s: float) -> bool:
         return now_s - last[0] >= every_s and now_s - ago_s - last[1] >= _SAME_SIGN_S
 
     events: list[News] = []
-    silent_s = min(map(_silent_s, ranks), default=math.inf)
+    signs = (_silent_s(seen) for seen in ranks if _silent_s(seen) <= seen.started_ago_s)
+    silent_s = min(signs, default=math.inf)
     if silent_s < math.inf and is_due(told.progress, silent_s, PROGRESS_EVERY_S):
         events.append(JobProgressed(job=job, ago_s=max(int(silent_s), 0)))
         told = replace(told, progress=(now_s, now_s - silent_s))

@@ -9,9 +9,9 @@ from anyio.to_thread import run_sync
 
 from keelrack.events.jetstream.queries import JobsQuery, ask_jobs
 from keelrack.events.schema import JobSubmitted, NodeFailed, Run
-from keelrack.workers.agent.omissions import omissions
-from keelrack.workers.agent.protocol import Log
 from keelrack.workers.agent.roll import Roll
+from keelrack.workers.runtime.logs.omissions import omissions
+from keelrack.workers.runtime.logs.protocol import Log
 from tests.support.services import eventually
 
 

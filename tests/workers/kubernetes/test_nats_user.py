@@ -2,10 +2,10 @@
 
 import pytest
 
-from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.cluster import connect
+from keelrack.events.owners import Forbidden
 from keelrack.events.schema import Run
-from keelrack.workers.kubernetes.logs import read_pod_lines, runs_on_kubernetes
+from keelrack.workers.runtime.logs import Selection, read_lines
 from keelrack.workers.scheduler.service import SchedulerOptions, run_scheduler
 from tests.support.deployment import Deployment
 from tests.support.kubernetes_kubelet import Kubelets
@@ -14,8 +14,7 @@ from tests.support.services import background, eventually
 
 
 async def output(cluster):
-    lines = read_pod_lines(cluster, "train", rank=None, tail=None, follow=False, warn=print)
-    return [text async for _, text in lines]
+    return [text async for _, text in read_lines(cluster, "train", Selection(), print)]
 
 
 async def test_jobs_run_to_their_end_and_a_user_reads_only_their_own_output(kube, cluster_program, tmp_path):
@@ -38,10 +37,9 @@ async def test_jobs_run_to_their_end_and_a_user_reads_only_their_own_output(kube
                     script = f"echo {name}; until [ -e {go} ]; do sleep 0.1; done"
                     await site.submit("train", user=name, run=Run(image="x", command=("sh", "-c", script)))
                     await site.job_becomes("train", "running")
-                    assert await runs_on_kubernetes(owner)
                     assert await eventually(lambda owner=owner: output(owner)) == [name]
                     assert name in await output(operator)
-                    with pytest.raises(KeelrackError, match="do not belong to"):
+                    with pytest.raises(Forbidden, match="may not read"):
                         await output(other)
                     go.touch()
                     await site.job_becomes("train", "ended")

@@ -250,16 +250,6 @@ async def test_under_slice_recovery_a_swap_or_a_move_restarts_one_slice(site, ku
         assert not any(event.restarted for event in await site.events(CommandSucceeded))
 
 
-async def test_a_job_whose_pod_is_deleted_starts_again_whole_since_its_peers_would_wait_for_ever(site, kube):
-    kube.add_rack("a", 2)
-    async with site.executor():
-        ranks = await site.launch("train", 2)
-        kube.remove(ranks[1])
-        kube.remove(*await eventually(kube.terminating))
-        kube.start(*[await site.replacement("train", rank, pod) for rank, pod in ranks.items()])
-        assert (await site.repaired("train")).restarts == 1
-
-
 async def test_warm_spares_are_refused(site, kube):
     kube.add_rack("a", 2)
     async with site.executor():

@@ -189,4 +189,4 @@ async def test_logs_show_pods_and_the_ranks_that_died(site, kube, kubelets, proc
         assert not kube.pods("crash")
         shown = await logs("crash")
         assert shown.stdout == "out of memory\n" and "exit code 3" in shown.stderr
-        assert "has no pod" in (await logs("unknown", code=1)).stderr
+        assert "no agent or pod has" in (await logs("unknown", code=1)).stderr

@@ -82,6 +82,7 @@ async def test_kube_scheduler_binds_each_pod_to_its_node_and_allocates_its_claim
 @pytest.mark.parametrize("phase", ["Failed", "Succeeded"])  # a rank may save and exit with 0
 async def test_an_evicted_pod_is_a_lost_rank(site, kube, phase):
     kube.add_rack("a", 3)
+    kube.add_rack("b", 1)
     await site.set_policy(failure_grace_s=0)
     async with site.executor():
         ranks = await site.launch("train", 2, recovery="hot")

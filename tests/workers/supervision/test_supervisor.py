@@ -139,8 +139,23 @@ def test_the_rank_that_hangs_is_named_only_where_the_signs_tell(silent_s, stalle
 def test_news_is_told_once_and_an_old_checkpoint_never():
     told, heard = Told(), []
     for now_s, progressed_s, saved_s in [(100, 98, 50), (101, 101, 101), (110, 110, 101), (170, 165, 130)]:
-        ranks = seen(a={"progress_ago_s": now_s - progressed_s}, b={"checkpoint_ago_s": now_s - saved_s})
+        ranks = seen(
+            every={"started_ago_s": now_s},
+            a={"progress_ago_s": now_s - progressed_s},
+            b={"checkpoint_ago_s": now_s - saved_s},
+        )
         events, told = news("j", ranks, told, now_s)
         heard.append(events)
     progressed = [JobProgressed(job="j", ago_s=2)], [JobProgressed(job="j", ago_s=5)]
     assert heard == [progressed[0], [JobCheckpointed(job="j")], [], progressed[1]]
+
+
+def test_the_first_progress_under_a_command_is_told_at_once_and_one_from_before_it_never():
+    told, counts = Told(), []
+    for now_s, (confirmed, started_ago_s, progress_ago_s) in enumerate(
+        [(3, 9, 1), (3, 9, 0), (9, 1, 2), (9, 2, 0)]
+    ):
+        ranks = seen(every={"started_ago_s": started_ago_s, "progress_ago_s": progress_ago_s})
+        events, told = news("j", ranks, told, now_s, confirmed)
+        counts.append(len(events))
+    assert counts == [1, 0, 0, 1]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from keelrack.events.words import listing
-from keelrack.workers.agent.protocol import Log
+from keelrack.workers.runtime.logs.protocol import Log
 
 
 def omissions(shown: Sequence[Log], found: Sequence[Log], rank: int | None = None) -> list[str]:
@@ -17,7 +17,8 @@ def omissions(shown: Sequence[Log], found: Sequence[Log], rank: int | None = Non
         if missing := [each for each in missing_ranks(run) if rank in (None, each)]:
             which = "rank" if len(missing) == 1 else "ranks"
             earlier = f" of the run that began at generation {run[0].start}" if len(runs) > 1 else ""
-            sentences.append(f"no agent answers for {which} {listing(list(map(str, missing)))}{earlier}")
+            lack = "there is no pod" if run[0].in_pod else "no agent answers"
+            sentences.append(f"{lack} for {which} {listing(list(map(str, missing)))}{earlier}")
         for log in run:
             if rank in (None, log.rank) and (sentence := _predecessor(log, shown, found)):
                 sentences.append(sentence)
@@ -42,6 +43,8 @@ def _predecessor(log: Log, shown: Sequence[Log], found: Sequence[Log]) -> str | 
     if (log.replaced is None and log.since <= log.start) or is_among(shown):
         return None
     before = f"rank {log.rank} ran on {log.replaced or 'another node'} before {log.node}"
+    if log.in_pod:
+        return f"rank {log.rank} had an earlier pod, and its output went with it"
     if is_among(found):
         return f"{before}; --all shows that output"
     return f"{before}, and that output is missing: no agent that answers has it"

@@ -1,0 +1,257 @@
+"""Fetches a job's output from the agents or the Kubernetes executor that hold it."""
+
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import anyio
+import msgspec
+import nats.errors
+
+from keelrack.events.codec import encode
+from keelrack.events.errors import KeelrackError
+from keelrack.events.jetstream.cluster import Cluster
+from keelrack.events.jetstream.errors import NoLeader
+from keelrack.events.jetstream.queries import ask_job, ask_runs
+from keelrack.events.owners import Forbidden
+from keelrack.events.schema.reports import JobStatus
+from keelrack.workers.runtime.logs import protocol
+from keelrack.workers.runtime.logs.omissions import missing_ranks, omissions
+from keelrack.workers.runtime.logs.protocol import FindLogs, Log, Piece, ReadLog
+
+_FIND_WAIT_S = 2.0
+_STRAGGLER_WAIT_S = 0.3
+_READ_WAIT_S = 10.0  # an executor gives a kubelet half of that
+_FOLLOW_PAUSE_S = 0.5
+
+_logs = msgspec.json.Decoder(list[Log])
+_pieces = msgspec.msgpack.Decoder(Piece)
+
+
+class Line(NamedTuple):
+    log: Log
+    text: str
+
+
+@dataclass(frozen=True)
+class Selection:
+    """`earlier` adds the runs before the job last started, and earlier jobs of its name.
+
+    With `job_id`, only that job of the name counts.
+    """
+
+    rank: int | None = None
+    earlier: bool = False
+    tail: int | None = None
+    follow: bool = False
+    job_id: int | None = None
+
+
+async def read_lines(
+    cluster: Cluster, job: str, selection: Selection, warn: Callable[[str], None], *, user: str | None = None
+) -> AsyncIterator[Line]:
+    """The output rank by rank; when following, then as it comes until the job has ended.
+
+    A trusted connection reads as `user` if one is given, and so finds only that user's runs.
+    """
+    user = cluster.endpoint.owner or user
+    status = await _status(cluster, job, selection)
+    found = _own(await _find(cluster, job, user, thorough=True), status, selection)
+    logs = _choose(found, status, selection)
+    following = selection.follow and status is not None and status.state != "ended"
+    if not logs and status and user and status.user != user:
+        whose = repr(status.user) if status.user else "no user"
+        raise Forbidden(f"job {job!r} belongs to {whose}, so {user!r} may not read its output")
+    if not logs and not following:
+        raise KeelrackError(_why_none(job, status, selection))
+    if status is not None and not selection.earlier and _ran_before(found, status):
+        warn("the job has run before, and this is its latest run; --all shows the earlier ones too")
+
+    files: dict[Log, _File] = {}
+    seen: set[Log] = set()  # output that was followed is not missing once its node has gone
+    warned: set[str] = set()
+
+    def warn_once(sentence: str) -> None:
+        if sentence not in warned:
+            warned.add(sentence)
+            warn(sentence)
+
+    tail = selection.tail
+    while True:
+        seen.update(map(_identity, _runs(found, status, selection)))
+        for log in logs:
+            file = files.setdefault(_identity(log), _File(cluster, job, user, tail))
+            async for line in file.read(log):
+                yield line
+            if problem := file.error or log.note:
+                warn_once(f"rank {log.rank} on {log.node}: {problem}")
+            if not selection.follow and (rest := file.rest()):
+                yield rest
+        # While a command is under way, ranks may have yet to start. The last lines are the ones people see.
+        if not following or (status is not None and status.state == "running"):
+            for sentence in omissions(list(seen), found, selection.rank):
+                warn_once(sentence)
+        if not following:
+            break
+        tail = None
+        await anyio.sleep(_FOLLOW_PAUSE_S)
+        with suppress(NoLeader):  # the holders still answer
+            status = await _ask(cluster, job, selection)
+        following = status is not None and status.state != "ended"
+        found = _own(await _find(cluster, job, user), status, selection)
+        logs = _choose(found, status, selection)
+    for file in files.values():
+        if rest := file.rest():
+            yield rest
+
+
+class _File:
+    """One log, read in pieces and handed out in whole lines."""
+
+    def __init__(self, cluster: Cluster, job: str, user: str | None, tail: int | None) -> None:
+        self._cluster, self._job, self._user = cluster, job, user
+        self._last, self._unfinished = Piece(tail=tail), b""
+        self._log: Log | None = None
+        self.error: str | None = None
+
+    async def read(self, log: Log) -> AsyncIterator[Line]:
+        """What has been added since the last call."""
+        self._log, self.error = log, None
+        more = log.size != self._last.position
+        while more:
+            piece = await self._next(log)
+            if piece.error:
+                self.error = piece.error
+                return
+            self._last, more = piece, piece.more
+            if piece.dropped:
+                self._unfinished = b""
+                yield Line(log, f"keelrack: {piece.dropped:,} bytes of older output were dropped")
+            *lines, self._unfinished = (self._unfinished + piece.data).split(b"\n")
+            for line in lines:
+                yield Line(log, line.decode(errors="replace"))
+            # A progress bar ends no line.
+            if len(self._unfinished) > 4 * protocol.PIECE_BYTES and (rest := self.rest()):
+                yield rest
+
+    def rest(self) -> Line | None:
+        text, self._unfinished = self._unfinished.decode(errors="replace"), b""
+        return Line(self._log, text) if text and self._log else None
+
+    async def _next(self, log: Log) -> Piece:
+        holder = protocol.PODS if log.in_pod else protocol.node_token(log.node)
+        subject = protocol.read_subject(self._cluster.name, holder, self._user)
+        request = encode(ReadLog(self._job, log, self._last.position, self._last.tail))
+        try:
+            reply = await self._cluster.nc.request(subject, request, timeout=_READ_WAIT_S)
+        except (nats.errors.Error, TimeoutError):
+            who = "the Kubernetes executor" if log.in_pod else "its agent"
+            return Piece(error=f"{who} stopped answering, so its output is cut short")
+        return _pieces.decode(reply.data)
+
+
+async def _ask(cluster: Cluster, job: str, selection: Selection) -> JobStatus | None:
+    if selection.job_id is None:
+        return await ask_job(cluster, job)
+    return (await ask_runs(cluster, [(job, selection.job_id)]))[0]
+
+
+async def _status(cluster: Cluster, job: str, selection: Selection) -> JobStatus | None:
+    """Logs matter most when things are broken, so only following needs a scheduler."""
+    try:
+        return await _ask(cluster, job, selection)
+    except NoLeader:
+        if selection.follow or selection.job_id is not None:
+            raise
+        return None
+
+
+async def _find(cluster: Cluster, job: str, user: str | None, *, thorough: bool = False) -> list[Log]:
+    """Every agent is asked: a job's output stays on nodes that it has long left.
+
+    A `thorough` search also waits for nodes that were replaced, which mostly are dead.
+    """
+    logs: list[Log] = []
+    started = time.monotonic()
+    with suppress(nats.errors.Error, TimeoutError):
+        replies = await cluster.nc.subscribe(cluster.nc.new_inbox())
+        try:
+            subject = protocol.find_subject(cluster.name, user)
+            await cluster.nc.publish(subject, encode(FindLogs(job)), replies.subject)
+            while True:
+                complete = bool(logs) and not replies.pending_msgs and not _lacks_some(logs, thorough)
+                reply = await replies.next_msg(_STRAGGLER_WAIT_S if complete else _FIND_WAIT_S)
+                with suppress(msgspec.DecodeError):
+                    logs += _logs.decode(reply.data)
+        finally:
+            await replies.unsubscribe()
+    cluster.check_access(started)
+    return logs
+
+
+def _own(logs: list[Log], status: JobStatus | None, selection: Selection) -> list[Log]:
+    """Generations only grow, so a later job of the name started after this one's last command."""
+    if selection.job_id is None:
+        return logs
+    if status is None:
+        return []
+    return [
+        log for log in logs if log.start <= status.generation and 1000 * log.written >= status.submitted_ms
+    ]
+
+
+def _lacks_some(logs: list[Log], thorough: bool) -> bool:
+    if logs[-1].in_pod:  # one answer has all the pods
+        return False
+    return bool(missing_ranks(_latest_run(logs)) or (thorough and omissions(logs, logs)))
+
+
+def _identity(log: Log) -> Log:
+    return msgspec.structs.replace(log, size=None, written=0, note="")
+
+
+def _runs(logs: list[Log], status: JobStatus | None, selection: Selection) -> list[Log]:
+    """The logs of every rank in the runs that are wanted."""
+    if not logs or selection.earlier:
+        return logs
+    run = _latest_run(logs)
+    return [] if status is not None and _predates(run, status) else run
+
+
+def _ran_before(logs: list[Log], status: JobStatus) -> bool:
+    own = {log.start for log in logs if 1000 * log.written >= status.submitted_ms}
+    return len(own) > 1 or status.attempts > 1
+
+
+def _choose(logs: list[Log], status: JobStatus | None, selection: Selection) -> list[Log]:
+    logs = _runs(logs, status, selection)
+    written = {log.epoch: log.written for log in sorted(logs, key=lambda log: log.written)}
+    chosen = [log for log in logs if selection.rank in (None, log.rank)]
+    return sorted(chosen, key=lambda log: (written[log.epoch], log.start, log.rank, log.since))
+
+
+def _predates(run: list[Log], status: JobStatus) -> bool:
+    """Whether the output is that of an earlier job of the name, or of the run before the one now starting."""
+    if status.state == "starting":
+        return 1000 * max(log.written for log in run) < (status.placed_ms or 0)
+    return not status.generation
+
+
+def _latest_run(logs: list[Log]) -> list[Log]:
+    epoch = max(logs, key=lambda log: log.written).epoch
+    start = max(log.start for log in logs if log.epoch == epoch)
+    return [log for log in logs if (log.epoch, log.start) == (epoch, start)]
+
+
+def _why_none(job: str, status: JobStatus | None, selection: Selection) -> str:
+    if status is None:
+        return f"no job called {job!r} is known, and no agent or pod has output of one"
+    if not status.generation or status.state == "starting":
+        return f"job {job!r} has not started, so it has no output" + (
+            "; --follow waits for it" if status.state != "ended" else ""
+        )
+    if selection.rank is not None and selection.rank >= status.nodes:
+        return f"job {job!r} has no rank {selection.rank}; its last is {status.nodes - 1}"
+    return f"no agent that answers has output of job {job!r}, and no Kubernetes executor has a pod of it"
