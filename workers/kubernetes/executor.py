@@ -98,6 +98,9 @@ class KubernetesExecutor:
         """Work that the scheduler does not know keeps the job's name until it ends or is given up."""
         record = old.record
         runs = record.ended_s is None and not all(pod.released for pod in await self._reconciler.pods(old))
+        latest = await self._reconciler.run(old.key)  # the pods may have just succeeded
+        if latest is None or latest.stored != old:
+            return
         if not runs or await self._scheduler.has_abandoned(record):
             await self._clear(old, news, progress)
         elif record.unknown or await self._store.write(replace(record, unknown=True), old):

@@ -86,7 +86,8 @@ class Reconciler:
     async def _judge(self, record: JobRecord, survey: Survey) -> JobRecord:
         """The record with the job's end, if it has come to one."""
         command, now_s = record.command, clock.wall.unstepped_s()
-        if isinstance(command, Stop) or record.outcome or not record.confirmed:
+        has_run = record.confirmed or len(record.done) == len(record.starts)
+        if isinstance(command, Stop) or record.outcome or not has_run:
             return record
         ending = partial(
             supervisor.ending, command, survey.observe(record), commanded_ago_s=now_s - record.confirmed_s
@@ -183,7 +184,7 @@ class Reconciler:
 
     async def _report(self, stored: Stored) -> Stored:
         record = stored.record
-        if record.reported or not record.confirmed:
+        if record.reported or not (record.confirmed or record.unknown):
             return stored
         await self._scheduler.report(stored, record.ending)
         log.info("job completed", job=record.command.job, outcome=record.outcome, cause=record.ending.reason)

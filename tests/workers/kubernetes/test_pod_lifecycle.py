@@ -291,7 +291,7 @@ def turned_away(reason, message):
     ("status", "options", "words", "node"),
     [
         (waiting("InvalidImageName"), {}, "InvalidImageName: no such image", None),
-        (waiting("ImagePullBackOff"), {"stuck_start_s": 0}, "ImagePullBackOff", None),
+        (waiting("CreateContainerConfigError"), {"stuck_start_s": 0}, "CreateContainerConfigError", None),
         (waiting("ContainerCreating"), {"start_timeout_s": 0}, "rank 0 on a-n1", None),
         (turned_away("OutOfmemory", "requested 2Ti"), {}, "requested 2Ti", None),
         (turned_away("UnexpectedAdmissionError", "no healthy devices"), {}, "no healthy devices", "a-n1"),
