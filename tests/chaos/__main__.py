@@ -19,6 +19,13 @@ _BREACHES_SHOWN = 5
 
 @click.command()
 @click.option("--faults", type=click.IntRange(0), default=100, show_default=True)
+@click.option(
+    "--share",
+    type=(click.IntRange(1), click.IntRange(1)),
+    default=(1, 1),
+    metavar="I N",
+    help="Take every Nth round, from the Ith on. A run mostly waits, so the N shares can go side by side.",
+)
 @click.option("--rate", type=click.IntRange(1), default=30, show_default=True, help="Events a second.")
 @click.option(
     "--referee",
@@ -28,14 +35,15 @@ _BREACHES_SHOWN = 5
 @seed_option
 @directory_option
 @json_option
-def main(faults, rate, referee, seed, directory, as_json):
+def main(faults, share, rate, referee, seed, directory, as_json):
     """Kill, freeze and cut off the parts of a loopback deployment, step their clocks, and check the result.
 
     KEELRACK_NATS_SERVER chooses the server. The exit code is 0 only if every check held.
     """
     with workplace(directory) as place:
         options = {"seed": seed, "rate": rate, "referee": referee, "say": _say}
-        result = anyio.run(partial(run_chaos, place, find_nats_server(), plan(seed, faults), **options))
+        rounds = plan(seed, faults)[share[0] - 1 :: share[1]]
+        result = anyio.run(partial(run_chaos, place, find_nats_server(), rounds, **options))
         click.echo(json.dumps(result, indent=2) if as_json else "\n".join(_lines(result)))
         if any(result["breaches"].values()):
             sys.exit(1)

@@ -40,7 +40,7 @@ def exactly_once(records, ledger):
 
 
 def in_order(records, ledger):
-    """Each publisher waits for one acknowledgement before it sends the next event."""
+    """Each publisher waits for one acknowledgement before it sends the next event, or sends one batch."""
     found, by_source = records_by_event(records), defaultdict(list)
     for key in ledger.acknowledged:
         if key in found:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import anyio
 
+from tests.chaos import load
+
 # Within a round each part of the system is hit once at most. Targets are named by role and looked up
 # when the round starts, because who leads is not the seed's to choose.
 TARGETS = {
@@ -39,15 +41,20 @@ class Fault(NamedTuple):
 
 
 class Round(NamedTuple):
-    """Faults that overlap. Unless it `settles`, the next round starts while the system still recovers."""
+    """Faults that overlap, and perhaps a flood of events that begins just before them.
+
+    Unless it `settles`, the next round starts while the system still recovers.
+    """
 
     faults: list
     settles: bool = True
+    flood: bool = False
 
 
 @dataclass
 class Outcome:
     done: list = field(default_factory=list)  # for each fault, what was done to a process in which role
+    floods: int = 0
     unnoticed: list = field(default_factory=list)  # steps of a clock that raised no alarm
     resumed_s: list = field(default_factory=list)  # from a round's end to the verdict on a new event
     resumed_while_cut_s: list = field(default_factory=list)  # the same from the cutting off of a server
@@ -56,11 +63,13 @@ class Outcome:
 def plan(seed, faults):
     chance, rounds = random.Random(seed), []
     while faults:
-        parts = dict.fromkeys(chance.choices(list(_WEIGHTS), list(_WEIGHTS.values()), k=chance.randint(2, 7)))
+        parts = dict.fromkeys(
+            chance.choices(list(_WEIGHTS), list(_WEIGHTS.values()), k=chance.randint(2, 7))
+        )
         if "network" in parts:  # with one server cut off, the other two must stay up
             parts.pop("server", None)
         chosen = [_fault(part, chance) for part in list(parts)[:faults]]
-        rounds.append(Round(chosen, chance.random() < 0.75))
+        rounds.append(Round(chosen, chance.random() < 0.75, flood=len(rounds) % 5 == 1))
         faults -= len(chosen)
     return rounds
 
@@ -86,8 +95,12 @@ async def carry_out(site, rounds, outcome, say):
         act = {"kill": _kill, "freeze": _freeze, "step": _step, "cut": _cut}[fault.action.split()[0]]
         await act(site, fault, victims, outcome)
 
-    for faults, settles in rounds:
+    for faults, settles, flood in rounds:
         async with anyio.create_task_group() as tasks:
+            if flood:
+                outcome.floods += 1
+                say(f"     flood {outcome.floods}")
+                tasks.start_soon(load.flood, site.flooder, site.ledger, outcome.floods)
             for fault in faults:
                 tasks.start_soon(strike, fault)
         if settles:

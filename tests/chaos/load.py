@@ -15,7 +15,7 @@ import nats.js.errors
 from keelrack.events import schema
 from keelrack.events.codec import encode
 from keelrack.events.jetstream.errors import Unavailable
-from keelrack.events.jetstream.inbox import publish_event
+from keelrack.events.jetstream.inbox import publish_event, publish_events
 from keelrack.events.jetstream.notices import follow_notices
 
 RACKS = {f"r{rack}": tuple(f"r{rack}-n{node}" for node in range(18)) for rack in range(12)}
@@ -27,6 +27,7 @@ WITNESS = "witness"
 SETTINGS = schema.SettingsChange(
     spares=2, defrag_after_s=1, min_run_s=0, repair_wait_s=2, failure_grace_s=1, quarantine_failures=0
 )
+FLOOD_JOBS = 250  # the servers sync each write, so this is a backlog of several seconds
 _JOBS_EACH = 7
 _DOWN_EACH = 3
 _MOST_UNDECIDED = 100  # for each publisher, or a slow machine would never see the end of its backlog
@@ -115,6 +116,26 @@ async def send(cluster, ledger, source, event):
         return None
     ledger.acknowledged.append(key)
     return key
+
+
+async def flood(cluster, ledger, number):
+    """One sender's file: many submissions, a fault that must not pass them, and their cancellations."""
+    source = f"flood-{number}"
+    jobs = [f"{source}-{each}" for each in range(FLOOD_JOBS)]
+    node = NODES[number % len(NODES)]
+    events = [
+        *(schema.JobSubmitted(job=job, user="flooder", held=True) for job in jobs),
+        schema.NodeFailed(node=node, fault="flood"),
+        *(schema.JobCancelled(job=job) for job in jobs),
+        schema.NodeRecovered(node=node, fault="flood"),
+    ]
+    keys = [(source, str(index)) for index in range(len(events))]
+    ledger.sent += keys
+    ledger.sent_at |= dict.fromkeys(keys, time.time())
+    await publish_events(
+        cluster, (msgspec.structs.replace(each, source=source, id=str(n)) for n, each in enumerate(events))
+    )
+    ledger.acknowledged += keys
 
 
 async def publish(cluster, ledger, source, seed, rate, enough):

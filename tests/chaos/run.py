@@ -14,7 +14,7 @@ from anyio.to_thread import run_sync
 from keelrack.core.queries import views
 from keelrack.events import schema
 from keelrack.events.errors import first_error
-from keelrack.events.jetstream.journal import last_head
+from keelrack.events.jetstream.journal import follow_journal, last_head
 from keelrack.workers.following.replica import Replica
 from keelrack.workers.history.build import build_database
 from keelrack.workers.history.status import read_status
@@ -37,6 +37,8 @@ async def run_chaos(directory, program, rounds, *, seed, rate=30, referee=None, 
             return {"faults": len(outcome.done), "breaches": {"recovers by itself": stuck}}
         ranks = site.ranks_started()
         lost = [f"rank process {pid} has ended" for pid in ranks if not psutil.pid_exists(pid)]
+        async with follow_journal(site.admin) as entries:
+            early = sum([len(entry.head.passed) async for entry in entries.backlog()])
         journal = directory / "journal.jsonl"
         exported = await _breaches_of(*KEELRACK, "export", "-o", journal, env=site.deployment.env("reader"))
         if exported:
@@ -73,6 +75,8 @@ async def run_chaos(directory, program, rounds, *, seed, rate=30, referee=None, 
         "seconds": round(seconds),
         "faults": len(outcome.done),
         "faults_by_kind": dict(sorted(Counter(outcome.done).items())),
+        "floods": outcome.floods,
+        "events_decided_early": early,
         "load_average": round(os.getloadavg()[2], 1),
         "resumed_after_round_s": _spread(outcome.resumed_s),
         "resumed_during_cut_s": _spread(outcome.resumed_while_cut_s),

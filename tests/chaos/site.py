@@ -75,7 +75,7 @@ class Site:
         self.ledger = load.Ledger()
         self.enough = anyio.Event()
         self.crashes = []
-        self.operator = self.admin = None
+        self.operator = self.admin = self.flooder = None
 
     async def supervise(self):
         while True:
@@ -185,6 +185,7 @@ async def running_site(directory, program, seed, rate):
             return await stack.enter_async_context(connect(site.deployment.endpoint(user), patient=patient))
 
         site.operator, site.admin = await connection("operator"), await connection("admin", patient=True)
+        site.flooder = await connection("operator", patient=True)
         listener = await connection("job-publisher", patient=True)
         publishers = {source: await connection("operator") for source in PUBLISHERS}
         async with anyio.create_task_group() as tasks:

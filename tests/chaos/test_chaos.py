@@ -18,7 +18,8 @@ SHORT_STORM = [
             Fault("kill", "leading scheduler", after_s=1),
             Fault("freeze", "executor", length_s=4),
             Fault("kill", "projector and its files"),
-        ]
+        ],
+        flood=True,
     ),
     Round([Fault("cut out", "leader's server"), Fault("step forward", "agent")]),
     Round(
@@ -27,7 +28,8 @@ SHORT_STORM = [
             Fault("freeze", "leading scheduler", length_s=4),
             Fault("step back", "standby scheduler"),
             Fault("kill", "executor"),
-        ]
+        ],
+        flood=True,
     ),
 ]
 
@@ -39,6 +41,7 @@ async def test_a_short_storm_loses_nothing(server, tmp_path):
     assert {check: breaches for check, breaches in result["breaches"].items() if breaches} == {}
     assert result["faults"] == sum(len(each.faults) for each in SHORT_STORM)
     assert min(result["events_acknowledged"], result["commands_carried_out"]) > 20
+    assert result["floods"] == 2 and result["events_decided_early"]
 
 
 def test_a_long_plan_has_every_kind_of_fault():
