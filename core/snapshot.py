@@ -1,5 +1,6 @@
 """The state as JSON. Only facts are stored; loading works the indexes out again."""
 
+from collections.abc import Iterator
 from itertools import repeat
 from typing import Any
 
@@ -77,12 +78,29 @@ class _Snapshot(_Versioned):
 
 def dump(state: State) -> bytes:
     """One line of JSON. Equal states give equal bytes."""
+    return b"".join(pieces(state))
+
+
+def pieces(state: State) -> Iterator[bytes]:
+    """`dump`, an item at a time. Encoding a large state in one call would stall every other thread."""
+    encode = msgspec.json.Encoder(order="deterministic").encode
+    for number, (name, value) in enumerate(msgspec.structs.asdict(_stored_state(state)).items()):
+        yield b'%b"%b":' % (b"," if number else b"{", name.encode())
+        if isinstance(value, list) and value:
+            yield from ((b"," if at else b"[") + encode(item) for at, item in enumerate(value))
+            yield b"]"
+        else:
+            yield encode(value)
+    yield b"}"
+
+
+def _stored_state(state: State) -> _Snapshot:
     racks = map(state.racks.__getitem__, range(len(state.racks)))
     jobs = sorted(state.jobs.values(), key=lambda job: job.number)
     then = state.review.use
     table, seen = RunTable(), state.seen.items()
     job_runs = {job.name: table.add(job.spec.run) for job in jobs if job.spec.run is not None}
-    snapshot = _Snapshot(
+    return _Snapshot(
         version=SNAPSHOT_VERSION,
         now_ms=state.now_ms,
         settings=state.settings,
@@ -108,7 +126,6 @@ def dump(state: State) -> bytes:
         failures=sorted(state.failures.items(), key=lambda each: (each[0][0], each[0][1] or "")),
         untold=list(state.untold),
     )
-    return msgspec.json.encode(snapshot, order="deterministic")
 
 
 def _with_run(job: Job, run: Run | None) -> Job:
