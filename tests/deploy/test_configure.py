@@ -86,6 +86,19 @@ def test_users_are_kept_until_removed_and_each_secret_goes_only_where_it_is_need
     assert contents(site)["clients/user-bo.b.env"] == before["clients/user-bo.b.env"]
 
 
+def test_each_node_has_a_password_of_its_own_until_it_is_removed(site):
+    assert configure(site, *HOSTS, "--add-node", "n1,n2.lab\nn3").returncode == 0
+    files = contents(site)
+    assert files["clients/node-n2.lab.env"].endswith(b"KEELRACK_AGENT_NODE=n2.lab\n")
+    password = files["private/node-n1.password"]
+    assert [name for name in files if name.startswith("clients") and password in files[name]] == [
+        "clients/node-n1.env"
+    ]
+    assert configure(site, *HOSTS, "--remove-node", "n1").returncode == 0
+    assert not [name for name, content in contents(site).items() if password in content]
+    assert contents(site)["clients/node-n3.env"] == files["clients/node-n3.env"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
@@ -97,6 +110,9 @@ def test_users_are_kept_until_removed_and_each_secret_goes_only_where_it_is_need
         ((*HOSTS, "--add-user", "*"), "letters, digits"),
         ((*HOSTS, "--add-user", "../ann"), "letters, digits"),
         ((*HOSTS, "--add-user", "ann", "--add-user", "Ann"), "letter case"),
+        ((*HOSTS, "--add-user", "cy", "--remove-node", "n9"), "no node n9"),
+        ((*HOSTS, "--add-node", "n1,*"), "letters, digits"),
+        ((*HOSTS, "--store-gib", "0"), "a number of GiB"),
         ((*HOSTS, "--remove-user", "ann"), "no user ann"),
     ],
 )

@@ -22,6 +22,9 @@ PUBLISH = {
     "keelrack.prod.events.node.failed": (
         "health-publisher operator gateway agents-executor kubernetes-executor"
     ),
+    "keelrack.prod.events.node.suspected": (
+        "health-publisher operator gateway agents-executor kubernetes-executor"
+    ),
     "keelrack.prod.events.node.cordoned": "operator kubernetes-executor",
     "keelrack.prod.events.rack.registered": "operator kubernetes-executor",
     "keelrack.prod.events.policy.changed": "operator",
@@ -47,10 +50,14 @@ PUBLISH = {
     "keelrack.prod.leases.scheduler": "scheduler",
     "keelrack.prod.leases.health": "health-publisher operator gateway kubernetes-executor",
     "keelrack.prod.agents.n1.order": "agents-executor",
-    "keelrack.prod.agents.logs": "job-publisher operator",
-    "keelrack.prod.agents.n1.read": "job-publisher operator",
-    "keelrack.prod.agents.logs.user.ann": "user-ann",
-    "keelrack.prod.agents.n1.read.ann": "user-ann",
+    "keelrack.prod.agents.n1.report": "node-n1",
+    "keelrack.prod.agents.n2%2Elab.report": "node-n2.lab",
+    "keelrack.prod.agents.n1.ping": "agents-executor node-n1",
+    "keelrack.prod.agents.logs": "job-publisher operator gateway",
+    "keelrack.prod.agents.n1.read": "job-publisher operator gateway",
+    "keelrack.prod.agents.logs.user.ann": "user-ann gateway",
+    "keelrack.prod.agents.n1.read.ann": "user-ann gateway",
+    "keelrack.prod.mirror.STREAM.DELETE.KEELRACK_prod_NOTICES": "scheduler",
     "$O.KEELRACK_prod_SNAPSHOTS.C.x": "scheduler",
     "$JS.API.STREAM.MSG.GET.KEELRACK_prod_JOURNAL": JOURNAL_READERS,
     "$JS.API.CONSUMER.CREATE.KEELRACK_prod_JOURNAL": JOURNAL_READERS,
@@ -65,7 +72,7 @@ PUBLISH = {
     "$JS.API.CONSUMER.MSG.NEXT.KEELRACK_prod_COMMANDS.executors": f"scheduler {EXECUTORS}",
     "$JS.API.CONSUMER.DELETE.KEELRACK_prod_COMMANDS.executors": "scheduler",
     "$JS.API.STREAM.PURGE.KEELRACK_prod_JOURNAL": "scheduler",
-    "$JS.API.STREAM.UPDATE.KEELRACK_prod_JOURNAL": "",
+    "$JS.API.STREAM.UPDATE.KEELRACK_prod_JOURNAL": "scheduler",
     "$JS.API.STREAM.DELETE.KEELRACK_prod_JOURNAL": "",
 }
 SUBSCRIBE = {
@@ -74,10 +81,13 @@ SUBSCRIBE = {
     "keelrack.prod.journal": "",
     "keelrack.prod.commands.>": "",
     "keelrack.prod.queries.status": "scheduler",
-    "keelrack.prod.agents.n1.order": "agent",
+    "keelrack.prod.agents.n1.order": "node-n1",
+    "keelrack.prod.agents.n2%2Elab.order": "node-n2.lab",
+    "keelrack.prod.agents.*.order": "",
+    "keelrack.prod.agents.n1.report": "agents-executor",
     "_INBOX.reader.x": "reader",
     "_INBOX.user-ann.x": "user-ann",
-    "keelrack.prod.agents.logs.user.ann": "agent",
+    "keelrack.prod.agents.logs.user.ann": "node-n1 node-n2.lab kubernetes-executor",
     "$O.KEELRACK_prod_OVERFLOW.>": "",
     "_INBOX.>": "",
 }
@@ -85,7 +95,8 @@ SUBSCRIBE = {
 
 @pytest.fixture(scope="module")
 def deployment(production_nats, tmp_path_factory):
-    with Deployment(tmp_path_factory.mktemp("site"), production_nats, "prod", ["ann", "bo.b"]) as running:
+    folder, nodes = tmp_path_factory.mktemp("site"), ["n1", "n2.lab"]
+    with Deployment(folder, production_nats, "prod", ["ann", "bo.b"], nodes=nodes) as running:
         yield running
 
 
@@ -98,6 +109,7 @@ async def allowed(endpoint):
             await client.subscribe(subject)
         await client.publish("the.end")  # refusals come in order, and nobody may publish this
         await eventually(lambda: any("the.end" in error for error in errors))
+    errors = [error.replace("keelrack.prod.api.", "$js.api.") for error in errors]  # as a user calls it
     tried = [("publish", each) for each in PUBLISH] + [("subscription", each) for each in SUBSCRIBE]
     return [
         (verb, subject)

@@ -83,19 +83,19 @@ class Deployment:
     `detour(source, target, port)` gives the port by which one server reaches another that listens on `port`.
     """
 
-    def __init__(self, directory, program, cluster="default", users=(), detour=None):
+    def __init__(self, directory, program, cluster="default", users=(), detour=None, nodes=("n1", "n2")):
         self.directory = directory
         self.version = nats_version(program)
         self.servers = []
         self._program = program
         self._cluster = cluster
-        self._users = users
+        self._added = [*(f"--add-user={user}" for user in users), f"--add-node={','.join(nodes)}"]
         self._detour = detour
         self.ports = self._monitors = ()
         self._stack = ExitStack()
 
     def __enter__(self):
-        self.configure(*(f"--add-user={user}" for user in self._users))
+        self.configure(*self._added)
         with ExitStack() as stack:
             self.ports, peers, self._monitors = ([_reserve_port(stack) for _ in range(3)] for _ in range(3))
             for index in range(3):
