@@ -67,7 +67,7 @@ class Site:
         self.projector = daemon("projector", "reader", *KEELRACK, "projector", "--db", self.database)
         agent = (*KEELRACK, "agent", "--address", "127.0.0.1")
         self.agents = [
-            daemon(node, "agent", *agent, "--node", node, "--dir", directory / "agents" / node)
+            daemon(node, f"node-{node}", *agent, "--node", node, "--dir", directory / "agents" / node)
             for node in load.REAL_NODES
         ]
         self.services = [*self.schedulers, *self.executors, self.projector, *self.agents]
@@ -174,7 +174,9 @@ async def running_site(directory, program, seed, rate):
     """Traffic of `rate` events a second flows until `enough` is set."""
     async with AsyncExitStack() as stack:
         network = stack.enter_context(Network())
-        deployment = stack.enter_context(Deployment(directory / "site", program, detour=network.link))
+        deployment = stack.enter_context(
+            Deployment(directory / "site", program, detour=network.link, nodes=load.REAL_NODES)
+        )
         site = Site(directory, deployment, network)
         stack.callback(kill_ranks_under, directory / "agents")
         for daemon in site.services:
