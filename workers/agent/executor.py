@@ -19,6 +19,7 @@ from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.streams import wait_for_cluster
 from keelrack.events.schema import Command, JobCheckpointed, Place, Stop
 from keelrack.workers.agent import verdicts
+from keelrack.workers.agent.news import pass_on_news, publish_news
 from keelrack.workers.agent.observations import observations
 from keelrack.workers.agent.protocol import Answer, JobKey, Order, pack
 from keelrack.workers.agent.roll import Roll
@@ -50,7 +51,7 @@ async def open_agents(cluster: Cluster, silence: Silence) -> AsyncIterator["Agen
             tasks.start_soon(watchdog.run)
             tasks.start_soon(Stalls(cluster, replica, roll, silence).watch)
             tasks.start_soon(roll.send_beacons)
-            tasks.start_soon(watchdog.pass_on_news)
+            tasks.start_soon(pass_on_news, cluster, replica, roll)
             yield AgentsExecutor(cluster, replica, roll, watchdog)
             tasks.cancel_scope.cancel()
 
@@ -119,7 +120,7 @@ class AgentsExecutor:
 
         await self._order_all(order, nodes, is_clear, progress)
         if saved:
-            await self._watchdog.publish_news([JobCheckpointed(job=order.command.job)])
+            await publish_news(self._cluster, [JobCheckpointed(job=order.command.job)])
         return [key for node in nodes if (key := keys.get(node))]
 
     async def _order_all(

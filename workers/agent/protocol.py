@@ -85,6 +85,7 @@ class Order(Struct, frozen=True, kw_only=True):
     command: Command
     submitted_ms: int = 0  # with its name, this tells a job from all others, also across a restore
     standby: bool = False
+    no_grace: bool = False  # another has taken the rank's place, and must not have its checkpoint overwritten
     gpus_per_node: tuple[int, ...] = ()  # one for each slice
     addresses: tuple[str, ...] | None = None  # one for each rank
     base_port: int = 0

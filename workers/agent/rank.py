@@ -109,16 +109,15 @@ class Rank:
     def kill(self) -> None:
         """End the rank with no grace. Call it until the rank is no longer alive.
 
-        The keeper first notes a stop, or the death would be taken for the job's own crash.
+        The keeper first notes a stop, or the death would be taken for the job's own crash. It then sends the
+        stop signal, on which the rank might begin to save. So the rank is frozen before, and killed after.
         """
-        fate = self._fate()
-        if fate is None or not fate.stopped or not self._is_kept():
-            self.stop(0)
-            return
+        fate, kept = self._fate(), self._is_kept()
         with suppress(psutil.Error):
-            for process in psutil.Process(fate.keeper).children(recursive=True):
+            for process in psutil.Process(fate.keeper).children(recursive=True) if fate and kept else ():
                 with suppress(psutil.Error):
-                    process.kill()
+                    process.send_signal(signal.SIGKILL if fate and fate.stopped else signal.SIGSTOP)
+        self.stop(0, signal.SIGKILL)
 
     def forget(self) -> None:
         """Make a rank that has ended absent."""

@@ -1,7 +1,7 @@
 """Publishes the watchdog's findings once, though every sweep repeats them until the journal has them."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import structlog
 
@@ -26,6 +26,7 @@ class Reporter:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._sent: dict[bytes, tuple[float, int]] = {}
+        self._raised: set[Hashable] = set()
 
     async def publish(self, findings: Sequence[Finding], seq: int) -> None:
         """`seq` is the journal's last record. While that stands still, a repeat could only fill the inbox."""
@@ -52,6 +53,16 @@ class Reporter:
                 )
                 _log.info(type_of(each), **about)
         self._sent |= dict.fromkeys(due, (now, seq))
+
+    async def raise_once(self, alarms: Mapping[Hashable, str], seq: int) -> None:
+        """`alarms` are all that stand, by their causes. Each is raised once, however long its cause lasts."""
+        for cause in self._raised - alarms.keys():
+            _log.info("an alarm is over", cause=str(cause))
+        self._raised.intersection_update(alarms)
+        for cause, reason in alarms.items():
+            if cause not in self._raised:
+                await self.alarm(reason, seq)
+                self._raised.add(cause)
 
     async def alarm(self, reason: str, seq: int) -> None:
         _log.error("alarm", reason=reason)

@@ -11,7 +11,7 @@ of their agents.
 
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import NoReturn
 
 import anyio
@@ -30,6 +30,7 @@ from keelrack.workers.runtime.launch import nodes_of
 _PROBE_S = 1.0
 _LAST_CALL_S = 0.1
 _PAUSE_S = 0.2
+_BACK_OFF = 0.05  # of the time for which a trouble has lasted
 _PROBES_DURING_A_COMMAND = 3  # an agent that takes an order waits for its disk
 
 
@@ -38,18 +39,20 @@ class Stalls:
         self._replica, self._roll, self._silence = replica, roll, silence
         self._reporter = Reporter(cluster)
         self._missed: Counter[str] = Counter()  # probes in a row
+        self._probed: dict[Hashable, tuple[float, float]] = {}  # for each job's trouble: first, and last
 
     async def watch(self) -> NoReturn:
         while True:
-            await self._roll.trouble.wait()
-            self._roll.trouble.clear()  # the answers to the probes set it again, while the trouble lasts
+            if not self._probed:
+                await self._roll.trouble.wait()
+            self._roll.trouble.clear()
             cpu_s = time.process_time()
             await self._reporter.publish(await self._probe(), self._replica.seq)
             await anyio.sleep(max(_PAUSE_S, 2 * (time.process_time() - cpu_s)))
 
     async def _probe(self) -> list[NodeFailed]:
         roll, state, began = self._roll, self._replica.state, time.monotonic()
-        jobs = [job for job in verdicts.placed_jobs(state) if job.running and _troubled(job, roll.heard)]
+        jobs = self._due(began)
         nodes = {node for job in jobs for node in nodes_of(job.layout)}
         nodes = {node for node in nodes if not verdicts.counts_as_left(state, node)}
 
@@ -70,6 +73,23 @@ class Stalls:
         if self._silence.is_mass(len(self._missed), sum(not node.faults for node in state.nodes.values())):
             return []
         return [failure for job in jobs for failure in self._failures(job, witnesses)]
+
+    def _due(self, now: float) -> list[Job]:
+        """A job may wait hours for a spare, or be done with its steps. So probes come ever more slowly."""
+        before, self._probed, due = self._probed, {}, []
+        for job in verdicts.placed_jobs(self._replica.state):
+            if job.running and (ranks := _troubled(job, self._roll.heard).values()):
+                trouble = (
+                    job.generation,
+                    any(rank.stalled for rank in ranks),
+                    any(rank.exit_code for rank in ranks),
+                )
+                first, last = before.get(trouble, (now, now))
+                if now - last >= _BACK_OFF * (last - first):
+                    due.append(job)
+                    last = now
+                self._probed[trouble] = first, last
+        return due
 
     def _failures(self, job: Job, answering: set[str]) -> list[NodeFailed]:
         heard = self._roll.heard

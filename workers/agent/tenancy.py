@@ -69,7 +69,7 @@ class _Record(Struct, frozen=True, kw_only=True):
     env: dict[str, str] | None = None  # known once the members' addresses are; never holds secrets
     error: str | None = None
     key: JobKey | None = None  # on disk, since a newcomer may get it from an agent that has restarted
-    warning: stopping.StopRequest | None = None  # for the process that has to go
+    warning: stopping.StopRequest | None = None  # for the process that has to go; with none it is killed
     warm: bool = False  # the process started as a warm spare, and has yet to be given a rank
     born: int = 0  # the generation under which the rank's process started
     started_at: float = 0  # when it did, or was told of new members
@@ -194,7 +194,8 @@ class Tenancy:
         whose peers have agreed on another key could never join them.
         """
         command, record = order.command, self.record
-        if record.seat and record.born and record.env is None and isinstance(command, LayoutCommand):
+        has_rank = record.born and not record.warm
+        if record.seat and has_rank and record.env is None and isinstance(command, LayoutCommand):
             stranger = bool(order.key) and record.key and record.key.agreed and record.key.secret != order.key
             if stranger or not self._stays(command, record.seat):
                 self._change(**self._ending(command))
@@ -215,7 +216,7 @@ class Tenancy:
             key=None,
             env=None,
             error=None,
-            **self._ending(cause),
+            **self._ending(cause) | ({"warning": None} if order and order.no_grace else {}),
         )
 
     def introduce(self, command: LayoutCommand, members: launch.Members, key: str) -> None:
@@ -235,7 +236,7 @@ class Tenancy:
         if self._rank.observe().alive:
             self._ending_since = self._ending_since or time.monotonic()
             if self.record.warm or (warning := self.record.warning) is None:
-                self._rank.kill()  # a warm spare has nothing to save
+                self._rank.kill()
                 return
             self._signs.ask_to_stop(structs.replace(warning, deadline=time.time() + warning.grace_s))
             self._rank.stop(warning.grace_s, signal.Signals[f"SIG{warning.signal}"])

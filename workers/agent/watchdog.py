@@ -6,30 +6,25 @@ lose in a crash, and any number of executors can do the same: what they publish 
 
 import math
 import time
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 
 import anyio
-import structlog
-from msgspec import structs
 from prometheus_client import Gauge
 
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.events.jetstream.errors import Refused, Unavailable
-from keelrack.events.jetstream.inbox import publish_events
+from keelrack.events.jetstream.errors import Unavailable
 from keelrack.events.jetstream.journal import last_head
 from keelrack.events.schema import Command, NodeFailed, Stop
 from keelrack.events.words import listing
 from keelrack.workers.agent import lost_history, stalls, standbys, verdicts
 from keelrack.workers.agent.admission import admit
 from keelrack.workers.agent.lost_history import LostHistory
-from keelrack.workers.agent.observations import observations
 from keelrack.workers.agent.protocol import Heard, Order, Receipt, Timeline
 from keelrack.workers.agent.reporter import SOURCE, Finding, Reporter
 from keelrack.workers.agent.roll import Roll
 from keelrack.workers.agent.silence import Silence, Watched
 from keelrack.workers.agent.witnesses import witnesses_of
 from keelrack.workers.following.replica import Replica
-from keelrack.workers.runtime import supervisor
 from keelrack.workers.runtime.launch import nodes_of
 
 _SWEEP_S = 0.25
@@ -37,9 +32,7 @@ _MOST_CPU = 0.2  # on a large fleet, sweeps are spaced out to take about this sh
 _SETTLE_S = 1.0
 _FRESH_S = 4.0
 _NODES_NAMED = 5
-_NEWS_EVERY_S = 0.5
 
-_log = structlog.get_logger()
 _overdue = Gauge(
     "keelrack_agents_overdue", "Nodes whose heartbeat is late, and that are not yet failed for it"
 )
@@ -75,8 +68,7 @@ class Watchdog:
         self._suspected: dict[Hashable, float] = {}
         self._suspected_before: dict[Hashable, float] = {}
         self._failed_at: dict[str, float] = {}  # when each node's fault of silence was first seen
-        self._alarms: set[object] = set()  # those that stand, and have been raised
-        self._due_alarms: dict[object, str] = {}
+        self._due_alarms: dict[Hashable, str] = {}
 
     async def run(self) -> None:
         grace_s = self._silence.grace_s
@@ -95,7 +87,7 @@ class Watchdog:
             with anyio.move_on_after(_FRESH_S) as publishing:
                 await self._reporter.publish(findings, self._replica.seq)
                 await self._check_clocks()
-                await self._raise_alarms()
+                await self._reporter.raise_once(self._due_alarms, self._replica.seq)
             if publishing.cancelled_caught:
                 self._silence.start_over()
             listening = time.monotonic()
@@ -110,9 +102,8 @@ class Watchdog:
         """Whether the command could start a job that the nodes know to be running, or to have ended."""
         if not self._follow_journal():
             return True
-        return not isinstance(command, Stop) and self.lost_history.must_wait(
-            self._replica.state.jobs[command.job]
-        )
+        job = self._replica.state.jobs[command.job]
+        return not isinstance(command, Stop) and self.lost_history.must_wait(job)
 
     def _follow_journal(self) -> bool:
         """Take note if the journal was replaced or restored. False while the state is half a restore."""
@@ -130,28 +121,6 @@ class Watchdog:
             if self._follow_journal():
                 findings += await check()
         return findings if timeline == _timeline_of(self._replica) else []
-
-    async def pass_on_news(self) -> None:
-        """A task of its own, so that it never delays word of a failure."""
-        told: dict[int, supervisor.Told] = {}  # for each run, by the generation that placed it
-        while True:
-            cpu_s, now, news = time.process_time(), time.monotonic(), []
-            before, told = told, {}
-            for job in verdicts.placed_jobs(self._replica.state):
-                run, ranks = job.stint.placed_generation, observations(job, self._roll.heard, now)
-                due, told[run] = supervisor.news(job.name, ranks, before.get(run, supervisor.Told()), now)
-                news += due if job.running else []
-            pause_s = max(_NEWS_EVERY_S, (time.process_time() - cpu_s) / _MOST_CPU)
-            if news:
-                await self.publish_news(news)
-            await anyio.sleep(pause_s)
-
-    async def publish_news(self, news: Sequence[supervisor.News]) -> None:
-        """Jobs run as well without it, so it does not wait for room in a full inbox."""
-        try:
-            await publish_events(self._cluster, [structs.replace(each, source=SOURCE) for each in news])
-        except Refused as error:
-            _log.warning("progress or a checkpoint went unreported", cause=str(error))
 
     async def _check_silence(self) -> list[Finding]:
         now, grace_s = time.monotonic(), self._silence.grace_s
@@ -252,8 +221,9 @@ class Watchdog:
             for rank in report.ranks:
                 if (stop := verdicts.stop_for(state, node, rank)) is not None:
                     stale = True
+                    replaced = node in self._failed_at and rank.job in state.jobs
                     if rank.phase != "stopping":
-                        await self._roll.tell(node, Order(timeline=timeline, command=stop))
+                        await self._roll.tell(node, Order(timeline=timeline, command=stop, no_grace=replaced))
             if node in state.nodes:
                 admission = admit(report, state.nodes[node].faults)
                 findings += admission.findings
@@ -330,13 +300,3 @@ class Watchdog:
         for node in unheard if now >= since else ():
             await self._roll.nudge(node)
         return not unheard and now >= since
-
-    async def _raise_alarms(self) -> None:
-        """Each is raised once, however long its cause lasts."""
-        for key in self._alarms - self._due_alarms.keys():
-            _log.info("an alarm is over", alarm=str(key))
-        self._alarms &= self._due_alarms.keys()
-        for key, reason in self._due_alarms.items():
-            if key not in self._alarms:
-                await self._reporter.alarm(reason, self._replica.seq)
-                self._alarms.add(key)

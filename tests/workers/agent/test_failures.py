@@ -75,22 +75,20 @@ async def test_two_nodes_that_die_at_once_are_both_replaced(site):
     assert after[0]["pid"] == before[0]["pid"]
 
 
-async def test_a_returning_node_ends_its_stale_rank_before_it_is_recovered(site):
+async def test_a_returning_node_kills_its_replaced_rank_with_no_chance_to_save_and_is_then_recovered(site):
     await site.open(r1="abc")
-    script = 'trap "touch asked" TERM; touch "up.$KEELRACK_NODE"; until [ -e go ]; do sleep 0.05; done'
+    script = 'trap "touch saved" TERM; echo $$ > "up.$KEELRACK_NODE"; while :; do sleep 0.01; done'
     await site.publish(JobSubmitted(job="j", run=Run(command=("sh", "-c", script), workdir=str(site.folder))))
     (node,) = (await site.job_when(state="running")).slices[0].nodes
     await site.stop(node)
     await eventually(lambda: len(list(site.folder.glob("up.*"))) == 2)
     assert [(event.node, event.fault) for event in await site.events("node.failed")] == [(node, "silent")]
 
-    site.start_agents(node)
-    await eventually((site.folder / "asked").exists)
-    await anyio.sleep(1)
-    assert await site.events("node.recovered") == []
-    (site.folder / "go").touch()
+    site.start_agents(node, stop_grace_s=3600)
     (recovery,) = await eventually(lambda: site.events("node.recovered"))
     assert (recovery.node, recovery.fault) == (node, "silent")
+    assert not is_alive(int((site.folder / f"up.{node}").read_text()))
+    assert not (site.folder / "saved").exists()
 
 
 @pytest.mark.parametrize("disk", ["kept", "wiped"])

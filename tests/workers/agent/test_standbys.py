@@ -40,11 +40,15 @@ async def standby_on(site, node):
 
 
 @pytest.fixture
-async def standby(site):
+async def standby(site, request):
     """The job runs on a and b, and c stands by."""
     await site.open(grace_s=600, r1="abcd")
     run = Run(command=(sys.executable, "-S", "-c", WAITS), workdir=str(site.folder), stop_grace_s=600)
-    await site.publish(JobSubmitted(job="j", nodes=2, spares=1, recovery="hot", warm_spares=True, run=run))
+    await site.publish(
+        JobSubmitted(
+            job="j", nodes=2, spares=1, recovery=getattr(request, "param", "hot"), warm_spares=True, run=run
+        )
+    )
     await site.started(2)
     return await standby_on(site, "c")
 
@@ -68,6 +72,12 @@ async def test_a_standby_takes_the_lost_rank_in_its_own_process_and_the_next_nod
     await site.job_when(state="ended")
     await eventually(lambda: not is_alive(following["pid"]))
     assert await site.command_types() == ["place", "swap", "stop"]
+
+
+@pytest.mark.parametrize("standby", ["restart"], indirect=True)
+async def test_a_standby_is_used_also_where_the_other_ranks_start_again(site, standby):
+    await site.publish(NodeFailed(node="b"))
+    assert (await site.started(4))[1]["pid"] == standby["pid"]
 
 
 async def test_a_standby_gives_way_with_no_grace_to_a_job_that_borrows_its_node(site, standby):
