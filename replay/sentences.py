@@ -78,6 +78,7 @@ _REQUEUES: dict[StopCause | None, str] = {
     "drain": "is requeued for a drain",
     "maintenance": "is requeued for maintenance",
     "cap": "is requeued, as its team is over its cap",
+    "requeue": "is requeued",
     "hang": "is requeued, having hung",
     "crash": "is requeued, having crashed",
 }

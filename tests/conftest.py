@@ -36,6 +36,7 @@ def _own_environment(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("KEELRACK_TLS_")]:
             patch.delenv(name)
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        patch.setenv("KEELRACK_ALLOW_ROOT", "1")  # CI runs as root
         yield
 
 

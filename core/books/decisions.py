@@ -174,12 +174,15 @@ def _disturbed(stint: Stint, command: Swap | Relocate | Defrag, now_ms: int) -> 
 
 def _stop(draft: Draft, job: Job, command: Stop) -> None:
     again, wait = not job.layout, job.wait
+    crashed = command.reason == "failed" and command.cause != "requeue"
+    if command.cause == "requeue":  # or a job could keep its place at the front for ever
+        wait = replace(wait, since_ms=draft.now_ms)
     start_failed = command.reason == "command_failed" and not again
     if job.stint.attempts and not again:  # the first release kept no evidence
         use.charge(draft, job, -job.gpus, -1, ended=not requeues(command))
         if command.reason == "completed":
             strikes.forgive(draft, job.layout)
-        elif command.reason == "failed":
+        elif crashed:
             strikes.strike(draft, job)
         tried = [node for part in job.layout for node in part.nodes]
         avoids = tuple(dict.fromkeys([*tried, *wait.avoids]))[:_REMEMBERED_NODES] if start_failed else ()
@@ -199,7 +202,7 @@ def _stop(draft: Draft, job: Job, command: Stop) -> None:
         leaving=job.leaving if again else (*job.leaving, Leaving(command.generation, job.layout)),
         gpus=0,
         retry_ms=None,
-        retries_used=job.retries_used + (command.reason == "failed" and command.requeued and not again),
+        retries_used=job.retries_used + (crashed and command.requeued and not again),
         outcome=job.outcome or (None if requeues(command) else OUTCOMES[command.reason]),
     )
     put_job(draft, job, stopping)

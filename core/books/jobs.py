@@ -88,7 +88,7 @@ class Trouble(Struct, frozen=True, omit_defaults=True, gc=False):
     stop_due: StopReason | None = None
     detail: str = ""  # in words, why it failed or the stop is due
     rank: int | None = None  # the one that failed, where the worker could tell
-    cause: Literal["hang", "state_lost"] | None = None
+    cause: Literal["hang", "state_lost", "requeue"] | None = None
 
 
 NO_TROUBLE = Trouble()

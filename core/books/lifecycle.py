@@ -100,7 +100,8 @@ def timeouts(job: Job, settings: Settings) -> list[tuple[int, StopReason]]:
         if (limit_s := job.spec.time_limit_s) is not None:
             due.append((job.stint.placed_ms + 1000 * limit_s, "time_limit"))
         if trouble.failing_ms is not None:
-            grace_s = 0 if job.restarts_in_place else settings.failure_grace_s  # its peers are waiting
+            at_once = job.restarts_in_place or trouble.cause == "requeue"  # no node is to blame
+            grace_s = 0 if at_once else settings.failure_grace_s
             due.append((trouble.failing_ms + 1000 * grace_s, "failed"))
         elif job.leave_by_ms not in (None, NEVER_MS):
             due.append((job.leave_by_ms or 0, "no_capacity"))

@@ -86,7 +86,12 @@ def _running_on(job: Job) -> dict[str, Any]:
     return {
         "restart_generation": job.stint.restart_generation,
         "rank_generations": job.stint.rank_generations,
+        "restarts": _restarts(job),
     }
+
+
+def _restarts(job: Job) -> int:
+    return max(0, job.stint.attempts - 1) + job.stint.restarts
 
 
 def relocate(draft: Draft, job: Job, changes: dict[int, Slice], reason: str) -> None:
@@ -105,6 +110,7 @@ def _terms(draft: Draft, job: Job, layout: tuple[Slice, ...], changed: Collectio
     default = draft.settings.default_recovery
     recovery = stint.recovery if job.layout else job.spec.recovery or (None if default == "none" else default)
     runs_on = recovery == "hot" and len(changed) < len(layout)
+    limit_s, ran_s = job.spec.time_limit_s, (draft.now_ms - stint.placed_ms) // 1000 if job.layout else 0
     slices = range(len(layout) if recovery == "slice" else 0)
     return {
         "job": job.name,
@@ -122,6 +128,9 @@ def _terms(draft: Draft, job: Job, layout: tuple[Slice, ...], changed: Collectio
             generation if at in changed else stint.slice_generations[at] for at in slices
         ),
         "attempt": stint.attempts + (not job.layout),
+        "restarts": _restarts(job)
+        + (bool(job.generation) and (recovery != "slice" or len(changed) == len(layout))),
+        "time_left_s": limit_s and max(0, limit_s - ran_s),
         "planned": bool(job.layout) and not job.lost,
         **(_running_on(job) if runs_on else {}),
     }

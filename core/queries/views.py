@@ -141,6 +141,7 @@ def status_of(state: Books, job: Job | Ended) -> JobStatus:
         restarts=past.restarts,
         exit_code=job.exit_code,
         group=spec.group,
+        time_limit_s=spec.time_limit_s,
         metadata=spec.metadata,
         slices=() if isinstance(job, Ended) else job.layout,
         reason=job.reason if isinstance(job, Ended) else reason_for(state, job),

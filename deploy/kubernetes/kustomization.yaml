@@ -6,7 +6,7 @@ resources:
   - executor.yaml
 images:
   # Your own build of Keelrack.
-  - {name: keelrack, newName: registry.example.com/keelrack, newTag: 0.2.0}
+  - {name: keelrack, newName: registry.example.com/keelrack, newTag: 0.3.0}
 configMapGenerator:
   - name: keelrack-connection
     namespace: keelrack

@@ -11,7 +11,9 @@ StopReason = Literal[
     "cancelled", "completed", "failed", "time_limit", "preempted", "no_capacity", "command_failed"
 ]
 # Tells apart the stops that share a reason.
-StopCause = Literal["fault", "drain", "maintenance", "cap", "quota", "priority", "short_job", "hang", "crash"]
+StopCause = Literal[
+    "fault", "drain", "maintenance", "cap", "quota", "priority", "short_job", "hang", "crash", "requeue"
+]
 Outcome = Literal["succeeded", "failed", "cancelled", "time_limit"]
 
 
@@ -47,7 +49,8 @@ class LayoutCommand(BaseCommand, frozen=True, kw_only=True):
     pairs of a rank and a generation, for ranks that crashed alone.
 
     `attempt` counts the job's places. A `planned` command moves ranks that are alive, so they can save
-    first. `user` and `team` own the job.
+    first. `user` and `team` own the job. `restarts` counts the times that the whole job has started again, for
+    whatever reason, and `time_left_s` is what remains of its time limit.
     """
 
     restart_generation: int = 0
@@ -60,6 +63,8 @@ class LayoutCommand(BaseCommand, frozen=True, kw_only=True):
     user: str | None = None
     team: str = "default"
     warm_spares: bool = False
+    restarts: int = 0
+    time_left_s: int | None = None
 
 
 class Place(LayoutCommand, frozen=True, kw_only=True, tag="place"):

@@ -19,6 +19,7 @@ from keelrack.events.schema.fields import (
     Priority,
     Recovery,
     Seconds,
+    Signal,
     SpareCount,
     Time,
 )
@@ -30,7 +31,8 @@ class Run(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_
 
     Before a stop, ranks get `stop_signal` and then have `stop_grace_s` to end. With `hang_after_s`, a job
     that makes no `progress` for that long has failed; its first sign of progress may take `hang_start_s`.
-    `workdir` is counted from `submit_dir` on a node that has that directory.
+    `workdir` is counted from `submit_dir` on a node that has that directory. `mounts` are paths of the node
+    that the `image` gets, each as SOURCE[:TARGET[:ro]]. Ranks get `warn_signal` `warn_before_s` before the time limit.
     """
 
     command: tuple[str, ...] = ()
@@ -39,12 +41,15 @@ class Run(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_
     image: str | None = None
     workdir: str | None = None
     stop_grace_s: Seconds | None = None
-    stop_signal: Literal["TERM", "INT", "HUP", "QUIT", "USR1", "USR2"] = "TERM"
+    stop_signal: Signal = "TERM"
     hang_after_s: PositiveSeconds | None = None
     hang_start_s: PositiveSeconds | None = None
     progress: Literal["output", "heartbeat"] = "output"
     progress_pattern: str | None = None
     submit_dir: str | None = None
+    mounts: tuple[str, ...] = ()
+    warn_before_s: PositiveSeconds | None = None
+    warn_signal: Signal = "USR1"
 
 
 class BaseEvent(
@@ -202,6 +207,7 @@ class JobCompleted(BaseEvent, frozen=True, kw_only=True, tag="job.completed"):
 
     A failure with a `rank` and no `cause` is a crash of that rank alone, while the others run on. The cause
     "state_lost" says that a hot swap found no copy of some state, so the job asks to start again.
+    With "requeue", it asks to go back into the queue.
     """
 
     job: Name
@@ -210,7 +216,7 @@ class JobCompleted(BaseEvent, frozen=True, kw_only=True, tag="job.completed"):
     exit_code: ExitCode | None = None
     reason: str = ""
     rank: Annotated[int, Meta(ge=0, lt=limits.JOB_NODES)] | None = None
-    cause: Literal["hang", "state_lost"] | None = None
+    cause: Literal["hang", "state_lost", "requeue"] | None = None
 
 
 class JobCancelled(BaseEvent, frozen=True, kw_only=True, tag="job.cancelled"):

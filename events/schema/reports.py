@@ -72,6 +72,7 @@ class JobStatus(Struct, frozen=True, kw_only=True):
     attempts: int = 0  # how often it was placed
     restarts: int = 0  # how often a swap or a move made it start again
     retries_left: int = 0
+    time_limit_s: int | None = None
     progress_ms: int | None = None  # when it was last seen to make progress
     ended_ms: int | None = None
     exit_code: int | None = None

@@ -48,6 +48,8 @@ def _stop(draft: Draft, job: Job, reason: StopReason, detail: str) -> None:
         last = job.orders.command
         reason = "cancelled" if job.outcome == "cancelled" else last.reason
         orders.stop(draft, job, reason, last.detail, last.for_job, last.backoff_s, last.requeued, last.cause)
+    elif reason == "failed" and job.trouble.cause == "requeue":
+        orders.stop(draft, job, reason, "it asked to be requeued", backoff_s=1, retry=True, cause="requeue")
     elif reason == "failed" and job.restarts_in_place:
         orders.restart_in_place(draft, job)
     elif reason == "failed":

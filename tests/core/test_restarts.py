@@ -1,0 +1,25 @@
+"""What commands tell a job about its past and its time, and a job that asks to be requeued."""
+
+from keelrack.events.schema import LayoutCommand
+from tests.support.reducer import Bench
+
+
+def told(bench):
+    made = [each for record in bench.records for each in record.decisions if isinstance(each, LayoutCommand)]
+    return [(each.restarts, each.time_left_s) for each in made]
+
+
+def test_every_restart_counts_and_only_a_requeue_renews_the_time_limit():
+    bench = Bench(3, spares=0)
+    bench.run("a", 2, time_limit_s=100), bench.advance(30)
+    bench.send("node.failed", node="r0n0"), bench.settle()
+    bench.send("job.completed", job="a", outcome="failed", cause="requeue"), bench.settle(), bench.advance(1)
+    assert told(bench) == [(0, 100), (1, 70), (2, 100)]
+    assert bench.state.jobs["a"].retries_used == 0 and not bench.state.strikes
+    bench.check_books()
+
+
+def test_a_hot_swap_is_no_restart():
+    bench = Bench(3, spares=0)
+    bench.run("a", 2, recovery="hot"), bench.send("node.failed", node="r0n0")
+    assert told(bench) == [(0, None), (0, None)]
