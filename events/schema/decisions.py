@@ -49,8 +49,8 @@ class LayoutCommand(BaseCommand, frozen=True, kw_only=True):
     pairs of a rank and a generation, for ranks that crashed alone.
 
     `attempt` counts the job's places. A `planned` command moves ranks that are alive, so they can save
-    first. `user` and `team` own the job. `restarts` counts the times that the whole job has started again, for
-    whatever reason, and `time_left_s` is what remains of its time limit.
+    first. `user` and `team` own the job. `restarts` counts the times that the whole job has started again,
+    for whatever reason, and `time_left_s` is what remains of its time limit.
     """
 
     restart_generation: int = 0

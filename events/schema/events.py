@@ -32,7 +32,8 @@ class Run(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_
     Before a stop, ranks get `stop_signal` and then have `stop_grace_s` to end. With `hang_after_s`, a job
     that makes no `progress` for that long has failed; its first sign of progress may take `hang_start_s`.
     `workdir` is counted from `submit_dir` on a node that has that directory. `mounts` are paths of the node
-    that the `image` gets, each as SOURCE[:TARGET[:ro]]. Ranks get `warn_signal` `warn_before_s` before the time limit.
+    that the `image` gets, each as SOURCE[:TARGET[:ro]]. Ranks get `warn_signal` `warn_before_s`
+    before the time limit.
     """
 
     command: tuple[str, ...] = ()

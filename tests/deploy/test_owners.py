@@ -18,8 +18,8 @@ from keelrack.events.jetstream.inbox import publish_event
 from keelrack.events.jetstream.notices import follow_notices
 from keelrack.events.jetstream.overflow import spill
 from keelrack.events.schema import JobCancelled, JobSubmitted, type_of
-from keelrack.workers.agent.protocol import Log, Piece, ReadLog
 from keelrack.workers.gateway.routes import OPERATIONS
+from keelrack.workers.runtime.logs.protocol import Log, Piece, ReadLog
 from tests.support.deployment import DEPLOY, Deployment, plain_client
 from tests.support.processes import PATIENCE_S, Processes, free_port, wait_until
 from tests.support.services import eventually, journal_records

@@ -9,7 +9,6 @@ from anyio.to_thread import run_sync
 
 from keelrack.events.jetstream.queries import JobsQuery, ask_jobs
 from keelrack.events.schema import JobSubmitted, NodeFailed, Run
-from keelrack.workers.agent.roll import Roll
 from keelrack.workers.runtime.logs.omissions import omissions
 from keelrack.workers.runtime.logs.protocol import Log
 from tests.support.services import eventually
@@ -19,16 +18,6 @@ from tests.support.services import eventually
 def logs(site, processes):
     processes.env["KEELRACK_URL"] = site.cluster.endpoint.url
     return lambda *args, code=0: run_sync(partial(processes.run, "logs", *args, code=code))
-
-
-async def answers(site, node):
-    roll = Roll(site.cluster)
-
-    async def heard():
-        await roll.ping(node)
-        return node in roll.heard
-
-    await eventually(heard)
 
 
 async def finish(site, script, nodes=1):
@@ -63,7 +52,7 @@ async def test_the_rank_that_died_is_named_until_its_node_is_back(site, logs):
         await site.job_when(state="running")
     first, second, last = dead
     site.start_agents(first)
-    await answers(site, first)
+    await site.report_of(first)
     for options in ((), ("--rank", 1), ("--all",)):
         assert (await logs("j", *options)).stderr == (
             f"keelrack: rank 1 ran on {second} before {last}, and that output is missing: "
@@ -72,7 +61,7 @@ async def test_the_rank_that_died_is_named_until_its_node_is_back(site, logs):
     assert (await logs("j", "--rank", 0)).stderr == ""
 
     site.start_agents(second)
-    await answers(site, second)
+    await site.report_of(second)
     done = await logs("j", "--rank", 1)
     assert [line.split()[-1] for line in done.stdout.splitlines() if "hello" in line] == dead
     assert done.stderr == ""
