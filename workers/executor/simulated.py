@@ -14,7 +14,7 @@ import anyio.abc
 
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.streams import not_simulated, wait_for_cluster
-from keelrack.events.schema import Command, JobCompleted, Stop, Swap
+from keelrack.events.schema import Command, JobCompleted, Stop
 from keelrack.workers.executor.protocol import Executor, Progress
 from keelrack.workers.executor.reports import report
 
@@ -29,11 +29,7 @@ class _Sleeper:
 
 
 def _runs_on(command: Command) -> bool:
-    return (
-        not isinstance(command, Stop)
-        and command.restart_generation < command.generation
-        and (isinstance(command, Swap) or command.recovery == "slice")
-    )
+    return not isinstance(command, Stop) and command.restart_generation < command.generation
 
 
 class _Simulated:

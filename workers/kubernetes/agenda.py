@@ -12,23 +12,23 @@ _GATHER_S = 0.1
 _JOBS_AT_ONCE = 8
 
 
-class Bell:
-    """Remembers having been rung until somebody waits for it."""
+class Wakeup:
+    """An event that stays set until somebody has waited for it, and can then be set again."""
 
     def __init__(self) -> None:
-        self._rung = anyio.Event()
+        self._event = anyio.Event()
 
-    def ring(self) -> None:
-        self._rung.set()
+    def set(self) -> None:
+        self._event.set()
 
     async def wait(self, timeout_s: float, gather_s: float = _GATHER_S) -> bool:
-        """Whether it was rung. Rings that follow within `gather_s` count as the same one."""
+        """Whether it was set. Calls of `set` that follow within `gather_s` count as the same one."""
         with anyio.move_on_after(timeout_s):
-            await self._rung.wait()
-        if not self._rung.is_set():
+            await self._event.wait()
+        if not self._event.is_set():
             return False
         await anyio.sleep(gather_s)
-        self._rung = anyio.Event()
+        self._event = anyio.Event()
         return True
 
 
@@ -36,29 +36,29 @@ class Agenda:
     def __init__(self) -> None:
         self._due: dict[str, float] = {}
         self._order: list[tuple[float, str]] = []  # may hold times that have since been brought forward
-        self._attended: dict[str, list[Bell]] = {}
+        self._attended: dict[str, list[Wakeup]] = {}
         self._missed: set[str] = set()
-        self._changed = Bell()
+        self._changed = Wakeup()
 
     def wake(self, key: str, delay_s: float = 0) -> None:
         if key in self._attended and delay_s <= 0:
             self._missed.add(key)
-            for bell in self._attended[key]:
-                bell.ring()
+            for wakeup in self._attended[key]:
+                wakeup.set()
         elif (at := anyio.current_time() + max(delay_s, _GATHER_S)) < self._due.get(key, math.inf):
             self._due[key] = at
             heapq.heappush(self._order, (at, key))
-            self._changed.ring()
+            self._changed.set()
 
     @contextmanager
-    def attending(self, key: str) -> Iterator[Bell]:
-        """Within this block, the job's news rings the bell and `run` leaves the job alone."""
-        bell = Bell()
-        self._attended.setdefault(key, []).append(bell)
+    def attending(self, key: str) -> Iterator[Wakeup]:
+        """Within this block, the job's news sets the wakeup and `run` leaves the job alone."""
+        wakeup = Wakeup()
+        self._attended.setdefault(key, []).append(wakeup)
         try:
-            yield bell
+            yield wakeup
         finally:
-            self._attended[key].remove(bell)
+            self._attended[key].remove(wakeup)
             if not self._attended[key]:
                 del self._attended[key]
                 if key in self._missed:

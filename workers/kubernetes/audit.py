@@ -82,10 +82,11 @@ class Audit:
 
     async def _check(self, stored: Stored, journal: Description, job: JobStatus | None) -> JobRecord:
         record = stored.record
-        if job is None or job.generation < record.generation:  # the record may be newer than `job`
-            job = await ask_job(self._cluster, record.command.job)
-        known = record.is_in(journal) and job is not None and job.generation >= record.generation
-        over = job and job.state == "ended" if known else await self._scheduler.has_abandoned(record)
+        known = record.is_in(journal)
+        if known and (job is None or job.generation < record.generation):
+            job = await ask_job(self._cluster, record.command.job)  # the record may be newer than `job`
+            known = job is not None and job.generation >= record.generation
+        over = job and job.state == "ended" if known else self._scheduler.has_abandoned(record, journal)
         if over:
             return (await give_up(self._store, stored) or stored).record
         revised = replace(record, unknown=not known)

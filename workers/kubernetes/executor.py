@@ -10,11 +10,11 @@ from keelrack.events.errors import KeelrackError
 from keelrack.events.schema import Command, Place, Stop
 from keelrack.workers.executor.protocol import CommandError, Progress, Superseded
 from keelrack.workers.kubernetes import names
-from keelrack.workers.kubernetes.agenda import Agenda, Bell
+from keelrack.workers.kubernetes.agenda import Agenda, Wakeup
 from keelrack.workers.kubernetes.api import Api, Refused, Unavailable
 from keelrack.workers.kubernetes.audit import give_up
 from keelrack.workers.kubernetes.manifests import Blueprint
-from keelrack.workers.kubernetes.plan import Plan
+from keelrack.workers.kubernetes.plan import PodPlan
 from keelrack.workers.kubernetes.reconcile import Reconciler
 from keelrack.workers.kubernetes.record import JobRecord, accept
 from keelrack.workers.kubernetes.scheduler_link import SchedulerLink
@@ -65,7 +65,7 @@ class KubernetesExecutor:
             return _RETRY_REFUSED_S if isinstance(error, Refused) else _RETRY_S
         return result.again_s if result else None
 
-    async def _accept(self, key: str, command: Command, news: Bell, progress: Progress) -> bool:
+    async def _accept(self, key: str, command: Command, news: Wakeup, progress: Progress) -> bool:
         """Makes the command the job's record. False is for a stop that has nothing to end."""
         while True:
             old, journal = await self._store.read(key), await self._scheduler.journal()
@@ -94,26 +94,26 @@ class KubernetesExecutor:
             else:
                 return False
 
-    async def _wait_for_unknown(self, old: Stored, news: Bell, progress: Progress) -> None:
+    async def _wait_for_unknown(self, old: Stored, news: Wakeup, progress: Progress) -> None:
         """Work that the scheduler does not know keeps the job's name until it ends or is given up."""
         record = old.record
         runs = record.ended_s is None and not all(pod.released for pod in await self._reconciler.pods(old))
         latest = await self._reconciler.run(old.key)  # the pods may have just succeeded
         if latest is None or latest.stored != old:
             return
-        if not runs or await self._scheduler.has_abandoned(record):
+        if not runs or self._scheduler.has_abandoned(record, await self._scheduler.journal()):
             await self._clear(old, news, progress)
         elif record.unknown or await self._store.write(replace(record, unknown=True), old):
             await progress()
             await news.wait(_RETRY_S)
 
-    async def _clear(self, old: Stored, news: Bell, progress: Progress) -> None:
+    async def _clear(self, old: Stored, news: Wakeup, progress: Progress) -> None:
         """Ends the record's pods and deletes it, since its generations may be ahead of the scheduler's."""
         if stopping := await give_up(self._store, old):
             stopped = await self._wait(old.key, stopping.record.generation, news, progress)
             await self._api.delete(ConfigMap, old.key, uid=stopped.uid, resourceVersion=stopped.version)
 
-    async def _wait(self, key: str, generation: int, news: Bell, progress: Progress) -> Stored:
+    async def _wait(self, key: str, generation: int, news: Wakeup, progress: Progress) -> Stored:
         while True:
             began_s = anyio.current_time()
             result = await self._reconciler.run(key)
@@ -139,7 +139,7 @@ class KubernetesExecutor:
             while not await news.wait(_RETRY_S, min(gather_s, 2)) and anyio.current_time() < until_s:
                 await progress()
 
-    def _check_start_timeout(self, record: JobRecord, plan: Plan) -> None:
+    def _check_start_timeout(self, record: JobRecord, plan: PodPlan) -> None:
         limit_s = self._options.start_timeout_s
         if not plan.leaving and clock.wall.unstepped_s() > record.accepted_s + limit_s:
             rank = plan.starting[0]

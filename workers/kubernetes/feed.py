@@ -16,7 +16,7 @@ from keelrack.events.jetstream.queries import ask_status
 from keelrack.events.schema import Event, NodeFailed
 from keelrack.events.schema.reports import Status
 from keelrack.workers.intake.breaker import Breaker
-from keelrack.workers.kubernetes.agenda import Bell
+from keelrack.workers.kubernetes.agenda import Wakeup
 from keelrack.workers.kubernetes.audit import Audit
 from keelrack.workers.kubernetes.node_events import Difference, compare, reported_faults
 from keelrack.workers.kubernetes.nodes import LiveNode
@@ -36,7 +36,7 @@ log = structlog.get_logger()
 
 class NodeFeed:
     def __init__(
-        self, cluster: Cluster, options: KubernetesOptions, view: View, audit: Audit, news: Bell
+        self, cluster: Cluster, options: KubernetesOptions, view: View, audit: Audit, news: Wakeup
     ) -> None:
         self._cluster, self._options, self._view, self._news = cluster, options, view, news
         self._audit, self._lease = audit, Lease(cluster, "kubernetes")

@@ -178,6 +178,8 @@ class JobManifests:
         image = self._run.image or self._options.image or container.get("image")
         if not image:
             raise Refused("the job names no image: give it `run.image`, or start the executor with --image")
+        if self._run.progress == "heartbeat" and self._run.hang_after_s and not self._probed:
+            raise Refused("the pod template leaves out the probe that sees heartbeats; use --progress output")
         resources = dict(container.get("resources", {}))
         for bound in ("limits", "requests"):
             resources[bound] = {**resources.get(bound, {}), GPU_RESOURCE: str(gpus)}

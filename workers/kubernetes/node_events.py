@@ -156,7 +156,7 @@ class _Comparison:
         if pod := self._facts.abandoned.get(name):
             faults[_STALE_POD] = f"pod {pod} may still be running"
         if job := self._facts.blocked.get(name):
-            faults[RANK_BLOCKED] = f"a rank of {job} was evicted, or cannot start there"
+            faults[RANK_BLOCKED] = f"a rank of {job} was evicted or deleted, or cannot start there"
         return faults
 
     def _cordon(self, name: str) -> str | None:

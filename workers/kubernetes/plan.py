@@ -30,7 +30,7 @@ class Failure(Struct, frozen=True):
     node: str | None = None
 
 
-class Plan(Struct, frozen=True, kw_only=True):
+class PodPlan(Struct, frozen=True, kw_only=True):
     """What to do now, and how the record's command stands.
 
     `leaving` are the pods that have yet to get off their nodes, and `starting` the ranks that do not run
@@ -111,14 +111,14 @@ class Survey:
     def running(self, record: JobRecord) -> list[RankPod]:
         return [pod for pod in self._ranks(record).values() if pod.state == "running"]
 
-    def plan(self, record: JobRecord) -> Plan:
+    def plan(self, record: JobRecord) -> PodPlan:
         unwanted = self._unwanted(record)
         lost = [pod for pod in unwanted if pod.abandoned or self._site(pod.node).lost]
         left = {pod.name for pod in lost}
         leaving = [pod for pod in unwanted if pod.name not in left and self._is_in_the_way(record, pod)]
         staying = [pod for pod in unwanted if pod.deadline_s is None]
         listening = {pod.name for pod in staying if pod.signal and pod.state == "running"} - left
-        plan = Plan(
+        plan = PodPlan(
             warn=tuple(pod for pod in staying if pod.name in listening and not pod.stop),
             delete=tuple(pod for pod in staying if pod.name not in listening or self._was_warned(pod)),
             abandon=tuple(pod for pod in lost if not pod.abandoned and not pod.released),
@@ -180,7 +180,9 @@ class Survey:
         if pod is None:
             # A running job's pod that vanishes from a cordoned node was evicted, and must not come back.
             drained = site.unschedulable and (record.confirmed or node in record.blocked)
-            return site.occupied or site.tainted or drained
+            # Peers that already run would never notice a new pod, so it takes a repair to bring one.
+            missed = record.confirmed and len(record.starts) > 1
+            return site.occupied or site.tainted or drained or missed
         if pod.state == "unschedulable":
             # Until the job has run, the cause may be the template, which no other node would mend.
             return site.occupied or site.tainted or (record.confirmed and self._cannot_start(record, pod))

@@ -16,7 +16,7 @@ from keelrack.workers.kubernetes import names
 from keelrack.workers.kubernetes.api import Api, Refused, Unavailable, for_each
 from keelrack.workers.kubernetes.manifests import Blueprint, JobManifests
 from keelrack.workers.kubernetes.output import all_answer, with_last_words
-from keelrack.workers.kubernetes.plan import Plan, Site, Survey
+from keelrack.workers.kubernetes.plan import PodPlan, Site, Survey
 from keelrack.workers.kubernetes.pods import RankPod, read_pod
 from keelrack.workers.kubernetes.record import JobRecord, with_remains
 from keelrack.workers.kubernetes.scheduler_link import SchedulerLink
@@ -41,7 +41,7 @@ class Pass(Struct, frozen=True):
     """How the job stood. `again_s` says when to look again even if nothing is seen to change."""
 
     stored: Stored
-    plan: Plan
+    plan: PodPlan
     again_s: float | None
 
 
@@ -103,7 +103,7 @@ class Reconciler:
                 report = retried if await self._scheduler.retries_left(command.job) else report
         return record.ended_by(report, now_s)
 
-    async def _plan(self, key: str, record: JobRecord, pods: list[RankPod], survey: Survey) -> Plan:
+    async def _plan(self, key: str, record: JobRecord, pods: list[RankPod], survey: Survey) -> PodPlan:
         if not (plan := survey.plan(record)).leaving:
             return plan
         is_lost = await self._scheduler.lost_nodes()
@@ -113,7 +113,7 @@ class Reconciler:
 
         return Survey(key, pods, site, self._options, clock.wall.unstepped_s()).plan(record)
 
-    async def _act(self, stored: Stored, pods: list[RankPod], survey: Survey, plan: Plan) -> Pass:
+    async def _act(self, stored: Stored, pods: list[RankPod], survey: Survey, plan: PodPlan) -> Pass:
         record = stored.record
         # Before the command is confirmed, or the work that this checkpoint saved would count as lost.
         saved_s = self._view.last_checkpoint_s(stored.key)
@@ -194,7 +194,7 @@ class Reconciler:
             log.warning("rank failed", job=record.command.job, rank=crashed.rank, output=crashed.last_words)
         return await self._save(replace(record, reported=True), stored) or stored
 
-    async def _wind_up(self, stored: Stored, pods: list[RankPod], plan: Plan, ended_s: float) -> Pass:
+    async def _wind_up(self, stored: Stored, pods: list[RankPod], plan: PodPlan, ended_s: float) -> Pass:
         """After a stop or a success: report, clear up, and at last forget."""
         record, age_s = stored.record, clock.wall.unstepped_s() - ended_s
         if plan.leaving:

@@ -12,7 +12,7 @@ from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.inbox import publish_events
 from keelrack.events.jetstream.queries import ask_job, ask_settings, ask_status
 from keelrack.events.jetstream.streams import Description, describe
-from keelrack.events.schema import Command, JobCompleted
+from keelrack.events.schema import Command, JobCompleted, Settings
 from keelrack.workers.executor.protocol import Progress
 from keelrack.workers.kubernetes.record import JobRecord
 from keelrack.workers.kubernetes.store import Stored
@@ -32,7 +32,7 @@ class SchedulerLink:
         self._asking = anyio.Lock()
         self._asked_s = -math.inf
         self._sound: frozenset[str] | None = None
-        self._command_timeout_s = 0
+        self._settings = Settings(command_timeout_s=0)
 
     async def journal(self) -> Description:
         """Asked anew each time, since NATS may have lost its store, or been restored."""
@@ -52,10 +52,9 @@ class SchedulerLink:
         status = await ask_job(self._cluster, job)
         return status.retries_left if status else 0
 
-    async def has_abandoned(self, record: JobRecord) -> bool:
+    def has_abandoned(self, record: JobRecord, journal: Description) -> bool:
         """Whether an operator has said that unknown work of the record's journal may be ended."""
-        settings = await ask_settings(self._cluster)
-        return settings.abandoned_journal == (record.journal or (await self.journal()).id)
+        return self._settings.abandoned_journal == (record.journal or journal.id)
 
     async def is_current(self, command: Command) -> bool:
         """Whether this is the newest command of a job that has not ended."""
@@ -68,7 +67,7 @@ class SchedulerLink:
 
         async def report() -> None:
             nonlocal last_s
-            if anyio.current_time() - last_s >= min(self._command_timeout_s / 4, _LONGEST_SILENCE_S):
+            if anyio.current_time() - last_s >= min(self._settings.command_timeout_s / 4, _LONGEST_SILENCE_S):
                 last_s = anyio.current_time()
                 await progress()
 
@@ -77,7 +76,7 @@ class SchedulerLink:
     async def follow_settings(self) -> None:
         while True:
             with suppress(KeelrackError):
-                self._command_timeout_s = (await ask_settings(self._cluster)).command_timeout_s
+                self._settings = await ask_settings(self._cluster)
             await anyio.sleep(_SETTINGS_S)
 
     async def lost_nodes(self) -> Callable[[str], bool]:

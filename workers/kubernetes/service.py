@@ -13,7 +13,7 @@ from keelrack.events.jetstream.streams import Description
 from keelrack.events.schema import Place, Run, Slice
 from keelrack.workers.hosting.monitoring import readiness
 from keelrack.workers.kubernetes import names
-from keelrack.workers.kubernetes.agenda import Agenda, Bell
+from keelrack.workers.kubernetes.agenda import Agenda, Wakeup
 from keelrack.workers.kubernetes.api import NOT_FOUND, Api, Refused, Unauthorised
 from keelrack.workers.kubernetes.audit import Audit
 from keelrack.workers.kubernetes.executor import KubernetesExecutor
@@ -37,8 +37,8 @@ log = structlog.get_logger()
 @asynccontextmanager
 async def open_kubernetes(cluster: Cluster, options: KubernetesOptions) -> AsyncIterator[KubernetesExecutor]:
     blueprint = Blueprint(cluster.name, options, load_template(options.pod_template))
-    api, agenda, node_news = Api(options), Agenda(), Bell()
-    view = View(api, blueprint, agenda.wake, node_news.ring)
+    api, agenda, node_news = Api(options), Agenda(), Wakeup()
+    view = View(api, blueprint, agenda.wake, node_news.set)
     scheduler = SchedulerLink(cluster)
     reconciler = Reconciler(api, blueprint, view, scheduler)
     executor = KubernetesExecutor(api, blueprint, reconciler, agenda, scheduler)

@@ -7,7 +7,7 @@ and asks three questions here. Nothing here does I/O or reads a clock: times com
 2. Is the job over? `ending` gives the `job.completed` to publish.
 3. Has it progressed or saved? `news` gives the few signs that are worth a place in the journal.
 
-No rank is ever started again without a command. Its peers learn of a newcomer only from a higher generation
+No rank that has peers starts again without a command. They learn of a newcomer only from a higher generation
 in the members file, and only the scheduler issues those. So a crash is always reported, and the report says
 what would mend it: this rank alone (`rank`), the whole job at no fault of its own (`state_lost`), or a retry.
 

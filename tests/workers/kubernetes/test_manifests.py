@@ -8,6 +8,7 @@ from keelrack.events.errors import BadInput
 from keelrack.events.jetstream.streams import Description
 from keelrack.events.schema import CommandFailed, Place, Run, Slice
 from keelrack.workers.kubernetes import names
+from keelrack.workers.kubernetes.api import Refused
 from keelrack.workers.kubernetes.manifests import Blueprint, JobManifests, literal
 from keelrack.workers.kubernetes.options import KubernetesOptions
 from keelrack.workers.kubernetes.record import accept
@@ -140,6 +141,10 @@ def test_no_hook_signals_process_1_where_that_is_not_the_rank(tmp_path, field):
     pod = manifests(Run(image="x"), nodes=2, template=tmp_path / "pod.yaml").pod(0, 4)
     assert not {"lifecycle", "readinessProbe"} & container(pod).keys()
     assert environment(pod)["KEELRACK_MEMBERS_FILE"] == "/etc/keelrack/members.json"
+    with pytest.raises(Refused, match="sees heartbeats"):  # or it would be called hung however well it ran
+        manifests(Run(image="x", progress="heartbeat", hang_after_s=9), template=tmp_path / "pod.yaml").pod(
+            0, 4
+        )
 
 
 def test_a_templates_own_affinity_probe_and_hook_stay(tmp_path):

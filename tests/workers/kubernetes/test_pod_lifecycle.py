@@ -250,6 +250,21 @@ async def test_under_slice_recovery_a_swap_or_a_move_restarts_one_slice(site, ku
         assert not any(event.restarted for event in await site.events(CommandSucceeded))
 
 
+async def test_a_deleted_pod_comes_back_by_a_swap_so_that_its_peers_hear_of_it(site, kube):
+    kube.add_rack("a", 3)
+    async with site.executor():
+        ranks = await site.launch("train", 2, recovery="hot")
+        kube.remove(ranks[1])
+        kube.start(await site.replacement("train", 1, ranks[1]))
+        job = await site.repaired("train")
+        assert (
+            kube.ranks("train")[0]["metadata"]["annotations"]["keelrack/members"]
+            == str(job.generation)
+            != "1"
+        )
+        await site.node_becomes(node_of(ranks[1]), faults=())
+
+
 async def test_warm_spares_are_refused(site, kube):
     kube.add_rack("a", 2)
     async with site.executor():
