@@ -1,13 +1,16 @@
 """The rules that agents and pods share: what a rank is told, how it is stopped, and what shows progress."""
 
 import pytest
+from msgspec.structs import replace
 
 from keelrack.events.codec import decode_event, encode
 from keelrack.events.errors import InvalidEvent
 from keelrack.events.schema import Defrag, JobSubmitted, Place, Relocate, Run, Slice, Stop, Swap
+from keelrack.replay.files import read_journal
 from keelrack.workers.runtime.launch import RankFiles, launch_environment, members_of, standby_environment
 from keelrack.workers.runtime.progress import OutputProgress
 from keelrack.workers.runtime.stopping import missed_stop, stop_request
+from tests.support.journals import decided, event, save
 
 LAYOUT = {
     "job": "j",
@@ -125,10 +128,13 @@ def test_what_output_shows_progress(run, pieces, shown):
         ("step (", "missing \\): step"),
     ],
 )
-def test_a_dear_pattern_is_refused_but_one_in_a_stored_journal_still_runs(pattern, words):
+def test_a_dear_pattern_is_refused_but_one_in_a_stored_journal_still_runs(pattern, words, tmp_path):
     submitted = JobSubmitted(job="j", run=Run(progress_pattern=pattern))
     with pytest.raises(InvalidEvent, match=words):
         decode_event(encode(submitted))
+    [record] = decided(tmp_path, [event(0, "job.submitted", job="j")])
+    journal = read_journal(save(tmp_path / "old.jsonl", [replace(record, event=submitted)]))
+    assert [each.event for each in journal.records] == [submitted]
     assert OutputProgress(submitted.run).shown_by(b"anything")
 
 
