@@ -73,7 +73,7 @@ groups:
           summary: The daily backup is overdue, and a lost store would cost all that came after the last.
 
       - alert: KeelrackUnknownWork
-        expr: max by (cluster) (keelrack_agents_unknown_ranks) > 0
+        expr: max by (cluster) (keelrack_agents_unknown_ranks or keelrack_kubernetes_unknown_jobs) > 0
         labels: {severity: critical}
         annotations:
           summary: Nodes run work that the journal does not know, as after the loss of the store.

@@ -63,6 +63,10 @@ TROUBLES = {
     "StoreFilling": {("keelrack_store_fill_ratio", "s1"): "0.75x40"},
     "BackupOld": {("keelrack_backup_timestamp_seconds", "s1"): "-100000x40"},
     "UnknownWork": {("keelrack_agents_unknown_ranks", "e1"): "2x40"},
+    "UnknownWork Paused": {
+        ("keelrack_kubernetes_unknown_jobs", "p1"): "2x40",
+        ("keelrack_paused", "s1"): "1x40",
+    },
     "PolicyAlarm": {("keelrack_alarms_total", "s1"): "3x35 4x4"},
     "ClockWrong": {("keelrack_clock_offset_seconds", "s1"): "-86400x40"},
     "ClockWrong Paused": {

@@ -22,6 +22,7 @@ from keelrack.events.jetstream.objects import delete_object, get_object, list_ob
 from keelrack.events.schema import FORMAT_VERSION
 
 _KEPT = 3
+_GZIP = 31
 
 log = structlog.get_logger()
 
@@ -155,7 +156,8 @@ async def _delete(cluster: Cluster, labels: Iterable[Label]) -> None:
 
 
 def _pack(state: State) -> bytes:
-    return gzip.compress(snapshot.dump(state), compresslevel=1, mtime=0)
+    packer = zlib.compressobj(1, wbits=_GZIP)
+    return b"".join([*map(packer.compress, snapshot.pieces(state)), packer.flush()])
 
 
 def _unpack(content: bytes) -> State:

@@ -21,6 +21,7 @@ from nats.aio.msg import Msg
 from keelrack.core import State
 from keelrack.core.queries import listing, views
 from keelrack.core.queries.explain import defrag_plans, dry_run, explain
+from keelrack.core.queries.forecast import Forecasts
 from keelrack.events.codec import decode_event, encode
 from keelrack.events.errors import BadInput
 from keelrack.events.jetstream import queries
@@ -49,13 +50,16 @@ class _Lane:
         self.room = most_open
         self.thread = ThreadPoolExecutor(1)
         self._leader = leader
+        self._forecasts = Forecasts()
         self._turns: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
 
     async def answer(self, request: Msg) -> Answer:
         """Replies go to a subject under the user's name, which tells whose turn this is."""
         async with self._turns.setdefault(request.reply.partition(".")[2].partition(".")[0], anyio.Lock()):
             return await asyncio.wrap_future(
-                self.thread.submit(_answer, self._leader.checkpoint, self._leader.time.now_ms(), request)
+                self.thread.submit(
+                    _answer, self._leader.checkpoint, self._leader.time.now_ms(), request, self._forecasts
+                )
             )
 
 
@@ -120,12 +124,14 @@ async def answer_queries(
             await requests.unsubscribe()
 
 
-def _answer(checkpoint: Checkpoint, time_ms: int, request: Msg) -> Answer:
+def _answer(checkpoint: Checkpoint, time_ms: int, request: Msg, forecasts: Forecasts) -> Answer:
     try:
         query = _queries.decode(request.data)
         if not request.subject.endswith(f".{type_of(query)}"):
             raise BadInput(f"the query's `type` is {type_of(query)}, which its subject does not say")
-        return Answer(checkpoint.seq, msgspec.Raw(encode(_result(checkpoint.state, query, time_ms))))
+        return Answer(
+            checkpoint.seq, msgspec.Raw(encode(_result(checkpoint.state, query, time_ms, forecasts)))
+        )
     except (BadInput, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         return Answer(checkpoint.seq, error=str(error)[:1000], bad_input=True)
     except Exception as error:  # no question may stop the scheduler
@@ -133,7 +139,7 @@ def _answer(checkpoint: Checkpoint, time_ms: int, request: Msg) -> Answer:
         return Answer(checkpoint.seq, error=f"the scheduler could not answer: {error!r:.300}")
 
 
-def _result(state: State, query: Query, time_ms: int) -> object:
+def _result(state: State, query: Query, time_ms: int, forecasts: Forecasts) -> object:
     match query:
         case queries.StatusQuery():
             return views.status(state, time_ms, max(0, query.most_waiting))
@@ -151,7 +157,7 @@ def _result(state: State, query: Query, time_ms: int) -> object:
             rack = query.rack or views.rack_of(state, query.node or "")
             return views.rack_status(state, rack) if rack else None
         case queries.ExplainQuery():
-            return explain(state, query.job, time_ms)
+            return explain(state, query.job, time_ms, forecasts)
         case queries.DryRunQuery():
             event = decode_event(bytes(query.event))
             if not isinstance(event, JobSubmitted):

@@ -99,6 +99,12 @@ async def test_a_large_object_is_read_back(cluster):
     assert await get_object(cluster, "SNAPSHOTS", "large") == content
 
 
+def test_an_export_that_the_shell_sends_to_a_file_is_private_too(live):
+    export = live.start("export")
+    assert export.wait(60) == 0 and "keelrack_journal" in export.output
+    assert export.log.stat().st_mode & 0o077 == 0
+
+
 async def test_only_an_export_that_is_a_backup_counts_as_one(scheduled, processes, tmp_path):
     processes.env["KEELRACK_URL"] = scheduled.endpoint.url
     created = await last_backup(scheduled)

@@ -1,5 +1,10 @@
 """`keelrack export`: the journal as a file."""
 
+import os
+import stat
+import sys
+from contextlib import suppress
+
 import click
 
 from keelrack.cli.common.connection import connection_options
@@ -49,6 +54,10 @@ def export(
         raise click.UsageError("a --backup must restore the cluster as it is, so no --until and no --redact")
     start, end = read_point("--since", since), read_point("--until", until)
     configure_logs("warning", "text")
+    if output == "-":
+        with suppress(OSError):  # after `> FILE`, the shell has made a file that anyone may read
+            if stat.S_ISREG(os.fstat(descriptor := sys.stdout.fileno()).st_mode):
+                os.fchmod(descriptor, 0o600)
 
     async def main() -> int:
         async with connect(endpoint) as cluster:
