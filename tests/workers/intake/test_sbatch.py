@@ -28,7 +28,7 @@ def start(task, folder, rank):
     layout = (Slice("r", tuple(f"n{n}" for n in range(task.nodes))),)
     place = Place(job="j", job_id=7, attempt=1, generation=1, reason="", slices=layout, run=task.run)
     members = members_of(place, [f"n{n}.test" for n in range(task.nodes)])
-    files = RankFiles(members="", stop="", checkpoint="", heartbeat="")
+    files = RankFiles(members="", stop="", checkpoint="", heartbeat="", stall="", restart="")
     env = launch_environment(place, members, rank, gpus=range(4), files=files, grace_s=1)
     env |= {"PATH": os.environ["PATH"], "TMPDIR": str(folder), "HOME": str(folder)}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "stdin": subprocess.DEVNULL}
