@@ -78,7 +78,7 @@ def with_a_checkpoint_on_one_worker():
 
 def loading_after_the_build():
     def build():
-        return (count := torch.zeros(())), "a part with no state", {"twice": count}
+        return (count := torch.zeros(())), "a part with no state", SimpleNamespace(twice={"a": count})
 
     swap = HotSwap.of(build)
     swap.parts[0].fill_(100 + me())

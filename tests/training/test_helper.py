@@ -200,6 +200,7 @@ def test_what_a_replica_holds_anyway_takes_no_further_memory(tmp_path):
         ("closure", {}, "give plain data"),
         ("outside", {"KEELRACK_MEMBERS_FILE": ""}, "keelrack submit --recovery hot"),
         ("slice", {"KEELRACK_RECOVERY": "slice"}, "--recovery hot, not slice"),
+        ("restarted", {"TORCHELASTIC_RESTART_COUNT": "1"}, "submit --retries"),
         ("torchrun", {"GROUP_WORLD_SIZE": "2"}, "--standalone --nnodes 1"),
     ],
 )

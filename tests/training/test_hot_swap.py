@@ -1,68 +1,63 @@
-"""DDP jobs that use `keelrack.torch`, with real PyTorch on real agents."""
+"""The examples that use `keelrack.torch`, with real PyTorch on real agents."""
 
 import sys
 
 import pytest
 
+from keelrack.events.schema import NodeCordoned, NodeFailed
 from keelrack.workers.bench.trial import TORCHRUN_ON_EACH_NODE, open_trial
-from tests.support.pytorch import EXAMPLES, SILENCE_S, final_weights, listening_addresses, needs
+from tests.support.pytorch import EXAMPLES, final_weights, listening_addresses, needs
 
 pytestmark = [pytest.mark.timeout(900)]
 
-EXAMPLE = (str(EXAMPLES / "ddp_hot_swap.py"), "--steps", "120")
+NEVER_S = 600  # the silence grace, so that only the survivors' word can fail a node
 
 
-def one_rack(nodes):
-    return {"r1": [f"n{index}" for index in range(1, nodes + 1)]}
-
-
-def history(trial, node):
-    """The processes that have made steps on a node, and the steps of its first worker."""
+def steps_and_processes(trial, node):
+    """The steps of a node's first worker, and the processes that have made steps on the node."""
     steps = trial.nodes.steps_of(node)
     first = min(step.worker for step in steps)
-    return {step.process for step in steps}, [step.number for step in steps if step.worker == first]
+    return [step.number for step in steps if step.worker == first], {step.process for step in steps}
 
 
-async def test_losing_rank_0_and_then_two_nodes_in_a_row_changes_no_survivor_and_no_weight(tmp_path):
+async def test_under_torchrun_a_frozen_node_is_found_and_a_drain_repeats_no_step(tmp_path):
     needs("torch")
-    async with open_trial(tmp_path, one_rack(6), silence_s=SILENCE_S) as trial:
-        job = {"nodes": 3, "slice_size": 3, "recovery": "hot"}
-        await trial.submit("calm", (sys.executable, *EXAMPLE, "--step-s", "0"), **job)
-        undisturbed = await final_weights(trial, "calm")
-        assert len(undisturbed) == 3 and len(set(undisturbed)) == 1
-        trial.nodes.lines.clear()
-        trial.nodes.steps.clear()
+    command = (*TORCHRUN_ON_EACH_NODE, str(EXAMPLES / "ddp_hot_swap.py"), "--steps", "100000")
+    async with open_trial(tmp_path, {"r1": ["n1", "n2", "n3", "n4"]}, silence_s=NEVER_S, workers=2) as trial:
+        drained, survivor = await trial.submit("j", command, nodes=2, slice_size=2, recovery="hot")
+        await trial.nodes.stepped([drained, survivor], times=6)
+        assert listening_addresses(trial.nodes, [drained, survivor]) == {"127.0.0.1"}
 
-        first, second, survivor = await trial.submit("stormy", (sys.executable, *EXAMPLE), **job)
-        await trial.nodes.stepped([first, second, survivor], times=5)
-        frozen_at = trial.nodes.freeze(first)
-        newcomer, *_ = await trial.layout("stormy", without=first)
-        await trial.nodes.stepped([newcomer], times=5, after=frozen_at)
+        await trial.client.send(NodeCordoned(node=drained, drain=True))
+        frozen, _ = await trial.layout("j", without=drained)
+        await trial.nodes.stepped([frozen], times=6)
+        steps = steps_and_processes(trial, drained)[0] + steps_and_processes(trial, frozen)[0]
+        assert steps == list(range(len(steps)))
+        assert sum("has handed over" in line.text for line in trial.nodes.lines) == 2
 
-        # The second of these is lost while the others wait for the first one's replacement.
-        trial.nodes.kill(second)
-        await trial.layout("stormy", without=second)
-        trial.nodes.freeze(newcomer)
-
-        assert await final_weights(trial, "stormy") == undisturbed
-        processes, steps = history(trial, survivor)
-        assert len(processes) == 1 and steps == list(range(120))
-        assert len(history(trial, second)[0]) == 1
-        assert history(trial, newcomer)[1][0] >= 5
-
-
-async def test_under_torchrun_every_worker_of_a_node_survives_with_no_recovery_stated(tmp_path):
-    needs("torch")
-    async with open_trial(tmp_path, one_rack(3), silence_s=SILENCE_S, workers=2) as trial:
-        lost, survivor = await trial.submit("j", (*TORCHRUN_ON_EACH_NODE, *EXAMPLE), nodes=2, slice_size=2)
-        await trial.nodes.stepped([lost, survivor], times=10)
-        assert listening_addresses(trial.nodes, [lost, survivor]) == {"127.0.0.1"}
-        trial.nodes.freeze(lost)
-        newcomer, _ = await trial.layout("j", without=lost)
-        await trial.nodes.stepped([newcomer], times=10)
-        processes, steps = history(trial, survivor)
+        trial.nodes.freeze(frozen)
+        newcomer, _ = await trial.layout("j", without=frozen)
+        await trial.nodes.stepped([newcomer], times=6)
         assert {step.worker for step in trial.nodes.steps_of(newcomer)} == {0, 1}
+        assert len(steps_and_processes(trial, survivor)[1]) == 2
 
-        weights = await final_weights(trial, "j")
-        assert len(weights) == 4 and len(set(weights)) == 1
-        assert len(processes) == 2 and steps == list(range(len(steps)))
+
+async def test_the_transformer_ends_the_same_after_a_relocation_and_from_its_checkpoint(tmp_path):
+    needs("torch")
+    racks = {f"r{rack}": [f"n{rack}{node}" for node in "ab"] for rack in range(3)}
+    options = ("--steps", "40", "--save-every", "35", "--checkpoints", str(tmp_path / "checkpoints"))
+    command = (sys.executable, str(EXAMPLES / "sharded_transformer.py"), *options)
+    job = {"nodes": 4, "slice_size": 2, "spares": 0, "recovery": "hot"}
+    async with open_trial(tmp_path, racks, silence_s=NEVER_S) as trial:
+        lost, _, *survivors = await trial.submit("stormy", command, **job)
+        await trial.nodes.stepped([lost], times=2)
+        trial.nodes.freeze(lost)
+        await trial.client.send(NodeFailed(node=lost))
+        weights = await final_weights(trial, "stormy")
+        assert len(set(weights)) == 4
+        assert all(len(steps_and_processes(trial, node)[1]) == 1 for node in survivors)
+
+        trial.nodes.lines.clear(), trial.nodes.steps.clear()
+        await trial.submit("resumed", command, **job)
+        assert sorted(await final_weights(trial, "resumed")) == sorted(weights)
+        assert {step.number for step in trial.nodes.steps} == set(range(35, 40))

@@ -18,6 +18,7 @@ from keelrack.workers.hosting.embedded.server import start_tethered, stop_tether
 T = TypeVar("T")
 
 PATIENCE_S = 180
+_POLL_S = 0.03
 _STEP = re.compile(r"step (\d+): worker (\d+), process (\d+)")
 
 
@@ -88,7 +89,7 @@ class Nodes:
                 result = probe()
                 if found := await result if inspect.isawaitable(result) else result:
                     return found
-                await anyio.sleep(0.05)
+                await anyio.sleep(_POLL_S)
         shown = self._crashed[:1] or self._roots
         ends = [[line for line in self.lines if line.node == node][-100 // len(shown) :] for node in shown]
         output = "".join(f"\n[{line.node}] {line.text}" for end in ends for line in end)
@@ -100,6 +101,15 @@ class Nodes:
             f"training steps on {', '.join(nodes)}",
             lambda: all(len(self.steps_of(node, after)) >= times for node in nodes),
         )
+
+    async def standing_by(self) -> None:
+        await self.until("a warm spare", lambda: any(line.text.endswith("stands by") for line in self.lines))
+
+    async def in_mid_step(self, node: str) -> None:
+        """Return about halfway through the node's next step, if that takes a tenth of a second."""
+        await self.stepped([node], after=time.time())
+        await self.stepped([node], after=time.time())  # the first may have been printed long before
+        await anyio.sleep(_POLL_S)
 
     def _suspend(self, node: str) -> set[psutil.Process]:
         stopped: set[psutil.Process] = set()

@@ -26,9 +26,14 @@ from keelrack.workers.bench.trial import (
 )
 from keelrack.workers.hosting.service import configure_logs
 
-_MODES: tuple[Recovery, ...] = ("hot", "restart", "slice")
-_STEPS_BEFORE = 15  # the trainer saves every 10
-_HOT_AIM_S = 10
+_MODES: dict[str, tuple[Recovery, bool]] = {  # the recovery, and whether the spare is warm
+    "hot": ("hot", True),
+    "hot, cold spare": ("hot", False),
+    "restart": ("restart", False),
+    "slice": ("slice", False),
+}
+_STEPS_BEFORE = 13  # two more follow, and the trainer saves every 10
+_HOT_AIM = 0.4  # of what torchrun alone takes
 _RESTART_AIM_S = 5
 
 
@@ -37,24 +42,33 @@ async def measure(silence_s: float) -> list[Figure]:
     configure_logs("error", "text")
     figures: list[Figure] = []
     with tempfile.TemporaryDirectory(prefix="keelrack-bench-") as scratch:
-        for mode in _MODES:
-            folder = Path(scratch, mode)
+        for name, (mode, is_warm) in _MODES.items():
+            folder = Path(scratch, f"{mode}-{is_warm}")
             racks = {"r1": [f"n{index}" for index in range(1, 6 if mode == "slice" else 4)]}
             async with open_trial(folder, racks, silence_s=silence_s) as trial:
-                figures += await _with_keelrack(trial, mode, folder)
+                figures += await _with_keelrack(trial, name, folder)
         figures += await _with_torchrun_alone(Path(scratch, "torchrun"))
-    return [*figures, Figure("Load average over five minutes", os.getloadavg()[1], "")]
+    stalls = {figure.name.removesuffix(": freeze to next step"): figure.value for figure in figures}
+    return [
+        *figures,
+        Figure("hot against torchrun alone", stalls["hot"] / stalls["torchrun alone"], "", at_most=_HOT_AIM),
+        Figure("Load average over five minutes", os.getloadavg()[1], ""),
+    ]
 
 
-async def _with_keelrack(trial: Trial, mode: Recovery, checkpoints: Path) -> list[Figure]:
+async def _with_keelrack(trial: Trial, name: str, checkpoints: Path) -> list[Figure]:
     """A slice has two nodes, and the first of them is frozen: it holds the store, so it is the worst case."""
-    nodes = trial.nodes
+    nodes, (mode, is_warm) = trial.nodes, _MODES[name]
     command = (*TORCHRUN_ON_EACH_NODE, *TRAINER) if mode == "hot" else (*TORCHRUN, *TRAINER, str(checkpoints))
     submitted = time.time()
     size = 4 if mode == "slice" else 2
-    layout = await trial.submit("bench", command, nodes=size, slice_size=2, spares=0, recovery=mode)
+    job = {"nodes": size, "slice_size": 2, "spares": int(is_warm), "recovery": mode, "warm_spares": is_warm}
+    layout = await trial.submit("bench", command, **job)
     await nodes.stepped(layout, _STEPS_BEFORE)
     lost, survivor = layout[:2]
+    if is_warm:
+        await nodes.standing_by()
+    await nodes.in_mid_step(lost)
     cold_s = nodes.steps_of(survivor)[0].line.at - submitted
 
     frozen = nodes.freeze(lost)
@@ -64,19 +78,19 @@ async def _with_keelrack(trial: Trial, mode: Recovery, checkpoints: Path) -> lis
     first = nodes.steps_of(newcomer)[0]
     latest = {type(record.event): record.time_ms / 1e3 for record in await trial.records()}
     detected, confirmed = latest[NodeFailed], latest[CommandSucceeded]
-    loaded = max(line.at for line in nodes.lines if line.text.startswith("loaded PyTorch"))
-    aim_s = _HOT_AIM_S if mode == "hot" else cold_s + _RESTART_AIM_S
+    loaded = max(line.at for line in nodes.lines if "has loaded PyTorch" in line.text)
+    aim_s = None if mode == "hot" else cold_s + _RESTART_AIM_S
     return [
-        Figure(f"{mode}: cold start", cold_s, "s"),
-        Figure(f"{mode}: detection", detected - frozen, "s"),
-        Figure(f"{mode}: decision", decided - detected, "s"),
-        Figure(f"{mode}: start", loaded - decided, "s"),
-        Figure(f"{mode}: the agents' part of the start", confirmed - decided, "s"),
-        Figure(f"{mode}: rejoin", first.line.at - loaded, "s"),
-        Figure(f"{mode}: detection to next step", first.line.at - detected, "s", at_most=aim_s),
-        Figure(f"{mode}: freeze to next step", first.line.at - frozen, "s"),
+        Figure(f"{name}: cold start", cold_s, "s"),
+        Figure(f"{name}: detection", detected - frozen, "s"),
+        Figure(f"{name}: decision", decided - detected, "s"),
+        Figure(f"{name}: start", loaded - decided, "s"),
+        Figure(f"{name}: the agents' part of the start", confirmed - decided, "s"),
+        Figure(f"{name}: rejoin", first.line.at - loaded, "s"),
+        Figure(f"{name}: detection to next step", first.line.at - detected, "s", at_most=aim_s),
+        Figure(f"{name}: freeze to next step", first.line.at - frozen, "s"),
         Figure(
-            f"{mode}: work lost",
+            f"{name}: work lost",
             _steps_lost(nodes.steps_of(lost), first),
             "steps",
             at_most=0 if mode == "hot" else None,

@@ -158,13 +158,13 @@ class HotSwap:
         with self._surviving():
             self._group.time_step(starts=True)
             yield
+            rank.heartbeat()
             if self._is_due():
                 self._wait_for_keepers()
             sending = self._copies.sending
             is_unsafe = not sending.done() or sending.exception() is not None
             own = Verdict(node.must_hand_over(), not self._parts.are_settled(), is_unsafe)
             self._verdict = Verdict(*map(bool, self._group.vote(*own)))
-            rank.heartbeat()
         self._group.time_step(starts=False)
 
     def _count(self, total: int) -> Iterator[int]:
@@ -355,6 +355,7 @@ class HotSwap:
         if self._given is not None:
             self._parts.unwrap()
         if self._build and self._given is not None:
+            self._parts.release()
             self._given = None
             del self._parts
             if self._group.on_gpu:

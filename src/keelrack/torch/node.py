@@ -50,6 +50,8 @@ def read_members() -> dict[str, Any]:
             "a torchrun that spans nodes cannot outlive the first of them, and HotSwap joins the nodes "
             "itself; start the script with `torchrun --standalone --nnodes 1`"
         )
+    if int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)):
+        raise RuntimeError("the other nodes know nothing of torchrun's own restarts; use `submit --retries`")
     if os.environ.get("KEELRACK_RECOVERY") == "restart":
         say("a lost node will restart this whole job, as it was submitted without --recovery hot")
     return members

@@ -7,6 +7,8 @@ gradients, buffers that are not persistent, which layers are frozen or in traini
 import random
 import sys
 from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import torch
@@ -64,6 +66,14 @@ class Parts:
         for wrapper in _wrappers(self._modules()):
             wrapper._remove_autograd_hooks()  # they would go on sending gradients to the old group
         self.wrapper = None
+
+    def release(self) -> None:
+        """The loop's variables still refer to these parts while the next are built. Free most of them."""
+        for part in self._parts:
+            if isinstance(part, Optimizer):
+                part.state.clear()
+        for parameter in self._parameters():
+            parameter.grad = None
 
     def read(self) -> dict[str, Any]:
         """The state as it is now. Its tensors are the live ones."""
@@ -197,6 +207,10 @@ def _with_state(given: Any) -> Iterator[Any]:
     elif isinstance(given, list | tuple | dict):
         for each in given.values() if isinstance(given, dict) else given:
             yield from _with_state(each)
+    elif isinstance(given, SimpleNamespace):
+        yield from _with_state(vars(given))
+    elif is_dataclass(given):
+        yield from _with_state([getattr(given, field.name, None) for field in fields(given)])
     elif is_a(given, "_PipelineSchedule"):
         yield from _with_state([_Pipeline(given), getattr(given, "_stages", None) or given._stage])
     elif is_a(given, "_PipelineStageBase"):
