@@ -32,7 +32,7 @@ _MODES: dict[str, tuple[Recovery, bool]] = {  # the recovery, and whether the sp
     "restart": ("restart", False),
     "slice": ("slice", False),
 }
-_STEPS_BEFORE = 13  # two more follow, and the trainer saves every 10
+_STEPS_BEFORE = 11
 _HOT_AIM = 0.4  # of what torchrun alone takes
 _RESTART_AIM_S = 5
 
@@ -68,6 +68,7 @@ async def _with_keelrack(trial: Trial, name: str, checkpoints: Path) -> list[Fig
     lost, survivor = layout[:2]
     if is_warm:
         await nodes.standing_by()
+    await _two_steps_before_halfway(nodes, lost)
     await nodes.in_mid_step(lost)
     cold_s = nodes.steps_of(survivor)[0].line.at - submitted
 
@@ -120,9 +121,8 @@ async def _with_torchrun_alone(folder: Path) -> list[Figure]:
             "the spare to reach the rendezvous",
             lambda: any(process.net_connections() for process in nodes.processes("spare")),
         )
-        await nodes.until(
-            "a step halfway between checkpoints", lambda: nodes.steps_of("lost")[-1].number % 10 in (4, 5)
-        )
+        await _two_steps_before_halfway(nodes, "lost")
+        await nodes.in_mid_step("lost")
         frozen = nodes.freeze("lost")
         await nodes.stepped(["spare"])
     first = nodes.steps_of("spare")[0]
@@ -130,6 +130,11 @@ async def _with_torchrun_alone(folder: Path) -> list[Figure]:
         Figure("torchrun alone: freeze to next step", first.line.at - frozen, "s"),
         Figure("torchrun alone: work lost", _steps_lost(nodes.steps_of("lost"), first), "steps"),
     ]
+
+
+async def _two_steps_before_halfway(nodes: Nodes, node: str) -> None:
+    """The trainer saves every 10 steps."""
+    await nodes.until("a step between checkpoints", lambda: nodes.steps_of(node)[-1].number % 10 in (2, 3))
 
 
 def _steps_lost(before: Sequence[Step], first: Step) -> int:
