@@ -76,4 +76,7 @@ def test_whatever_is_lost_the_weights_are_those_of_plain_pytorch(tmp_path, seed)
         if lost == 1 and "left" not in job.restarts:  # one node's loss is always mended in place
             assert not job.restarts
             assert job.lines("starts").total() == (options["nodes"] + 1) * options["workers"]
+            holds_back = {"accumulation", "no_sync"} <= set(options["habits"])
+            repeated = {line.split()[1] for line, times in job.lines("steps").items() if times > 1}
+            assert len(repeated) <= 1 + options["copy_every"] + 2 * holds_back
     print(f"lost {lost} nodes, restarted {len(job.restarts)} times")

@@ -53,4 +53,5 @@ def _figures(found: dict[str, float]) -> Iterator[Figure]:
     yield Figure(f"{model}: a step with a copy", found["copied_step_s"] * 1e3, "ms")
     yield Figure(f"{model}: the pause for the snapshot", found["pause_s"] * 1e3, "ms")
     yield Figure(f"{model}: a whole copy", found["cost_s"] * 1e3, "ms")
-    yield Figure(f"{model}: its share of a step", found["cost_s"] / found["step_s"] * 100, "%", _AIM_PERCENT)
+    share = found["cost_s"] / min(found["step_s"], found["copied_step_s"])  # noise must not flatter it
+    yield Figure(f"{model}: its share of a step", share * 100, "%", _AIM_PERCENT)

@@ -50,6 +50,8 @@ class Parts:
         self._device = device
         self.wrapper: DistributedDataParallel | None = None
         self._first_learning: list[bool] = []
+        for wrapper in _wrappers(self._modules()):
+            wrapper.register_forward_pre_hook(_note_no_sync)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._parts)
@@ -61,6 +63,7 @@ class Parts:
         for parameter, learning in zip(parameters, self._first_learning, strict=True):
             parameter.requires_grad_(learning)
         self.wrapper = DistributedDataParallel(self._parts[0], **options)
+        self.wrapper.register_forward_pre_hook(_note_no_sync)
 
     def unwrap(self) -> None:
         for wrapper in _wrappers(self._modules()):
@@ -121,8 +124,7 @@ class Parts:
         sharded = [each._get_fsdp_state() for each in modules if hasattr(each, "_get_fsdp_state")]
         if any(_holds_gradients(group) for state in sharded for group in state._fsdp_param_groups):
             return False
-        finders = [each.reducer for each in _wrappers(modules) if each.find_unused_parameters]
-        return not any(each._get_local_used_map().any() for each in finders)  # as after `no_sync`
+        return not any(getattr(each, "_holds_back", False) for each in _wrappers(modules))
 
     def _modules(self) -> list[nn.Module]:
         roots = [self.wrapper, *self._parts]
@@ -257,6 +259,12 @@ def _optimized(optimizer: Optimizer) -> list[torch.Tensor]:
 
 def _wrappers(modules: list[nn.Module]) -> list[DistributedDataParallel]:
     return [each for each in modules if isinstance(each, DistributedDataParallel)]
+
+
+def _note_no_sync(wrapper: DistributedDataParallel, _: object) -> None:
+    """Under `no_sync`, DDP remembers out of reach which parameters were used, if it looks for unused ones."""
+    if torch.is_grad_enabled() and wrapper.find_unused_parameters:
+        wrapper._holds_back = not wrapper.require_backward_grad_sync
 
 
 def _holds_gradients(group: Any) -> bool:
