@@ -27,8 +27,7 @@ def recall(jobs: Path, timeline: Timeline) -> list[Ending]:
     lost = [
         each
         for each in endings
-        if each.epoch == timeline.epoch
-        and each.restored_ms != timeline.restored_ms
+        if (each.epoch, each.restored_ms) != (timeline.epoch, timeline.restored_ms)
         and each.generation >= timeline.restored_generation
     ]
     return sorted(lost, key=lambda each: each.submitted_ms)[:_MOST_RECALLED]

@@ -13,7 +13,8 @@ a job of the backup.
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import TypeVar
 
 import anyio
 
@@ -25,6 +26,8 @@ from keelrack.workers.agent import verdicts
 from keelrack.workers.agent.protocol import Ending, Heard, RankReport, Timeline
 from keelrack.workers.agent.reporter import SOURCE
 from keelrack.workers.agent.roll import Roll
+
+T = TypeVar("T")
 
 _MOST_LISTED = 20
 _HOW = {"failed": "failed", "cancelled": "was cancelled", "time_limit": "reached its time limit"}
@@ -51,16 +54,12 @@ class LostHistory:
                     tasks.start_soon(self._recall, node)
         awaited = (name for name, node in state.nodes.items() if not node.faults)
         self._complete |= time.monotonic() > self._give_up_at or self._recalled.issuperset(awaited)
-        for (name, submitted_ms), ranks in self._unknown_jobs().items() if self._complete else ():
-            if (name, submitted_ms) not in self._outcomes and all(
-                each.exit_code == 0 for each in ranks.values()
-            ):
-                self._outcomes[name, submitted_ms] = "succeeded"
-                rank = next(iter(ranks.values()))
-                ending = Ending(
-                    name, submitted_ms, "succeeded", rank.epoch, rank.restored_ms, rank.generation
-                )
-                await self._roll.leave_note(list(ranks), ending)
+        for job, ranks in self._unknown_jobs().items() if self._complete else ():
+            if job not in self._outcomes and _have_succeeded(ranks.values()):
+                self._outcomes[job], rank = "succeeded", next(iter(ranks.values()))
+                if rank.submitted_ms:  # the ranks themselves go when their nodes get other work
+                    note = Ending(*job, "succeeded", rank.epoch, rank.restored_ms, rank.generation)
+                    await self._roll.leave_note(list(ranks), note)
 
     def must_wait(self, job: Job) -> bool:
         """Whether the job may be running, or have ended, where the cluster cannot tell."""
@@ -68,16 +67,15 @@ class LostHistory:
             return False
         if not self._complete:
             return job.orders.confirmed <= self._timeline.restored_generation
-        ranks = self._unknown_jobs().get((job.name, job.submitted_ms), {}).values()
-        # If all have succeeded, the next `gather` notes that.
-        return any(map(is_at_work, ranks)) or (bool(ranks) and all(each.exit_code == 0 for each in ranks))
+        ranks = (self._look_up(self._unknown_jobs(), job) or {}).values()
+        return any(map(is_at_work, ranks)) or _have_succeeded(ranks)  # which the next `gather` notes
 
     def has_ended(self, job: Job) -> bool:
-        return (job.name, job.submitted_ms) in self._outcomes
+        return self._look_up(self._outcomes, job) is not None
 
     def ending_of(self, job: Job) -> JobCompleted | None:
         """The report that the restore has lost. A failure that uses up a retry is reported again."""
-        outcome = self._outcomes.get((job.name, job.submitted_ms))
+        outcome = self._look_up(self._outcomes, job)
         if outcome is None or not job.running or job.unconfirmed or job.trouble.failing_ms is not None:
             return None
         return JobCompleted(
@@ -95,14 +93,23 @@ class LostHistory:
             self._recalled.add(node)
             self._outcomes |= {(each.job, each.submitted_ms): each.outcome for each in endings}
 
+    def _look_up(self, found: Mapping[tuple[str, int], T], job: Job) -> T | None:
+        """A rank that the last release started has only its job's name."""
+        if job.submitted_ms > self._timeline.restored_ms:
+            return None
+        return found.get((job.name, job.submitted_ms), found.get((job.name, 0)))
+
     def _unknown_jobs(self) -> dict[tuple[str, int], dict[str, RankReport]]:
-        """The unknown ranks of this journal's jobs, by node."""
+        """Their ranks, by node. They may be another journal's, since an old backup gets a new identity."""
         jobs: dict[tuple[str, int], dict[str, RankReport]] = defaultdict(dict)
         for node, heard in self._roll.heard.items():
             for rank in heard.unknown:
-                if rank.epoch == self._timeline.epoch:
-                    jobs[rank.job, rank.submitted_ms][node] = rank
+                jobs[rank.job, rank.submitted_ms][node] = rank
         return jobs
+
+
+def _have_succeeded(ranks: Collection[RankReport]) -> bool:
+    return {rank.exit_code for rank in ranks} == {0}
 
 
 def is_at_work(rank: RankReport) -> bool:
@@ -122,7 +129,7 @@ def fence(state: State, heard: Heard) -> list[NodeFailed | NodeRecovered]:
     running = {rank.job for rank in heard.report.ranks} | {
         rank.job
         for rank in heard.unknown
-        if rank.job in placed and state.jobs[rank.job].submitted_ms == rank.submitted_ms
+        if rank.job in placed and rank.submitted_ms in (0, state.jobs[rank.job].submitted_ms)
     }
     if placed and placed <= running:
         return []

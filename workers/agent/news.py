@@ -32,7 +32,8 @@ async def pass_on_news(cluster: Cluster, replica: Replica, roll: Roll) -> NoRetu
         before, told = told, {}
         for job in verdicts.placed_jobs(replica.state):
             run, ranks = job.stint.placed_generation, observations(job, roll.heard, now)
-            due, told[run] = supervisor.news(job.name, ranks, before.get(run, supervisor.Told()), now)
+            last = before.get(run, supervisor.Told())
+            due, told[run] = supervisor.news(job.name, ranks, last, now, job.orders.confirmed)
             news += due if job.running else []
         pause_s = max(_EVERY_S, (time.process_time() - cpu_s) / _MOST_CPU)
         if news:

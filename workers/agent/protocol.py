@@ -1,14 +1,13 @@
-"""What agents, their executors and `keelrack logs` say to each other, over plain NATS with no stream."""
+"""What agents and their executors say to each other, over plain NATS with no stream."""
 
-import re
 import zlib
 from typing import Annotated, Literal, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
-from keelrack.events.owners import user_token
 from keelrack.events.schema import Command, Outcome
+from keelrack.workers.runtime.logs.protocol import node_token
 
 T = TypeVar("T")
 
@@ -26,9 +25,8 @@ class Subjects(Struct, frozen=True):
 
     cluster: str
 
-    def of(self, node: str, verb: Literal["order", "ping", "report", "read", "twin"]) -> str:
-        token = re.sub(rb"[^A-Za-z0-9_-]", lambda found: b"%%%02X" % found[0][0], node.encode())
-        return f"keelrack.{self.cluster}.agents.{token.decode()}.{verb}"
+    def of(self, node: str, verb: Literal["order", "ping", "report", "twin"]) -> str:
+        return f"keelrack.{self.cluster}.agents.{node_token(node)}.{verb}"
 
     @property
     def reports(self) -> str:
@@ -38,17 +36,6 @@ class Subjects(Struct, frozen=True):
     def beacon(self) -> str:
         """No node's token looks like this one."""
         return f"keelrack.{self.cluster}.agents.%all.ping"
-
-    @property
-    def find_logs(self) -> str:
-        return f"keelrack.{self.cluster}.agents.logs"
-
-    def find_logs_as(self, user: str | None) -> str:
-        """A user asks under their own name, and is told only of their own runs. None is a trusted reader."""
-        return self.find_logs if user is None else f"{self.find_logs}.user.{user_token(user)}"
-
-    def read_as(self, node: str, user: str | None) -> str:
-        return self.of(node, "read") + ("" if user is None else f".{user_token(user)}")
 
 
 class Timeline(Struct, frozen=True, omit_defaults=True):
@@ -227,37 +214,6 @@ class Answer(Struct, frozen=True, kw_only=True):
     error: str | None = None  # why the order could not be understood
     checkpoint_ago_s: float | None = None  # of the order's job, even if its rank has gone
     key: JobKey | None = None
-
-
-class FindLogs(Struct, frozen=True):
-    job: str
-
-
-class Log(Struct, frozen=True, kw_only=True):
-    """One rank's output on one node. `start` is the generation at which the whole job last started."""
-
-    node: str
-    epoch: Epoch
-    start: int
-    rank: int
-    ranks: int
-    since: int  # the generation that brought the rank to this node
-    size: int
-    written: float
-    replaced: str | None = None  # the node whose rank this one took over
-
-
-class ReadLog(Struct, frozen=True):
-    job: str
-    log: Log
-    offset: Annotated[int, Meta(ge=0, le=2**62)]
-
-
-class Piece(Struct, frozen=True):
-    """Part of a log, sent as MessagePack. It starts later than was asked if older output has been dropped."""
-
-    offset: int
-    data: bytes
 
 
 def pack(message: Order | list[Ending]) -> bytes:

@@ -6,13 +6,11 @@ from collections.abc import Hashable, Mapping, Sequence
 import structlog
 
 from keelrack.events.codec import encode
-from keelrack.events.jetstream.cluster import REQUEST_TIMEOUT_S, Cluster
+from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.errors import Refused
 from keelrack.events.jetstream.inbox import publish_events
-from keelrack.events.jetstream.notices import notice_body
-from keelrack.events.jetstream.pipeline import Outgoing
-from keelrack.events.jetstream.publishing import read_ack
-from keelrack.events.schema import Alarm, JobCompleted, NodeFailed, NodeRecovered, type_of
+from keelrack.events.schema import JobCompleted, NodeFailed, NodeRecovered, type_of
+from keelrack.workers.executor.reports import raise_alarm
 
 SOURCE = "keelrack/agents"
 _REPEAT_S = 10.0
@@ -65,15 +63,4 @@ class Reporter:
                 self._raised.add(cause)
 
     async def alarm(self, reason: str, seq: int) -> None:
-        _log.error("alarm", reason=reason)
-        subject, body = (
-            self._cluster.subject("notices", "alarm"),
-            notice_body(Alarm(reason=reason), seq, SOURCE, None),
-        )
-
-        async def attempt() -> None:
-            (reply,) = await self._cluster.pipeline.request([Outgoing(subject, body)], REQUEST_TIMEOUT_S)
-            if not read_ack(reply).seq:
-                raise TimeoutError
-
-        await self._cluster.retry("raise an alarm", attempt)
+        await raise_alarm(self._cluster, reason, SOURCE, seq)

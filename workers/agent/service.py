@@ -35,6 +35,7 @@ from keelrack.workers.agent.node import Node, UnknownWork
 from keelrack.workers.agent.protocol import Answer, Order, Ping, RankReport, Report, Subjects, pack, unpack
 from keelrack.workers.agent.tenancy import Rules
 from keelrack.workers.hosting.monitoring import readiness
+from keelrack.workers.runtime.logs.protocol import find_subject, node_token, read_subject
 
 _BUSY_POLL_S = 0.05
 _WORKING_POLL_S = 0.1  # a stalled step waits this long to be seen
@@ -269,9 +270,10 @@ class _Agent:
         return encode(answer)
 
     async def _serve_logs(self, user: str | None) -> None:
-        subjects, node = self._subjects, self._node
-        await self._answer(subjects.find_logs_as(user), partial(log_answers.find_logs, node))
-        await self._answer(subjects.read_as(node.name, user), partial(log_answers.read_log, node))
+        cluster, node = self._cluster.name, self._node
+        await self._answer(find_subject(cluster, user), partial(log_answers.find_logs, node))
+        reads = read_subject(cluster, node_token(node.name), user)
+        await self._answer(reads, partial(log_answers.read_log, node))
 
     async def _answer(self, subject: str, handle: Callable[[Msg], bytes | None], unasked: str = "") -> None:
         """Handlers never wait, so each sees the node between steps. Replies go to `unasked` by default."""

@@ -2,8 +2,8 @@
 
 import json
 
-from keelrack.events.schema import Place, Run, Slice, Swap
-from keelrack.workers.runtime.launch import members_file, members_of, rank_environment, restart_generation
+from keelrack.events.schema import Place, Run, Slice
+from keelrack.workers.runtime.launch import members_file, members_of, rank_environment
 
 SLICES = (Slice("r1", ("a", "b")), Slice("r2", ("c",)))
 PLACE = Place(job="train", generation=7, reason="", slices=SLICES)
@@ -47,17 +47,3 @@ def test_the_members_file_lists_every_rank():
     assert file["members"][1] == {
         "rank": 1, "node": "b", "address": "10.0.0.2", "rack": "r1", "slice": 0, "slice_rank": 1
     }  # fmt: skip
-
-
-def test_only_a_swap_leaves_ranks_running():
-    swap = {
-        "job": "train",
-        "generation": 9,
-        "reason": "",
-        "slices": SLICES,
-        "failed": "x",
-        "replacement": "b",
-    }
-    assert restart_generation(PLACE) == 7
-    assert restart_generation(Swap(**swap)) == 0
-    assert restart_generation(Swap(**swap, restart_generation=7)) == 7

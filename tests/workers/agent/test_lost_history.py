@@ -1,5 +1,6 @@
 """Agents that meet a cluster which has lost its store, and has come back empty or from a backup."""
 
+import json
 from contextlib import AsyncExitStack
 
 import anyio
@@ -135,3 +136,19 @@ async def test_a_job_that_was_swapped_after_the_backup_starts_again_only_when_ab
     await abandon(after, alarm)
     await after.started(5)
     assert not any(is_alive(env["pid"]) for env in ranks.values())
+
+
+async def test_a_backup_with_no_identity_starts_no_second_copy_of_a_job(site, lose_store):
+    await site.open(r1="ab")
+    await site.run_job(nodes=1)
+    backup = await back_up(site)
+    header, *records = backup.read_text().splitlines(keepends=True)
+    identity = (await describe(site.cluster)).id
+    header = {name: value for name, value in json.loads(header).items() if value != identity}
+    backup.write_text("".join([json.dumps(header), "\n", *records]))
+
+    after = await lose_store("ab", backup)
+    assert f"another journal, {identity}: 'j' on a." in await alarm_on_meeting(after, "ab")
+    site.exit(0)
+    await after.job_when(outcome="succeeded")
+    assert (len(starts(site.folder)), await after.events("node.failed")) == (1, [])
