@@ -11,10 +11,10 @@ from keelrack.events.jetstream.inbox import publish_events
 from keelrack.events.jetstream.queries import ask_job
 from keelrack.events.jetstream.streams import describe
 from keelrack.events.schema import BaseCommand, JobSubmitted, RackRegistered, Run, type_of
+from keelrack.workers.agent.client import AgentClient
 from keelrack.workers.agent.environment import Host
 from keelrack.workers.agent.executor import open_agents
 from keelrack.workers.agent.protocol import Subjects, Timeline
-from keelrack.workers.agent.roll import Roll
 from keelrack.workers.agent.service import AgentOptions, run_agent
 from keelrack.workers.agent.silence import Silence
 from keelrack.workers.agent.tenancy import Rules
@@ -72,10 +72,10 @@ class Site:
 
     async def report_of(self, node):
         async def ask():
-            roll = Roll(self.cluster)
-            roll.follow(Timeline((await describe(self.cluster)).id))
-            await roll.ping([node])
-            return roll.heard.get(node)
+            agents = AgentClient(self.cluster)
+            agents.follow(Timeline((await describe(self.cluster)).id))
+            await agents.ping([node])
+            return agents.heard.get(node)
 
         return await eventually(ask)
 

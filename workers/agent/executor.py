@@ -19,10 +19,10 @@ from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.streams import wait_for_cluster
 from keelrack.events.schema import Command, JobCheckpointed, Place, Stop
 from keelrack.workers.agent import verdicts
+from keelrack.workers.agent.client import AgentClient
 from keelrack.workers.agent.news import pass_on_news, publish_news
 from keelrack.workers.agent.observations import observations
-from keelrack.workers.agent.protocol import Answer, JobKey, Order, pack
-from keelrack.workers.agent.roll import Roll
+from keelrack.workers.agent.protocol import AgentOrder, Answer, JobKey, pack
 from keelrack.workers.agent.silence import Silence
 from keelrack.workers.agent.stalls import Stalls
 from keelrack.workers.agent.watchdog import Watchdog, reach_journal_end
@@ -43,16 +43,16 @@ async def open_agents(cluster: Cluster, silence: Silence) -> AsyncIterator["Agen
     await wait_for_cluster(cluster)
     async with Replica(cluster) as replica:
         await replica.catch_up()
-        roll = Roll(cluster)
-        watchdog = Watchdog(cluster, replica, roll, silence)
-        await roll.listen(watchdog.receipt_for)
+        agents = AgentClient(cluster)
+        watchdog = Watchdog(cluster, replica, agents, silence)
+        await agents.listen(watchdog.receipt_for)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(replica.follow)
             tasks.start_soon(watchdog.run)
-            tasks.start_soon(Stalls(cluster, replica, roll, silence).watch)
-            tasks.start_soon(roll.send_beacons)
-            tasks.start_soon(pass_on_news, cluster, replica, roll)
-            yield AgentsExecutor(cluster, replica, roll, watchdog)
+            tasks.start_soon(Stalls(cluster, replica, agents, silence).watch)
+            tasks.start_soon(agents.send_beacons)
+            tasks.start_soon(pass_on_news, cluster, replica, agents)
+            yield AgentsExecutor(cluster, replica, agents, watchdog)
             tasks.cancel_scope.cancel()
 
 
@@ -62,8 +62,8 @@ class AgentsExecutor:
     A node that does not answer is waited for. It is the watchdog that gives up on it, by failing it.
     """
 
-    def __init__(self, cluster: Cluster, replica: Replica, roll: Roll, watchdog: Watchdog) -> None:
-        self._cluster, self._replica, self._roll, self._watchdog = cluster, replica, roll, watchdog
+    def __init__(self, cluster: Cluster, replica: Replica, agents: AgentClient, watchdog: Watchdog) -> None:
+        self._cluster, self._replica, self._agents, self._watchdog = cluster, replica, agents, watchdog
 
     async def execute(self, command: Command, progress: Progress) -> bool | None:
         await self.catch_up(command)
@@ -72,24 +72,26 @@ class AgentsExecutor:
             await progress()
             await anyio.sleep(_LOST_HISTORY_POLL_S)
             self._check_current(command)
-        state, timeline = self._replica.state, self._roll.timeline
+        state, timeline = self._replica.state, self._agents.timeline
         job = state.jobs[command.job]
         if job.orders.confirmed >= command.generation:
             return None
         if isinstance(command, Stop) and job.outcome is not None:
-            await self._roll.leave_note(command.leaving, verdicts.note_of(job, job.outcome, state, timeline))
+            await self._agents.leave_note(
+                command.leaving, verdicts.note_of(job, job.outcome, state, timeline)
+            )
         elif not isinstance(command, Stop) and self._watchdog.lost_history.has_ended(job):
             return None  # the watchdog reports its ending as soon as this is confirmed
         members = nodes_of(command.slices)
         gpus = tuple(state.rack_named(part.rack).gpus for part in command.slices)
         start = job.stint.placed_generation if job.stint.recovery == "slice" else job.stint.restart_generation
-        order = Order(
+        order = AgentOrder(
             timeline=timeline, command=command, submitted_ms=job.submitted_ms, gpus_per_node=gpus, start=start
         )
         keys = await self._make_way(order, [*members, *command.leaving], progress)
         if isinstance(command, Stop):
             return None
-        heard = self._roll.heard
+        heard = self._agents.heard
         if command.recovery == "slice":  # no agent knows what has become of the rest of its slice
             again = supervisor.to_start(command, observations(job, heard))
             ranks = tuple((rank, command.generation) for rank in sorted(again))
@@ -106,7 +108,7 @@ class AgentsExecutor:
         seen = [rank for rank in observations(job, heard) if rank.phase != "lost"]
         return supervisor.restarts_all(command) or all(rank.born > job.orders.confirmed for rank in seen)
 
-    async def _make_way(self, order: Order, nodes: Sequence[str], progress: Progress) -> list[JobKey]:
+    async def _make_way(self, order: AgentOrder, nodes: Sequence[str], progress: Progress) -> list[JobKey]:
         """End what must end, and give the nodes' keys in rank order. A last checkpoint is reported here."""
         began, saved = time.monotonic(), False
         keys: dict[str, JobKey | None] = {}
@@ -124,7 +126,7 @@ class AgentsExecutor:
         return [key for node in nodes if (key := keys.get(node))]
 
     async def _order_all(
-        self, order: Order, nodes: Sequence[str], is_done: Callable[[Answer], bool], progress: Progress
+        self, order: AgentOrder, nodes: Sequence[str], is_done: Callable[[Answer], bool], progress: Progress
     ) -> None:
         """Repeat the order to each node until it is done there, or the node has failed."""
         command, packed = order.command, pack(order)
@@ -140,7 +142,7 @@ class AgentsExecutor:
             self._check_current(command)
             if verdicts.counts_as_left(self._replica.state, node):
                 return not needs_all
-            if (answer := await self._roll.order(node, packed)) is None:
+            if (answer := await self._agents.order(node, packed)) is None:
                 return False
             if answer.error is not None:
                 raise CommandError(f"on node {node}: {answer.error}")

@@ -23,9 +23,9 @@ from keelrack.core.books.state import State
 from keelrack.events.schema import JobCompleted, NodeFailed, NodeRecovered, Outcome
 from keelrack.events.words import listing
 from keelrack.workers.agent import verdicts
+from keelrack.workers.agent.client import AgentClient
 from keelrack.workers.agent.protocol import Ending, Heard, RankReport, Timeline
 from keelrack.workers.agent.reporter import SOURCE
-from keelrack.workers.agent.roll import Roll
 
 T = TypeVar("T")
 
@@ -36,8 +36,8 @@ _HOW = {"failed": "failed", "cancelled": "was cancelled", "time_limit": "reached
 class LostHistory:
     """It belongs to one timeline. A job is known here by its name and the time of its submission."""
 
-    def __init__(self, roll: Roll, grace_s: float) -> None:
-        self._roll, self._timeline = roll, roll.timeline
+    def __init__(self, agents: AgentClient, grace_s: float) -> None:
+        self._agents, self._timeline = agents, agents.timeline
         self._grace_s = grace_s
         self._give_up_at = time.monotonic() + grace_s
         self._complete = not self._timeline.restored_ms
@@ -49,7 +49,7 @@ class LostHistory:
         if not self._timeline.restored_ms:
             return
         async with anyio.create_task_group() as tasks:
-            for node, heard in self._roll.heard.items():
+            for node, heard in self._agents.heard.items():
                 if node not in self._recalled and time.monotonic() - heard.at < self._grace_s / 2:
                     tasks.start_soon(self._recall, node)
         awaited = (name for name, node in state.nodes.items() if not node.faults)
@@ -59,7 +59,7 @@ class LostHistory:
                 self._outcomes[job], rank = "succeeded", next(iter(ranks.values()))
                 if rank.submitted_ms:  # the ranks themselves go when their nodes get other work
                     note = Ending(*job, "succeeded", rank.epoch, rank.restored_ms, rank.generation)
-                    await self._roll.leave_note(list(ranks), note)
+                    await self._agents.leave_note(list(ranks), note)
 
     def must_wait(self, job: Job) -> bool:
         """Whether the job may be running, or have ended, where the cluster cannot tell."""
@@ -89,7 +89,7 @@ class LostHistory:
         )
 
     async def _recall(self, node: str) -> None:
-        if (endings := await self._roll.recall(node, self._timeline)) is not None:
+        if (endings := await self._agents.recall(node, self._timeline)) is not None:
             self._recalled.add(node)
             self._outcomes |= {(each.job, each.submitted_ms): each.outcome for each in endings}
 
@@ -102,7 +102,7 @@ class LostHistory:
     def _unknown_jobs(self) -> dict[tuple[str, int], dict[str, RankReport]]:
         """Their ranks, by node. They may be another journal's, since an old backup gets a new identity."""
         jobs: dict[tuple[str, int], dict[str, RankReport]] = defaultdict(dict)
-        for node, heard in self._roll.heard.items():
+        for node, heard in self._agents.heard.items():
             for rank in heard.unknown:
                 jobs[rank.job, rank.submitted_ms][node] = rank
         return jobs

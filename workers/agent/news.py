@@ -12,9 +12,9 @@ from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.errors import Refused
 from keelrack.events.jetstream.inbox import publish_events
 from keelrack.workers.agent import verdicts
+from keelrack.workers.agent.client import AgentClient
 from keelrack.workers.agent.observations import observations
 from keelrack.workers.agent.reporter import SOURCE
-from keelrack.workers.agent.roll import Roll
 from keelrack.workers.following.replica import Replica
 from keelrack.workers.runtime import supervisor
 
@@ -24,14 +24,14 @@ _MOST_CPU = 0.1
 _log = structlog.get_logger()
 
 
-async def pass_on_news(cluster: Cluster, replica: Replica, roll: Roll) -> NoReturn:
+async def pass_on_news(cluster: Cluster, replica: Replica, agents: AgentClient) -> NoReturn:
     """A task of its own, so that it never delays word of a failure."""
     told: dict[int, supervisor.Told] = {}  # for each run, by the generation that placed it
     while True:
         cpu_s, now, news = time.process_time(), time.monotonic(), []
         before, told = told, {}
         for job in verdicts.placed_jobs(replica.state):
-            run, ranks = job.stint.placed_generation, observations(job, roll.heard, now)
+            run, ranks = job.stint.placed_generation, observations(job, agents.heard, now)
             last = before.get(run, supervisor.Told())
             due, told[run] = supervisor.news(job.name, ranks, last, now, job.orders.confirmed)
             news += due if job.running else []

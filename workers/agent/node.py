@@ -11,9 +11,9 @@ from keelrack.events import clock
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import LayoutCommand, Swap
 from keelrack.workers.agent import endings, logfiles
-from keelrack.workers.agent.protocol import Ending, JobKey, Order, Pulse, RankReport, Timeline
+from keelrack.workers.agent.protocol import AgentOrder, Ending, JobKey, Pulse, RankReport, Timeline
 from keelrack.workers.agent.signs import Signs, touched_ago_s
-from keelrack.workers.agent.tenancy import Rules, Seat, Tenancy, read_record, seat_of
+from keelrack.workers.agent.tenancy import RankSpec, Rules, Tenancy, read_record, spec_of
 from keelrack.workers.hosting.disk import try_lock, write_atomically
 from keelrack.workers.runtime import launch
 
@@ -48,34 +48,34 @@ class Node:
     def folder_of(self, job: str) -> Path:
         return self._jobs / folder_name(job)
 
-    def obey(self, order: Order) -> bool:
+    def obey(self, order: AgentOrder) -> bool:
         """Take an order, unless a newer one has come before. The work itself happens in `settle`."""
         command = order.command
         tenancy = self._present.get(command.job) or Tenancy(
             self.folder_of(command.job), command.job, self._rules
         )
-        known, seat = tenancy.is_known_to(order.timeline), seat_of(order, self.name)
+        known, spec = tenancy.is_known_to(order.timeline), spec_of(order, self.name)
         seen = tenancy.record.generation if known else 0
         if command.generation < seen:
             return False
-        if seat is None:
-            is_news = command.generation > seen or tenancy.record.seat is not None
+        if spec is None:
+            is_news = command.generation > seen or tenancy.record.spec is not None
             if is_news and (known or not tenancy.is_at_work):
                 tenancy.leave(order)
             return True
         assert isinstance(command, LayoutCommand)
-        if seat.standby:
-            return self._stand_by(tenancy, order, seat)
+        if spec.standby:
+            return self._stand_by(tenancy, order, spec)
         if command.generation > seen:
-            if not self._evict_for(order, seat):
+            if not self._evict_for(order, spec):
                 return False
             self._present[command.job] = tenancy
-            tenancy.adopt(order, seat)
+            tenancy.adopt(order, spec)
         else:
             tenancy.reconsider(order)
-        if tenancy.record.seat is None or tenancy.is_standby:
+        if tenancy.record.spec is None or tenancy.is_standby:
             return False
-        self._note_origin(command, tenancy.record.seat)
+        self._note_origin(command, tenancy.record.spec)
         if order.addresses is not None:
             members = launch.members_of(command, order.addresses, order.base_port)
             tenancy.introduce(command, members, order.key)
@@ -94,14 +94,14 @@ class Node:
         """Whether every process has gone that this job's latest order wants gone."""
         if (tenancy := self._present.get(job)) is None:
             return True
-        wanted = set(tenancy.record.seat.gpus if tenancy.record.seat else ())
+        wanted = set(tenancy.record.spec.gpus if tenancy.record.spec else ())
         in_the_way = any(wanted.intersection(other.record.ending) for other in self._present.values())
         return not tenancy.record.ending and not in_the_way
 
     def gpus_of(self, job: str) -> tuple[int, ...]:
         """None at all if the job does not belong here."""
-        seat = self._present[job].record.seat if job in self._present else None
-        return seat.gpus if seat else ()
+        spec = self._present[job].record.spec if job in self._present else None
+        return spec.gpus if spec else ()
 
     def key_of(self, job: str) -> JobKey | None:
         return self._present[job].record.key if job in self._present else None
@@ -146,26 +146,26 @@ class Node:
                     file.unlink()
             logfiles.drop_notes(folder, before)
 
-    def _note_origin(self, command: LayoutCommand, seat: Seat) -> None:
+    def _note_origin(self, command: LayoutCommand, spec: RankSpec) -> None:
         """Whose output a new log holds, and from which node its rank came."""
-        if seat.since != command.generation:
+        if spec.since != command.generation:
             return
         folder = self.folder_of(command.job)
-        if seat.user is not None:
-            logfiles.note_owner(folder, seat.label, seat.since, seat.user)
+        if spec.user is not None:
+            logfiles.note_owner(folder, spec.label, spec.since, spec.user)
         if isinstance(command, Swap) and command.failed != command.replacement == self.name:
-            logfiles.note_replaced(folder, seat.label, seat.since, command.failed)
+            logfiles.note_replaced(folder, spec.label, spec.since, command.failed)
 
-    def _stand_by(self, tenancy: Tenancy, order: Order, seat: Seat) -> bool:
+    def _stand_by(self, tenancy: Tenancy, order: AgentOrder, spec: RankSpec) -> bool:
         """The node was idle as of the order's generation. It may have been given work since."""
         ranks = [each for each in self._present.values() if not each.is_standby]
         if tenancy.present or any(each.is_at_work or _is_newer(each, order) for each in ranks):
             return False
-        tenancy.stand_by(order, seat, self.name)
+        tenancy.stand_by(order, spec, self.name)
         self._present[order.command.job] = tenancy
         return True
 
-    def _evict_for(self, order: Order, seat: Seat) -> bool:
+    def _evict_for(self, order: AgentOrder, spec: RankSpec) -> bool:
         """The scheduler books no GPU twice, so of two jobs on one GPU the older has missed its stop.
 
         That holds only for work that it knows of. Warm spares always give way.
@@ -174,7 +174,7 @@ class Node:
         rivals = [
             each
             for name, each in self._present.items()
-            if each.record.seat and (name == job or set(each.record.seat.gpus) & set(seat.gpus))
+            if each.record.spec and (name == job or set(each.record.spec.gpus) & set(spec.gpus))
         ]
         if any(not each.is_known_to(order.timeline) and each.is_at_work for each in rivals):
             raise UnknownWork
@@ -186,7 +186,7 @@ class Node:
         return True
 
 
-def _is_newer(tenancy: Tenancy, order: Order) -> bool:
+def _is_newer(tenancy: Tenancy, order: AgentOrder) -> bool:
     return tenancy.is_known_to(order.timeline) and tenancy.record.generation > order.command.generation
 
 

@@ -60,7 +60,7 @@ class Timeline(Struct, frozen=True, omit_defaults=True):
         return f"{self.epoch}r{self.restored_ms}" if is_new else self.epoch
 
 
-class Order(Struct, frozen=True, kw_only=True):
+class AgentOrder(Struct, frozen=True, kw_only=True):
     """A command, the same for each of its nodes.
 
     Without `addresses` an agent only makes way: it ends what must end. With them it also starts its rank.
@@ -216,7 +216,7 @@ class Answer(Struct, frozen=True, kw_only=True):
     key: JobKey | None = None
 
 
-def pack(message: Order | list[Ending]) -> bytes:
+def pack(message: AgentOrder | list[Ending]) -> bytes:
     """Every node gets the whole layout, and node names and addresses shrink about tenfold."""
     return zlib.compress(msgspec.json.encode(message))
 

@@ -32,7 +32,16 @@ from keelrack.workers.agent.beacon import Beacon
 from keelrack.workers.agent.hooks import Hooks, SiteHooks
 from keelrack.workers.agent.isolation import Isolation
 from keelrack.workers.agent.node import Node, UnknownWork
-from keelrack.workers.agent.protocol import Answer, Order, Ping, RankReport, Report, Subjects, pack, unpack
+from keelrack.workers.agent.protocol import (
+    AgentOrder,
+    Answer,
+    Ping,
+    RankReport,
+    Report,
+    Subjects,
+    pack,
+    unpack,
+)
 from keelrack.workers.agent.tenancy import Rules
 from keelrack.workers.hosting.monitoring import readiness
 from keelrack.workers.runtime.logs.protocol import find_subject, node_token, read_subject
@@ -243,7 +252,7 @@ class _Agent:
             self._guarded(self._hooks.repaired)
         return encode(self._report())
 
-    def _take(self, order: Order) -> bool:
+    def _take(self, order: AgentOrder) -> bool:
         taken, command = self._node.obey(order), order.command
         if taken and self._hooks and isinstance(command, Place) and not order.standby:
             self._hooks.placed(command.job, order.timeline.epoch, command.generation)
@@ -252,7 +261,7 @@ class _Agent:
     def _obey(self, message: Msg) -> bytes:
         taken: list[bool] = []
         try:
-            order = unpack(message.data, Order)
+            order = unpack(message.data, AgentOrder)
             with suppress(UnknownWork):  # the order waits, and the report shows why
                 self._guarded(lambda: taken.append(self._take(order)))
         except (msgspec.DecodeError, zlib.error, ValueError, LookupError) as error:

@@ -20,9 +20,9 @@ from keelrack.core.books.jobs import Job
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.schema import NodeFailed
 from keelrack.workers.agent import verdicts
+from keelrack.workers.agent.client import AgentClient
 from keelrack.workers.agent.protocol import Heard, RankReport
 from keelrack.workers.agent.reporter import SOURCE, Reporter
-from keelrack.workers.agent.roll import Roll
 from keelrack.workers.agent.silence import Silence
 from keelrack.workers.following.replica import Replica
 from keelrack.workers.runtime.launch import nodes_of
@@ -35,8 +35,8 @@ _PROBES_DURING_A_COMMAND = 3  # an agent that takes an order waits for its disk
 
 
 class Stalls:
-    def __init__(self, cluster: Cluster, replica: Replica, roll: Roll, silence: Silence) -> None:
-        self._replica, self._roll, self._silence = replica, roll, silence
+    def __init__(self, cluster: Cluster, replica: Replica, agents: AgentClient, silence: Silence) -> None:
+        self._replica, self._agents, self._silence = replica, agents, silence
         self._reporter = Reporter(cluster)
         self._missed: Counter[str] = Counter()  # probes in a row
         self._probed: dict[Hashable, tuple[float, float]] = {}  # for each job's trouble: first, and last
@@ -44,31 +44,31 @@ class Stalls:
     async def watch(self) -> NoReturn:
         while True:
             if not self._probed:
-                await self._roll.trouble.wait()
-            self._roll.trouble.clear()
+                await self._agents.trouble.wait()
+            self._agents.trouble.clear()
             cpu_s = time.process_time()
             await self._reporter.publish(await self._probe(), self._replica.seq)
             await anyio.sleep(max(_PAUSE_S, 2 * (time.process_time() - cpu_s)))
 
     async def _probe(self) -> list[NodeFailed]:
-        roll, state, began = self._roll, self._replica.state, time.monotonic()
+        agents, state, began = self._agents, self._replica.state, time.monotonic()
         jobs = self._due(began)
         nodes = {node for job in jobs for node in nodes_of(job.layout)}
         nodes = {node for node in nodes if not verdicts.counts_as_left(state, node)}
 
         def unheard(since: float) -> set[str]:
-            return {node for node in nodes if node not in roll.heard or roll.heard[node].at < since}
+            return {node for node in nodes if node not in agents.heard or agents.heard[node].at < since}
 
-        await roll.ping(nodes, _PROBE_S)
+        await agents.ping(nodes, _PROBE_S)
         if not unheard(began):
             self._missed.clear()
             return []
         # NATS says at once if an agent is not connected, but it may be about to be.
         await anyio.sleep(max(0, began + _PROBE_S - time.monotonic()))
         ended = time.monotonic()
-        await roll.ping({node for job in jobs for node in _troubled(job, roll.heard)} - unheard(began))
+        await agents.ping({node for job in jobs for node in _troubled(job, agents.heard)} - unheard(began))
         witnesses = nodes - unheard(ended)
-        await roll.ping(unheard(began), _LAST_CALL_S)  # in case it was NATS that paused
+        await agents.ping(unheard(began), _LAST_CALL_S)  # in case it was NATS that paused
         self._missed = Counter({node: self._missed[node] + 1 for node in unheard(began)})
         if self._silence.is_mass(len(self._missed), sum(not node.faults for node in state.nodes.values())):
             return []
@@ -78,7 +78,7 @@ class Stalls:
         """A job may wait hours for a spare, or be done with its steps. So probes come ever more slowly."""
         before, self._probed, due = self._probed, {}, []
         for job in verdicts.placed_jobs(self._replica.state):
-            if job.running and (ranks := _troubled(job, self._roll.heard).values()):
+            if job.running and (ranks := _troubled(job, self._agents.heard).values()):
                 trouble = (
                     job.generation,
                     any(rank.stalled for rank in ranks),
@@ -92,7 +92,7 @@ class Stalls:
         return due
 
     def _failures(self, job: Job, answering: set[str]) -> list[NodeFailed]:
-        heard = self._roll.heard
+        heard = self._agents.heard
         witnesses = {node: rank for node, rank in _troubled(job, heard).items() if node in answering}
         stalled = any(rank.stalled for rank in witnesses.values())
         reason = f"job {job.name!r} is held up, and the node does not answer a probe"

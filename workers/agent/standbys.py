@@ -15,11 +15,11 @@ from keelrack.core.bits import members, union
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.state import State
 from keelrack.workers.agent import verdicts
-from keelrack.workers.agent.protocol import Heard, Order, Timeline
+from keelrack.workers.agent.protocol import AgentOrder, Heard, Timeline
 from keelrack.workers.runtime.launch import nodes_of
 
 
-def orders(state: State, heard: Mapping[str, Heard], timeline: Timeline) -> Iterator[tuple[str, Order]]:
+def orders(state: State, heard: Mapping[str, Heard], timeline: Timeline) -> Iterator[tuple[str, AgentOrder]]:
     """What each node must be told, for it to have just the standbys that it should."""
     wanted = _wanted(state)
     for node, (_, _, standbys, _) in heard.items():
@@ -40,7 +40,7 @@ def orders(state: State, heard: Mapping[str, Heard], timeline: Timeline) -> Iter
             gpus = state.racks[state.nodes[node].rack].gpus
             yield (
                 node,
-                Order(
+                AgentOrder(
                     timeline=timeline,
                     command=as_of_now,
                     submitted_ms=job.submitted_ms,

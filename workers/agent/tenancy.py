@@ -17,7 +17,7 @@ from keelrack.workers.agent import logfiles
 from keelrack.workers.agent.environment import Host, MissingSecret
 from keelrack.workers.agent.keeper import Launch
 from keelrack.workers.agent.observations import observation
-from keelrack.workers.agent.protocol import JobKey, Order, Phase, Pulse, RankReport, Timeline
+from keelrack.workers.agent.protocol import AgentOrder, JobKey, Phase, Pulse, RankReport, Timeline
 from keelrack.workers.agent.rank import Rank
 from keelrack.workers.agent.signs import Pace, Signs, touched_ago_s, touched_at
 from keelrack.workers.hosting.disk import write_atomically
@@ -37,7 +37,7 @@ class Rules(Struct, frozen=True, kw_only=True):
     log_bytes: int = 1 << 30  # how much of the end of each log is kept
 
 
-class Seat(Struct, frozen=True, kw_only=True):
+class RankSpec(Struct, frozen=True, kw_only=True):
     """A rank that belongs here. `start` is the generation at which the whole job last started.
 
     A `standby` is a warm spare, whose `rank` means nothing.
@@ -57,14 +57,14 @@ class Seat(Struct, frozen=True, kw_only=True):
 
 
 class _Record(Struct, frozen=True, kw_only=True):
-    """With no `seat` the job has left, and the record stays to refuse its late commands."""
+    """With no `spec` the job has left, and the record stays to refuse its late commands."""
 
     version: int = VERSION
     job: str
     epoch: str = ""
     restored_ms: int = 0
     generation: int = 0
-    seat: Seat | None = None
+    spec: RankSpec | None = msgspec.field(default=None, name="seat")  # as stored by every release
     ending: tuple[int, ...] = ()  # the GPUs of a process that has to go
     env: dict[str, str] | None = None  # known once the members' addresses are; never holds secrets
     error: str | None = None
@@ -75,14 +75,14 @@ class _Record(Struct, frozen=True, kw_only=True):
     started_at: float = 0  # when it did, or was told of new members
 
 
-def seat_of(order: Order, node: str) -> Seat | None:
+def spec_of(order: AgentOrder, node: str) -> RankSpec | None:
     command = order.command
     nodes = launch.nodes_of(command.slices)
     if not isinstance(command, LayoutCommand) or not (order.standby or node in nodes):
         return None
     index = next((index for index, part in enumerate(command.slices) if node in part.nodes), 0)
     start = order.start or command.restart_generation
-    return Seat(
+    return RankSpec(
         rank=0 if order.standby else nodes.index(node),
         ranks=len(nodes),
         gpus=command.slices[index].gpus or tuple(range(order.gpus_per_node[index])),
@@ -97,8 +97,8 @@ def seat_of(order: Order, node: str) -> Seat | None:
     )
 
 
-def _place(seat: Seat) -> object:
-    return seat.rank, seat.gpus, seat.run, seat.standby
+def _place(spec: RankSpec) -> object:
+    return spec.rank, spec.gpus, spec.run, spec.standby
 
 
 class Tenancy:
@@ -114,17 +114,17 @@ class Tenancy:
 
     @property
     def present(self) -> bool:
-        return self.record.seat is not None or bool(self.record.ending)
+        return self.record.spec is not None or bool(self.record.ending)
 
     @property
     def is_standby(self) -> bool:
-        return self.record.seat is not None and self.record.seat.standby
+        return self.record.spec is not None and self.record.spec.standby
 
     @property
     def is_at_work(self) -> bool:
         """Whether a rank runs here that nobody has told to stop."""
-        seated = self.record.seat is not None and not self.is_standby
-        return seated and (self.report().phase == "running" or self._rank.observe().alive)
+        has_rank = self.record.spec is not None and not self.is_standby
+        return has_rank and (self.report().phase == "running" or self._rank.observe().alive)
 
     def is_known_to(self, timeline: Timeline) -> bool:
         return timeline.knows(self.record.epoch, self.record.restored_ms, self.record.generation)
@@ -138,56 +138,56 @@ class Tenancy:
 
     @property
     def log(self) -> Path | None:
-        return self._log(self.record.seat) if self.record.seat else None
+        return self._log(self.record.spec) if self.record.spec else None
 
-    def adopt(self, order: Order, seat: Seat) -> None:
+    def adopt(self, order: AgentOrder, spec: RankSpec) -> None:
         """Take a newer layout. A rank that keeps its place in the same run also keeps its log and its key."""
         command, old = order.command, self.record
         assert isinstance(command, LayoutCommand)
         key, stays = JobKey(launch.new_job_key()), False
-        known = old.seat if self.is_known_to(order.timeline) else None
+        known = old.spec if self.is_known_to(order.timeline) else None
         if known and old.warm and not old.ending:
-            same_job = (known.submitted_ms, known.gpus) == (seat.submitted_ms, seat.gpus)
+            same_job = (known.submitted_ms, known.gpus) == (spec.submitted_ms, spec.gpus)
             stays = same_job and not isinstance(command, Place) and self._rank.observe().alive
-        elif known and _place(known) == _place(seat):
+        elif known and _place(known) == _place(spec):
             stays = self._stays(command, known)
-            if stays or known.start == seat.start:
-                seat = structs.replace(seat, start=known.start, since=known.since, label=known.label)
+            if stays or known.start == spec.start:
+                spec = structs.replace(spec, start=known.start, since=known.since, label=known.label)
                 key = old.key or key
         self._change(
             epoch=order.timeline.epoch,
             restored_ms=order.timeline.restored_ms,
             generation=command.generation,
-            seat=seat,
+            spec=spec,
             key=key,
             env=None,
             error=None,
             **({} if stays else self._ending(command)),
         )
         if not stays:
-            self._secrets(seat)  # refuse now, before any rank of the job has started
+            self._secrets(spec)  # refuse now, before any rank of the job has started
 
-    def stand_by(self, order: Order, seat: Seat, node: str) -> None:
+    def stand_by(self, order: AgentOrder, spec: RankSpec, node: str) -> None:
         """Run the job's command ahead of need."""
         assert isinstance(order.command, LayoutCommand)
         env = launch.standby_environment(
             order.command,
             node,
-            gpus=seat.gpus,
+            gpus=spec.gpus,
             files=self._signs.paths,
-            grace_s=self._grace_s(seat),
+            grace_s=self._grace_s(spec),
             assignment_path=str(self._signs.assignment),
         )
         self._change(
             epoch=order.timeline.epoch,
             restored_ms=order.timeline.restored_ms,
             generation=order.command.generation,
-            seat=seat,
+            spec=spec,
             env=env,
         )
         (self._folder / _STANDBY_LOG).unlink(missing_ok=True)  # it may be of another's job of this name
 
-    def reconsider(self, order: Order) -> None:
+    def reconsider(self, order: AgentOrder) -> None:
         """Until the members are told, a rank that was to stay may yet have to start again.
 
         It may have left together with a drained peer, or its slice may have lost another rank. And a rank
@@ -195,12 +195,12 @@ class Tenancy:
         """
         command, record = order.command, self.record
         has_rank = record.born and not record.warm
-        if record.seat and has_rank and record.env is None and isinstance(command, LayoutCommand):
+        if record.spec and has_rank and record.env is None and isinstance(command, LayoutCommand):
             stranger = bool(order.key) and record.key and record.key.agreed and record.key.secret != order.key
-            if stranger or not self._stays(command, record.seat):
+            if stranger or not self._stays(command, record.spec):
                 self._change(**self._ending(command))
 
-    def leave(self, order: Order | None = None) -> None:
+    def leave(self, order: AgentOrder | None = None) -> None:
         """With no `order`, another job needs the GPUs, so this one has missed its stop."""
         record = self.record
         timeline = order.timeline if order else Timeline(record.epoch, record.restored_ms)
@@ -212,7 +212,7 @@ class Tenancy:
             epoch=timeline.epoch,
             restored_ms=timeline.restored_ms,
             generation=cause.generation,
-            seat=None,
+            spec=None,
             key=None,
             env=None,
             error=None,
@@ -221,12 +221,12 @@ class Tenancy:
 
     def introduce(self, command: LayoutCommand, members: launch.Members, key: str) -> None:
         """Tell the rank who its peers are, which also allows it to start."""
-        seat = self.record.seat
-        if seat is None or self.record.env is not None:
+        spec = self.record.spec
+        if spec is None or self.record.env is not None:
             return
         self._signs.write_members(members)
         env = launch.launch_environment(
-            command, members, seat.rank, gpus=seat.gpus, files=self._signs.paths, grace_s=self._grace_s(seat)
+            command, members, spec.rank, gpus=spec.gpus, files=self._signs.paths, grace_s=self._grace_s(spec)
         )
         self._change(env=env, key=JobKey(key, agreed=True), started_at=time.time())
 
@@ -250,23 +250,23 @@ class Tenancy:
         """End the rank with no grace. It then counts as lost, as after a reboot, and the job is repaired."""
         if (pid := self._rank.observe().pid) is not None:
             self._rank.kill()
-            if pid != self._cut_pid and self.record.seat is not None:
+            if pid != self._cut_pid and self.record.spec is not None:
                 self._cut_pid = pid
-                self._say(self.record.seat, reason)
+                self._say(self.record.spec, reason)
 
     def start_if_due(self) -> None:
-        record, seat = self.record, self.record.seat
-        if seat is None or record.ending or record.error or record.env is None:
+        record, spec = self.record, self.record.spec
+        if spec is None or record.ending or record.error or record.env is None:
             return
         env = record.env | ({launch.JOB_KEY: record.key.secret} if record.key else {})
-        seen, is_called_up = self._rank.observe(), record.warm and not seat.standby
+        seen, is_called_up = self._rank.observe(), record.warm and not spec.standby
         if is_called_up and seen.alive:
             self._signs.assign(env, self._rules.host.user)
             with suppress(FileNotFoundError):
-                (self._folder / _STANDBY_LOG).replace(self._log(seat))
+                (self._folder / _STANDBY_LOG).replace(self._log(spec))
             self._change(warm=False, born=record.generation, started_at=time.time())
         elif is_called_up or seen.phase == "absent":
-            self._start(seat, env)
+            self._start(spec, env)
 
     def report(self) -> RankReport:
         record, seen = self.record, self._rank.observe()
@@ -275,7 +275,7 @@ class Tenancy:
             phase = "stopping"
         elif record.error:
             phase = "refused"
-        elif record.seat is not None and record.env is not None and not record.seat.run.command:
+        elif record.spec is not None and record.env is not None and not record.spec.run.command:
             phase = "running"  # the job only holds its nodes
         elif seen.phase == "absent" or seen.phase == "starting" or (record.warm and not self.is_standby):
             phase = "waiting"
@@ -286,8 +286,8 @@ class Tenancy:
             job=record.job,
             epoch=record.epoch,
             restored_ms=record.restored_ms,
-            submitted_ms=record.seat.submitted_ms if record.seat else 0,
-            standby=self.is_standby or (record.warm and record.seat is None),
+            submitted_ms=record.spec.submitted_ms if record.spec else 0,
+            standby=self.is_standby or (record.warm and record.spec is None),
             generation=record.generation,
             phase=phase,
             pid=seen.pid,
@@ -303,9 +303,9 @@ class Tenancy:
         )
 
     def pulse(self) -> Pulse | None:
-        """None until a process has started in this seat: the files would speak of an earlier one."""
-        record, seat = self.record, self.record.seat
-        if seat is None or record.ending or record.env is None or record.warm or not record.born:
+        """None until a process has started under this spec: the files would speak of an earlier one."""
+        record, spec = self.record, self.record.spec
+        if spec is None or record.ending or record.env is None or record.warm or not record.born:
             return None
         return Pulse(
             job=record.job,
@@ -316,68 +316,68 @@ class Tenancy:
 
     def _is_late(self) -> bool:
         """Only signs that the job has named as its steps have a pace. Output at large comes and goes."""
-        run = self.record.seat.run if self.record.seat else Run()
+        run = self.record.spec.run if self.record.spec else Run()
         has_steps = run.progress == "heartbeat" or run.progress_pattern is not None
         return has_steps and self._pace.is_late(touched_at(self._signs.heartbeat))
 
-    def _grace_s(self, seat: Seat) -> float:
-        return stopping.grace_of(seat.run, self._rules.stop_grace_s)
+    def _grace_s(self, spec: RankSpec) -> float:
+        return stopping.grace_of(spec.run, self._rules.stop_grace_s)
 
-    def _stays(self, command: LayoutCommand, seat: Seat) -> bool:
-        node = launch.nodes_of(command.slices)[seat.rank]
+    def _stays(self, command: LayoutCommand, spec: RankSpec) -> bool:
+        node = launch.nodes_of(command.slices)[spec.rank]
         seen = observation(node, self.report())
-        return not self.record.ending and supervisor.stays(command, seat.rank, seen)
+        return not self.record.ending and supervisor.stays(command, spec.rank, seen)
 
     def _ending(self, cause: Command) -> dict[str, Any]:
         """The changes to the record by which the present process, if there is one, has to go."""
-        seat = self.record.seat
-        if self.record.ending or seat is None:
+        spec = self.record.spec
+        if self.record.ending or spec is None:
             return {"born": 0}
         grace_s = self._rules.stop_grace_s
-        warning = stopping.stop_request(cause, seat.run, default_grace_s=grace_s, now=time.time())
-        return {"born": 0, "ending": seat.gpus, "warning": warning}
+        warning = stopping.stop_request(cause, spec.run, default_grace_s=grace_s, now=time.time())
+        return {"born": 0, "ending": spec.gpus, "warning": warning}
 
-    def _secrets(self, seat: Seat) -> dict[str, str] | None:
+    def _secrets(self, spec: RankSpec) -> dict[str, str] | None:
         """The job's secrets; or None, with the rank refused, if it cannot run here."""
         try:
-            if seat.run.command or not seat.run.image:
-                return self._rules.host.secrets(seat.run.secrets, seat.user, seat.team)
+            if spec.run.command or not spec.run.image:
+                return self._rules.host.secrets(spec.run.secrets, spec.user, spec.team)
             reason = "agents run no containers, so a job with `run.image` needs `run.command`"
         except MissingSecret as error:
             reason = str(error)
         self._change(error=reason)
-        self._say(seat, reason)
+        self._say(spec, reason)
         return None
 
-    def _start(self, seat: Seat, env: dict[str, str]) -> None:
-        if not seat.run.command or (secrets := self._secrets(seat)) is None:
+    def _start(self, spec: RankSpec, env: dict[str, str]) -> None:
+        if not spec.run.command or (secrets := self._secrets(spec)) is None:
             return
-        if seat.run.image:
-            self._say(seat, "agents run no containers, so `run.image` is ignored")
+        if spec.run.image:
+            self._say(spec, "agents run no containers, so `run.image` is ignored")
         host = self._rules.host
         order = Launch(
-            argv=seat.run.command,
+            argv=spec.run.command,
             env=host.inherited() | env | secrets,
-            workdir=seat.run.workdir,
+            workdir=spec.run.workdir,
             user=host.user,
-            stop_grace_s=self._grace_s(seat),
+            stop_grace_s=self._grace_s(spec),
             log_bytes=self._rules.log_bytes,
-            run=seat.run,
+            run=spec.run,
         )
         self._signs.reset(host.user)
         self._rank.forget()
         self._pace = Pace()
-        self._change(born=self.record.generation, warm=seat.standby, started_at=time.time())
-        self._rank.start(order, self._log(seat))
+        self._change(born=self.record.generation, warm=spec.standby, started_at=time.time())
+        self._rank.start(order, self._log(spec))
 
-    def _log(self, seat: Seat) -> Path:
+    def _log(self, spec: RankSpec) -> Path:
         name = logfiles.name_of(
-            seat.label or self.record.epoch, seat.start, seat.rank, seat.ranks, seat.since
+            spec.label or self.record.epoch, spec.start, spec.rank, spec.ranks, spec.since
         )
-        return self._folder / (_STANDBY_LOG if seat.standby else name)
+        return self._folder / (_STANDBY_LOG if spec.standby else name)
 
-    def _say(self, seat: Seat, remark: str) -> None:
-        with logfiles.open_for_append(self._log(seat)) as log:
+    def _say(self, spec: RankSpec, remark: str) -> None:
+        with logfiles.open_for_append(self._log(spec)) as log:
             log.write(f"keelrack: {remark}\n".encode())
 
     def _change_anyway(self, **changes: Any) -> None:

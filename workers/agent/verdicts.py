@@ -8,7 +8,7 @@ from keelrack.core.books.jobs import Job
 from keelrack.core.books.state import State
 from keelrack.events.schema import JobCompleted, LayoutCommand, NodeFailed, NodeRecovered, Outcome, Stop
 from keelrack.workers.agent.observations import observations
-from keelrack.workers.agent.protocol import Ending, Heard, Order, RankReport, Report, Timeline
+from keelrack.workers.agent.protocol import AgentOrder, Ending, Heard, RankReport, Report, Timeline
 from keelrack.workers.agent.reporter import SOURCE
 from keelrack.workers.runtime import supervisor
 from keelrack.workers.runtime.launch import nodes_of
@@ -53,9 +53,9 @@ def stop_for(state: State, node: str, rank: RankReport) -> Stop | None:
     return missed_stop(rank.job, generation)
 
 
-def stop_in_its_own_timeline(rank: RankReport) -> Order:
+def stop_in_its_own_timeline(rank: RankReport) -> AgentOrder:
     """The order that ends just this rank, and none that a later command may have put in its place."""
-    return Order(
+    return AgentOrder(
         timeline=Timeline(rank.epoch, rank.restored_ms), command=missed_stop(rank.job, rank.generation)
     )
 

@@ -18,10 +18,10 @@ from keelrack.events.schema import Command, NodeFailed, Stop
 from keelrack.events.words import listing
 from keelrack.workers.agent import lost_history, stalls, standbys, verdicts
 from keelrack.workers.agent.admission import admit
+from keelrack.workers.agent.client import AgentClient
 from keelrack.workers.agent.lost_history import LostHistory
-from keelrack.workers.agent.protocol import Heard, Order, Receipt, Timeline
+from keelrack.workers.agent.protocol import AgentOrder, Heard, Receipt, Timeline
 from keelrack.workers.agent.reporter import SOURCE, Finding, Reporter
-from keelrack.workers.agent.roll import Roll
 from keelrack.workers.agent.silence import Silence, Watched
 from keelrack.workers.agent.witnesses import witnesses_of
 from keelrack.workers.following.replica import Replica
@@ -57,10 +57,10 @@ def _timeline_of(replica: Replica) -> Timeline:
 
 
 class Watchdog:
-    def __init__(self, cluster: Cluster, replica: Replica, roll: Roll, silence: Silence) -> None:
-        roll.follow(_timeline_of(replica))
-        self.lost_history = LostHistory(roll, silence.grace_s)
-        self._cluster, self._replica, self._roll, self._silence = cluster, replica, roll, silence
+    def __init__(self, cluster: Cluster, replica: Replica, agents: AgentClient, silence: Silence) -> None:
+        agents.follow(_timeline_of(replica))
+        self.lost_history = LostHistory(agents, silence.grace_s)
+        self._cluster, self._replica, self._agents, self._silence = cluster, replica, agents, silence
         self._reporter = Reporter(cluster)
         self._nudged: dict[str, float] = {}
         self._clock_steps: dict[str, tuple[str, int]] = {}  # told of, in which life of the agent
@@ -96,7 +96,7 @@ class Watchdog:
     def receipt_for(self, node: str) -> Receipt:
         state, silence = self._replica.state, self._silence
         fails_silent = node in state.nodes and not silence.was_mass and self._cluster.answers
-        return Receipt(silence.grace_s, fails_silent, witnesses_of(node, state, self._roll.heard))
+        return Receipt(silence.grace_s, fails_silent, witnesses_of(node, state, self._agents.heard))
 
     def must_wait(self, command: Command) -> bool:
         """Whether the command could start a job that the nodes know to be running, or to have ended."""
@@ -107,10 +107,10 @@ class Watchdog:
 
     def _follow_journal(self) -> bool:
         """Take note if the journal was replaced or restored. False while the state is half a restore."""
-        if (timeline := _timeline_of(self._replica)) != self._roll.timeline:
-            self._roll.follow(timeline)
+        if (timeline := _timeline_of(self._replica)) != self._agents.timeline:
+            self._agents.follow(timeline)
             self._silence.start_over()
-            self.lost_history = LostHistory(self._roll, self._silence.grace_s)
+            self.lost_history = LostHistory(self._agents, self._silence.grace_s)
         head = self._replica.checkpoint.head
         return head is None or not head.restoring
 
@@ -134,7 +134,7 @@ class Watchdog:
             if now - at > grace_s / 4:
                 self._nudged[node] = now
                 again = at > -math.inf and self._cluster.answers
-                await self._roll.nudge(node, "unheard" if again else None)
+                await self._agents.nudge(node, "unheard" if again else None)
 
         self._checked.intersection_update(dead)
         if unchecked := [node for node in dead if node not in self._checked]:
@@ -142,7 +142,7 @@ class Watchdog:
                 self._silence.start_over()
                 return []
             self._checked.update(unchecked)
-        heard, reason = self._roll.heard, f"no word from its agent for {grace_s:g} s"
+        heard, reason = self._agents.heard, f"no word from its agent for {grace_s:g} s"
         return [
             NodeFailed(source=SOURCE, node=node, fault=verdicts.SILENT, reason=reason)
             for node in dead
@@ -153,7 +153,7 @@ class Watchdog:
         """A node whose job steps on is alive, and only its agent needs mending."""
         for job in verdicts.placed_jobs(self._replica.state) if dead else ():
             silent = sorted(set(dead).intersection(nodes_of(job.layout)))
-            if silent and stalls.steps_on(job, self._roll.heard, now, self._silence.grace_s * 3 / 4):
+            if silent and stalls.steps_on(job, self._agents.heard, now, self._silence.grace_s * 3 / 4):
                 dead = [node for node in dead if node not in silent]
                 self._due_alarms["silent agent", *silent] = (
                     f"the agent of {listing(silent)} is silent, but job {job.name!r} steps on, so the node "
@@ -168,11 +168,11 @@ class Watchdog:
             await cluster.once("check the server", lambda: cluster.look("JOURNAL"))
         except Unavailable:
             return False
-        await self._roll.ping(nodes)
+        await self._agents.ping(nodes)
         return cluster.disconnects == disconnects
 
     def _watched(self) -> Iterator[Watched]:
-        state, heard = self._replica.state, self._roll.heard
+        state, heard = self._replica.state, self._agents.heard
         jobs = {node: job for job in verdicts.placed_jobs(state) for node in nodes_of(job.layout)}
         for name, node in state.nodes.items():
             if verdicts.SILENT not in node.faults:
@@ -183,13 +183,13 @@ class Watchdog:
 
     def _answering(self) -> dict[str, Heard]:
         recently = time.monotonic() - self._silence.grace_s / 2
-        return {node: heard for node, heard in self._roll.heard.items() if heard.at >= recently}
+        return {node: heard for node, heard in self._agents.heard.items() if heard.at >= recently}
 
     async def _check_unknown_work(self) -> list[Finding]:
         """Keep new work off the nodes that have any, and end it only on an operator's word."""
-        state, timeline, answering = self._replica.state, self._roll.timeline, self._answering()
+        state, timeline, answering = self._replica.state, self._agents.timeline, self._answering()
         abandoned = state.settings.abandoned_journal
-        for word, alarm in lost_history.alarms(self._roll.heard, timeline, abandoned).items():
+        for word, alarm in lost_history.alarms(self._agents.heard, timeline, abandoned).items():
             if await self._holds(word, []):  # by then the other nodes have reported theirs
                 self._due_alarms[word] = alarm
         ranks = [(node, rank) for node, heard in answering.items() for rank in heard.unknown]
@@ -197,7 +197,7 @@ class Watchdog:
         findings = [each for heard in answering.values() for each in lost_history.fence(state, heard)]
         for node, rank in ranks:
             if lost_history.word_for(rank, timeline) == abandoned and rank.phase != "stopping":
-                await self._roll.tell(node, verdicts.stop_in_its_own_timeline(rank))
+                await self._agents.tell(node, verdicts.stop_in_its_own_timeline(rank))
         await self.lost_history.gather(state)
         return [*findings]
 
@@ -207,7 +207,7 @@ class Watchdog:
         vanished = await self._find_vanished()
         if not self._follow_journal():
             return []
-        state, timeline, answering = self._replica.state, self._roll.timeline, self._answering()
+        state, timeline, answering = self._replica.state, self._agents.timeline, self._answering()
         failed_before, now = self._failed_at, time.monotonic()
         self._failed_at = {
             node: failed_before.get(node, now)
@@ -217,22 +217,24 @@ class Watchdog:
         for node, (report, at, *_) in answering.items():
             # A node can be failed seconds after its last report, which then says nothing of its recovery.
             if stale := at < self._failed_at.get(node, at):
-                await self._roll.nudge(node)
+                await self._agents.nudge(node)
             for rank in report.ranks:
                 if (stop := verdicts.stop_for(state, node, rank)) is not None:
                     stale = True
                     replaced = node in self._failed_at and rank.job in state.jobs
                     if rank.phase != "stopping":
-                        await self._roll.tell(node, Order(timeline=timeline, command=stop, no_grace=replaced))
+                        await self._agents.tell(
+                            node, AgentOrder(timeline=timeline, command=stop, no_grace=replaced)
+                        )
             if node in state.nodes:
                 admission = admit(report, state.nodes[node].faults)
                 findings += admission.findings
                 stale |= admission.too_early
                 if admission.word is not None:
-                    await self._roll.nudge(node, admission.word)
+                    await self._agents.nudge(node, admission.word)
             findings += verdicts.health_of(state, report, report.fault or vanished.get(node), stale=stale)
         for node, order in standbys.orders(state, answering, timeline):
-            await self._roll.tell(node, order)
+            await self._agents.tell(node, order)
         return findings
 
     async def _find_vanished(self) -> dict[str, str]:
@@ -240,7 +242,7 @@ class Watchdog:
         suspects = [
             (job, node)
             for job in verdicts.placed_jobs(self._replica.state)
-            for node in verdicts.vanished_from(job, self._roll.heard)
+            for node in verdicts.vanished_from(job, self._agents.heard)
             if not self.lost_history.has_ended(job)
             and not self.lost_history.must_wait(job)
             and await self._holds((job.generation, node), [node])
@@ -257,7 +259,7 @@ class Watchdog:
 
     async def _check_jobs(self) -> list[Finding]:
         """A crash or a hang may be the first sign of a node's death, so it counts once all have answered."""
-        heard, now = self._roll.heard, time.monotonic()
+        heard, now = self._agents.heard, time.monotonic()
         ranks = (rank for each in heard.values() for rank in each.report.ranks)
         ended = {rank.job for rank in ranks if rank.phase in ("exited", "refused")}
         findings: list[Finding] = []
@@ -273,15 +275,15 @@ class Watchdog:
             if sure and (ending := verdicts.ending_of(job, heard)):
                 findings.append(ending)
                 if ending.outcome == "succeeded":  # any other ending comes to the nodes with its stop
-                    note = verdicts.note_of(job, "succeeded", self._replica.state, self._roll.timeline)
-                    await self._roll.leave_note(nodes_of(job.layout), note)
+                    note = verdicts.note_of(job, "succeeded", self._replica.state, self._agents.timeline)
+                    await self._agents.leave_note(nodes_of(job.layout), note)
         return findings
 
     async def _check_clocks(self) -> None:
         """One alarm for all the steps that a sweep finds, since a bad time server steps the whole fleet."""
         stepped = [
             report
-            for report, *_ in self._roll.heard.values()
+            for report, *_ in self._agents.heard.values()
             if report.clock_steps and self._clock_steps.get(report.node) != (report.life, report.clock_steps)
         ]
         if stepped:
@@ -296,7 +298,7 @@ class Watchdog:
         """Whether these nodes have reported anew, with the suspicion standing in every sweep meanwhile."""
         now = time.monotonic()
         since = self._suspected[suspicion] = self._suspected_before.get(suspicion, now + _SETTLE_S)
-        unheard = [node for node in nodes if self._roll.heard[node].at < since]
+        unheard = [node for node in nodes if self._agents.heard[node].at < since]
         for node in unheard if now >= since else ():
-            await self._roll.nudge(node)
+            await self._agents.nudge(node)
         return not unheard and now >= since

@@ -13,7 +13,7 @@ from keelrack.events.schema import (
     Run,
     SettingsChange,
 )
-from keelrack.workers.agent.roll import Roll
+from keelrack.workers.agent.client import AgentClient
 from tests.support.ranks import is_alive, obedient, starts
 from tests.support.services import eventually
 
@@ -155,6 +155,6 @@ async def test_any_text_can_name_a_node_or_a_job(site, node):
 async def test_an_order_that_makes_no_sense_is_answered_and_the_agent_carries_on(site):
     await site.open(r1="a")
     await site.run_job("before", nodes=1, gpus=1)
-    answer = await Roll(site.cluster).order("a", b"not an order")
+    answer = await AgentClient(site.cluster).order("a", b"not an order")
     assert "cannot take the order" in answer.error
     await site.run_job("after", nodes=1, gpus=1)

@@ -15,7 +15,7 @@ from keelrack.events.errors import BadInput
 from keelrack.events.schema import Place, Relocate, Run, Slice, Stop, Swap
 from keelrack.workers.agent.environment import Host
 from keelrack.workers.agent.node import Node, UnknownWork
-from keelrack.workers.agent.protocol import Order, Timeline
+from keelrack.workers.agent.protocol import AgentOrder, Timeline
 from keelrack.workers.agent.tenancy import Rules
 from tests.support.processes import wait_until
 from tests.support.ranks import is_alive, kill_ranks_under, obedient, starts
@@ -46,7 +46,7 @@ class Bench:
             command = kind(job=job, generation=generation, reason="", slices=slices, run=self.run, **fields)
         addresses = tuple(f"{node}.test" for node in nodes) if start else None
         key = self.key if start else ""
-        order = Order(
+        order = AgentOrder(
             timeline=self.timeline,
             standby=standby,
             command=command,

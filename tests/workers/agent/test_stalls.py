@@ -9,8 +9,8 @@ from keelrack.events.codec import encode
 from keelrack.events.jetstream.notices import follow_notices
 from keelrack.events.schema import JobSubmitted, Run
 from keelrack.workers.agent import signs
+from keelrack.workers.agent.client import AgentClient
 from keelrack.workers.agent.protocol import Report, Subjects
-from keelrack.workers.agent.roll import Roll
 from keelrack.workers.runtime.launch import nodes_of
 from tests.support.services import eventually
 
@@ -133,8 +133,8 @@ def test_a_pace_allows_for_the_longest_pause_so_far(monkeypatch):
 
 
 async def test_a_report_or_an_answer_counts_only_for_the_node_of_its_subject(cluster):
-    subjects, roll = Subjects(cluster.name), Roll(cluster)
-    await roll.listen(lambda node: None)
+    subjects, agents = Subjects(cluster.name), AgentClient(cluster)
+    await agents.listen(lambda node: None)
 
     def report(node):
         return encode(Report(node=node, life="one", serial=1, address="here", base_port=1, ranks=()))
@@ -144,7 +144,7 @@ async def test_a_report_or_an_answer_counts_only_for_the_node_of_its_subject(clu
             await message.respond(report("b"))
 
     await cluster.nc.subscribe(subjects.of("a", "ping"), cb=answer_as_b)
-    await roll.ping(["a"])
+    await agents.ping(["a"])
     await cluster.nc.publish(subjects.of("a", "report"), report("b"))
     await cluster.nc.publish(subjects.of("c", "report"), report("c"))
-    assert list(await eventually(lambda: roll.heard)) == ["c"]
+    assert list(await eventually(lambda: agents.heard)) == ["c"]

@@ -17,10 +17,10 @@ from keelrack.events.codec import encode
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.workers.agent.beacon import BEACON_EVERY_S
 from keelrack.workers.agent.protocol import (
+    AgentOrder,
     Answer,
     Ending,
     Heard,
-    Order,
     Ping,
     Receipt,
     Report,
@@ -39,7 +39,7 @@ _reports = msgspec.json.Decoder(Report)
 _answers = msgspec.json.Decoder(Answer)
 
 
-class Roll:
+class AgentClient:
     """Every executor hears every agent, so none depends on another's memory.
 
     `trouble` is set whenever a report shows a rank that may have lost a peer.
@@ -79,7 +79,7 @@ class Roll:
         """Ask for a heartbeat now, without waiting for it."""
         await self._send(node, Ping(word=word))
 
-    async def tell(self, node: str, order: Order) -> None:
+    async def tell(self, node: str, order: AgentOrder) -> None:
         """Send an order without waiting. Its effect shows in the agent's reports."""
         await self._publish(self._subjects.of(node, "order"), pack(order))
 
