@@ -17,7 +17,7 @@ from keelrack.events.schema.listing import MOST_PAGE_JOBS, PAGE_JOBS, FeedItem, 
 from keelrack.events.schema.reports import Explanation, JobStatus, Status
 from keelrack.workers.gateway import streams, webhooks
 from keelrack.workers.gateway.calls import Call, Number, read_parameters
-from keelrack.workers.gateway.guard import WEBHOOKS
+from keelrack.workers.gateway.guard import LOGS, WEBHOOKS
 
 BATCH_EVENTS = 10_000
 
@@ -216,6 +216,17 @@ OPERATIONS = (
         _explain,
         Explanation,
         errors=_UNKNOWN_JOB,
+    ),
+    Operation(
+        "logs",
+        "GET",
+        f"{LOGS}{{job}}",
+        "A job's output as server-sent events, the last of which has the type `end` or `error`.",
+        streams.logs,
+        streams.LogLine,
+        query=streams.LogParameters,
+        errors=_UNKNOWN_JOB,
+        streams=True,
     ),
     _webhook_of("alertmanager", "Take an Alertmanager notification.", webhooks.AlertmanagerNotification),
     _webhook_of(

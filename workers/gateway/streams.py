@@ -14,7 +14,10 @@ from keelrack.events.codec import encode
 from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.errors import FeedGap
 from keelrack.events.jetstream.job_feed import FeedFilter, follow_feed, start_of
+from keelrack.events.schema import limits
+from keelrack.events.schema.fields import Count, JobId
 from keelrack.workers.gateway.calls import Call, Number, read_parameters
+from keelrack.workers.runtime.logs import Selection, read_lines
 
 KEEP_ALIVE_S = 10.0
 
@@ -25,6 +28,27 @@ class FeedParameters(FeedFilter, frozen=True):
     after: (
         Annotated[Number, Meta(description="The last position that you have, or else the oldest.")] | None
     ) = None
+
+
+class LogParameters(Struct, forbid_unknown_fields=True):
+    job_id: Annotated[JobId, Meta(description="Only this run of the name.")] | None = None
+    rank: Annotated[int, Meta(ge=0, lt=limits.JOB_NODES, description="Only this rank.")] | None = None
+    tail: Annotated[Count, Meta(description="Only so many of each rank's last lines.")] | None = None
+    follow: Annotated[bool, Meta(description="Go on until the job has ended.")] = False
+    all: Annotated[bool, Meta(description="Also the runs before the job last started or moved.")] = False
+
+
+class LogLine(Struct):
+    """A line of output. An event of the type `warning`, `error` or `end` has a `message` instead."""
+
+    rank: int
+    node: str
+    start: int
+    text: str
+
+
+class LogRemark(Struct):
+    message: str
 
 
 async def feed(call: Call) -> tuple[int, object]:
@@ -53,6 +77,38 @@ async def feed(call: Call) -> tuple[int, object]:
                     await send(_event(id=reader.position))
 
     return 200, _stream(pour, call.closing, ping_s=0)
+
+
+async def logs(call: Call) -> tuple[int, object]:
+    """The nodes check the owner again, since an earlier job of the name may have been another user's."""
+    wanted, user = call.parameters(LogParameters), call.request.user
+    job = await call.client.job(wanted.job_id or call.job)
+    if job.job != call.job:
+        raise HTTPException(404, f"the job with the id {job.job_id} is not called {call.job!r}")
+    if user is not None and job.user != user:
+        raise HTTPException(403, f"job {job.job!r} does not belong to {user!r}, who may not read its output")
+    selection = Selection(wanted.rank, wanted.all, wanted.tail, wanted.follow, wanted.job_id)
+
+    async def pour(send: _Send) -> None:
+        warnings: list[str] = []
+
+        async def warn() -> None:
+            while warnings:
+                await send(_event(LogRemark(warnings.pop(0)), event="warning"))
+
+        last = _event(LogRemark("there is no more output"), event="end")
+        try:
+            async for log, text in read_lines(
+                call.client.connection, job.job, selection, warnings.append, user=user
+            ):
+                await warn()
+                await send(_event(LogLine(log.rank, log.node, log.start, text)))
+        except KeelrackError as error:
+            last = _event(LogRemark(str(error)), event="error")
+        await warn()
+        await send(last)
+
+    return 200, _stream(pour, call.closing, ping_s=KEEP_ALIVE_S)
 
 
 def _event(

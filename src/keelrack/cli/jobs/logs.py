@@ -51,20 +51,11 @@ def logs(
     """
     import anyio
 
-    from keelrack.workers.agent.logs import Selection, read_lines
-    from keelrack.workers.kubernetes.logs import read_pod_lines, runs_on_kubernetes
+    from keelrack.workers.runtime.logs import Selection, read_lines
 
     async def show(client: "AsyncClient", name: str, job_id: int | None, labelled: bool) -> None:
-        cluster = client.connection
-        in_pods = await runs_on_kubernetes(cluster)
-        if in_pods and job_id and (await client.job(name)).job_id != job_id:
-            raise KeelrackError(f"a later job has the name {name!r}, and only its pods can be read")
-        lines = (
-            read_pod_lines(cluster, name, rank=rank, tail=tail, follow=follow, warn=note)
-            if in_pods
-            else read_lines(cluster, name, Selection(rank, earlier, tail, follow, job_id), note)
-        )
-        async for log, text in lines:
+        selection = Selection(rank, earlier, tail, follow, job_id)
+        async for log, text in read_lines(client.connection, name, selection, note):
             if as_json:
                 line = {"rank": log.rank, "node": log.node, "start": log.start, "text": text}
                 print_json({"job": name} | line if labelled else line)
