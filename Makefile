@@ -10,7 +10,7 @@ PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
 TORCH := torch==2.13.0
 TORCHFT := torchft==0.2.0 opentelemetry-sdk==1.39.1
 
-.PHONY: demo demo-torch test-torch bench-recovery quick test check chaos fuzz bench constraints clean
+.PHONY: demo demo-torch test-torch bench-recovery quick test check chaos fuzz fuzz-torch bench constraints clean
 
 demo: .venv/installed
 	$(BIN)/keelrack demo
@@ -39,6 +39,9 @@ chaos: .venv/installed-dev
 fuzz: .venv/installed-dev
 	KEELRACK_FUZZ_EXAMPLES=3000 $(BIN)/pytest tests/workers/intake/test_fuzz.py $(ARGS)
 	KEELRACK_EXAMPLES=300 $(BIN)/pytest tests/workers/gateway/test_description.py --timeout 0 $(ARGS)
+
+fuzz-torch: .venv/installed-dev .venv/installed-torch
+	KEELRACK_TORCH_SEEDS=$(or $(SEEDS),500) $(BIN)/pytest tests/training/test_random_losses.py $(ARGS)
 
 bench: .venv/installed
 	$(BIN)/keelrack bench $(ARGS)
