@@ -53,7 +53,7 @@ _TIMEOUT_S = 900
 async def measure(quick: bool) -> list[Figure]:
     with tempfile.TemporaryDirectory() as name, anyio.move_on_after(_TIMEOUT_S):
         async with _cluster(Path(name, "swaps")) as (cluster, _):
-            figures = await _swaps(cluster, *((100, 3) if quick else (1_000, 20)))
+            figures = await _swaps(cluster, *((100, 3, 4_000) if quick else (1_000, 20, 40_000)))
         directory = Path(name, "sustained")
         async with _cluster(directory) as (cluster, scheduler):
             with (
@@ -132,7 +132,7 @@ class _Worker:
                 self.started.append(command.job)
 
 
-async def _swaps(cluster: Cluster, times: int, load_s: float) -> list[Figure]:
+async def _swaps(cluster: Cluster, times: int, load_s: float, flood: int) -> list[Figure]:
     await cluster.js.add_stream(name="BARE", subjects=["bare"])
     worker = _Worker(cluster)
     async with open_queue(cluster) as queue, anyio.create_task_group() as tasks:
@@ -166,6 +166,12 @@ async def _swaps(cluster: Cluster, times: int, load_s: float) -> list[Figure]:
         while len(loaded) < 2 or time.perf_counter() - began < load_s:
             loaded.append(await swap_ms())
         rate = (await _last_seq(cluster) - first) / (time.perf_counter() - began)
+        sweep = (JobSubmitted(job=f"sweep{n}", gpus=1, user="sweeper") for n in range(flood))
+        flooding, flooded = asyncio.ensure_future(publish_events(cluster, sweep)), [await swap_ms()]
+        while not flooding.done():
+            flooded.append(await swap_ms())
+        await flooding
+        flooded += [await swap_ms() for _ in range(10)]
         tasks.cancel_scope.cancel()
     return [
         Figure("Three bare acknowledged publishes, median", bare, "ms"),
@@ -177,6 +183,12 @@ async def _swaps(cluster: Cluster, times: int, load_s: float) -> list[Figure]:
             at_most=50,
         ),
         Figure("That load, as the journal counts it", rate, "events/s", at_least=_LOAD_PER_S),
+        Figure(
+            f"A swap in and behind a flood of {flood:,} submissions, the longest",
+            max(flooded),
+            "ms",
+            at_most=1_000,
+        ),
     ]
 
 
