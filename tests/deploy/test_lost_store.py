@@ -8,7 +8,7 @@ import signal
 
 import pytest
 
-from tests.support.deployment import DEPLOY
+from tests.support.deployment import DEPLOY, Deployment
 from tests.support.nats_cluster import form_cluster
 from tests.support.processes import wait_until
 from tests.support.ranks import is_alive, kill_ranks_under
@@ -64,6 +64,12 @@ class Site:
 
     def alarm(self):
         return wait_until(lambda: re.search(r'unknown work: [^"]+', self.running["executor"].output))[0]
+
+
+@pytest.fixture
+def deployment(production_nats, tmp_path):
+    with Deployment(tmp_path / "site", production_nats, "prod", nodes=NODES) as running:
+        yield running
 
 
 @pytest.fixture

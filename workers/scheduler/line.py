@@ -39,6 +39,7 @@ _URGENT = {
     for kind in EVENT_TYPES
     if kind in _REPORTS or (kind.startswith(("node.", "command.")) and kind not in _OPERATORS)
 }
+_EXECUTORS = ("keelrack/agents", "keelrack/kubernetes")
 _MOST_BYTES = 2**30  # of memory, which is also the inbox's usual size
 _BYTES_BESIDE_THE_BODY = 800
 _MOST_ABOUT_A_JOB = 100  # or a flood of changes to one job would hold up every deadline
@@ -91,7 +92,7 @@ class Line:
         while self._unsearched and not batch.full:
             message = self._unsearched[0]
             gist = gist_of(message)
-            goes = gist.type in _URGENT and not self._must_stay(gist, batch.state)
+            goes = self._may_pass(gist, batch.state)
             if goes and not self._searched:
                 self._take_first(batch)
                 continue
@@ -145,14 +146,19 @@ class Line:
         if passed:
             self._entries.append((position, max(passed, key=lambda each: each.seq)))
 
-    def _must_stay(self, gist: Gist, state: State) -> bool:
+    def _may_pass(self, gist: Gist, state: State) -> bool:
+        # Our executors report only on what has been decided. Their cordons must not hold up their faults.
+        if gist.source in _EXECUTORS:
+            return True
+        if gist.type not in _URGENT:
+            return False
         keys = _keys(gist)
         if gist.node is not None and gist.node not in state.nodes:
             keys.append(_ANY_RACK)
         # A report on a command that has been issued is about an earlier job of the name.
         if gist.job not in state.jobs and (gist.generation or math.inf) > state.generation:
             keys.append(("submission", gist.job))
-        return any(key in self._last_with for key in keys)
+        return not any(key in self._last_with for key in keys)
 
     def _keep(self, message: Stored, gist: Gist) -> None:
         keys, job = _keys(gist), None

@@ -17,6 +17,7 @@ from keelrack.events.jetstream.journal import follow_journal, last_head
 from keelrack.events.jetstream.reader import Stored
 from keelrack.events.schema import type_of
 from keelrack.workers.following.checkpoints import Checkpoint
+from keelrack.workers.kubernetes import scheduler_link
 from keelrack.workers.scheduler import answers, leader
 from keelrack.workers.scheduler.batch import Batch
 from keelrack.workers.scheduler.line import Line
@@ -25,6 +26,7 @@ from tests.support.services import eventually, journal_records
 from tests.workers.services.support import confirm, job, rack, record_of, scheduler, send, settings, take
 
 SWEEP = job("sweep", source="ann")
+PODS = {"source": scheduler_link.SOURCE}
 
 
 def fault(node="r1-n0", **fields):
@@ -73,6 +75,7 @@ def order_of(batch):
         ([SWEEP, report("job.completed", "sweep"), report(name="sweep", generation=2)], [1, 2, 3]),
         ([SWEEP, report(name="sweep", generation=1)], [2, 1]),
         ([job("a"), report(generation=1)], [2, 1]),
+        ([SWEEP, rack("r2") | PODS, fault("r2-n0", **PODS)], [2, 3, 1]),
     ],
 )
 def test_a_fault_or_a_report_passes_all_that_it_does_not_depend_on(events, order):

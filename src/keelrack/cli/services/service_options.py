@@ -14,12 +14,14 @@ def service_options(command: Callable[..., Any]) -> Callable[..., Any]:
         "--metrics-port",
         type=click.IntRange(0, 65535),
         envvar="KEELRACK_METRICS_PORT",
+        show_envvar=True,
         help="Serve /metrics, /healthz and /readyz on this port.",
     )
     @click.option(
         "--metrics-host",
         default="127.0.0.1",
         envvar="KEELRACK_METRICS_HOST",
+        show_envvar=True,
         help="The address for that port.",
     )
     @click.option(
@@ -27,12 +29,14 @@ def service_options(command: Callable[..., Any]) -> Callable[..., Any]:
         type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
         default="info",
         envvar="KEELRACK_LOG_LEVEL",
+        show_envvar=True,
         show_default=True,
     )
     @click.option(
         "--log-format",
         type=click.Choice(["text", "json"], case_sensitive=False),
         envvar="KEELRACK_LOG_FORMAT",
+        show_envvar=True,
         help="Text on a terminal and JSON elsewhere, unless given.",
     )
     @functools.wraps(command)
