@@ -22,6 +22,7 @@ COMMANDS = {
         "status": ("jobs.status", "Show the racks and the queue."),
         "explain": ("jobs.explain", "Say why a job waits, or why it was moved or stopped."),
         "logs": ("jobs.logs", "Show a job's output."),
+        "exec": ("jobs.inside", "Run a command or a shell inside a running job."),
     },
     "Cluster": {
         "nodes": ("jobs.lists", "List nodes, with their jobs and faults."),

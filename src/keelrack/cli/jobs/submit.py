@@ -109,6 +109,12 @@ class _Signal(click.Choice[str]):
     help="What tells it to save and end.  [default: TERM]",
 )
 @click.option(
+    "--warn-before", "warn_before_s", metavar="DURATION", help="Signal it so long before its limit."
+)
+@click.option(
+    "--warn-signal", type=_Signal(get_args(Run.__annotations__["warn_signal"])), help="[default: USR1]"
+)
+@click.option(
     "--hang-after", "hang_after_s", metavar="DURATION", help="It has failed after so long without progress."
 )
 @click.option("--hang-start", "hang_start_s", metavar="DURATION", help="Time for its first progress.")
@@ -125,6 +131,9 @@ class _Signal(click.Choice[str]):
     "--secret", "secret_names", multiple=True, metavar="NAME", help="One that the executor looks up."
 )
 @click.option("--image", help="Container image.")
+@click.option(
+    "--mount", "mounts", multiple=True, metavar="SOURCE[:TARGET[:ro]]", help="A path for the image."
+)
 @click.option("--workdir", help="Directory on the nodes.  [default: this one, where a node has it]")
 @click.option("--ignore", multiple=True, metavar="PART,...", help="Submit a file without what was refused.")
 @click.option("--id", help="With the same id, a repeated submission changes nothing.")

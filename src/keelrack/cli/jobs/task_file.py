@@ -38,10 +38,10 @@ def read_task_file(files: Sequence[str], given: Mapping[str, Any], ignore: Colle
 
 
 def task_fields(task: Task, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Options override the file, but add to its variables, secrets, dependencies and excluded nodes."""
+    """Options override the file, but add to its variables and its lists of names and paths."""
     fields = {"nodes": task.nodes, "priority": task.priority, **msgspec.to_builtins(task.run), **task.fields}
     for name, value in given.items():
-        if name in ("secrets", "after", "after_any", "exclude"):
+        if name in ("secrets", "after", "after_any", "exclude", "mounts"):
             fields[name] = tuple(dict.fromkeys((*fields.get(name, ()), *value)))
         elif name not in ("env", "command"):  # the reader has taken these in
             fields[name] = value
