@@ -94,7 +94,8 @@ async def open_trial(
         for node, port in zip(names, free_ports(len(names)), strict=True):
             # Each has ports of its own, as a frozen node keeps those that it had.
             place = ("--node", node, "--dir", ".", "--address", "127.0.0.1", "--master-port", str(port))
-            stack.enter_context(nodes.running(node, python("keelrack", "agent", *place), env))
+            as_ourselves = ("--run-as", "root") if os.geteuid() == 0 else ()  # whoever owns the jobs
+            stack.enter_context(nodes.running(node, python("keelrack", "agent", *place, *as_ourselves), env))
         await nodes.until(
             "the agents to start",
             lambda: sum("agent ready" in line.text for line in nodes.lines) == len(names),
