@@ -39,11 +39,14 @@ def exactly_once(records, ledger):
     return breaches
 
 
-def in_order(records, ledger):
-    """Each publisher waits for one acknowledgement before it sends the next event, or sends one batch."""
+def in_order(records, ledger, overdue=()):
+    """Each publisher waits for one acknowledgement before it sends the next event, or sends one batch.
+
+    The records `overdue` are about a job whose time was up, and so may have come early.
+    """
     found, by_source = records_by_event(records), defaultdict(list)
     for key in ledger.acknowledged:
-        if key in found:
+        if key in found and found[key][0]["seq"] not in overdue:
             by_source[key[0]].append((found[key][0]["seq"], key))
     return [
         f"{later} is in record {later_seq}, before {earlier} in {seq}"

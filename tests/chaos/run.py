@@ -11,10 +11,12 @@ import anyio
 import psutil
 from anyio.to_thread import run_sync
 
+from keelrack.core import apply, initial_state
 from keelrack.core.queries import views
 from keelrack.events import schema
 from keelrack.events.errors import first_error
 from keelrack.events.jetstream.journal import follow_journal, last_head
+from keelrack.replay.files import read_journal
 from keelrack.workers.following.replica import Replica
 from keelrack.workers.history.build import build_database
 from keelrack.workers.history.status import read_status
@@ -53,7 +55,7 @@ async def run_chaos(directory, program, rounds, *, seed, rate=30, referee=None, 
         "no process ends by itself": site.crashes,
         "no service is refused a permission": site.deployment.refusals(),
         "acknowledged events are in the journal exactly once": checks.exactly_once(records, ledger),
-        "each publisher's events are in order": checks.in_order(records, ledger),
+        "each publisher's events are in order": checks.in_order(records, ledger, _overdue(journal)),
         "every verdict was heard, and stands": checks.verdicts_stand(records, ledger),
         "every command was carried out or superseded": checks.commands_done(records, traced),
         "only the journal's commands were carried out": checks.commands_genuine(records, traced),
@@ -93,6 +95,16 @@ async def run_chaos(directory, program, rounds, *, seed, rate=30, referee=None, 
         "commands_repeated": len(traced) - carried_out,
         "breaches": breaches,
     }
+
+
+def _overdue(journal):
+    state, found = initial_state(), set()
+    for record in read_journal(journal).records:
+        due = {job for at_ms, job in state.timers if at_ms <= record.time_ms}
+        if isinstance(record.event, schema.JobCompleted | schema.JobUpdated) and record.event.job in due:
+            found.add(record.seq)
+        state = apply(state, record)
+    return found
 
 
 def _spread(seconds):

@@ -9,8 +9,8 @@ depend on something that still waits before it:
 - the submission of its job, or a rack that may bring its node;
 - a fault or a report that stayed, about the same job or node.
 
-A deadline need not wait either, once the search has come to the inbox's end. Whatever stayed and names a job
-whose time is up, such as a longer time limit, is decided just before the tick, so it still counts.
+A deadline need not wait either, once the search has come to the inbox's end. A report or an update that stayed,
+and names a job whose time is up, is decided just before the tick. So a longer time limit still counts.
 
 Each event is decided once, whoever leads. A journal entry's head says how far the line has been taken in
 turn, and lists the events beyond that point which the entry decided early. An early event keeps its place in
@@ -39,6 +39,7 @@ _URGENT = {
     for kind in EVENT_TYPES
     if kind in _REPORTS or (kind.startswith(("node.", "command.")) and kind not in _OPERATORS)
 }
+_AVERTING = {*_URGENT, "job.updated"}
 _EXECUTORS = ("keelrack/agents", "keelrack/kubernetes")
 _MOST_BYTES = 2**30  # of memory, which is also the inbox's usual size
 _BYTES_BESIDE_THE_BODY = 800
@@ -166,9 +167,9 @@ class Line:
             keys.append(("submission", gist.job))
         elif gist.type == "rack.registered":
             keys.append(_ANY_RACK)
-        elif gist.job is not None and len(about := self._about.setdefault(gist.job, [])) < _MOST_ABOUT_A_JOB:
+        elif gist.job and gist.type in _AVERTING and len(self._about.get(gist.job, ())) < _MOST_ABOUT_A_JOB:
             job = gist.job
-            about.append(message)
+            self._about.setdefault(job, []).append(message)
         for key in keys:
             self._last_with[key] = message
         self._searched.append((message, keys, job))
