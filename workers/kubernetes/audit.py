@@ -5,7 +5,7 @@ the pods are the better witness of what has happened, so:
 
 - Work that the scheduler does not know is marked `unknown` in its record and left to run. Its nodes are
   cordoned, an alarm lists it, and nothing is reported of it. A command for its name waits (see `executor`).
-  It is ended only when an operator sets `abandoned_journal` to the identity of its journal.
+  It is ended only when an operator sets `abandoned_journal` to the word that the alarm gives.
 - A job that has ended since the backup is reported as its record says. If the scheduler starts it again
   first, `record.accept` sees that it has `finished`, and makes no pod.
 """
@@ -73,7 +73,7 @@ class Audit:
             if record.unknown and (held := {pod.node: pod.name for pod in pods if not pod.released}):
                 found |= held
                 if record.ended_s is None:
-                    jobs.add((record.journal or journal.id, record.command.job))
+                    jobs.add((record.word_in(journal), record.command.job))
         UNKNOWN.set(len(jobs))
         if jobs - self._listed:
             await self._alarm(jobs, journal.id)
@@ -96,18 +96,18 @@ class Audit:
 
     async def _alarm(self, jobs: set[tuple[str, str]], ours: str) -> None:
         by_journal: dict[str, list[str]] = defaultdict(list)
-        for journal, job in sorted(jobs):
-            by_journal[journal].append(job)
-        for journal, listed in by_journal.items():
-            log.error("unknown work", journal=journal, jobs=listed)
+        for word, job in sorted(jobs):
+            by_journal[word].append(job)
+        for word, listed in by_journal.items():
+            log.error("unknown work", journal=word, jobs=listed)
             whose, remedy = (
                 ("that this journal does not know, as after a restore", "Let them finish")
-                if journal == ours
+                if word.startswith(ours)
                 else ("of another journal", "Restore that journal")
             )
             reason = (
                 f"Kubernetes runs jobs {whose}: {listing(listed)}. They run on, and their nodes get no new "
-                f"work. {remedy}, or end them with `keelrack policy abandoned_journal={journal}`."
+                f"work. {remedy}, or end them with `keelrack policy abandoned_journal={word}`."
             )
             await raise_alarm(self._cluster, reason, SOURCE)
 

@@ -113,6 +113,10 @@ class JobRecord(Struct, frozen=True, kw_only=True):
         kept = journal.restored_ms == self.restored_ms or self.generation <= journal.restored_generation
         return self.is_of(journal) and kept
 
+    def word_in(self, journal: Description) -> str:
+        """The `abandoned_journal` that gives the record up. Each restore has its own, since settings last."""
+        return f"{journal.id}-{journal.restored_ms}" if self.is_of(journal) else self.journal
+
     def has_finished(self, command: Command) -> bool:
         """Whether the command would start work that has already ended for good."""
         is_same = isinstance(command, LayoutCommand) and self.submission == _submission(command)

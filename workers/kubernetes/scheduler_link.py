@@ -54,7 +54,7 @@ class SchedulerLink:
 
     def has_abandoned(self, record: JobRecord, journal: Description) -> bool:
         """Whether an operator has said that unknown work of the record's journal may be ended."""
-        return self._settings.abandoned_journal == (record.journal or journal.id)
+        return self._settings.abandoned_journal == record.word_in(journal)
 
     async def is_current(self, command: Command) -> bool:
         """Whether this is the newest command of a job that has not ended."""

@@ -52,8 +52,8 @@ class RankFiles(Struct, frozen=True, kw_only=True):
     stop: str
     checkpoint: str
     heartbeat: str
-    stall: str = ""
-    restart: str = ""
+    stall: str
+    restart: str
 
 
 def nodes_of(slices: Sequence[Slice]) -> list[str]:
@@ -140,7 +140,6 @@ def rank_environment(
         "SKYPILOT_NODE_IPS": "\n".join(member.address for member in members.members),
         "SKYPILOT_NUM_NODES": size,
         "SKYPILOT_NUM_GPUS_PER_NODE": str(len(gpus)),
-        "SKYPILOT_TASK_ID": members.job,
     }
     return {**env, **place, **{name: env[name] for name in _OVERRIDABLE if name in env}}
 

@@ -1,6 +1,7 @@
 """NATS loses its store while pods run, and the scheduler comes back empty or from a backup."""
 
 import itertools
+import re
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
@@ -135,3 +136,19 @@ async def test_a_job_that_was_requeued_since_the_backup_starts_again(life, kube,
         kube.start(await site.replacement("train", 0, old))
         await site.repaired("train")
         assert not await site.events(JobCompleted)
+
+
+async def test_an_operators_word_holds_for_one_restore_only(life, kube, tmp_path):
+    kube.add_rack("a", 1)
+    async with life() as site:
+        await export_journal(site.cluster, first := tmp_path / "first.jsonl")
+        await site.launch("one")
+    async with life(first) as site:
+        [alarm] = await site.alarms()
+        await site.set_policy(abandoned_journal=re.search("abandoned_journal=(.*)`", alarm.notice.reason)[1])
+        kube.remove(*await eventually(kube.terminating))
+        await export_journal(site.cluster, second := tmp_path / "second.jsonl")
+        await site.launch("two")
+    async with life(second) as site:
+        [alarm] = await site.alarms()
+        assert ": two. " in alarm.notice.reason and not kube.terminating()
