@@ -44,7 +44,13 @@ async def give_up(store: Store, old: Stored) -> Stored | None:
     """Stops a record's pods with no command from the scheduler. None if the record has changed."""
     record = old.record
     log.warning("ending work that the scheduler does not follow", job=record.command.job)
-    stop = Stop(job=record.command.job, generation=record.generation + 1, reason="cancelled", slices=())
+    stop = Stop(
+        job=record.command.job,
+        generation=record.generation + 1,
+        reason="cancelled",
+        slices=(),
+        job_id=record.command.job_id,
+    )
     now_s = clock.wall.unstepped_s()
     stopping = JobRecord(version=record.version, command=stop, accepted_s=now_s, ended_s=now_s, unknown=True)
     return await store.write(replace(stopping, journal=record.journal), old)

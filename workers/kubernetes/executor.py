@@ -76,7 +76,8 @@ class KubernetesExecutor:
             known = ours if ours and ours.is_in(journal) and not ours.unknown else None
             if known and known.command == command and not (known.finished and known.reported):
                 return True
-            follows = old is None or (known is not None and known.generation < command.generation)
+            may_replace = ours if ours and ours.ended_s is not None else known
+            follows = old is None or (may_replace is not None and may_replace.generation < command.generation)
             # The command that overtook this one may have been forgotten by now.
             forgotten = old is None or old.record.ended_s is not None
             doubtful = forgotten and command.generation <= await self._store.forgotten_generation()
@@ -90,19 +91,22 @@ class KubernetesExecutor:
             elif not isinstance(command, Stop):
                 await self._wait_for_unknown(old, news, progress)
             elif ours and ours.ended_s is None and ours.command.job_id == command.job_id:
-                await self._clear(old, news, progress)
+                await give_up(self._store, old)
             else:
                 return False
 
     async def _wait_for_unknown(self, old: Stored, news: Wakeup, progress: Progress) -> None:
         """Work that the scheduler does not know keeps the job's name until it ends or is given up."""
         record = old.record
-        runs = record.ended_s is None and not all(pod.released for pod in await self._reconciler.pods(old))
+        if record.ended_s is not None:
+            await self._clear(old, news, progress)
+            return
+        runs = not all(pod.released for pod in await self._reconciler.pods(old))
         latest = await self._reconciler.run(old.key)  # the pods may have just succeeded
         if latest is None or latest.stored != old:
             return
         if not runs or self._scheduler.has_abandoned(record, await self._scheduler.journal()):
-            await self._clear(old, news, progress)
+            await give_up(self._store, old)
         elif record.unknown or await self._store.write(replace(record, unknown=True), old):
             await progress()
             await news.wait(_RETRY_S)

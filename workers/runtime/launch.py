@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 import msgspec
 from msgspec import Struct
 
-from keelrack.events.schema import LayoutCommand, Run, Slice, Swap
+from keelrack.events.schema import LayoutCommand, Run, Slice
 
 MASTER_PORT = 29500  # torchrun's default
 MEMBERS_VERSION = 1
@@ -72,13 +72,6 @@ def working_directory(run: Run, exists: Callable[[str], bool]) -> str | None:
     if not submitted_in or not exists(submitted_in):
         return run.workdir
     return posixpath.join(submitted_in, run.workdir) if run.workdir else submitted_in
-
-
-def restart_generation(command: LayoutCommand) -> int:
-    """A rank that was started under an older generation than this has to start again."""
-    if command.restart_generation or isinstance(command, Swap):
-        return command.restart_generation
-    return command.generation
 
 
 def members_of(command: LayoutCommand, addresses: Sequence[str], base_port: int = MASTER_PORT) -> Members:

@@ -46,6 +46,13 @@ def life(kube, nats_program, tmp_path):
     return live
 
 
+async def give_up(site):
+    """Does what the alarm says to end the unknown pods."""
+    [alarm] = await site.alarms()
+    await site.set_policy(abandoned_journal=re.search("abandoned_journal=(.*)`", alarm.notice.reason)[1])
+    site.kube.remove(*await eventually(site.kube.terminating))
+
+
 async def test_another_journals_pods_run_on_until_an_operator_gives_them_up(life, kube):
     kube.add_rack("a", 3)
     async with life() as site:
@@ -138,15 +145,29 @@ async def test_a_job_that_was_requeued_since_the_backup_starts_again(life, kube,
         assert not await site.events(JobCompleted)
 
 
+async def test_a_job_that_moved_since_the_backup_starts_again_once_it_is_given_up(life, kube, tmp_path):
+    kube.add_rack("a", 3)
+    async with life() as site:
+        first = (await site.launch("train"))[0]
+        await export_journal(site.cluster, backup := tmp_path / "backup.jsonl")
+        await site.publish(NodeCordoned(node=node_of(first), drain=True))
+        kube.remove(*await eventually(kube.terminating))
+        kube.start(moved := await site.replacement("train", 0, first))
+        await site.repaired("train")
+    async with life(backup) as site:
+        await give_up(site)
+        kube.start(await site.replacement("train", 0, moved))
+        await site.repaired("train")
+        assert not await site.events(JobCompleted)
+
+
 async def test_an_operators_word_holds_for_one_restore_only(life, kube, tmp_path):
     kube.add_rack("a", 1)
     async with life() as site:
         await export_journal(site.cluster, first := tmp_path / "first.jsonl")
         await site.launch("one")
     async with life(first) as site:
-        [alarm] = await site.alarms()
-        await site.set_policy(abandoned_journal=re.search("abandoned_journal=(.*)`", alarm.notice.reason)[1])
-        kube.remove(*await eventually(kube.terminating))
+        await give_up(site)
         await export_journal(site.cluster, second := tmp_path / "second.jsonl")
         await site.launch("two")
     async with life(second) as site:
