@@ -202,6 +202,8 @@ def _job_environment(command: LayoutCommand, files: RankFiles) -> dict[str, str]
         "KEELRACK_JOB": command.job,
         "KEELRACK_JOB_ID": str(command.job_id),
         "KEELRACK_ATTEMPT": str(command.attempt),
+        "KEELRACK_RESTARTS": str(command.restarts),
+        **({} if command.time_left_s is None else {"KEELRACK_TIME_LEFT_S": str(command.time_left_s)}),
         "KEELRACK_RECOVERY": command.recovery or "",
         "KEELRACK_STOP_SIGNAL": run.stop_signal,
         "SKYPILOT_TASK_ID": f"{command.job}-{command.job_id}",

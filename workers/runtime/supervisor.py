@@ -165,7 +165,9 @@ def _crash(
         reason=f"rank {rank} on {first.node} {_how_it_ended(first)}",
         metadata={"crashed": listed[:_MOST_CRASHES]},
     )
-    if request := " ".join(first.restart_request.split()):
+    if (request := " ".join(first.restart_request.split())) == "requeue":
+        return replace(report, cause="requeue", reason=f"rank {rank} on {first.node} asked for a requeue")
+    if request:
         reason = f"rank {rank} on {first.node} needs the whole job to start again: {request}"
         return replace(report, cause="state_lost", reason=reason)
     running = sum(seen.phase == "running" for seen in ranks)
@@ -211,7 +213,10 @@ def _hanging_rank(run: Run, ranks: Sequence[Observation]) -> int | None:
 
 
 def _silent_s(seen: Observation) -> float:
-    return math.inf if seen.progress_ago_s is None else seen.progress_ago_s
+    """A checkpoint is progress too."""
+    return min(
+        (age for age in (seen.progress_ago_s, seen.checkpoint_ago_s) if age is not None), default=math.inf
+    )
 
 
 def news(

@@ -159,3 +159,13 @@ def test_the_first_progress_under_a_command_is_told_at_once_and_one_from_before_
         events, told = news("j", ranks, told, now_s, confirmed)
         counts.append(len(events))
     assert counts == [1, 0, 0, 1]
+
+
+def test_a_rank_can_ask_for_a_requeue():
+    assert ending(PLACE, seen(a=CRASH | {"restart_request": "requeue\n"})).cause == "requeue"
+
+
+def test_a_job_that_only_saves_checkpoints_is_not_hung():
+    watched, old = replace(PLACE, run=Run(hang_after_s=5)), {"started_ago_s": 99, "progress_ago_s": 50}
+    assert ending(watched, seen(every=old)).cause == "hang"
+    assert ending(watched, seen(every=old, b={"checkpoint_ago_s": 1})) is None
