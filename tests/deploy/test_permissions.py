@@ -57,6 +57,8 @@ PUBLISH = {
     "keelrack.prod.agents.n1.read": "job-publisher operator gateway",
     "keelrack.prod.agents.logs.user.ann": "user-ann gateway",
     "keelrack.prod.agents.n1.read.ann": "user-ann gateway",
+    "keelrack.prod.agents.n1.exec": "operator",
+    "keelrack.prod.agents.n1.exec.ann": "user-ann",
     "keelrack.prod.mirror.STREAM.DELETE.KEELRACK_prod_NOTICES": "scheduler",
     "$O.KEELRACK_prod_SNAPSHOTS.C.x": "scheduler",
     "$JS.API.STREAM.MSG.GET.KEELRACK_prod_JOURNAL": JOURNAL_READERS,

@@ -46,7 +46,7 @@ class Host:
         self.start(*unit("scheduler")[0], "--snapshot-every", 5, "--inbox-mib", 64)
         self.start(*unit("executor")[0])
         for node in nodes:
-            self.start(f"node-{node}", *unit("agent")[0][1:], "--dir", node)
+            self.start(f"node-{node}", *unit("agent")[0][1:], "--dir", node, "--address", "127.0.0.1")
         self.run("operator", "inventory", "-", "--publish", input=f"BlockName=r1 Nodes={','.join(nodes)}\n")
 
     def job(self, name):

@@ -38,6 +38,8 @@ _OWN_DIRECTORY = 'own=$(mktemp -d) && cd "$own" || exit; echo "keelrack: the tas
 _VARIABLE = re.compile(r"\$\{?(SKY(?:PILOT)?_\w+)\b(?!:?[-=+])")
 _GIVEN = re.compile(r"SKYPILOT_((SETUP_)?(NODE_RANK|NODE_IPS|NUM_GPUS_PER_NODE)|NUM_NODES|TASK_ID)")
 _CONDA = '. "$(conda info --base)/etc/profile.d/conda.sh"; '  # SkyPilot's shells can `conda activate`
+# SkyPilot's shells have what ~/.bashrc exports. Most such files do nothing unless the shell is interactive.
+_BASHRC = """eval "$(bash +m -ic 'export -p >&3' 3>&1 &>/dev/null </dev/null)"; """
 
 
 class _Fields(Struct):
@@ -151,7 +153,7 @@ def _environment(envs: Mapping[str, str | None], name: str) -> dict[str, str]:
 def _shell(script: str | None) -> tuple[str, ...]:
     if not script:
         return ()
-    return "bash", "-c", (_CONDA if "conda activate" in _code(script) else "") + script
+    return "bash", "-c", _BASHRC + (_CONDA if "conda activate" in _code(script) else "") + script
 
 
 def _command(setup: str | None, run: tuple[str, ...], *, apart: bool) -> tuple[str, ...]:

@@ -41,6 +41,7 @@ class Task(Struct, frozen=True, kw_only=True):
     obstacles: tuple[Obstacle, ...] = ()
     fields: dict[str, Any] = {}
     array: str | None = None
+    dry_run: bool = False
 
     @property
     def gpus_per_node(self) -> int | None:

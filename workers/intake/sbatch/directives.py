@@ -2,11 +2,13 @@
 
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from keelrack.events.errors import BadInput
 from keelrack.workers.intake.sbatch.options import (
+    ALIASES,
+    HARMLESS,
     SBATCH_FLAGS,
     SBATCH_SHORT,
     full_name,
@@ -16,29 +18,31 @@ from keelrack.workers.intake.sbatch.options import (
 
 T = TypeVar("T")
 
-_MEANINGFUL = word_set(
-    "account array begin chdir constraint container-image cpus-per-task dependency exclude exclusive "
-    "export gpus gpus-per-node gpus-per-socket gpus-per-task gres hold job-name no-requeue nodefile "
-    "nodelist nodes ntasks ntasks-per-gpu ntasks-per-node requeue segment signal time"
+_MEANINGFUL = HARMLESS | word_set(
+    "array begin chdir constraint container-image cpus-per-task dependency error exclude exclusive export "
+    "gpus gpus-per-node gpus-per-socket gpus-per-task gres hold job-name no-requeue nodefile nodelist nodes "
+    "ntasks ntasks-per-gpu ntasks-per-node open-mode output qos requeue reservation segment signal "
+    "test-only time"
 )
-_ALIASES = {"tasks-per-node": "ntasks-per-node", "tasks": "ntasks", "workdir": "chdir", "gpu": "gpus"}
 
 
 class Directives:
     """A script's options. The last of each counts, and what nobody takes is left to be named."""
 
-    def __init__(self, text: str, file: str) -> None:
+    def __init__(self, text: str, file: str, options: Sequence[str] = ()) -> None:
+        """`options` are from a command line, and come last."""
         self._file = file
         self._found: dict[str, tuple[int, str]] = {}
-        self._unread: list[str] = []
+        self.unread: list[str] = []
         in_header = True
         for number, line in enumerate(text.split("\n"), 1):
             if line.startswith("#SBATCH") and in_header:
                 self._read(number, line.removeprefix("#SBATCH"))
             elif re.match(r"(?i)\s*#SBATCH\s+-", line):
-                self._unread.append(f"line {number} (to Slurm, too, it is only a comment)")
+                self.unread.append(f"line {number} (to Slurm, too, it is only a comment)")
             elif line.strip() and not line.lstrip().startswith("#"):
                 in_header = False
+        self._read(0, shlex.join(options))
 
     def take(self, name: str) -> str | None:
         """The option's value, which is empty for a flag, or None if it is not given."""
@@ -51,19 +55,22 @@ class Directives:
         try:
             return parse(value)
         except BadInput as error:
-            raise BadInput(f"{self._file}, line {number}: --{name}: {error}") from None
+            raise BadInput(f"{self._where(number)}: --{name}: {error}") from None
 
     def rest(self) -> list[str]:
-        return [*(f"--{name}" for name in self._found), *self._unread]
+        return list(self._found)
+
+    def _where(self, number: int) -> str:
+        return f"{self._file}, line {number}" if number else "the command line"
 
     def _read(self, number: int, line: str) -> None:
-        where = f"{self._file}, line {number}"
+        where = self._where(number)
         try:
             words = shlex.split(line, comments=True)
         except ValueError:
             raise BadInput(f"{where}: a quote or a backslash is left open") from None
         for name, value in take_options(words, SBATCH_SHORT, SBATCH_FLAGS):
-            self._found[full_name(_ALIASES.get(name, name), _MEANINGFUL)] = number, value
+            self._found[full_name(ALIASES.get(name, name), _MEANINGFUL)] = number, value
         if words and words[0].lower() in ("hetjob", "packjob"):
             raise BadInput(f"{where}: a job's nodes are all alike here; submit each part as a job")
         if words:

@@ -1,56 +1,70 @@
-"""The command that runs an sbatch script on a node. It brings its own `srun`, so a node needs only bash."""
+"""The command that runs an sbatch script. It carries the package `inside`, so a node needs only Python."""
 
+import ast
+import base64
+import json
 import re
-import shlex
-from collections.abc import Collection, Sequence
+import zlib
+from collections.abc import Mapping, Sequence
+from functools import cache
 from importlib.resources import files
 
-from keelrack.events.errors import BadInput
-from keelrack.workers.intake.sbatch.options import SRUN_FLAGS, SRUN_HARMLESS, SRUN_SHORT
-
-_SHEBANG = re.compile(r"#!\s*(?:\S*/env\s+(?:-S\s+)?)?(?:\S*/)?(\S+)(.*)")
-_PYXIS = "image mounts workdir name env save"
-
-
-def launch_command(
-    script: str, file: str, arguments: Sequence[str], ignore: Collection[str]
-) -> tuple[str, ...]:
-    """`srun` passes over the options that `ignore` names."""
-    found = _SHEBANG.match(script.lstrip())
-    shell, options = found.groups() if found else ("bash", "")
-    if shell not in ("bash", "sh"):
-        raise BadInput(f"{file}, line 1: the script is for {shell}, and Keelrack reads only bash and sh")
-    words = [word for word in options.split() if re.fullmatch(r"-[a-z]+|--login", word)]
-    if re.search(r"(?m)^\s*(module|ml) ", script):  # a login shell has that function
-        words.insert(0, "--login")
-
-    dropped = {*SRUN_HARMLESS, *ignore}
-    if "container" in ignore:
-        dropped |= {f"container-{name}" for name in _PYXIS.split()}
-        dropped |= {name for name in SRUN_FLAGS if "container" in name}
-    tables = {"short": map(":".join, SRUN_SHORT.items()), "flags": SRUN_FLAGS, "dropped": dropped}
-    srun = "".join(
-        f"{name}={shlex.quote(' '.join(['', *sorted(rows), '']))}\n" for name, rows in tables.items()
-    )
-    return (
-        "bash",
-        "-c",
-        _source("batch.sh"),
-        "sbatch",
-        srun + _source("srun.sh"),
-        script,
-        " ".join(words),
-        *arguments,
-    )
+# Each comes after those that it imports.
+MODULES = (
+    "options.py",
+    *(
+        f"inside/{name}.py"
+        for name in ("link", "spelling", "layout", "containers", "node", "head", "srun", "questions", "rank")
+    ),
+)
+_FIND_PYTHON = """\
+for python in /usr/bin/python3 python3 python; do
+  "$python" -ISc 'import sys; sys.exit(sys.version_info < (3, 9))' 2>/dev/null && exec "$python" -ISc "$@"
+done
+echo "keelrack: an sbatch script needs Python 3.9 or newer on the node, or in its image" >&2; exit 127
+"""
+_UNPACK = (
+    "import base64,sys,zlib;PROGRAM=zlib.decompress(base64.b64decode(sys.argv.pop(1))).decode();exec(PROGRAM)"
+)
 
 
-def slurm_variables() -> set[str]:
-    """Those that a script or its tasks get."""
-    names = set(re.findall(r"\b(SLURM\w+)=", _source("batch.sh") + _source("srun.sh")))
-    return names | {f"SLURM_ARRAY_{each}" for each in re.findall(r"(\w+):[A-Z]+\b", _source("batch.sh"))}
+def launch_command(script: str, arguments: Sequence[str], settings: Mapping[str, object]) -> tuple[str, ...]:
+    """`settings` are what the program inside needs of the script's options."""
+    told = json.dumps({**settings, "interpreter": _interpreter(script)})
+    return "sh", "-c", _FIND_PYTHON, "sbatch", _UNPACK, _packed(), told, script, *arguments
 
 
-def _source(name: str) -> str:
-    """Without comments and indentation, since it goes into the journal with every job."""
-    lines = (line.strip() for line in (files(__package__) / name).read_text("utf-8").splitlines())
-    return "".join(f"{line}\n" for line in lines if line and not line.startswith("# "))
+def _interpreter(script: str) -> list[str]:
+    found = re.match(r"#!\s*(.*)", script.lstrip())
+    words = re.sub(r"^\S*/env\s+(-S\s+)?|\s#.*", "", found[1]).split() if found else []
+    if words and words[0].rpartition("/")[2] not in ("bash", "sh"):
+        return words
+    needs_login = re.search(r"(?m)^\s*(module|ml) ", script)  # a login shell has that function
+    return ["bash", *(["--login"] if needs_login else []), *words[1:]]
+
+
+def program() -> str:
+    """The modules as one, without comments, docstrings and types, since every job carries it."""
+    parts = ["from __future__ import annotations"]
+    for name in MODULES:
+        module = ast.parse(files(__package__).joinpath(name).read_text("utf-8"))
+        for node in ast.walk(module):
+            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+                node.body = [each for each in node.body if not _is_left_out(each)] or [ast.Pass()]
+            if isinstance(node, ast.FunctionDef):
+                node.returns = None
+            elif isinstance(node, ast.arg):
+                node.annotation = None
+        parts.append(ast.unparse(module))
+    return "\n".join([*parts, "sys.exit(main(globals().get('PROGRAM', '')))\n"])
+
+
+def _is_left_out(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.ImportFrom):
+        return (statement.module or "").startswith("keelrack")
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+
+
+@cache
+def _packed() -> str:
+    return base64.b64encode(zlib.compress(program().encode(), 9)).decode()

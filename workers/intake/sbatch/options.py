@@ -1,4 +1,4 @@
-"""The options of `sbatch` and `srun` as Slurm spells them."""
+"""The options of `sbatch` and `srun` as Slurm spells them. This module travels with `inside`."""
 
 from collections.abc import Collection, Iterator
 
@@ -30,15 +30,29 @@ SRUN_FLAGS = word_set(
     f"{_FLAGS} exact kill-on-bad-exit label multi-prog overlap preserve-env pty unbuffered "
     "quit-on-interrupt "
     "no-container-mount-home container-mount-home container-remap-root no-container-remap-root "
-    "container-writable container-entrypoint no-container-entrypoint"
+    "container-readonly container-writable container-entrypoint no-container-entrypoint"
 )
-# Options of `srun` that change nothing about which tasks run, or what they compute.
-SRUN_HARMLESS = word_set(
-    "accel-bind account constraint cpu-bind cpu-freq cpus-per-gpu cpus-per-task error exact exclusive "
-    "gres-flags hint job-name jobid kill-on-bad-exit label mem mem-bind mem-per-cpu mem-per-gpu network "
-    "no-kill open-mode output overcommit overlap oversubscribe partition preserve-env propagate pty qos "
-    "quiet quit-on-interrupt threads-per-core unbuffered verbose wait"
+ALIASES = {"tasks-per-node": "ntasks-per-node", "tasks": "ntasks", "workdir": "chdir", "gpu": "gpus"}
+# Options that change nothing about which tasks run, or what they compute.
+HARMLESS = word_set(
+    "account acctg-freq comment contiguous core-spec cores-per-socket cpu-freq cpus-per-gpu extra-node-info "
+    "gpu-freq gres-flags hint mail-type mail-user mem mem-bind mem-per-cpu mem-per-gpu mincpus network nice "
+    "no-kill ntasks-per-core ntasks-per-socket overcommit oversubscribe parsable partition profile propagate "
+    "quiet sockets-per-node spread-job switches threads-per-core time-min tmp verbose wait-all-nodes wckey"
 )
+SRUN_HARMLESS = HARMLESS | word_set(
+    "accel-bind constraint cpu-bind jobid preserve-env pty qos quit-on-interrupt"
+)
+SRUN_READ = word_set(
+    "chdir cpus-per-task distribution error exact exclude exclusive export gpu-bind gpus gpus-per-node "
+    "gpus-per-task gres input job-name kill-on-bad-exit label nodelist nodes ntasks ntasks-per-node "
+    "open-mode output overlap relative time unbuffered wait"
+)
+
+
+def image_name(text: str) -> str:
+    """Pyxis writes `nvcr.io#nvidia/pytorch:25.01`, and sometimes `docker://` before it."""
+    return text if text.startswith(("/", ".")) else text.removeprefix("docker://").replace("#", "/")
 
 
 def take_options(words: list[str], short: dict[str, str], flags: frozenset[str]) -> Iterator[tuple[str, str]]:
@@ -52,7 +66,7 @@ def take_options(words: list[str], short: dict[str, str], flags: frozenset[str])
             name = name.replace("_", "-")
         else:
             name, attached, value = short.get(word[1], word[1]), word[2:], word[2:].removeprefix("=")
-            if name in flags and value.isalpha():  # as in -ul
+            if name in flags and value[:1].isalpha():  # as in -ul
                 words.insert(0, f"-{value}")
                 value = ""
         if not attached and name not in flags and words and not words[0].startswith("--"):

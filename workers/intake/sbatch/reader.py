@@ -3,31 +3,41 @@
 import os
 import re
 import signal
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, get_args
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, get_args
+
+from msgspec.structs import replace
 
 from keelrack.events.errors import BadInput
 from keelrack.events.hostlist import expand
-from keelrack.events.schema import Run, limits
+from keelrack.events.schema import Run, Settings, limits
 from keelrack.events.times import slurm_seconds
 from keelrack.workers.intake.sbatch.directives import Directives
 from keelrack.workers.intake.sbatch.launch import launch_command
-from keelrack.workers.intake.sbatch.script import script_obstacles
+from keelrack.workers.intake.sbatch.options import HARMLESS, image_name
 from keelrack.workers.intake.task import Accelerator, Obstacle, Task
 
 # Each option, why it cannot be honoured, and the job field that takes its place.
 _IMPOSSIBLE = {
     "begin": ("a job cannot wait for a time; give --hold, and release it then", "held"),
-    "no-requeue": ("Keelrack starts the script again when one of its nodes is lost", None),
+    "constraint": ("nodes have no features here; --selector picks racks by label", "selector"),
     "nodelist": ("Keelrack picks the nodes; --selector picks racks, and --on-node one node", "selector"),
     "nodefile": ("Keelrack picks the nodes; --selector picks racks, and --on-node one node", "selector"),
+    "qos": ("there are no such classes here; give --priority, and --preemptible if it applies", "priority"),
+    "reservation": ("there are no named reservations here; --selector picks racks by label", "selector"),
     "gpus-per-socket": ("Keelrack knows no sockets; write --gpus-per-node", None),
     "ntasks-per-gpu": ("write --ntasks-per-node", None),
     "wrap": ("put the command in the script", None),
 }
+_SCRIPT_BYTES = limits.RUN_BYTES - 24 * 1024  # the rest is for the program that runs it
 _DEPENDENCIES = {"afterok": "after", "afterany": "after_any"}  # to Slurm, a bare id is an `afterany`
-_ADVICE = {"--output": "see `keelrack logs`", "--constraint": "--selector picks racks by label"}
-_PASSED_ON = {"cpus-per-task": "CPUS_PER_TASK", "partition": "JOB_PARTITION", "gpu-bind": "GPU_BIND"}
+_PASSED_ON = {"cpus-per-task": "CPUS_PER_TASK", "partition": "JOB_PARTITION"}
+_MPI = re.compile(r"\b(?:mpirun|mpiexec|horovodrun|ibrun|aprun)\b|--mpi[= ](?!none)\w+")
+# The node gives these their values.
+_OF_THE_NODE = re.compile(
+    r"(SLURMD?|KEELRACK|BASH|LC)_.*|(LD_LIBRARY_|PYTHON)?PATH|HOME|HOSTNAME|USER|LOGNAME|SHELL|LANG|TMPDIR"
+    r"|(OLD)?PWD|CUDA_VISIBLE_DEVICES|CONDA_PREFIX|VIRTUAL_ENV|_"
+)
 
 
 def read_script(
@@ -37,34 +47,38 @@ def read_script(
     *,
     nodes: int | None = None,
     arguments: Sequence[str] = (),
+    options: Sequence[str] = (),
     ignore: Collection[str] = (),
     shell: Mapping[str, str] | None = None,
 ) -> Task:
-    """`nodes` takes the place of the script's own, and `shell` is the submitter's environment."""
-    if len(text) > limits.RUN_BYTES:
-        raise BadInput(
-            f"{name}: a job's script and variables can take {limits.RUN_BYTES // 1024} KiB at most"
-        )
-    command = launch_command(text, name, arguments, ignore)
-    given = Directives(text, name)
+    """`nodes` and sbatch's `options` override the script's own. `shell` is the submitter's environment."""
+    if len(text) > _SCRIPT_BYTES:
+        raise BadInput(f"{name}: a job's script and variables can take {_SCRIPT_BYTES // 1024} KiB at most")
+    given = Directives(text, name, options)
     obstacles = [
         Obstacle(option, reason, unless)
         for option, (reason, unless) in _IMPOSSIBLE.items()
-        if given.take(option) is not None
+        if (value := given.take(option)) is not None and (option, value) != ("qos", "normal")
     ]
     ignored: list[str] = []
-    nodes, accelerator, variables = _size(given, nodes, name, obstacles, ignored)
+    size = _size(given, nodes, name, obstacles, ignored)
+    variables = {"SLURM_GPUS_PER_TASK": str(size.gpus_per_task)} if size.gpus_per_task else {}
     for option, variable in _PASSED_ON.items():
         if value := given.take(option):
             variables[f"SLURM_{variable}"] = value
             ignored.append(f"--{option} (but SLURM_{variable} is set)")
+    if binding := given.take("gpu-bind"):
+        variables["SLURM_GPU_BIND"] = binding
     if team := given.take("account"):
         variables["SLURM_JOB_ACCOUNT"] = team
     variables |= _exported(given.take("export") or "", shell or {}) | dict(env or {})
-    obstacles += script_obstacles(text, nodes, (shell or {}).keys() - variables.keys(), variables)
+    obstacles += _missing_on_nodes(text, size.nodes, (shell or {}).keys() - variables.keys())
 
-    # A batch script cannot take in a new node, so it starts again whole, which is what --requeue asks for.
-    given.take("requeue")
+    job_name, dependency = given.take("job-name"), given.take("dependency") or ""
+    is_singleton = "singleton" in dependency.split(",")
+    if is_singleton and job_name:
+        variables["SLURM_JOB_NAME"] = job_name
+    given.take("requeue")  # a script cannot take in a new node, so it starts again whole
     fields: dict[str, Any] = {
         "recovery": "restart",
         "time_limit_s": given.parsed("time", _time_limit),
@@ -72,63 +86,110 @@ def read_script(
         "team": team,
         "held": given.take("hold") is not None,
         "exclude": given.parsed("exclude", _excluded),
-        **_dependencies(given.take("dependency"), obstacles),
+        **_dependencies(dependency, obstacles),
+        # Live jobs cannot share a name, so these get names of their own in a group of that name.
+        **({"group": job_name or os.path.basename(name), "max_running": 1} if is_singleton else {}),
     }
-    directory = given.take("chdir")
-    stopping = given.parsed("signal", lambda value: _stopping(value, obstacles)) or {}
+    directory = given.take("chdir") or given.take("container-workdir")
+    warning = given.parsed("signal", _warning)
+    image = image_name(given.take("container-image") or "")
+    settings = {
+        "file": os.path.abspath(name),
+        "tasks": size.tasks,
+        "tasks_per_node": size.tasks_per_node,
+        "output": given.take("output"),
+        "error": given.take("error"),
+        "open_mode": given.take("open-mode"),
+        "requeue": given.take("no-requeue") is None,
+        "signal": warning and warning.signal,
+        "signals_script": bool(warning and warning.to_script),
+        "image": image,
+        "ignore": sorted(ignore),
+    }
+    run = Run(
+        command=launch_command(text, arguments, settings),
+        env=variables,
+        workdir=directory and os.path.abspath(directory),
+        image=image or None,
+        mounts=tuple(filter(None, (given.take("container-mounts") or "").split(","))),
+    )
+    if warning:
+        grace_s = min(warning.before_s, Settings().max_stop_grace_s)
+        run = replace(run, warn_signal=warning.signal, warn_before_s=warning.before_s, stop_grace_s=grace_s)
+    exclusive, array, dry_run = (given.take(option) for option in ("exclusive", "array", "test-only"))
+    for option in given.rest():
+        if option in HARMLESS or option in ("get-user-env", "wait") or "container" in option:
+            ignored.append(f"--{option}")
+        else:
+            obstacles.append(Obstacle(option, f"--{option} has no counterpart here"))
     return Task(
-        name=given.take("job-name"),
-        nodes=nodes,
-        accelerators=(accelerator,) if accelerator else (),
-        exclusive=given.take("exclusive") is not None,
+        name=None if is_singleton else job_name,
+        nodes=size.nodes,
+        accelerators=(size.accelerator,) if size.accelerator else (),
+        exclusive=exclusive is not None,
         priority=0,
-        array=given.take("array"),
-        run=Run(
-            command=command,
-            env=variables,
-            workdir=directory and os.path.abspath(directory),
-            image=given.take("container-image"),
-            **stopping,
-        ),
+        array=array,
+        dry_run=dry_run is not None,
+        run=run,
         fields={field: value for field, value in fields.items() if value},
         obstacles=tuple(obstacles),
-        ignored=(
-            *ignored,
-            *(f"{each} ({_ADVICE[each]})" if each in _ADVICE else each for each in given.rest()),
-        ),
+        ignored=(*ignored, *given.unread),
     )
+
+
+def _missing_on_nodes(text: str, nodes: int, left_behind: Collection[str]) -> Iterator[Obstacle]:
+    """Two things that a script would do without, and give another result with no error."""
+    code = re.sub(r"(?m)^\s*#.*", "", text)
+    if (found := _MPI.search(code)) and (nodes > 1 or found[0].startswith("--")):
+        yield Obstacle("mpi", f"`{found[0]}`: tasks get the SLURM_* variables, but no PMI server")
+    # `sbatch` hands the job the submitter's whole environment. Keelrack keeps that out of the journal.
+    lost = [
+        name
+        for name in dict.fromkeys(re.findall(r"\$\{?(\w+)", code))
+        if name in left_behind
+        and not _OF_THE_NODE.fullmatch(name)
+        and not re.search(rf"\b{name}=(?![^\s;]*\$\{{?{name}\b)|\bfor {name} in\b", code)
+    ]
+    if lost:
+        remedy = " ".join(f"--env {name}" for name in lost)
+        yield Obstacle(
+            "environment", f"the job does not inherit your shell's variables; give {remedy}, or --secret"
+        )
+
+
+class _Size(NamedTuple):
+    """A count that the script does not state is 0."""
+
+    nodes: int
+    accelerator: Accelerator | None
+    tasks: int
+    tasks_per_node: int
+    gpus_per_task: int
 
 
 def _size(
     given: Directives, nodes: int | None, name: str, obstacles: list[Obstacle], ignored: list[str]
-) -> tuple[int, Accelerator | None, dict[str, str]]:
-    """The nodes, the GPUs on each, and the variables that tell `srun` how many tasks share them."""
-    tasks, per_node = given.parsed("ntasks", _number), given.parsed("ntasks-per-node", _number)
+) -> _Size:
+    tasks, per_node = given.parsed("ntasks", _number) or 0, given.parsed("ntasks-per-node", _number) or 0
     each_node = given.parsed("gpus-per-node", _gpus) or given.parsed(
         "gres", lambda text: _gres(text, ignored)
     )
     each_task, total = given.parsed("gpus-per-task", _gpus), given.parsed("gpus", _gpus)
     stated = given.parsed("nodes", lambda text: _nodes(text, obstacles))
-    nodes = nodes or stated
-    if not nodes and tasks and per_node:
-        nodes = -(-tasks // per_node)
-    nodes = nodes or (max(1, total.count // each_node.count) if total and each_node else 1)
-    if tasks:  # on another number of nodes than the script's, each keeps its number of tasks
-        own = stated or (-(-tasks // per_node) if per_node else nodes)
-        if tasks % own:
-            raise BadInput(f"{name}: --ntasks={tasks} cannot be spread evenly over {own} nodes")
-        per_node = tasks // own
-    if each_task and not per_node and (whole := each_node or total):
+    own = stated or (-(-tasks // per_node) if per_node else 0)
+    nodes = nodes or own or (max(1, total.count // each_node.count) if total and each_node else 1)
+    if tasks and own and own != nodes:  # on another number of nodes, each keeps its number of tasks
+        tasks = -(-tasks * nodes // own)
+    nodes = min(nodes, tasks or nodes)
+    if each_task and not (tasks or per_node) and (whole := each_node or total):
         per_node = max(1, whole.count // (1 if each_node else nodes) // each_task.count)
     if total and not each_node:
         if total.count % nodes:
             raise BadInput(f"{name}: --gpus={total.count} cannot be spread evenly over {nodes} nodes")
         each_node = Accelerator(total.kind, total.count // nodes)
-    variables = {"SLURM_NTASKS_PER_NODE": str(per_node)} if per_node else {}
-    if each_task:
-        variables["SLURM_GPUS_PER_TASK"] = str(each_task.count)
-        each_node = each_node or Accelerator(each_task.kind, each_task.count * (per_node or 1))
-    return nodes, each_node, variables
+    if each_task and not each_node:
+        each_node = Accelerator(each_task.kind, each_task.count * (-(-tasks // nodes) or per_node or 1))
+    return _Size(nodes, each_node, tasks, per_node, each_task.count if each_task else 0)
 
 
 def _number(text: str) -> int:
@@ -186,26 +247,28 @@ def _excluded(text: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(expand(text)))
 
 
-def _dependencies(text: str | None, obstacles: list[Obstacle]) -> dict[str, tuple[str, ...]]:
+def _dependencies(text: str, obstacles: list[Obstacle]) -> dict[str, tuple[str, ...]]:
     fields: dict[str, tuple[str, ...]] = {}
     for condition in text.split(",") if text else ():
         kind, *jobs = ("afterany", condition) if condition.isdecimal() else condition.split(":")
         if (field := _DEPENDENCIES.get(kind)) and jobs and "?" not in condition:
             fields[field] = (*fields.get(field, ()), *jobs)
-        elif kind != "singleton":  # no two jobs have one name at a time anyway
+        elif kind != "singleton":
             reason = f"a job can wait for others with afterok or afterany, not with {condition!r}"
             obstacles.append(Obstacle("dependency", reason, unless="after"))
     return fields
 
 
-def _stopping(text: str, obstacles: list[Obstacle]) -> dict[str, Any]:
-    """Slurm warns that long before the time limit. Keelrack warns at the limit, and then waits that long."""
-    choices = get_args(Run.__annotations__["stop_signal"])
+class _Warning(NamedTuple):
+    signal: Any
+    before_s: int
+    to_script: bool
+
+
+def _warning(text: str) -> _Warning:
+    choices = get_args(Run.__annotations__["warn_signal"])
     found = re.fullmatch(r"(?:([RB]{1,2}):)?(?:SIG)?(\w+)(?:@([0-9]{1,5}))?", text.upper())
     numbered = {str(signal.Signals[f"SIG{each}"].value): each for each in choices}
     if not found or (chosen := numbered.get(found[2], found[2])) not in choices:
         raise BadInput(f"write a signal and seconds, such as USR1@120; the signals are {', '.join(choices)}")
-    if "B" in (found[1] or ""):
-        reason = f"all the job's processes get {chosen}, not the script's shell alone"
-        obstacles.append(Obstacle("signal", reason, unless="stop_signal"))
-    return {"stop_signal": chosen, "stop_grace_s": int(found[3] or 60)}
+    return _Warning(chosen, max(1, int(found[3] or 60)), "B" in (found[1] or ""))

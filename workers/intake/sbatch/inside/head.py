@@ -1,0 +1,151 @@
+"""The first node's switchboard. It knows the job's nodes and steps, and passes messages between them."""
+
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import count
+from typing import NamedTuple
+
+from keelrack.workers.intake.sbatch.inside.layout import Allocation, Share, lay_out, step_variables, tasks_of
+from keelrack.workers.intake.sbatch.inside.link import Link, Message, in_background
+from keelrack.workers.intake.sbatch.inside.spelling import Refusal
+
+
+class _Step(NamedTuple):
+    srun: Link
+    shares: list[Share]
+    running: set[int]  # the ranks that have not finished
+    overlaps: bool
+
+
+class Head:
+    """`on_request` hears what `scontrol` and `scancel` ask of the job itself.
+
+    A node that falls silent fails no step. The scheduler deals with it, and meanwhile the script must not
+    go on with part of a result.
+    """
+
+    def __init__(
+        self, listener: socket.socket, job: Allocation, on_request: Callable[[Message], None]
+    ) -> None:
+        self.nodes: dict[int, Link] = {}
+        self.steps: dict[int, _Step] = {}
+        self.gone: set[int] = set()
+        self.stopping = False
+        self._job, self._on_request = job, on_request
+        self._numbers = count()
+        self._changed = threading.Condition()
+        in_background(self._accept, listener)
+
+    def signal_steps(self, number: int) -> None:
+        for step in list(self.steps):
+            self._tell_nodes(step, {"do": "signal", "number": number})
+
+    def _accept(self, listener: socket.socket) -> None:
+        while True:
+            with suppress(OSError):
+                in_background(self._serve, listener.accept()[0])
+
+    def _serve(self, connection: socket.socket) -> None:
+        try:
+            link = Link(connection, at_head=True)
+        except OSError:
+            return
+        messages = iter(link)
+        for first, _ in messages:
+            if first["do"] == "join":
+                self._serve_node(link, first["rank"], messages)
+            elif first["do"] == "step":
+                self._serve_srun(link, first, messages)
+            else:
+                self._on_request(first)
+                link.send("done")
+        link.close()
+
+    def _serve_node(self, link: Link, rank: int, messages: Iterator[tuple[Message, bytes]]) -> None:
+        if self.nodes.setdefault(rank, link) is not link:
+            self._on_request({"do": "restart"})  # a hot swap has brought a newcomer, which has missed steps
+        for message, data in messages:
+            if not (step := self.steps.get(message["step"])):
+                continue
+            step.srun.send(data=data, rank=rank, **message)
+            if message["do"] == "finished":
+                with self._changed:
+                    step.running.discard(rank)
+                    if not step.running:
+                        del self.steps[message["step"]]
+                    self._changed.notify_all()
+        self.gone.add(rank)
+
+    def _serve_srun(self, link: Link, asked: Message, messages: Iterator[tuple[Message, bytes]]) -> None:
+        """It is listened to while its step waits, so that one who gives up starts nothing later."""
+        begun: list[int] = []
+        left = threading.Event()
+        in_background(self._begin, link, asked, begun, left)
+        for message, data in messages:
+            with self._changed:
+                if not begun:
+                    break  # a signal
+            # A stopping job's tasks have had their signal, from their own nodes.
+            if not (self.stopping and message["do"] == "signal" and message["number"] != signal.SIGKILL):
+                self._tell_nodes(begun[0], message, data)
+        with self._changed:
+            left.set()
+            self._changed.notify_all()
+        link.send("refused", reason="the step was called off before it began")
+        for number in begun:
+            self._tell_nodes(number, {"do": "abandon", "kill": not self.stopping})
+
+    def _begin(self, link: Link, asked: Message, begun: list[int], left: threading.Event) -> None:
+        with self._changed:
+            try:
+                while not left.is_set():
+                    if self.stopping:
+                        raise Refusal("the job is being stopped")
+                    steps = [step for step in self.steps.values() if not step.overlaps]
+                    busy = [share for step in steps for share in step.shares if share.rank in step.running]
+                    if shares := lay_out(self._job, asked["options"], asked["env"], busy):
+                        begun.append(self._start(link, asked, shares))
+                        return
+                    self._changed.wait(1)
+            except (Refusal, ValueError) as refusal:
+                link.send("refused", reason=str(refusal))
+
+    def _start(self, link: Link, asked: Message, shares: list[Share]) -> int:
+        options, job = asked["options"], self._job
+        tasks = [tasks_of(shares, index, options, asked["env"]) for index in range(len(shares))]
+        number = next(self._numbers)
+        env = asked["env"] | step_variables(job, number, shares, options)
+        self.steps[number] = _Step(link, shares, {share.rank for share in shares}, "overlap" in options)
+        link.send("begun", env=env, nodes=[(share.rank, job.names[share.rank]) for share in shares])
+        changed = {name: value for name, value in env.items() if os.environ.get(name) != value}
+        unset = [name for name in os.environ if name not in env and not _is_of_the_node(name)]
+        # torchrun reads these, so that `srun torchrun train.py` needs no options. Slurm sets none.
+        one_launcher = (
+            len(shares) > 1 and shares[0].tasks == 1 and "--standalone" not in " ".join(asked["task"]["argv"])
+        )
+        for index, share in enumerate(shares):
+            own = {"SLURM_NODEID": str(index), "SLURMD_NODENAME": job.names[share.rank]}
+            own["SLURM_GTIDS"] = ",".join(str(task) for task, _ in tasks[index])
+            if share.gpus:
+                own["SLURM_GPUS_ON_NODE"] = str(len(share.gpus))
+            launcher = {"PET_NNODES": str(len(shares)), "PET_NODE_RANK": str(index)}
+            launcher["PET_MASTER_ADDR"] = job.addresses[shares[0].rank]
+            variables = (launcher if one_launcher else {}) | changed | own
+            self.nodes[share.rank].send(
+                "start", step=number, tasks=tasks[index], env=variables, unset=unset, **asked["task"]
+            )
+        return number
+
+    def _tell_nodes(self, number: int, message: Message, data: bytes = b"") -> None:
+        if step := self.steps.get(number):
+            for rank in [message["rank"]] if "rank" in message else list(step.running):
+                self.nodes[rank].send(data=data, step=number, **message)
+
+
+def _is_of_the_node(name: str) -> bool:
+    """Whether a task has this variable whatever `--export` says."""
+    return name.startswith("KEELRACK_") or name in ("CUDA_VISIBLE_DEVICES", "TMPDIR")
