@@ -37,6 +37,7 @@ def _own_environment(tmp_path_factory):
             patch.delenv(name)
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         patch.setenv("KEELRACK_ALLOW_ROOT", "1")  # CI runs as root
+        patch.setenv("SLURM_CONF", os.devnull)  # or a real Slurm would ask DNS for a controller
         yield
 
 

@@ -35,6 +35,8 @@ class Site:
     witnesses for each other.
     """
 
+    on_loopback = False  # for ranks that connect to each other
+
     def __init__(self, cluster, folder, network=None):
         self.cluster, self.folder, self.network = cluster, folder, network
         self._tasks = {}
@@ -59,7 +61,7 @@ class Site:
             options = AgentOptions(
                 node=node,
                 folder=self.folder / "agents" / node,
-                address="127.0.0.1" if self.network else f"{node}.test",
+                address="127.0.0.1" if self.network or self.on_loopback else f"{node}.test",
                 witness_port=0 if self.network else None,
                 base_port=29500,
                 heartbeat_s=5,

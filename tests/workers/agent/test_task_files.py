@@ -24,6 +24,7 @@ srun sh -c 'echo $SLURM_ARRAY_TASK_ID $SLURM_JOB_NAME $CUDA_VISIBLE_DEVICES >tas
 
 
 async def test_setup_runs_on_a_replacement_and_a_script_follows_where_it_was_submitted(site, monkeypatch):
+    site.on_loopback = True
     await site.open(r1="abc")
     (code := site.folder / "code").mkdir()
     monkeypatch.chdir(site.folder)

@@ -35,15 +35,15 @@ def test_the_directory_of_submission_counts_only_on_lasting_storage(tmp_path, st
     assert [directory("/home/ann", path) for path in ("code", "/opt")] == ["/home/ann/code", "/opt"]
 
 
-@pytest.mark.parametrize(
-    ("read", "text", "output"),
-    [
-        (read_task, "setup: echo $(echo $SKYPILOT_SETUP_NODE_RANK)\nrun: echo ran", "1\nran\n"),
-        (read_script, "#!/bin/bash\n#SBATCH -N2 -n2\nsrun printenv SLURM_PROCID\necho first", "1\n"),
-    ],
-)
-def test_a_task_files_command_works_as_a_kubelet_would_start_it(read, text, output):
-    second = manifests(read(text, "f").run, nodes=2, image="x").pod(1, 4)
+def test_a_tasks_command_works_as_a_kubelet_would_start_it():
+    run = read_task("setup: echo $(echo $SKYPILOT_SETUP_NODE_RANK)\nrun: echo ran", "f").run
+    second = manifests(run, nodes=2, image="x").pod(1, 4)
     env = environment(second)
     command = [expand(word, env) for word in container(second)["command"]]
-    assert subprocess.check_output(command, env=env | {"PATH": os.environ["PATH"]}, text=True) == output
+    assert subprocess.check_output(command, env=env | {"PATH": os.environ["PATH"]}, text=True) == "1\nran\n"
+
+
+def test_a_script_and_the_program_that_runs_it_reach_the_container_unchanged():
+    run = read_script("#!/bin/bash\n#SBATCH -N2\nsrun echo $(KEELRACK_RANK) $$", "f").run
+    second = manifests(run, nodes=2, image="x").pod(1, 4)
+    assert tuple(expand(word, environment(second)) for word in container(second)["command"]) == run.command

@@ -204,7 +204,7 @@ def submit(
             fields["exclude"] = await fitting.nodes_named(client, fields["exclude"])
         for kind in fields.keys() & _DEPENDENCIES:
             fields[kind] = await arrays.dependencies(client, fields[kind])
-        if dry_run:
+        if dry_run or (task and task.dry_run):
             await sending.rehearse(client, name, fields, indices, as_json)
             return True
         if indices is None:
