@@ -189,8 +189,9 @@ def standby_environment(
 
 def _launcher_defaults(run: Run, grace_s: float) -> dict[str, str]:
     defaults = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(math.ceil(grace_s))}  # torchrun's own is 30 s
-    if run.stop_signal in ("USR1", "USR2"):  # torchrun would die of these, and not pass them on
-        defaults["PET_SIGNALS_TO_HANDLE"] = f"SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIG{run.stop_signal}"
+    sent = {run.stop_signal, run.warn_signal if run.warn_before_s else ""}
+    if more := [f"SIG{name}" for name in ("USR1", "USR2") if name in sent]:  # torchrun would die of these
+        defaults["PET_SIGNALS_TO_HANDLE"] = ",".join(("SIGTERM,SIGINT,SIGHUP,SIGQUIT", *more))
     return defaults
 
 

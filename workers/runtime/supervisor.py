@@ -1,11 +1,12 @@
 """Decides, from what is seen of a job's ranks, which of them start again and what the scheduler is told.
 
 Agents and pods differ only in how they look and how they act. Each describes a rank as an `Observation`
-and asks three questions here. Nothing here does I/O or reads a clock: times come in as ages.
+and asks four questions here. Nothing here does I/O or reads a clock: times come in as ages.
 
 1. A command has come. Which ranks keep their processes? `stays` answers for one, `to_start` for a job.
 2. Is the job over? `ending` gives the `job.completed` to publish.
 3. Has it progressed or saved? `news` gives the few signs that are worth a place in the journal.
+4. When is a rank warned of the time limit? `warning_after_s` says.
 
 No rank that has peers starts again without a command. They learn of a newcomer only from a higher generation
 in the members file, and only the scheduler issues those. So a crash is always reported, and the report says
@@ -42,6 +43,7 @@ _SAME_SIGN_S = 1.0  # two looks at one sign date it a little differently
 _START_FACTOR = 5
 _LEAST_START_S = 60.0
 _MOST_CRASHES = 8
+_TIME_TO_LISTEN_S = 30.0
 
 Phase = Literal["starting", "running", "succeeded", "crashed", "lost"]
 News = JobProgressed | JobCheckpointed
@@ -250,3 +252,16 @@ def news(
 def is_fresh(checkpoint_ago_s: float) -> bool:
     """Whether a checkpoint of this age may still be reported."""
     return checkpoint_ago_s < _CHECKPOINT_FRESH_S
+
+
+def warning_after_s(run: Run, time_left_s: float | None) -> float | None:
+    """How long after its start a rank's own process gets `run.warn_signal`, which it does only once.
+
+    `time_left_s` is from that start to the job's present limit, which can change with no command.
+    A rank that starts when the warning is already due first gets some time to set up its handler.
+    """
+    if run.warn_before_s is None or time_left_s is None:
+        return None
+    if time_left_s > run.warn_before_s:
+        return time_left_s - run.warn_before_s
+    return min(_TIME_TO_LISTEN_S, time_left_s / 2)

@@ -10,6 +10,7 @@ from keelrack.replay.files import read_journal
 from keelrack.workers.runtime.launch import RankFiles, launch_environment, members_of, standby_environment
 from keelrack.workers.runtime.progress import OutputProgress
 from keelrack.workers.runtime.stopping import missed_stop, stop_request
+from keelrack.workers.runtime.supervisor import warning_after_s
 from tests.support.journals import decided, event, save
 
 LAYOUT = {
@@ -144,3 +145,11 @@ def test_a_warm_spare_has_the_jobs_variables_and_no_rank():
     expected = {"MODEL": "large", "KEELRACK_STANDBY": "1", "KEELRACK_ASSIGNMENT_FILE": "/a"}
     assert (expected | {"KEELRACK_MEMBERS_FILE": "/m"}).items() <= env.items()
     assert not [name for name in env if "RANK" in name]
+
+
+@pytest.mark.parametrize(
+    ("before_s", "left_s", "after_s"),
+    [(90, 3600, 3510), (90, 91, 1), (90, 90, 30), (90, 20, 10), (90, None, None), (None, 3600, None)],
+)
+def test_the_warning_comes_before_the_limit_and_never_at_the_very_start(before_s, left_s, after_s):
+    assert warning_after_s(Run(warn_before_s=before_s), left_s) == after_s
