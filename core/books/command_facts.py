@@ -38,7 +38,7 @@ def confirm(draft: Draft, job: Job, event: CommandSucceeded) -> None:
         orders = replace(orders, confirmed=generation, asked_ms=None, moving=0, failures=0, warm_ms=warm_ms)
         if warm_ms is not None:
             stint = replace(stint, confirmed_ms=draft.now_ms)
-        if trouble.stop_due == "command_failed":  # it worked after all
+        if trouble.stop_due == "command_failed" and job.outcome is None:  # it worked after all
             trouble = replace(trouble, stop_due=None)
     put_job(draft, job, replace(job, stint=stint, orders=orders, trouble=trouble, leaving=leaving))
 
@@ -85,6 +85,9 @@ def fail(draft: Draft, event: CommandFailed) -> None:
         trouble = replace(trouble, stop_due=orders.command.reason)
     elif event.node is None:
         trouble = replace(trouble, stop_due="command_failed", detail=quoted(event.reason))
+        if event.final:
+            put_job(draft, job, replace(job, orders=orders, trouble=trouble, outcome="failed"))
+            return
     elif any(node == event.node for node, _ in job.lost):  # the repair's command will take its place
         orders = replace(orders, failures=orders.failures + 1)
         trouble = replace(trouble, detail=quoted(event.reason))

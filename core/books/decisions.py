@@ -174,7 +174,7 @@ def _disturbed(stint: Stint, command: Swap | Relocate | Defrag, now_ms: int) -> 
 
 def _stop(draft: Draft, job: Job, command: Stop) -> None:
     again, wait = not job.layout, job.wait
-    crashed = command.reason == "failed" and command.cause != "requeue"
+    crashed = command.reason == "failed" and command.cause != "requeue" and job.outcome is None
     if command.cause == "requeue":  # or a job could keep its place at the front for ever
         wait = replace(wait, since_ms=draft.now_ms)
     start_failed = command.reason == "command_failed" and not again

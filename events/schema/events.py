@@ -247,12 +247,16 @@ class CommandProgressed(BaseEvent, frozen=True, kw_only=True, tag="command.progr
 
 
 class CommandFailed(BaseEvent, frozen=True, kw_only=True, tag="command.failed"):
-    """The command could not be carried out. `node` is given only where that node is at fault."""
+    """The command could not be carried out. `node` is given only where that node is at fault.
+
+    `final` says that the job can start on no node, however often it is tried, so that it fails at once.
+    """
 
     job: Name
     generation: Generation
     reason: str = ""
     node: Name | None = None
+    final: bool = False
 
 
 class PolicyChanged(BaseEvent, frozen=True, kw_only=True, tag="policy.changed"):

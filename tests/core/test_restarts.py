@@ -1,6 +1,6 @@
 """What commands tell a job about its past and its time, and a job that asks to be requeued."""
 
-from keelrack.events.schema import LayoutCommand
+from keelrack.events.schema import JobEnded, LayoutCommand
 from tests.support.reducer import Bench
 
 
@@ -23,3 +23,15 @@ def test_a_hot_swap_is_no_restart():
     bench = Bench(3, spares=0)
     bench.run("a", 2, recovery="hot"), bench.send("node.failed", node="r0n0")
     assert told(bench) == [(0, None), (0, None)]
+
+
+def test_a_start_that_can_never_work_fails_the_job_at_once():
+    bench = Bench(3, spares=0)
+    bench.send("job.submitted", job="a", nodes=2, retries=3)
+    generation = bench.state.jobs["a"].generation
+    bench.send("command.failed", job="a", generation=generation, reason="no such mount", final=True)
+    bench.settle()
+    [end] = [each for record in bench.records for each in record.decisions if isinstance(each, JobEnded)]
+    assert (end.outcome, end.reason) == ("failed", "the worker said: no such mount")
+    assert len(told(bench)) == 1 and not bench.state.strikes
+    bench.check_books()

@@ -62,6 +62,8 @@ def _stop(draft: Draft, job: Job, reason: StopReason, detail: str) -> None:
         orders.stop(draft, job, reason, detail, cause=windows.why_leaving(draft, job))
     elif reason != "command_failed":
         orders.stop(draft, job, reason, detail)
+    elif job.outcome == "failed":  # its start can never work
+        orders.stop(draft, job, "failed", detail)
     elif job.orders.failures + 1 < MOST_FAILED_STARTS:
         orders.stop(draft, job, reason, detail, backoff_s=_FIRST_BACKOFF_S * 3**job.orders.failures)
     else:
