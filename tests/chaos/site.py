@@ -47,6 +47,7 @@ class Site:
             env = {
                 **deployment.env(user),
                 "KEELRACK_URL": ",".join(f"tls://127.0.0.1:{port}" for port in ports),
+                "KEELRACK_ALLOW_ROOT": "1",
                 "PYTHONPATH": os.pathsep.join(map(str, filter(None, path))),
             }
             return Daemon(name, argv, directory, env)

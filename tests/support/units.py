@@ -1,6 +1,7 @@
 """The systemd units' command lines, run as their users against a Deployment."""
 
 import json
+import os
 import re
 import shlex
 
@@ -45,8 +46,10 @@ class Host:
         """A scheduler, the agents' executor, and one rack of agents."""
         self.start(*unit("scheduler")[0], "--snapshot-every", 5, "--inbox-mib", 64)
         self.start(*unit("executor")[0])
+        as_ourselves = ("--run-as", "root") if os.geteuid() == 0 else ()  # its users have no Unix accounts
         for node in nodes:
-            self.start(f"node-{node}", *unit("agent")[0][1:], "--dir", node, "--address", "127.0.0.1")
+            place = ("--dir", node, "--address", "127.0.0.1")
+            self.start(f"node-{node}", *unit("agent")[0][1:], *place, *as_ourselves)
         self.run("operator", "inventory", "-", "--publish", input=f"BlockName=r1 Nodes={','.join(nodes)}\n")
 
     def job(self, name):
