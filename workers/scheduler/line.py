@@ -9,8 +9,8 @@ depend on something that still waits before it:
 - the submission of its job, or a rack that may bring its node;
 - a fault or a report that stayed, about the same job or node.
 
-A deadline need not wait either, once the search has come to the inbox's end. A report or an update that stayed,
-and names a job whose time is up, is decided just before the tick. So a longer time limit still counts.
+A deadline need not wait either, once the search has come to the inbox's end. A report or an update that
+stayed, and names a job whose time is up, is decided just before the tick. So a longer time limit counts.
 
 Each event is decided once, whoever leads. A journal entry's head says how far the line has been taken in
 turn, and lists the events beyond that point which the entry decided early. An early event keeps its place in

@@ -5,6 +5,7 @@ So a file is replaced, or a directory added to, only if it is of this journal an
 record. The second test is for a cluster that was restored from an older file, and for files with no identity.
 """
 
+import zlib
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +19,9 @@ from keelrack.events.jetstream.journal import follow_journal, last_head
 from keelrack.events.jetstream.streams import describe
 from keelrack.events.schema import Record
 from keelrack.replay.files import last_record_in, read_journal
+
+_HEADER = b'{"keelrack_'
+_GZIP = 31
 
 
 async def protect(cluster: Cluster, path: Path) -> None:
@@ -44,7 +48,19 @@ def _look_into(path: Path) -> tuple[set[str], Record | None]:
             identities.add(journal.id)
             if file == path and not journal.decided:
                 last.extend(journal.records)
+    if not identities and path.is_file() and _begins_as_a_journal(path):
+        raise KeelrackError(
+            f"{path} holds a journal that cannot be read; move it aside, or choose another name"
+        )
     return identities, last[0] if last else last_record_in(path)
+
+
+def _begins_as_a_journal(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(4096)
+    with suppress(zlib.error):
+        start = zlib.decompressobj(_GZIP).decompress(start, len(_HEADER))
+    return start.startswith(_HEADER)
 
 
 async def _has_had(cluster: Cluster, saved: Record) -> bool:

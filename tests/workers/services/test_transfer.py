@@ -1,5 +1,6 @@
 """Export, archive and restore."""
 
+import gzip
 import json
 from contextlib import AsyncExitStack
 from dataclasses import replace
@@ -226,6 +227,17 @@ async def test_an_export_replaces_only_a_file_of_its_own_journal(
     await take(scheduled)
     assert await export_journal(scheduled, path) == 10
     assert read_journal(path).id == (await describe(scheduled)).id
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+async def test_an_export_replaces_any_file_but_a_journal_that_it_cannot_read(cluster, tmp_path, pack):
+    (path := tmp_path / "rest.jsonl.gz").write_bytes(later := pack(b'{"keelrack_journal": 99}\n'))
+    with pytest.raises(KeelrackError, match="cannot be read"):
+        await export_journal(cluster, path)
+    assert path.read_bytes() == later
+    for other in (b"", b"notes\n", b"\xff\x00" * 9):
+        path.write_bytes(pack(other))
+        assert await export_journal(cluster, path) == 0
 
 
 async def test_a_cluster_restored_from_an_older_file_spares_the_newer(scheduled, history, empty, tmp_path):
