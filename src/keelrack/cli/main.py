@@ -23,6 +23,7 @@ COMMANDS = {
         "explain": ("jobs.explain", "Say why a job waits, or why it was moved or stopped."),
         "logs": ("jobs.logs", "Show a job's output."),
         "exec": ("jobs.inside", "Run a command or a shell inside a running job."),
+        "slurm": ("jobs.slurm", "Thin sbatch, squeue, scancel and sacct, for tools that call them."),
     },
     "Cluster": {
         "nodes": ("jobs.lists", "List nodes, with their jobs and faults."),

@@ -1,12 +1,13 @@
 """Job arrays: one submission that makes a group, with a job called `NAME_INDEX` for each index."""
 
+import asyncio
 import re
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from keelrack.cli.common.calls import note
-from keelrack.cli.jobs.naming import ARRAY_ID, look_up
+from keelrack.cli.jobs.naming import ARRAY_ID, FIRST_ARRAY_ID, look_up
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import limits
 from keelrack.events.words import node_list
@@ -43,6 +44,7 @@ def members(name: str, indices: Sequence[int], fields: Mapping[str, Any]) -> dic
     """Each job's fields, by its name. They share a number that tells this array from others of its name."""
     event_id = fields.get("id")
     number = secrets.randbelow(10**9) if event_id is None else int(digest(event_id)[:7], 16)
+    number += FIRST_ARRAY_ID
     shared = {"NAME": name, "ID": number, "COUNT": len(indices), "MIN": indices[0], "MAX": indices[-1]}
     jobs = {}
     for index in indices:
@@ -53,7 +55,7 @@ def members(name: str, indices: Sequence[int], fields: Mapping[str, Any]) -> dic
             **fields,
             "env": {**fields.get("env", {}), **variables},
             "id": event_id and f"{event_id}/{index}",
-            "metadata": {"array": name, ARRAY_ID: number},
+            "metadata": {**fields.get("metadata", {}), "array": name, ARRAY_ID: number},
         }
     return jobs
 
@@ -63,7 +65,8 @@ async def dependencies(client: "AsyncClient", typed: Sequence[str]) -> tuple[str
     from keelrack.events.jetstream.errors import Denied, NoLeader
 
     try:
-        return tuple(dict.fromkeys([name for each in typed for name in await _named_by(client, each)]))
+        meanings = await asyncio.gather(*(_named_by(client, each) for each in typed))
+        return tuple(dict.fromkeys(name for names in meanings for name in names))
     except (NoLeader, Denied):  # the job can still be stored, and is rejected later if a name is unknown
         return tuple(typed)
 

@@ -74,7 +74,7 @@ def change_jobs(
     endpoint: Endpoint,
     targets: Sequence[Target],
     change: JobUpdated | JobCancelled,
-    done: str,
+    done: str | None,
     as_json: bool,
     *,
     wait: bool = False,
@@ -93,7 +93,7 @@ def change_jobs(
     receipts, names = call(endpoint, work)
     if as_json:
         print_json(receipts)
-    else:
+    elif done:
         click.echo("".join(f"{done} {printable(name)}\n" for name in names), nl=False)
     check_receipts(receipts)
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from keelrack.events.client import AsyncClient
 
 ARRAY_ID = "array_id"  # the key in `metadata` that tells an array from others of its name
+FIRST_ARRAY_ID = 10**9  # so that `sbatch` can give it out beside the ids of jobs
 
 _ID = re.compile(r"(?:id:)?([0-9]{1,16})")
 
@@ -31,11 +32,13 @@ def id_in(text: str) -> int | None:
 
 
 async def look_up(client: "AsyncClient", text: str, *, later_wins: bool = False) -> Meant:
-    """Raises UnknownJob for an id that no run has. A live job's name costs no search through all jobs."""
+    """Raises UnknownJob for an id that no run has. The name of a live job, or of an array's, costs no search."""
     from keelrack.events.client import UnknownJob
 
     with suppress(UnknownJob):
-        if (job := await client.job(text)).state != "ended" and not later_wins:
+        job = await client.job(text)
+        in_array = job.group not in (None, text) and ARRAY_ID in (job.metadata or {})
+        if in_array or (job.state != "ended" and not later_wins):
             return Meant([job])
     alike = await every_job(client, {"name": [re.sub(r"[*\[]", "?", text)]})  # or `*` would fetch all
     meant = meaning(text, alike, client.user, later_wins=later_wins)

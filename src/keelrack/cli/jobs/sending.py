@@ -16,7 +16,7 @@ from keelrack.events.schema.reports import JobStatus
 from keelrack.events.words import count, listing, node_list
 
 if TYPE_CHECKING:
-    from keelrack.events.client import AsyncClient
+    from keelrack.events.client import AsyncClient, Receipt
 
 
 async def rehearse(
@@ -57,10 +57,8 @@ async def send_job(
     return not wait or (status is not None and status.outcome == "succeeded")
 
 
-async def send_array(
-    client: "AsyncClient", name: str, jobs: Mapping[str, Mapping[str, Any]], wait: bool, as_json: bool
-) -> bool:
-    """False if it waited, and one of the jobs did not succeed."""
+async def send_jobs(client: "AsyncClient", jobs: Mapping[str, Mapping[str, Any]]) -> "list[Receipt]":
+    """Raises unless the scheduler took them all."""
     from keelrack.events.client.arguments import job_event
 
     first, *rest = [job_event(job, fields) for job, fields in jobs.items()]
@@ -69,6 +67,14 @@ async def send_array(
     if receipts[0].outcome != "rejected":
         receipts += await client.send_all(rest)
     check_receipts(receipts)
+    return receipts
+
+
+async def send_array(
+    client: "AsyncClient", name: str, jobs: Mapping[str, Mapping[str, Any]], wait: bool, as_json: bool
+) -> bool:
+    """False if it waited, and one of the jobs did not succeed."""
+    receipts = await send_jobs(client, jobs)
     if not as_json:
         before = " before, under that id" * all(receipt.outcome == "duplicate" for receipt in receipts)
         say(console(), f"Submitted {name}{before}: {count(len(jobs), 'job')}, {node_list(jobs)}")

@@ -3,19 +3,19 @@
 import os
 import re
 import secrets
-from contextlib import suppress
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
-from keelrack.cli.common.calls import call, note
+from keelrack.cli.common.calls import call
 from keelrack.cli.common.connection import connection_options
 from keelrack.cli.common.degrees import degree_options, degrees_of
 from keelrack.cli.common.output import json_option
 from keelrack.cli.common.values import parse_pairs
-from keelrack.cli.jobs import arrays, fitting, sending, slurm_habits
-from keelrack.cli.jobs.task_file import read_task_file, refuse_obstacles, task_fields
+from keelrack.cli.jobs import arrays, sending, slurm_habits
+from keelrack.cli.jobs.submission import DEPENDENCIES, Submission
+from keelrack.cli.jobs.task_file import read_task_file
 from keelrack.events.errors import BadInput
 from keelrack.events.hostlist import expand
 from keelrack.events.jetstream.endpoint import Endpoint
@@ -24,12 +24,9 @@ from keelrack.events.schema.fields import Recovery
 from keelrack.events.textfile import file_name
 from keelrack.events.times import parse_duration, parse_time_limit
 from keelrack.workers.intake.findings import digest
-from keelrack.workers.intake.racks import NVL72_GPUS_PER_NODE
 
 if TYPE_CHECKING:
     from keelrack.events.client import AsyncClient
-
-_DEPENDENCIES = ("after", "after_any")
 
 
 class _WithCommand(click.Command):
@@ -159,8 +156,6 @@ def submit(
       keelrack submit task.yaml --after prepare
       keelrack submit job.sbatch --array 0-9
     """
-    from keelrack.events.client.arguments import job_event
-
     degrees = degrees_of(options.pop("tp"), options.pop("ep"), options.pop("pp"))
     given, ignore = _given(options), _listed(ignore)
     if not (task_files or given or name or degrees or array):
@@ -168,48 +163,19 @@ def submit(
     if degrees and "gpus" in given:
         raise BadInput("--tp, --ep and --pp are for jobs of whole nodes, so leave --gpus out")
     task = read_task_file(task_files, given, ignore) if task_files else None
-    fields = task_fields(task, given) if task else given
-    if fields.get("command"):
-        with suppress(OSError):  # the directory may have been removed
-            fields["submit_dir"] = os.getcwd()
     if name is None:
         name = (task and task.name) or _made_up_name(task_files or given.get("command", ()), given.get("id"))
-    array = task.array if task and array is None else array
-    indices = None
-    if array is not None:
-        indices, at_once = arrays.parse_array(array)
-        fields = {"group": name, "max_running": at_once, **fields}
-    job_event(name, fields)  # a mistake is reported without a server
-    if task and not task.accelerators:
-        refuse_obstacles(task_files[0], task.obstacles, given, ignore)
+    job = Submission(name, given, task, file_name(task_files[0]) if task else "", ignore, array)
 
     async def work(client: "AsyncClient") -> bool:
-        large = fields.get("gpus", 0) > NVL72_GPUS_PER_NODE  # the commonest jobs are spared the question
-        if degrees or large or (task and task.accelerators):
-            racks = await fitting.racks_for(client, fields.get("selector", {}))
-            fitting.check_gpus(fields.get("gpus", 0), racks)
-            if task and task.accelerators:
-                changes, obstacles = fitting.fit_task(task, fields, racks, ignore)
-                refuse_obstacles(task_files[0], [*task.obstacles, *obstacles], given, ignore)
-                fields.update(changes)
-            if degrees:
-                fields.update(
-                    fitting.fit_degrees(degrees, fields, racks, task.gpus_per_node if task else None)
-                )
-        if task and task.ignored:
-            note(f"ignored in {file_name(task_files[0])}: {'; '.join(task.ignored)}")
-        if task and not task.accelerators and fields["nodes"] == 1 and "gpus" not in fields:
-            note("the file asks for no GPUs, so the job gets a whole node; --gpus 1 would share one")
-        if fields.get("exclude"):
-            fields["exclude"] = await fitting.nodes_named(client, fields["exclude"])
-        for kind in fields.keys() & _DEPENDENCIES:
-            fields[kind] = await arrays.dependencies(client, fields[kind])
+        await job.fit(client, degrees)
         if dry_run or (task and task.dry_run):
-            await sending.rehearse(client, name, fields, indices, as_json)
+            await sending.rehearse(client, name, job.fields, job.indices, as_json)
             return True
-        if indices is None:
-            return await sending.send_job(client, name, fields, wait, as_json)
-        return await sending.send_array(client, name, arrays.members(name, indices, fields), wait, as_json)
+        if job.indices is None:
+            return await sending.send_job(client, name, job.fields, wait, as_json)
+        members = arrays.members(name, job.indices, job.fields)
+        return await sending.send_array(client, name, members, wait, as_json)
 
     if not call(endpoint, work):
         raise SystemExit(1)
@@ -228,7 +194,7 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
             given[name] = (parse_time_limit if name == "time_limit_s" else parse_duration)(given[name])
         except BadInput as error:
             raise BadInput(f"--{name.removesuffix('_s').replace('_', '-')}: {error}") from None
-    for kind in given.keys() & _DEPENDENCIES:
+    for kind in given.keys() & DEPENDENCIES:
         given[kind] = _listed(given[kind])
     if "exclude" in given:
         given["exclude"] = tuple(dict.fromkeys(node for each in given["exclude"] for node in expand(each)))

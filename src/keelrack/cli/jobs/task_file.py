@@ -59,6 +59,6 @@ def refuse_obstacles(
     if reasons:
         lines = "".join(f"  {part}: {reason}\n" for part, reason in reasons.items())
         raise BadInput(
-            f"{file_name(file)} would not run here as it is written:\n{lines}"
+            f"{file} would not run here as it is written:\n{lines}"
             f"To submit it all the same, add --ignore {','.join(reasons)}"
         )

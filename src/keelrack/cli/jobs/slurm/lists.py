@@ -1,0 +1,198 @@
+"""`squeue`, `sacct` and `scancel`, over the scheduler's listing of jobs."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import click
+
+from keelrack.cli.common.calls import call
+from keelrack.cli.jobs.changes import change_jobs
+from keelrack.cli.jobs.choosing import Target
+from keelrack.cli.jobs.naming import every_job
+from keelrack.cli.jobs.slurm.ids import jobs_with, slurm_id, slurm_name
+from keelrack.cli.render.terminal import printable
+from keelrack.events import clock
+from keelrack.events.errors import BadInput, KeelrackError
+from keelrack.events.hostlist import compress
+from keelrack.events.jetstream.endpoint import Endpoint
+from keelrack.events.schema import JobCancelled, format_time
+from keelrack.events.schema.reports import JobStatus
+
+if TYPE_CHECKING:
+    from keelrack.events.client import AsyncClient
+
+# A state or an outcome, as Slurm spells it in full and for short.
+_STATES = {
+    "waiting": ("PENDING", "PD"),
+    "starting": ("RUNNING", "R"),
+    "running": ("RUNNING", "R"),
+    "repairing": ("RUNNING", "R"),
+    "stopping": ("COMPLETING", "CG"),
+    "succeeded": ("COMPLETED", "CD"),
+    "failed": ("FAILED", "F"),
+    "cancelled": ("CANCELLED", "CA"),
+    "time_limit": ("TIMEOUT", "TO"),
+}
+_LIVE = ("waiting", "starting", "running", "repairing", "stopping")
+_FORMAT = re.compile(r"%(\.?)([0-9]{0,4})(.?)")
+
+
+def _state(job: JobStatus) -> tuple[str, str]:
+    return _STATES[job.outcome or job.state]
+
+
+def _nodes(job: JobStatus) -> str:
+    return ",".join(compress(node for part in job.slices for node in part.nodes))
+
+
+def _elapsed(job: JobStatus) -> str:
+    ran = job.state != "waiting" and job.placed_ms is not None
+    days, rest = divmod(max((job.ended_ms or clock.now_ms()) - (job.placed_ms or 0), 0) // 1000 * ran, 86_400)
+    return f"{f'{days}-' if days else ''}{rest // 3600:02}:{rest // 60 % 60:02}:{rest % 60:02}"
+
+
+def _time(time_ms: int | None) -> str:
+    return "Unknown" if time_ms is None else format_time(time_ms)[:19]
+
+
+# Each field: its name for `sacct`, its letter and its heading for `squeue`, and its value.
+_FIELDS: list[tuple[str, str, str, Callable[[JobStatus], object]]] = [
+    ("JobID", "i", "JOBID", slurm_id),
+    ("JobIDRaw", "A", "JOBID", lambda job: job.job_id),
+    ("JobName", "j", "NAME", slurm_name),
+    ("User", "u", "USER", lambda job: job.user or ""),
+    ("Account", "a", "ACCOUNT", lambda job: job.team),
+    ("Partition", "P", "PARTITION", lambda _: "default"),
+    ("State", "T", "STATE", lambda job: _state(job)[0]),
+    ("", "t", "ST", lambda job: _state(job)[1]),
+    ("NNodes", "D", "NODES", lambda job: job.nodes),
+    ("NodeList", "N", "NODELIST", _nodes),
+    ("", "R", "NODELIST(REASON)", lambda job: _nodes(job) or f"({job.reason})"),
+    ("Reason", "r", "REASON", lambda job: job.reason),
+    ("Elapsed", "M", "TIME", _elapsed),
+    ("Submit", "V", "SUBMIT_TIME", lambda job: _time(job.submitted_ms)),
+    ("Start", "S", "START_TIME", lambda job: _time(job.placed_ms)),
+    ("End", "", "", lambda job: _time(job.ended_ms)),
+    ("ExitCode", "", "", lambda job: f"{max(job.exit_code or 0, 0)}:{-min(job.exit_code or 0, 0)}"),
+]
+
+_users = click.option("-u", "--user", "users", multiple=True, metavar="USER,...")
+_states = click.option("-t", "--states", "--state", multiple=True, metavar="STATE,...")
+_ids = click.option("-j", "--jobs", "--job", "ids", multiple=True, metavar="ID,...")
+_me = click.option("--me", is_flag=True, help="Only your own jobs.")
+
+
+@click.command()
+@_ids
+@_users
+@_me
+@_states
+@click.option("-n", "--name", "names", multiple=True, metavar="NAME,...")
+@click.option("-h", "--noheader", is_flag=True)
+@click.option("-r", "--array", is_flag=True, expose_value=False, help="Each job has its own line anyway.")
+@click.option("-o", "--format", "layout", default="%.18i %.12j %.8u %.2t %.11M %.6D %R", show_default=True)
+@click.pass_obj
+def squeue(endpoint: Endpoint, noheader: bool, layout: str, me: bool, **wanted: Sequence[str]) -> None:
+    """List the jobs that wait or run."""
+    fields = {letter: (heading, value) for _, letter, heading, value in _FIELDS if letter}
+
+    def line(job: JobStatus | None) -> str:
+        def cell(found: re.Match[str]) -> str:
+            if found[3] not in fields:
+                raise BadInput(f"squeue has no {found[0]!r} here, only %{' %'.join(fields)}")
+            heading, value = fields[found[3]]
+            text, width = printable(str(value(job))) if job else heading, int(found[2] or 0)
+            return (text.rjust(width) if found[1] else text.ljust(width))[: width or None]
+
+        return _FORMAT.sub(cell, layout)
+
+    header = line(None)
+    lines = map(line, call(endpoint, lambda client: _find(client, me=me, live=True, **wanted)))
+    click.echo("".join(f"{each}\n" for each in (lines if noheader else (header, *lines))), nl=False)
+
+
+@click.command()
+@_ids
+@_users
+@click.option("-a", "--allusers", is_flag=True)
+@click.option("-s", "--state", "states", multiple=True, metavar="STATE,...")
+@click.option("--name", "names", multiple=True, metavar="NAME,...")
+@click.option("-n", "--noheader", is_flag=True)
+@click.option("-X", "--allocations", is_flag=True, expose_value=False, help="No steps are listed anyway.")
+@click.option("-P", "--parsable2", is_flag=True, help="Put | between the fields.")
+@click.option("-o", "--format", "layout", default="JobID,JobName,Account,State,ExitCode", show_default=True)
+@click.pass_obj
+def sacct(
+    endpoint: Endpoint, allusers: bool, noheader: bool, parsable2: bool, layout: str, **wanted: Sequence[str]
+) -> None:
+    """List your jobs, also those of the last 10,000 that ended. Times are in UTC."""
+    fields = {name.lower(): (name, value) for name, _, _, value in _FIELDS if name}
+    names = [each.partition("%")[0].lower() for each in _listed([layout])]
+    if unknown := [name for name in names if name not in fields]:
+        raise BadInput(f"sacct has no field {unknown[0]!r} here, only {', '.join(fields)}")
+    me = not (allusers or wanted["users"] or wanted["ids"])
+    jobs = call(endpoint, lambda client: _find(client, me=me, live=False, **wanted))
+    rows = [[printable(str(fields[name][1](job))) for name in names] for job in jobs]
+    header = [fields[name][0] for name in names]
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    if not noheader:
+        rows[:0] = [header] if parsable2 else [header, ["-" * width for width in widths]]
+    for row in rows:
+        click.echo("|".join(row) if parsable2 else " ".join(map(str.rjust, row, widths)))
+
+
+@click.command()
+@click.argument("ids", metavar="[ID]...", nargs=-1)
+@_users
+@_me
+@_states
+@click.option("-n", "--name", "--jobname", "names", multiple=True, metavar="NAME")
+@click.pass_obj
+def scancel(endpoint: Endpoint, me: bool, **wanted: Sequence[str]) -> None:
+    """Cancel jobs. With neither an id nor a user, only your own."""
+    if not (me or any(wanted.values())):
+        raise click.UsageError("give an id, or --me, --user, --name or --state")
+    me = me or not (wanted["ids"] or wanted["users"])
+    jobs = call(endpoint, lambda client: _find(client, me=me, live=True, **wanted))
+    targets = [Target(job.job, job.job_id or None, named=False) for job in reversed(jobs)]
+    change_jobs(endpoint, targets, JobCancelled(job=""), None, as_json=False)
+
+
+async def _find(
+    client: "AsyncClient",
+    *,
+    ids: Sequence[str],
+    users: Sequence[str],
+    names: Sequence[str],
+    states: Sequence[str],
+    me: bool,
+    live: bool,
+) -> list[JobStatus]:
+    """Oldest first. For `live` jobs an unknown id is an error, as in Slurm."""
+    if me and client.user is None:
+        raise click.UsageError("this account has no name, so give --user")
+    users, names = [client.user or ""] if me else _listed(users), _listed(names)
+    spellings = {word for pair in _STATES.values() for word in pair}
+    states = [state.upper() for state in _listed(states) if state.upper() != "ALL"]
+    if unknown := [state for state in states if state not in spellings]:
+        raise BadInput(f"no state is called {unknown[0]!r} here, only {', '.join(sorted(spellings))}")
+    if ids:
+        found = await jobs_with(client, _listed(ids))
+        if live and (unknown := [text for text, jobs in found.items() if not jobs]):
+            raise KeelrackError(f"Invalid job id specified: {unknown[0]}")
+        jobs = list({job.job_id: job for each in found.values() for job in each}.values())
+    else:
+        jobs = await every_job(client, {"user": users, "state": _LIVE if live else ()})
+    return [
+        job
+        for job in sorted(jobs, key=lambda job: job.job_id)
+        if not (live and job.state == "ended")
+        and (not users or job.user in users)
+        and (not names or slurm_name(job) in names)
+        and (not states or not set(states).isdisjoint(_state(job)))
+    ]
+
+
+def _listed(values: Sequence[str]) -> list[str]:
+    return [part.strip() for value in values for part in value.split(",")]

@@ -1,0 +1,73 @@
+"""A job or an array on its way from a command line to the scheduler, for `submit` and for `sbatch`."""
+
+import os
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from keelrack.cli.common.calls import note
+from keelrack.cli.jobs import arrays, fitting
+from keelrack.cli.jobs.task_file import refuse_obstacles, task_fields
+from keelrack.replay.capacity.parallelism import Degrees
+from keelrack.workers.intake.racks import NVL72_GPUS_PER_NODE
+from keelrack.workers.intake.task import Task
+
+if TYPE_CHECKING:
+    from keelrack.events.client import AsyncClient
+
+DEPENDENCIES = ("after", "after_any")
+
+
+class Submission:
+    """Making one reports every mistake that shows without a server. `fit` does the rest.
+
+    `given` has the job's fields from the command line, and `file` is what messages call the task.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        given: Mapping[str, Any],
+        task: Task | None = None,
+        file: str = "",
+        ignore: Collection[str] = (),
+        array: str | None = None,
+    ) -> None:
+        from keelrack.events.client.arguments import job_event
+
+        self.name, self._given, self._task, self._file, self._ignore = name, given, task, file, ignore
+        self.fields = task_fields(task, given) if task else dict(given)
+        if self.fields.get("command"):
+            with suppress(OSError):  # the directory may have been removed
+                self.fields["submit_dir"] = os.getcwd()
+        self.indices = None
+        if (array := task.array if task and array is None else array) is not None:
+            self.indices, at_once = arrays.parse_array(array)
+            self.fields = {"group": name, "max_running": at_once, **self.fields}
+        job_event(name, self.fields)
+        if task and not task.accelerators:
+            refuse_obstacles(file, task.obstacles, given, ignore)
+
+    async def fit(self, client: "AsyncClient", degrees: Degrees | None = None) -> None:
+        """Put GPUs, racks, groups and ids in the terms of this cluster."""
+        task, fields = self._task, self.fields
+        large = fields.get("gpus", 0) > NVL72_GPUS_PER_NODE  # the commonest jobs are spared the question
+        if degrees or large or (task and task.accelerators):
+            racks = await fitting.racks_for(client, fields.get("selector", {}))
+            fitting.check_gpus(fields.get("gpus", 0), racks)
+            if task and task.accelerators:
+                changes, obstacles = fitting.fit_task(task, fields, racks, self._ignore)
+                refuse_obstacles(self._file, [*task.obstacles, *obstacles], self._given, self._ignore)
+                fields.update(changes)
+            if degrees:
+                fields.update(
+                    fitting.fit_degrees(degrees, fields, racks, task.gpus_per_node if task else None)
+                )
+        if task and task.ignored:
+            note(f"ignored in {self._file}: {'; '.join(task.ignored)}")
+        if task and not task.accelerators and fields["nodes"] == 1 and "gpus" not in fields:
+            note("the file asks for no GPUs, so the job gets a whole node; with one GPU it would share one")
+        if fields.get("exclude"):
+            fields["exclude"] = await fitting.nodes_named(client, fields["exclude"])
+        for kind in fields.keys() & DEPENDENCIES:
+            fields[kind] = await arrays.dependencies(client, fields[kind])
