@@ -32,7 +32,7 @@ def id_in(text: str) -> int | None:
 
 
 async def look_up(client: "AsyncClient", text: str, *, later_wins: bool = False) -> Meant:
-    """Raises UnknownJob for an id that no run has. The name of a live job, or of an array's, costs no search."""
+    """Raises UnknownJob for an id that no run has. A live job, or one of an array, costs no search."""
     from keelrack.events.client import UnknownJob
 
     with suppress(UnknownJob):

@@ -1,4 +1,4 @@
-"""Jobs as Slurm calls them: `17` for a job, `1000000042` for an array and `1000000042_3` for one of its jobs."""
+"""Jobs as Slurm calls them: `17` for a job, `1000000042` for an array and `1000000042_3` for a job in it."""
 
 import re
 from collections.abc import Iterable
