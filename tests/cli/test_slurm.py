@@ -13,15 +13,15 @@ from tests.support.agents import Site
 from tests.support.command_line import CommandLine, rack
 
 SWEEP = """
-import submitit
+import os, submitit
 
 executor = submitit.AutoExecutor(folder="logs")
 assert executor.cluster == "slurm"
 executor.update_parameters(timeout_min=10, gpus_per_node=1, slurm_array_parallelism=2)
 jobs = executor.map_array(pow, [2, 3, 4], [2, 2, 2])
-single = executor.submit(lambda: submitit.JobEnvironment().job_id)
+single = executor.submit(lambda: (submitit.JobEnvironment().job_id, os.environ["SLURM_JOB_NAME"]))
 assert [job.result() for job in jobs] == [4, 9, 16]
-assert single.result() == single.job_id
+assert single.result() == (single.job_id, "submitit")
 executor.update_parameters(slurm_additional_parameters={"hold": True})
 held = executor.map_array(abs, [1, 2])
 held[0].cancel()
