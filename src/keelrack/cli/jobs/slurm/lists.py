@@ -93,7 +93,7 @@ _me = click.option("--me", is_flag=True, help="Only your own jobs.")
 @click.option("-r", "--array", is_flag=True, expose_value=False, help="Each job has its own line anyway.")
 @click.option("-o", "--format", "layout", default="%.18i %.12j %.8u %.2t %.11M %.6D %R", show_default=True)
 @click.pass_obj
-def squeue(endpoint: Endpoint, noheader: bool, layout: str, me: bool, **wanted: Sequence[str]) -> None:
+def squeue(endpoint: Endpoint, /, noheader: bool, layout: str, me: bool, **wanted: Sequence[str]) -> None:
     """List the jobs that wait or run."""
     fields = {letter: (heading, value) for _, letter, heading, value in _FIELDS if letter}
 
@@ -124,7 +124,13 @@ def squeue(endpoint: Endpoint, noheader: bool, layout: str, me: bool, **wanted: 
 @click.option("-o", "--format", "layout", default="JobID,JobName,Account,State,ExitCode", show_default=True)
 @click.pass_obj
 def sacct(
-    endpoint: Endpoint, allusers: bool, noheader: bool, parsable2: bool, layout: str, **wanted: Sequence[str]
+    endpoint: Endpoint,
+    /,
+    allusers: bool,
+    noheader: bool,
+    parsable2: bool,
+    layout: str,
+    **wanted: Sequence[str],
 ) -> None:
     """List your jobs, also those of the last 10,000 that ended. Times are in UTC."""
     fields = {name.lower(): (name, value) for name, _, _, value in _FIELDS if name}
@@ -149,7 +155,7 @@ def sacct(
 @_states
 @click.option("-n", "--name", "--jobname", "names", multiple=True, metavar="NAME")
 @click.pass_obj
-def scancel(endpoint: Endpoint, me: bool, **wanted: Sequence[str]) -> None:
+def scancel(endpoint: Endpoint, /, me: bool, **wanted: Sequence[str]) -> None:
     """Cancel jobs. With neither an id nor a user, only your own."""
     if not (me or any(wanted.values())):
         raise click.UsageError("give an id, or --me, --user, --name or --state")
