@@ -80,10 +80,10 @@ def test_a_task_gets_the_gpus_it_names_or_is_refused(keelrack, client):
 
 
 def test_a_refusal_names_every_reason_and_the_option_that_overrides_them(keelrack):
-    script = "#!/bin/bash\n#SBATCH -J j -N 2 --no-requeue -d afterany:x\nsrun --mpi=pmix train\n"
-    assert "--ignore no-requeue,mpi,dependency" in keelrack("submit", "-", input=script, code=2).stderr
+    script = "#!/bin/bash\n#SBATCH -J j -N 2 --reservation=r -d afternotok:x\nsrun --mpi=pmix train\n"
+    assert "--ignore reservation,mpi,dependency" in keelrack("submit", "-", input=script, code=2).stderr
     keelrack("submit", "--name", "x")
-    keelrack("submit", "-", "--ignore", "no-requeue,mpi", "--after", "x", input=script)
+    keelrack("submit", "-", "--ignore", "reservation,mpi", "--after", "x", input=script)
     assert (submitted(keelrack)["j"].nodes, submitted(keelrack)["j"].after) == (2, ("x",))
 
 
