@@ -1,6 +1,6 @@
 """What a rank gets from its host: some of the agent's variables, and secrets. Never NATS credentials."""
 
-import pwd
+import os
 import re
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -8,7 +8,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from keelrack.events.errors import KeelrackError
+from keelrack.events.schema import Run
+from keelrack.workers.agent import accounts, containers
 
 # A list of what passes, not of what is kept back: nobody knows what else a site has put there.
 PASSED = (
@@ -16,22 +17,44 @@ PASSED = (
     "LD_LIBRARY_PATH", "PYTHONPATH", "VIRTUAL_ENV", "CONDA_PREFIX",
     "CUDA_*", "NCCL_*", "GLOO_*", "UCX_*", "FI_*",
 )  # fmt: skip
+_LONGEST_SECRET = 100_000  # a variable holds little more
 _OURS = ("KEELRACK_", "NATS_")
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*\Z")
 
 
-class MissingSecret(KeelrackError):
+class MissingSecret(accounts.Refusal):
     """A job names a secret that this node cannot give it."""
 
 
 class Host(Struct, frozen=True, kw_only=True):
-    """`credentials` are the agent's own passwords and tokens: no variable that holds one reaches a job."""
+    """`credentials` are the agent's own passwords and tokens: no variable that holds one reaches a job.
+
+    Ranks run `as_owners`, or all as `user`, or else as the agent does.
+    """
 
     variables: Mapping[str, str]
     credentials: tuple[str, ...] = ()
     passed: tuple[str, ...] = ()
     secrets_dir: Path | None = None
     user: str | None = None
+    as_owners: bool = False
+    allow_root: bool = False
+    container_command: Path | None = None
+
+    def account(self, owner: str | None) -> str | None:
+        """The Unix user of this owner's ranks. None is the agent's own."""
+        return accounts.account_for(owner, self.allow_root) if self.as_owners else self.user
+
+    def container(self, run: Run) -> containers.Container | None:
+        return containers.container_of(run, self.container_command, self.variables.get("PATH", os.defpath))
+
+    def for_rank(self, account: str | None, run: Run) -> dict[str, str]:
+        found = self.inherited() | (accounts.variables_of(account) if account else {})
+        if run.image:
+            return {name: value for name, value in found.items() if name not in containers.NODE_PATHS}
+        if self.container_command:  # for a step that names an image of its own
+            found[containers.COMMAND_VARIABLE] = str(self.container_command)
+        return found
 
     def inherited(self) -> dict[str, str]:
         found = {
@@ -41,7 +64,7 @@ class Host(Struct, frozen=True, kw_only=True):
             and not self._is_ours(name, value)
         }
         if self.user is not None:
-            found |= {"USER": self.user, "LOGNAME": self.user, "HOME": pwd.getpwnam(self.user).pw_dir}
+            found |= accounts.variables_of(self.user)
         return {"PYTHONUNBUFFERED": "1"} | found  # or `keelrack logs` would lag by a buffer
 
     def secrets(self, names: Sequence[str], user: str | None, team: str) -> dict[str, str]:
@@ -81,7 +104,10 @@ def _as_folder(owner: str) -> str:
 def _read(path: Path) -> str | None:
     """Stricter than for other text files: a mended secret is a wrong one, and no message may quote it."""
     try:
-        content = path.read_bytes()
+        # A user who keeps their own folder could point a link at another's secret, or make a named pipe.
+        wary = os.O_NONBLOCK | (os.O_NOFOLLOW if accounts.is_open_to_others(path.parent) else 0)
+        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | wary)) as file:
+            content = file.read(_LONGEST_SECRET + 1) or b""
         text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except FileNotFoundError:
         return None
@@ -89,6 +115,8 @@ def _read(path: Path) -> str | None:
         raise MissingSecret(f"the secret in {path} cannot be read: {error.strerror}") from None
     except UnicodeDecodeError:
         text = ""
+    if len(content) > _LONGEST_SECRET:
+        raise MissingSecret(f"the secret in {path} is longer than {_LONGEST_SECRET:,} bytes")
     if not text.strip() or "\0" in text:
         raise MissingSecret(f"the secret in {path} must be text in UTF-8, and not empty")
     return text.rstrip()

@@ -150,7 +150,6 @@ class Hooks:
         launch = Launch(
             argv=(str(hook.program),),
             env=self._host.inherited() | self._variables(run),
-            workdir=None,
             user=None,
             stop_grace_s=_STOP_GRACE_S,
             log_bytes=_LOG_BYTES,

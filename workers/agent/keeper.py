@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ import psutil
 from msgspec import Struct, structs
 
 from keelrack.events.schema import Run
+from keelrack.workers.agent import accounts, containers
 from keelrack.workers.agent.relay import Relay
 from keelrack.workers.agent.signs import Signs
 from keelrack.workers.hosting.disk import write_atomically
@@ -31,16 +33,34 @@ from keelrack.workers.runtime.stopping import StopRequest
 
 _PR_SET_CHILD_SUBREAPER = 36
 _POLL_S = 0.05
+_LAST_WORDS_BYTES = 400
 
 
 class Launch(Struct, frozen=True, kw_only=True):
     argv: tuple[str, ...]
     env: dict[str, str]
-    workdir: str | None
     user: str | None
+    starts_at_home: bool = False  # and not in the agent's directory, if the job has none here
+    container: containers.Container | None = None
     stop_grace_s: float
     log_bytes: int
     run: Run = Run()
+
+
+class Place(Struct, frozen=True):
+    """The directory in which the rank was started. One in an image also has mounts, and a directory there."""
+
+    outside: str
+    inside: str | None = None
+    mounts: tuple[str, ...] = ()
+
+
+def command_line(launch: Launch, place: Place, pid_file: str) -> tuple[Sequence[str], dict[str, str]]:
+    """What to run in `place.outside`, and with which variables."""
+    if launch.container is None:
+        return launch.argv, launch.env
+    container = structs.replace(launch.container, mounts=place.mounts)
+    return containers.inside(container, launch.argv, launch.env, place.inside, pid_file)
 
 
 class Fate(Struct, frozen=True, kw_only=True):
@@ -52,6 +72,9 @@ class Fate(Struct, frozen=True, kw_only=True):
     error: str | None = None  # why it could not start
     exit_code: int | None = None
     stopped: bool = False
+    place: Place | None = None
+    entering: bool = False  # the runtime is still fetching or starting the image
+    entered_at: float = 0
 
 
 class _Keeper:
@@ -61,14 +84,15 @@ class _Keeper:
         self._stop_by = math.inf
         self._relay = Relay(sys.stdout.fileno(), launch.log_bytes, self._watch_output)
         self._signs, self._progress = Signs(path.parent), OutputProgress(launch.run)
+        self._last_words = b""
 
     def run(self) -> None:
         try:
             rank = self._spawn()
-        except (OSError, ValueError, KeyError) as error:
+        except (OSError, ValueError, KeyError, accounts.Refusal) as error:
             reason = f"cannot start {self._launch.argv[0]!r}: {error}"
             self._note(error=reason)
-            print(f"keelrack: {reason}", flush=True)
+            _say(reason)
             return
         # Blocked only now, as the rank would inherit the mask. No agent signals before it reads the pid.
         awaited = {signal.SIGTERM, signal.SIGCHLD}
@@ -78,15 +102,23 @@ class _Keeper:
         try:
             self._note(pid=rank.pid, created=psutil.Process(rank.pid).create_time())
             while self._reap() and self._fate.exit_code is None and not self._fate.stopped:
+                if self._is_entering():
+                    time.sleep(_POLL_S)
+                    if signal.SIGTERM not in signal.sigpending():
+                        continue
                 if signal.sigwait(awaited) == signal.SIGTERM:
                     self._note(stopped=True)
         finally:
             self._end_all(rank.pid)
             self._relay.finish()
+            if self._is_entering() and not self._fate.stopped:
+                said = " ".join(self._last_words.decode(errors="replace").split())
+                said = said or f"the container command ended with {self._fate.exit_code}"
+                self._note(error=f"cannot start in the image {self._launch.run.image!r}: {said}")
             self._note()
         if (code := self._fate.exit_code) and not self._fate.stopped:
             ending = f"exited with {code}" if code > 0 else f"was ended by signal {-code}"
-            print(f"keelrack: the rank {ending}", flush=True)
+            _say(f"the rank {ending}")
 
     def _spawn(self) -> subprocess.Popen[bytes]:
         if sys.platform == "linux":
@@ -95,36 +127,81 @@ class _Keeper:
         # A shell starts an agent in the background with these ignored, and the rank would inherit that.
         for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
             signal.signal(number, signal.SIG_DFL)
-        identity: dict[str, Any] = {}
-        if self._launch.user is not None:
-            account = pwd.getpwnam(self._launch.user)
-            groups = os.getgrouplist(account.pw_name, account.pw_gid)
-            identity = {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": groups}
-            os.fchown(self._relay.inlet, account.pw_uid, account.pw_gid)  # or it could not open /dev/stdout
-        return subprocess.Popen(
-            self._launch.argv,
-            env=self._launch.env,
-            cwd=self._workdir(),
-            stdin=subprocess.DEVNULL,
-            stdout=self._relay.inlet,
-            stderr=self._relay.inlet,
-            start_new_session=True,
-            **identity,
-        )
+        identity = accounts.identity_of(self._launch.user)
+        if identity:  # or it could not open /dev/stdout
+            os.fchown(self._relay.inlet, identity["user"], identity["group"])
+        agents_directory = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))
+        try:
+            with accounts.rights_of(identity):
+                place = self._enter_directory()
+            self._fate = structs.replace(self._fate, place=place, entering=self._launch.container is not None)
+            argv, env = command_line(self._launch, place, str(self._signs.entered))
+            return subprocess.Popen(
+                argv,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=self._relay.inlet,
+                stderr=self._relay.inlet,
+                start_new_session=True,
+                **identity,
+            )
+        finally:
+            os.fchdir(agents_directory)
+            os.close(agents_directory)
 
-    def _workdir(self) -> str | None:
-        """Looked up here and not in the agent, which a file server that hangs must not stop."""
-        run = self._launch.run
-        workdir = working_directory(run, os.path.isdir) or self._launch.workdir
-        if workdir is None and (missing := submit_directory(run)):
-            print(f"keelrack: this node has no {missing}, so the rank runs in the agent's directory")
-            sys.stdout.flush()
-        return workdir
+    def _enter_directory(self) -> Place:
+        """Done here and not in the agent, which a file server that hangs must not stop."""
+        launch, run = self._launch, self._launch.run
+        if launch.user is not None and not os.path.exists(self._signs.heartbeat):
+            _say(
+                f"{launch.user} cannot reach the rank's files in {self._signs.folder}; give the agent a "
+                "--dir that every user can pass through, such as /var/lib/keelrack-agent"
+            )
+        if launch.starts_at_home and launch.user is not None:
+            os.chdir("/")
+            with suppress(OSError):
+                os.chdir(pwd.getpwnam(launch.user).pw_dir)
+        workdir, submitted_in = working_directory(run, os.path.isdir), submit_directory(run)
+        if workdir is None and submitted_in:
+            instead = "its owner's home" if launch.starts_at_home else "the agent's directory"
+            _say(f"this node has no {submitted_in}, so the rank runs in {instead}")
+        if launch.container is None:
+            os.chdir(workdir or ".")
+            return Place(_present_directory())
+        wanted = [path for path in (submitted_in, workdir) if path and os.path.isdir(path)]
+        folders = [os.path.abspath(path) for path in (*wanted, str(self._signs.folder))]
+        os.chdir(wanted[0] if wanted else ".")  # an image's path may be relative
+        return Place(_present_directory(), workdir, containers.with_folders(launch.container.mounts, folders))
+
+    def _is_entering(self) -> bool:
+        if self._fate.entering and self._signs.entered_pid() is not None:
+            self._note(entering=False, entered_at=time.time())
+        return self._fate.entering
 
     def _watch_output(self, output: bytes) -> None:
-        if self._progress.shown_by(output):
+        if self._fate.entering and self._signs.entered_pid() is None:  # the runtime speaks, not the rank
+            self._last_words = (self._last_words + output)[-_LAST_WORDS_BYTES:]
+        elif self._progress.shown_by(output):
             with suppress(OSError):
                 os.utime(self._signs.heartbeat)
+
+    def _signal_rank(self, group: int, number: signal.Signals) -> None:
+        """Signal its process group, but not the container runtime in it.
+
+        A runtime would die of the signal, or pass it on, and many programs take a second one as an order to
+        give up their save.
+        """
+        entered = self._signs.entered_pid() if self._launch.container else None
+        ranks = [each for each in psutil.Process().children(recursive=True) if each.pid == entered]
+        if not ranks or entered == group:
+            _signal_group(group, number)
+            return
+        with suppress(psutil.Error, ProcessLookupError):
+            own_group = os.getpgid(ranks[0].pid)
+            for process in (ranks[0], *ranks[0].children(recursive=True)):
+                with suppress(psutil.Error, ProcessLookupError):
+                    if os.getpgid(process.pid) == own_group:
+                        process.send_signal(number)
 
     def _requested_deadline(self) -> float:
         """The stop file's deadline on the monotonic clock, or infinity while there is no such file.
@@ -133,7 +210,7 @@ class _Keeper:
         """
         if self._stop_by == math.inf:
             with suppress(OSError, msgspec.DecodeError):
-                request = msgspec.json.decode(self._signs.stop.read_bytes(), type=StopRequest)
+                request = msgspec.json.decode(self._signs.stop_for_keeper.read_bytes(), type=StopRequest)
                 self._stop_by = time.monotonic() + request.deadline - time.time()
         return self._stop_by
 
@@ -153,7 +230,7 @@ class _Keeper:
         """The grace period is the whole tree's: a shell dies at once, while its child may be saving."""
         deadline = time.monotonic() + self._launch.stop_grace_s
         warning = signal.Signals[f"SIG{self._launch.run.stop_signal}" if self._fate.stopped else "SIGTERM"]
-        _signal_group(group, warning)
+        self._signal_rank(group, warning)
         warned: set[int] = set()
         while self._reap() and time.monotonic() < min(deadline, self._requested_deadline()):
             for orphan in psutil.Process().children():  # a process with a living parent hears it from there
@@ -172,6 +249,17 @@ class _Keeper:
     def _note(self, **changes: Any) -> None:
         self._fate = structs.replace(self._fate, **changes)
         write_atomically(self._path, msgspec.json.encode(self._fate))
+
+
+def _present_directory() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:  # the agent's own may have been removed
+        return "/"
+
+
+def _say(remark: str) -> None:
+    print(f"keelrack: {remark}", flush=True)
 
 
 def _signal_group(group: int, number: signal.Signals) -> None:

@@ -3,16 +3,15 @@
 import hashlib
 import os
 import re
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 
 from keelrack.events import clock
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import LayoutCommand, Swap
-from keelrack.workers.agent import endings, logfiles
+from keelrack.workers.agent import accounts, endings, logfiles
 from keelrack.workers.agent.protocol import AgentOrder, Ending, JobKey, Pulse, RankReport, Timeline
-from keelrack.workers.agent.signs import Signs, touched_ago_s
+from keelrack.workers.agent.signs import Signs, touched_ago_s, trash_of
 from keelrack.workers.agent.tenancy import RankSpec, Rules, Tenancy, read_record, spec_of
 from keelrack.workers.hosting.disk import try_lock, write_atomically
 from keelrack.workers.runtime import launch
@@ -35,6 +34,7 @@ class Node:
         self.name, self._rules = name, rules
         self._jobs = folder.resolve() / "jobs"
         self._jobs.mkdir(parents=True, exist_ok=True)
+        self._jobs.chmod(0o711)  # owners pass through, and cannot list it
         self._lock = _claim(folder, f"node {name} of cluster {cluster}")
         self._present: dict[str, Tenancy] = {}
         for each in self._jobs.iterdir():
@@ -47,6 +47,9 @@ class Node:
 
     def folder_of(self, job: str) -> Path:
         return self._jobs / folder_name(job)
+
+    def tenancy_of(self, job: str) -> Tenancy | None:
+        return self._present.get(job)
 
     def obey(self, order: AgentOrder) -> bool:
         """Take an order, unless a newer one has come before. The work itself happens in `settle`."""
@@ -138,7 +141,7 @@ class Node:
         before = clock.wall.unstepped_s() - keep_s
         for folder in filter(Path.is_dir, self._jobs.iterdir()):
             if folder not in present and folder.stat().st_mtime < before:
-                shutil.rmtree(folder)
+                accounts.discard(folder, trash_of(folder))
                 continue
             # A name that is used every day never leaves for long.
             for file in (*folder.glob("*.log"), *folder.glob("*.ended")):

@@ -14,7 +14,7 @@ import psutil
 from msgspec import Struct
 
 from keelrack.workers.agent import keeper, logfiles
-from keelrack.workers.agent.keeper import Fate, Launch
+from keelrack.workers.agent.keeper import Fate, Launch, Place
 from keelrack.workers.hosting.disk import try_lock
 
 # All that a keeper may need to find its code. The agent's credentials are not among them.
@@ -36,6 +36,8 @@ class Observation(Struct, frozen=True):
     pid: int | None = None
     exit_code: int | None = None
     error: str | None = None
+    place: Place | None = None
+    entered_at: float = 0
 
     @property
     def alive(self) -> bool:
@@ -84,7 +86,9 @@ class Rank:
                 return Observation("refused", error="the rank's keeper died; its log may say why")
             return Observation("absent")
         if kept or _outlived_its_keeper(fate):
-            return Observation("running", fate.pid) if fate.pid else Observation("starting")
+            if not fate.pid or (kept and fate.entering):
+                return Observation("starting", fate.pid)
+            return Observation("running", fate.pid, place=fate.place, entered_at=fate.entered_at)
         if fate.error is not None:
             return Observation("refused", error=fate.error)
         if fate.exit_code is None or fate.stopped:

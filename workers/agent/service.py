@@ -29,6 +29,7 @@ from keelrack.events.jetstream.local import find_local_server
 from keelrack.events.schema import Place
 from keelrack.workers.agent import log_answers
 from keelrack.workers.agent.beacon import Beacon
+from keelrack.workers.agent.exec_answers import run_beside_rank
 from keelrack.workers.agent.hooks import Hooks, SiteHooks
 from keelrack.workers.agent.isolation import Isolation
 from keelrack.workers.agent.node import Node, UnknownWork
@@ -44,6 +45,7 @@ from keelrack.workers.agent.protocol import (
 )
 from keelrack.workers.agent.tenancy import Rules
 from keelrack.workers.hosting.monitoring import readiness
+from keelrack.workers.runtime.exec.holder import serve_exec
 from keelrack.workers.runtime.logs.protocol import find_subject, node_token, read_subject
 
 _BUSY_POLL_S = 0.05
@@ -122,6 +124,9 @@ class _Agent:
                     if witness is not None:
                         tasks.start_soon(witness.serve, self._isolation.testify)
                     tasks.start_soon(self._isolation.consult_witnesses, lambda: bool(self._ranks))
+                    await tasks.start(
+                        serve_exec, self._cluster, node_token(name), partial(run_beside_rank, self._node)
+                    )
                     await self._watch()
             finally:
                 with anyio.move_on_after(1, shield=True), suppress(KeelrackError, nats.errors.Error):

@@ -2,7 +2,6 @@
 
 import os
 import pwd
-import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from keelrack.events import clock
+from keelrack.workers.agent.accounts import discard
 from keelrack.workers.hosting.disk import write_atomically
 from keelrack.workers.runtime import launch
 from keelrack.workers.runtime.stopping import StopRequest, stop_file
@@ -22,8 +22,11 @@ _LEAST_LATE_S = 1.5
 
 class Signs:
     def __init__(self, folder: Path) -> None:
+        self.folder = folder
         self.members = folder / "members.json"
         self.stop = folder / "stop.json"
+        self.stop_for_keeper = folder / "deadline.json"  # the rank could put off the deadline in its own copy
+        self.entered = folder / "entered"  # a rank in an image writes its process id here
         self.checkpoint = folder / "checkpoint"
         self.heartbeat = folder / "heartbeat"  # the keeper touches it too, for output that shows progress
         self.restart = folder / "restart"
@@ -44,33 +47,37 @@ class Signs:
     def reset(self, user: str | None) -> None:
         """Make ready for a new process.
 
-        One of another user may write these files, and create files only beside `stall`. The agent opens
+        The files become its user's alone, who can create others only beside `stall`. The agent opens
         nothing there, so a link cannot lead it to a file that only root may read.
         """
-        self.stop.unlink(missing_ok=True)
-        self.assignment.unlink(missing_ok=True)
-        shutil.rmtree(self.stall.parent, ignore_errors=True)
-        self.stall.parent.mkdir(0o700, exist_ok=True)
-        for path in (self.checkpoint, self.heartbeat, self.restart):
+        written = (self.checkpoint, self.heartbeat, self.restart, self.entered)
+        for path in (self.stop, self.stop_for_keeper, self.assignment, *written):
             path.unlink(missing_ok=True)
+        discard(self.stall.parent, trash_of(self.folder))
+        self.stall.parent.mkdir(0o700)
+        for path in written:
             path.touch(0o600)
-        for path in (self.checkpoint, self.heartbeat, self.restart, self.stall.parent):
+        uid = -1 if user is None else pwd.getpwnam(user).pw_uid
+        for path in (*written, self.stall.parent):
             os.utime(path, (0, 0))
-            if user is not None:
-                os.chown(path, pwd.getpwnam(user).pw_uid, -1)
+            os.chown(path, uid, -1)
+        with suppress(FileNotFoundError):  # a warm spare has none yet
+            os.chown(self.members, uid, -1)
 
-    def write_members(self, members: launch.Members) -> None:
-        write_atomically(self.members, launch.members_file(members), mode=0o644)
+    def write_members(self, members: launch.Members, *, has_process: bool) -> None:
+        """With no process yet, the file stays the agent's until `reset`."""
+        write = self._hand_over if has_process else write_atomically
+        write(self.members, launch.members_file(members))
 
-    def assign(self, env: dict[str, str], user: str | None) -> None:
+    def assign(self, env: dict[str, str]) -> None:
         """Give a warm spare its rank. What it printed while it stood by was no progress."""
         os.utime(self.heartbeat, (0, 0))
-        draft = self.assignment.with_suffix(".draft")
-        draft.touch(0o600)
-        draft.write_bytes(msgspec.json.encode(env))
-        if user is not None:
-            os.chown(draft, pwd.getpwnam(user).pw_uid, -1)
-        draft.replace(self.assignment)
+        self._hand_over(self.assignment, msgspec.json.encode(env))
+
+    def entered_pid(self) -> int | None:
+        with suppress(OSError, ValueError), self.entered.open("rb") as file:
+            return int(file.read(20))
+        return None
 
     def tells_of_stalls(self) -> bool:
         """Whether the process has ever made its stall file, and so would do it again."""
@@ -88,7 +95,15 @@ class Signs:
         """The first request stands, since the rank may have planned by its deadline."""
         if not self.stop.exists():
             with suppress(OSError):  # the rank must end even if it has filled the disk
-                write_atomically(self.stop, stop_file(request), mode=0o644)
+                write_atomically(self.stop_for_keeper, stop_file(request))
+                self._hand_over(self.stop, stop_file(request))
+
+    def _hand_over(self, path: Path, content: bytes) -> None:
+        """Write a file for the user of the present process, whatever the agent's options are by now."""
+        draft = path.with_suffix(".draft")
+        write_atomically(draft, content)
+        os.chown(draft, self.heartbeat.stat().st_uid, -1)
+        draft.replace(path)
 
 
 class Pace:
@@ -106,6 +121,11 @@ class Pace:
             self._sign, self._seen_at, self._steps = sign, now, self._steps + 1
         allowed_s = max(_LEAST_LATE_S, _LATE_FACTOR * self._longest_s)
         return self._steps >= _STEPS_FOR_A_PACE and now - self._seen_at > allowed_s
+
+
+def trash_of(folder: Path) -> Path:
+    """Where things go from a job's folder to be removed."""
+    return folder.parents[1] / "trash"
 
 
 def touched_at(path: Path) -> float | None:

@@ -14,11 +14,12 @@ from keelrack.events import clock
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import Command, LayoutCommand, Place, Run
 from keelrack.workers.agent import logfiles
-from keelrack.workers.agent.environment import Host, MissingSecret
+from keelrack.workers.agent.accounts import Refusal
+from keelrack.workers.agent.environment import Host
 from keelrack.workers.agent.keeper import Launch
 from keelrack.workers.agent.observations import observation
 from keelrack.workers.agent.protocol import AgentOrder, JobKey, Phase, Pulse, RankReport, Timeline
-from keelrack.workers.agent.rank import Rank
+from keelrack.workers.agent.rank import Observation, Rank
 from keelrack.workers.agent.signs import Pace, Signs, touched_ago_s, touched_at
 from keelrack.workers.hosting.disk import write_atomically
 from keelrack.workers.runtime import launch, stopping, supervisor
@@ -165,7 +166,7 @@ class Tenancy:
             **({} if stays else self._ending(command)),
         )
         if not stays:
-            self._secrets(spec)  # refuse now, before any rank of the job has started
+            self._launch_or_refuse(spec)  # refuse now, before any rank of the job has started
 
     def stand_by(self, order: AgentOrder, spec: RankSpec, node: str) -> None:
         """Run the job's command ahead of need."""
@@ -185,7 +186,8 @@ class Tenancy:
             spec=spec,
             env=env,
         )
-        (self._folder / _STANDBY_LOG).unlink(missing_ok=True)  # it may be of another's job of this name
+        for path in (self._folder / _STANDBY_LOG, self._signs.members):
+            path.unlink(missing_ok=True)  # it may be of another's job of this name
 
     def reconsider(self, order: AgentOrder) -> None:
         """Until the members are told, a rank that was to stay may yet have to start again.
@@ -224,7 +226,7 @@ class Tenancy:
         spec = self.record.spec
         if spec is None or self.record.env is not None:
             return
-        self._signs.write_members(members)
+        self._signs.write_members(members, has_process=not self.record.ending and self._rank.observe().alive)
         env = launch.launch_environment(
             command, members, spec.rank, gpus=spec.gpus, files=self._signs.paths, grace_s=self._grace_s(spec)
         )
@@ -258,15 +260,35 @@ class Tenancy:
         record, spec = self.record, self.record.spec
         if spec is None or record.ending or record.error or record.env is None:
             return
-        env = record.env | ({launch.JOB_KEY: record.key.secret} if record.key else {})
         seen, is_called_up = self._rank.observe(), record.warm and not spec.standby
         if is_called_up and seen.alive:
-            self._signs.assign(env, self._rules.host.user)
+            self._signs.assign(self._variables())
             with suppress(FileNotFoundError):
                 (self._folder / _STANDBY_LOG).replace(self._log(spec))
             self._change(warm=False, born=record.generation, started_at=time.time())
         elif is_called_up or seen.phase == "absent":
-            self._start(spec, env)
+            self._start(spec)
+
+    def running_rank(self) -> Observation | None:
+        """The process of a rank that is at work, and has not been told to stop."""
+        seen = self._rank.observe()
+        return seen if seen.phase == "running" and not (self.record.ending or self.record.warm) else None
+
+    def launch_of(self, spec: RankSpec) -> Launch:
+        """Raises Refusal if the job cannot run here."""
+        host, run = self._rules.host, spec.run
+        account = host.account(spec.user) if run.command else None
+        container, secrets = host.container(run), host.secrets(run.secrets, spec.user, spec.team)
+        return Launch(
+            argv=run.command,
+            container=container,
+            env=host.for_rank(account, run) | self._variables() | secrets,
+            user=account,
+            starts_at_home=host.as_owners and account is not None,
+            stop_grace_s=self._grace_s(spec),
+            log_bytes=self._rules.log_bytes,
+            run=run,
+        )
 
     def report(self) -> RankReport:
         record, seen = self.record, self._rank.observe()
@@ -307,9 +329,14 @@ class Tenancy:
         record, spec = self.record, self.record.spec
         if spec is None or record.ending or record.env is None or record.warm or not record.born:
             return None
+        started_at = record.started_at
+        if spec.run.image:  # the time that a pull takes is no hang
+            if (seen := self._rank.observe()).phase == "starting":
+                return None
+            started_at = max(started_at, seen.entered_at)
         return Pulse(
             job=record.job,
-            started_ago_s=clock.wall.age_s(record.started_at),
+            started_ago_s=clock.wall.age_s(started_at),
             progress_ago_s=touched_ago_s(self._signs.heartbeat),
             checkpoint_ago_s=touched_ago_s(self._signs.checkpoint),
         )
@@ -337,34 +364,22 @@ class Tenancy:
         warning = stopping.stop_request(cause, spec.run, default_grace_s=grace_s, now=time.time())
         return {"born": 0, "ending": spec.gpus, "warning": warning}
 
-    def _secrets(self, spec: RankSpec) -> dict[str, str] | None:
-        """The job's secrets; or None, with the rank refused, if it cannot run here."""
-        try:
-            if spec.run.command or not spec.run.image:
-                return self._rules.host.secrets(spec.run.secrets, spec.user, spec.team)
-            reason = "agents run no containers, so a job with `run.image` needs `run.command`"
-        except MissingSecret as error:
-            reason = str(error)
-        self._change(error=reason)
-        self._say(spec, reason)
-        return None
+    def _variables(self) -> dict[str, str]:
+        key = self.record.key
+        return (self.record.env or {}) | ({launch.JOB_KEY: key.secret} if key else {})
 
-    def _start(self, spec: RankSpec, env: dict[str, str]) -> None:
-        if not spec.run.command or (secrets := self._secrets(spec)) is None:
+    def _launch_or_refuse(self, spec: RankSpec) -> Launch | None:
+        try:
+            return self.launch_of(spec)
+        except Refusal as refusal:
+            self._change(error=str(refusal))
+            self._say(spec, str(refusal))
+            return None
+
+    def _start(self, spec: RankSpec) -> None:
+        if not spec.run.command or (order := self._launch_or_refuse(spec)) is None:
             return
-        if spec.run.image:
-            self._say(spec, "agents run no containers, so `run.image` is ignored")
-        host = self._rules.host
-        order = Launch(
-            argv=spec.run.command,
-            env=host.inherited() | env | secrets,
-            workdir=spec.run.workdir,
-            user=host.user,
-            stop_grace_s=self._grace_s(spec),
-            log_bytes=self._rules.log_bytes,
-            run=spec.run,
-        )
-        self._signs.reset(host.user)
+        self._signs.reset(order.user)
         self._rank.forget()
         self._pace = Pace()
         self._change(born=self.record.generation, warm=spec.standby, started_at=time.time())

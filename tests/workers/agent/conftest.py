@@ -1,7 +1,34 @@
 import pytest
 
+from tests.support.accounts import open_folder, unix_users
 from tests.support.agents import Site
 from tests.support.network import Network
+from tests.support.one_node import Bench
+
+
+@pytest.fixture(scope="module")
+def users():
+    with unix_users(2) as users:
+        yield users
+
+
+@pytest.fixture
+def ann(users):
+    return users[0]
+
+
+@pytest.fixture
+def bo(users):
+    return users[1]
+
+
+@pytest.fixture
+def open_bench():
+    """A node whose folder other users can pass through."""
+    with open_folder() as folder:
+        bench = Bench(folder)
+        yield bench
+        bench.node.close()
 
 
 @pytest.fixture

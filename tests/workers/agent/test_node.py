@@ -12,71 +12,14 @@ import psutil
 import pytest
 
 from keelrack.events.errors import BadInput
-from keelrack.events.schema import Place, Relocate, Run, Slice, Stop, Swap
+from keelrack.events.schema import Place, Relocate, Run, Stop
 from keelrack.workers.agent.environment import Host
 from keelrack.workers.agent.node import Node, UnknownWork
-from keelrack.workers.agent.protocol import AgentOrder, Timeline
+from keelrack.workers.agent.protocol import Timeline
 from keelrack.workers.agent.tenancy import Rules
+from tests.support.one_node import Bench
 from tests.support.processes import wait_until
 from tests.support.ranks import is_alive, kill_ranks_under, obedient, starts
-
-
-class Bench:
-    """Node `a`, and commands that name it."""
-
-    def __init__(self, folder):
-        self.folder, self.node, self.key = folder, None, "key"
-        self.run = Run(command=obedient(folder))
-        self.timeline = Timeline("old")
-        self.restart()
-
-    def restart(self, stop_grace_s=30, **host):
-        if self.node:
-            self.node.close()
-        host = Host(**{"variables": os.environ} | host)
-        rules = Rules(host=host, stop_grace_s=stop_grace_s, swap_grace_s=900)
-        self.node = Node("a", "test", self.folder / "agent", rules)
-
-    def order(self, kind, generation, nodes="ab", job="j", gpus=None, start=True, standby=False, **fields):
-        if kind is Stop:
-            command = Stop(job=job, generation=generation, reason="cancelled", slices=())
-        else:
-            slices = (Slice("r", tuple(nodes), gpus),)
-            fields = {"restart_generation": generation, "recovery": "hot"} | fields
-            command = kind(job=job, generation=generation, reason="", slices=slices, run=self.run, **fields)
-        addresses = tuple(f"{node}.test" for node in nodes) if start else None
-        key = self.key if start else ""
-        order = AgentOrder(
-            timeline=self.timeline,
-            standby=standby,
-            command=command,
-            gpus_per_node=(4,),
-            addresses=addresses,
-            key=key,
-        )
-        return self.node.obey(order)
-
-    def swap(self, generation, failed="b", replacement="c", nodes="ac", restart_generation=1, **more):
-        fields = {"failed": failed, "replacement": replacement, "restart_generation": restart_generation}
-        return self.order(Swap, generation, nodes, **fields, **more)
-
-    def rank(self, job="j"):
-        self.node.settle()
-        return next((rank for rank in self.node.ranks() if rank.job == job), None)
-
-    def reach(self, phase, job="j"):
-        return wait_until(lambda: (rank := self.rank(job)) and rank.phase == phase and rank)
-
-    def started(self, count):
-        return wait_until(
-            lambda: self.rank() and len(found := starts(self.folder)) >= count and found[count - 1]
-        )
-
-    def gone(self, job="j"):
-        wait_until(lambda: self.rank(job) is None)
-
-    def log(self, job="j"):
-        return "".join(file.read_text() for file in sorted(self.node.folder_of(job).glob("*.log")))
 
 
 @pytest.fixture
@@ -315,7 +258,7 @@ def test_a_rank_that_went_down_with_the_machine_is_lost_not_failed(bench):
         (Run(command=("true", "a\0b")), "null byte"),
         (Run(command=("true",), env={"A=B": "c"}), "variable name"),
         (Run(command=("true",), secrets=("NOT_THERE",)), "NOT_THERE"),
-        (Run(image="trainer:1"), "no containers"),
+        (Run(image="trainer:1"), "no container runtime"),
     ],
 )
 def test_a_rank_that_cannot_start_says_why(bench, run, cause):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import socket
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
@@ -77,7 +78,20 @@ def open_executor(
     default=MASTER_PORT,
     help="The rendezvous port of jobs whose rank 0 is here.",
 )
-@click.option("--run-as", metavar="USER", help="Run ranks as this user. The agent must be root.")
+@click.option(
+    "--run-as", metavar="USER", help="Run all ranks as this user, and not as their owners. It needs root."
+)
+@click.option(
+    "--allow-root",
+    is_flag=True,
+    envvar="KEELRACK_ALLOW_ROOT",
+    help="Let a root agent run the jobs of root, of nobody, and with no owner.",
+)
+@click.option(
+    "--container-command",
+    type=_PROGRAM,
+    help="Called with an image and a command, it runs one in the other.  [default: Apptainer, from the PATH]",
+)
 @click.option(
     "--secrets-dir",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
@@ -135,6 +149,8 @@ def agent(
     address: str | None,
     master_port: int,
     run_as: str | None,
+    allow_root: bool,
+    container_command: Path | None,
     secrets_dir: Path | None,
     pass_env: tuple[str, ...],
     stop_grace: float,
@@ -169,12 +185,19 @@ def agent(
         raise BadInput(f"--address must be an IP address or a host name, not {address!r}")
     if run_as is not None:
         _check_user(run_as)
+    as_owners = os.geteuid() == 0 and run_as is None
+    folder = folder or _default_folder(endpoint.cluster, name)
+    if as_owners and not allow_root:
+        _check_closed(folder, secrets_dir)
     host = Host(
         variables=dict(os.environ),
         credentials=credentials_of(endpoint),
         passed=pass_env,
         secrets_dir=secrets_dir,
         user=run_as,
+        as_owners=as_owners,
+        allow_root=allow_root,
+        container_command=container_command.absolute() if container_command else _apptainer_command(folder),
     )
     hooks = SiteHooks(
         prolog=Hook(prolog.absolute(), prolog_limit) if prolog else None,
@@ -184,7 +207,7 @@ def agent(
     )
     options = AgentOptions(
         node=name,
-        folder=folder or _default_folder(endpoint.cluster, name),
+        folder=folder,
         address=address,
         base_port=master_port,
         heartbeat_s=heartbeat,
@@ -207,6 +230,33 @@ def _default_folder(cluster: str, node: str) -> Path:
     from keelrack.workers.agent.node import folder_name
 
     return state_folder() / "agents" / cluster / folder_name(node)
+
+
+def _apptainer_command(folder: Path) -> Path | None:
+    from keelrack.workers.agent.containers import install_apptainer_command
+
+    found = shutil.which("apptainer")
+    return install_apptainer_command(os.path.abspath(found), folder.resolve()) if found else None
+
+
+def _check_closed(folder: Path, secrets_dir: Path | None) -> None:
+    """Whoever can replace the agent's files is root, and whoever can enter the secrets has them all."""
+    from keelrack.workers.agent.accounts import is_open_to_others
+
+    for path in (folder.resolve(), *folder.resolve().parents):
+        if path.exists() and is_open_to_others(path):
+            raise BadInput(
+                f"--dir: a user other than root can change {path}; "
+                "give the agent a folder of root's alone, such as /var/lib/keelrack-agent"
+            )
+    if secrets_dir is not None:
+        way_in = (secrets_dir.resolve(), *secrets_dir.resolve().parents)
+        for secret in secrets_dir.glob("*/*/*"):
+            folders = (*secret.parents[:2], *way_in)
+            if secret.lstat().st_mode & 0o004 and all(each.stat().st_mode & 0o001 for each in folders):
+                raise BadInput(
+                    f"--secrets-dir: every job could read {secret}; run: chmod o-rwx {secrets_dir}"
+                )
 
 
 def _check_user(name: str) -> None:
