@@ -185,23 +185,31 @@ class _Keeper:
             with suppress(OSError):
                 os.utime(self._signs.heartbeat)
 
-    def _signal_rank(self, group: int, number: signal.Signals) -> None:
-        """Signal its process group, but not the container runtime in it.
-
-        A runtime would die of the signal, or pass it on, and many programs take a second one as an order to
-        give up their save.
-        """
+    def _under_runtime(self) -> tuple[list[psutil.Process], list[psutil.Process]]:
+        """The container runtime's processes above the rank, and the rank's own. With no runtime, none."""
         entered = self._signs.entered_pid() if self._launch.container else None
-        ranks = [each for each in psutil.Process().children(recursive=True) if each.pid == entered]
-        if not ranks or entered == group:
+        with suppress(psutil.Error):
+            ours = psutil.Process().children(recursive=True)
+            for rank in (each for each in ours if each.pid == entered):  # the file is the rank's to write
+                if runtime := [each for each in rank.parents() if each in ours]:
+                    return runtime, [rank, *rank.children(recursive=True)]
+        return [], []
+
+    def _signal_rank(self, group: int, number: signal.Signals) -> None:
+        """Signal its process group, but not a container runtime in it.
+
+        That would die of the signal or pass it on, and many programs give up their save at a second one.
+        """
+        _, own = self._under_runtime()
+        if not own:
             _signal_group(group, number)
             return
-        with suppress(psutil.Error, ProcessLookupError):
-            own_group = os.getpgid(ranks[0].pid)
-            for process in (ranks[0], *ranks[0].children(recursive=True)):
-                with suppress(psutil.Error, ProcessLookupError):
-                    if os.getpgid(process.pid) == own_group:
-                        process.send_signal(number)
+        with suppress(ProcessLookupError):
+            group = os.getpgid(own[0].pid)
+        for process in own:
+            with suppress(psutil.Error, ProcessLookupError):
+                if os.getpgid(process.pid) == group:
+                    process.send_signal(number)
 
     def _requested_deadline(self) -> float:
         """The stop file's deadline on the monotonic clock, or infinity while there is no such file.
@@ -230,9 +238,14 @@ class _Keeper:
         """The grace period is the whole tree's: a shell dies at once, while its child may be saving."""
         deadline = time.monotonic() + self._launch.stop_grace_s
         warning = signal.Signals[f"SIG{self._launch.run.stop_signal}" if self._fate.stopped else "SIGTERM"]
+        # A runtime unmounts the image when its own child ends, so it is frozen while the others save.
+        runtime, saving = self._under_runtime()
+        _signal_each(runtime, signal.SIGSTOP)
         self._signal_rank(group, warning)
         warned: set[int] = set()
         while self._reap() and time.monotonic() < min(deadline, self._requested_deadline()):
+            if not any(map(_is_alive, saving)):
+                _signal_each(runtime, signal.SIGCONT)
             for orphan in psutil.Process().children():  # a process with a living parent hears it from there
                 with suppress(ProcessLookupError):
                     if orphan.pid not in warned and os.getpgid(orphan.pid) != group:
@@ -241,9 +254,7 @@ class _Keeper:
             time.sleep(_POLL_S)
         _signal_group(group, signal.SIGKILL)
         while self._reap():
-            for process in psutil.Process().children(recursive=True):
-                with suppress(psutil.Error):
-                    process.kill()
+            _signal_each(psutil.Process().children(recursive=True), signal.SIGKILL)
             time.sleep(_POLL_S)
 
     def _note(self, **changes: Any) -> None:
@@ -260,6 +271,18 @@ def _present_directory() -> str:
 
 def _say(remark: str) -> None:
     print(f"keelrack: {remark}", flush=True)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    return False
+
+
+def _signal_each(processes: Sequence[psutil.Process], number: signal.Signals) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.send_signal(number)
 
 
 def _signal_group(group: int, number: signal.Signals) -> None:

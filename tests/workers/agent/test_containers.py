@@ -93,6 +93,27 @@ print("saved", open(os.environ["KEELRACK_STOP_FILE"]).read().count("cancelled"),
     assert bench.log() == "up\nsaved 1 None\n"
 
 
+def test_an_image_file_stays_mounted_while_the_child_of_a_dead_shell_saves(bench, image):
+    if not os.access("/dev/fuse", os.W_OK):
+        pytest.skip("this machine cannot mount an image file")
+    file, tools = bench.folder / "image.sqsh", f"{Path(apptainer()).parent}:{SYSTEM_PATH}"
+    pack = [shutil.which("mksquashfs", path=tools), image, file, "-quiet", "-no-progress", "-noD", "-noF"]
+    subprocess.run(pack, check=True)
+    code = """import signal, time
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+print("up")
+signal.sigwait([signal.SIGTERM])
+time.sleep(0.5)
+import argparse
+print("saved")"""
+    bench.run = Run(command=("sh", "-c", 'python3 -S -c "$0"; true', code), image=str(file), stop_grace_s=600)
+    bench.order(Place, 1)
+    wait_until(lambda: bench.rank() and "up" in bench.log())
+    bench.order(Stop, 2)
+    bench.gone()
+    assert bench.log() == "up\nsaved\n"
+
+
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
