@@ -79,4 +79,4 @@ def unit(name):
     text = (DEPLOY / "systemd" / f"keelrack-{name}.service").read_text()
     (user,) = re.findall(r"EnvironmentFile=/etc/keelrack/(.+)\.env", text)
     lines = re.findall(r"ExecStart=/opt/keelrack/bin/keelrack (.+)", text.replace(" $OPTIONS", ""))
-    return [(user, *shlex.split(line.replace("--run-as keelrack-jobs", ""))) for line in lines]
+    return [(user, *shlex.split(line)) for line in lines]

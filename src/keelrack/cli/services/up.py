@@ -1,5 +1,6 @@
 """`keelrack up`: every service in one process."""
 
+import os
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -195,7 +196,7 @@ def _next_steps(running: _Running) -> list[str]:
     if running.executor == "agents":
         steps += [
             register.format("n01"),
-            "keelrack agent --node n01 &",
+            f"keelrack agent --node n01{' --allow-root' if os.geteuid() == 0 else ''} &",
             "keelrack submit --nodes 1 -- hostname",
         ]
     elif running.executor != "kubernetes":
