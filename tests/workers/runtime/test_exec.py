@@ -12,7 +12,7 @@ import pytest
 from anyio.to_thread import run_sync
 
 from keelrack.events.client import AsyncClient
-from keelrack.events.schema import RackRegistered
+from keelrack.events.schema import CommandSucceeded, RackRegistered
 from keelrack.workers.runtime.exec import protocol
 from keelrack.workers.runtime.exec.holder import serve_exec
 from keelrack.workers.runtime.exec.local import run_locally
@@ -41,6 +41,7 @@ async def start(scheduled, tmp_path):
     async with AsyncClient.over(scheduled) as client, background(serve_exec, scheduled, "n1", runner):
         await client.send(RackRegistered(rack="r1", nodes=("n1",)))
         await client.submit("j", user="ann")
+        await client.send(CommandSucceeded(job="j", generation=(await client.job("j")).generation))
         yield start
     for process in started:
         process.kill()

@@ -71,6 +71,8 @@ async def _placed_run(client: "AsyncClient", word: str) -> JobStatus:
     runs, group = await look_up(client, word)
     if not runs:
         raise KeelrackError(f"no job is called {word!r}")
+    if not group and runs[0].state == "starting":  # as it is just after `submit`
+        runs = [await client.wait(runs[0].job_id, "running")]
     placed = [run for run in runs if run.state != "ended" and run.slices]
     if len(placed) > 1:
         raise BadInput(f"{word!r} is a group; name one of {node_list(run.job for run in placed)}")
