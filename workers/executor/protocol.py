@@ -11,12 +11,16 @@ Progress = Callable[[], Awaitable[None]]
 
 
 class CommandError(Exception):
-    """The command cannot be carried out. Give `node` only where that node is at fault."""
+    """The command cannot be carried out. Give `node` only where that node is at fault.
 
-    def __init__(self, reason: str, node: str | None = None) -> None:
+    With `final`, the job can start on no node, and it fails without another try.
+    """
+
+    def __init__(self, reason: str, node: str | None = None, *, final: bool = False) -> None:
         super().__init__(reason)
         self.reason = reason
         self.node = node
+        self.final = final
 
 
 class Superseded(Exception):

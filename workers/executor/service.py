@@ -142,7 +142,7 @@ class _Worker:
         except Superseded:
             return "superseded"
         except CommandError as error:
-            await self._report_failure(job, generation, error.reason, error.node)
+            await self._report_failure(job, generation, error.reason, error.node, final=error.final)
             return "failed"
         await self.reporter.report(CommandSucceeded(job=job, generation=generation, restarted=restarted))
         log.debug("command carried out", type=type_of(command), job=job, generation=generation)
@@ -198,7 +198,11 @@ class _Worker:
             log.error("dropped a message that is no command", cause=str(error)[:_REASON_CHARACTERS])
         return "unreadable"
 
-    async def _report_failure(self, job: str, generation: int, reason: str, node: str | None) -> None:
+    async def _report_failure(
+        self, job: str, generation: int, reason: str, node: str | None, *, final: bool = False
+    ) -> None:
         reason = reason[:_REASON_CHARACTERS].encode(errors="replace").decode()
         log.warning("command failed", job=job, generation=generation, reason=reason, node=node)
-        await self.reporter.report(CommandFailed(job=job, generation=generation, reason=reason, node=node))
+        await self.reporter.report(
+            CommandFailed(job=job, generation=generation, reason=reason, node=node, final=final)
+        )

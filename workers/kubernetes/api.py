@@ -47,6 +47,10 @@ class Refused(KeelrackError):
         self.code = code
 
 
+class Impossible(Refused):
+    """The job asks for what no pod of this site can have, so there is no use in trying again."""
+
+
 def read_yaml(path: Path) -> Any:
     try:
         return yaml.safe_load(read_text(path))

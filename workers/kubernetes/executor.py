@@ -11,7 +11,7 @@ from keelrack.events.schema import Command, Place, Stop
 from keelrack.workers.executor.protocol import CommandError, Progress, Superseded
 from keelrack.workers.kubernetes import names
 from keelrack.workers.kubernetes.agenda import Agenda, Wakeup
-from keelrack.workers.kubernetes.api import Api, Refused, Unavailable
+from keelrack.workers.kubernetes.api import Api, Impossible, Refused, Unavailable
 from keelrack.workers.kubernetes.audit import give_up
 from keelrack.workers.kubernetes.manifests import Blueprint
 from keelrack.workers.kubernetes.plan import PodPlan
@@ -36,7 +36,7 @@ class KubernetesExecutor:
 
     async def execute(self, command: Command, progress: Progress) -> bool | None:
         if isinstance(command, Place) and command.warm_spares:
-            raise CommandError("pods have no warm spares; submit the job without --warm-spares")
+            raise CommandError("pods have no warm spares; submit the job without --warm-spares", final=True)
         key, progress = names.key_of(self._cluster, command.job), self._scheduler.paced(progress)
         with self._agenda.attending(key) as news:
             while True:
@@ -48,7 +48,7 @@ class KubernetesExecutor:
                         return None
                     return all(start == command.generation for start in record.starts)
                 except Refused as refusal:
-                    raise CommandError(str(refusal)) from None
+                    raise CommandError(str(refusal), final=isinstance(refusal, Impossible)) from None
                 except KeelrackError as error:
                     # An outage is no fault of the job's, and a timeout would stop it.
                     log.warning("command delayed", job=command.job, cause=str(error))

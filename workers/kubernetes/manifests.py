@@ -3,14 +3,13 @@
 import re
 from collections.abc import Mapping
 from functools import cached_property
-from pathlib import PurePosixPath
 
 from msgspec import Struct
 
 from keelrack.events.schema import LayoutCommand, Run
 from keelrack.workers.intake.node_signs import GPU_RESOURCE
-from keelrack.workers.kubernetes import hooks, names
-from keelrack.workers.kubernetes.api import Manifest, Refused
+from keelrack.workers.kubernetes import access, hooks, names
+from keelrack.workers.kubernetes.api import Impossible, Manifest
 from keelrack.workers.kubernetes.options import KubernetesOptions
 from keelrack.workers.kubernetes.pods import CONTAINER, DEFAULT_GRACE_S
 from keelrack.workers.kubernetes.record import JobRecord
@@ -37,6 +36,7 @@ class Blueprint(Struct, frozen=True):
     cluster: str
     options: KubernetesOptions
     template: PodTemplate
+    owners: access.Owners | None = None
 
 
 class JobManifests:
@@ -60,6 +60,7 @@ class JobManifests:
         )
         self._record, self._command, self._owner_uid = record, record.command, owner_uid
         self._run, self._secrets = record.command.run or Run(), secrets or {}
+        self._owners = blueprint.owners
         self._key = names.key_of(self._cluster, record.command.job)
         self.service_name = names.service_name(self._key, record.restart)
         self.has_compute_domain = self._options.compute_domain and len(record.starts) > 1
@@ -140,6 +141,8 @@ class JobManifests:
             "terminationGracePeriodSeconds": max(self._grace_s, 1),
             "containers": [self._container(rank, len(shared) if shared else node_gpus)],
         }
+        if self._owners is not None:
+            access.run_as_owner(spec, self._owners, self._command.user)
         if spec.get("hostNetwork"):  # or the ranks could not look each other up
             spec.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
         items = [
@@ -177,28 +180,25 @@ class JobManifests:
         }
         image = self._run.image or self._options.image or container.get("image")
         if not image:
-            raise Refused("the job names no image: give it `run.image`, or start the executor with --image")
+            raise Impossible(
+                "the job names no image: give it `run.image`, or start the executor with --image"
+            )
         if self._run.progress == "heartbeat" and self._run.hang_after_s and not self._probed:
-            raise Refused("the pod template leaves out the probe that sees heartbeats; use --progress output")
+            raise Impossible(
+                "the pod template leaves out the probe that sees heartbeats; use --progress output"
+            )
         resources = dict(container.get("resources", {}))
         for bound in ("limits", "requests"):
             resources[bound] = {**resources.get(bound, {}), GPU_RESOURCE: str(gpus)}
         container.update(name=CONTAINER, image=image, resources=resources, env=self._environment(rank, gpus))
+        if self._run.mounts:
+            container["volumeMounts"] = access.volume_mounts(self._template, self._run.mounts)
         if self._run.command:
             container.pop("args", None)
             container["command"] = [literal(word) for word in self._run.command]
-        if workdir := launch.working_directory(self._run, self._is_mounted):
+        if workdir := launch.working_directory(self._run, self._template.has_storage_at):
             container["workingDir"] = workdir
         return container
-
-    def _is_mounted(self, path: str) -> bool:
-        """Whether the template mounts lasting storage there. A runtime makes any other directory, empty."""
-        volumes = self._template.spec.get("volumes", ())
-        lasting = {each["name"] for each in volumes if not each.keys() & {"emptyDir", "ephemeral"}}
-        return any(
-            mount["name"] in lasting and PurePosixPath(path).is_relative_to(mount["mountPath"])
-            for mount in self._template.container.get("volumeMounts", ())
-        )
 
     def _environment(self, rank: int, gpus: int) -> list[Manifest]:
         # The device plugin picks the GPUs, and the container sees them numbered from 0.

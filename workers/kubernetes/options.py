@@ -15,6 +15,7 @@ class KubernetesOptions(Struct, frozen=True, kw_only=True):
     namespace: str | None = None
     image: str | None = None
     pod_template: Path | None = None
+    pod_owners: Path | None = None
     secret: str = "keelrack-secrets"
     compute_domain: bool = False
     rack_labels: tuple[str, ...] = ()

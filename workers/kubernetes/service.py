@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 import anyio
 import structlog
 from lightkube.resources.core_v1 import Pod, Secret
+from msgspec.structs import replace
 
 from keelrack.events.errors import BadInput, KeelrackError
 from keelrack.events.jetstream.cluster import Cluster
@@ -13,6 +14,7 @@ from keelrack.events.jetstream.streams import Description
 from keelrack.events.schema import Place, Run, Slice
 from keelrack.workers.hosting.monitoring import readiness
 from keelrack.workers.kubernetes import names
+from keelrack.workers.kubernetes.access import load_owners
 from keelrack.workers.kubernetes.agenda import Agenda, Wakeup
 from keelrack.workers.kubernetes.api import NOT_FOUND, Api, Refused, Unauthorised
 from keelrack.workers.kubernetes.audit import Audit
@@ -36,7 +38,9 @@ log = structlog.get_logger()
 
 @asynccontextmanager
 async def open_kubernetes(cluster: Cluster, options: KubernetesOptions) -> AsyncIterator[KubernetesExecutor]:
-    blueprint = Blueprint(cluster.name, options, load_template(options.pod_template))
+    blueprint = Blueprint(
+        cluster.name, options, load_template(options.pod_template), load_owners(options.pod_owners)
+    )
     api, agenda, node_news = Api(options), Agenda(), Wakeup()
     view = View(api, blueprint, agenda.wake, node_news.set)
     scheduler = SchedulerLink(cluster)
@@ -88,9 +92,8 @@ async def _try_a_pod(api: Api, blueprint: Blueprint) -> None:
     """Has the API server check a pod made from the template, without storing it."""
     layout = (Slice("rack", ("node",)),)
     place = Place(job="preflight", generation=1, reason="", slices=layout, run=Run(image="image"))
-    manifest = JobManifests(blueprint, accept(None, place, "", (), 0, Description("", simulated=False))).pod(
-        0, 1
-    )
+    record = accept(None, place, "", (), 0, Description("", simulated=False))
+    manifest = JobManifests(replace(blueprint, owners=None), record).pod(0, 1)
     try:
         await api.create(Pod, manifest, dry_run=True)
     except Refused as refusal:

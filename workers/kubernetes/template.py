@@ -1,6 +1,6 @@
 """The site's pod template: the volumes, tolerations and resources that every rank's pod starts from."""
 
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import msgspec
@@ -45,6 +45,15 @@ class PodTemplate(Struct, frozen=True):
     container: Manifest
     tolerations: tuple[Toleration, ...]
 
+    def has_storage_at(self, path: str | PurePosixPath) -> bool:
+        """Whether lasting storage is mounted there. A runtime makes any other directory, empty."""
+        volumes, path = self.spec.get("volumes", ()), PurePosixPath(path)
+        lasting = {each["name"] for each in volumes if not each.keys() & {"emptyDir", "ephemeral"}}
+        mounted = {
+            PurePosixPath(each["mountPath"]): each["name"] for each in self.container.get("volumeMounts", ())
+        }
+        return next((mounted[at] in lasting for at in (path, *path.parents) if at in mounted), False)
+
 
 # The parts that are merged with the executor's own. The API server checks the rest.
 class _Named(Struct):
@@ -52,6 +61,7 @@ class _Named(Struct):
 
 
 class _Mount(Struct):
+    name: str
     mountPath: str
 
 
@@ -66,6 +76,7 @@ class _Container(Struct):
     volumeMounts: tuple[_Mount, ...] = ()
     resources: _Resources | None = None
     lifecycle: dict[str, Any] = {}
+    securityContext: dict[str, Any] = {}
 
 
 class _Term(Struct):
@@ -86,6 +97,7 @@ class _Affinity(Struct):
 
 class _Spec(Struct):
     affinity: _Affinity | None = None
+    securityContext: dict[str, Any] = {}
     containers: tuple[_Container, ...] = ()
     tolerations: tuple[Toleration, ...] = ()
     volumes: tuple[_Named, ...] = ()

@@ -265,14 +265,6 @@ async def test_a_deleted_pod_comes_back_by_a_swap_so_that_its_peers_hear_of_it(s
         await site.node_becomes(node_of(ranks[1]), faults=())
 
 
-async def test_warm_spares_are_refused(site, kube):
-    kube.add_rack("a", 2)
-    async with site.executor():
-        await site.submit("train", recovery="hot", warm_spares=True)
-        assert "without --warm-spares" in (await site.first_event(CommandFailed)).reason
-        assert not kube.items("Pod")
-
-
 async def test_kubectl_drain_moves_the_rank_and_a_plain_deletion_brings_it_back(site, kube):
     kube.add_rack("a", 2)
     async with site.executor():

@@ -27,6 +27,7 @@ EXECUTOR_OPTIONS = [
     _option("--namespace", "where jobs' pods go. Default: the context's.", metavar="NAME"),
     _option("--image", "the image of jobs that name none."),
     _option("--pod-template", "a Pod manifest that every rank starts from.", type=click.Path(path_type=Path)),
+    _option("--pod-owners", "a YAML file of each owner's user and groups.", type=click.Path(path_type=Path)),
     _option(
         "--kube-secret",
         "jobs' secrets are in the Secrets NAME.user.USER and NAME.team.TEAM. Default: keelrack-secrets.",
@@ -63,6 +64,7 @@ def open_executor(cluster: "Cluster", **flags: Any) -> "AbstractAsyncContextMana
         "namespace": flags["namespace"],
         "image": flags["image"],
         "pod_template": flags["pod_template"],
+        "pod_owners": flags["pod_owners"],
         "secret": flags["kube_secret"],
         "compute_domain": flags["compute_domain"],
         "rack_labels": flags["rack_label"],
