@@ -248,6 +248,6 @@ def draft_of(state: State, now_ms: int) -> Draft:
     return draft
 
 
-def frozen(draft: Draft) -> State:
+def frozen(draft: Books) -> State:
     """The caller owes that the queue's indexes are up to date; `queue_ledger.finished` sees to that."""
     return State(*astuple(draft)[:_FIELDS])

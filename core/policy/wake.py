@@ -5,25 +5,30 @@ still. So a job that was refused can have a new answer in only three ways:
 
 - It is *fresh*: new at the head of its line, or better off than before with its team and its group.
 - A rack that it could use has *opened*: something there has ended, healed, or become possible to stop.
-- A reservation lets it through that did not. So reserved racks count as opened whenever anything changes.
+- A reservation lets it through that did not. So its racks count as opened when leaders may change.
 
 Nothing here knows why a job is refused. A rule that forbids more therefore needs no change here. With
 `ENABLED` off, every job is tried in every step, and a property test holds that both decide the same.
 """
 
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, dropwhile, islice
+from typing import NamedTuple
 
-from keelrack.core.bits import EVERYWHERE, NO_NODES, NO_RACKS, RackMask, at_least, bit, members, union
+from msgspec.structs import replace
+
+from keelrack.core.bits import EVERYWHERE, NO_RACKS, RackMask, at_least, bit, members, union
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.lifecycle import phase_of
 from keelrack.core.books.state import Books, Draft
 from keelrack.core.books.tenancy import racks_under
-from keelrack.core.books.tickets import Size, Ticket, ticket_of
+from keelrack.core.books.tickets import Demand, Size, Ticket, ticket_of
 from keelrack.core.containers import NOTHING
-from keelrack.core.policy.plan import Request
-from keelrack.core.policy.rules import short_jobs, teams, victims
-from keelrack.core.policy.search import timeline
+from keelrack.core.policy.plan import Plan, Request
+from keelrack.core.policy.rules import holds, short_jobs, teams, victims
+from keelrack.core.policy.rules.order import Turn, order_of
+from keelrack.core.policy.rules.saving import Saving
+from keelrack.core.policy.search import ladder, timeline
 from keelrack.core.policy.search.sketch import Sketch
 from keelrack.core.policy.search.survey import survey
 
@@ -115,6 +120,28 @@ def reservation(draft: Draft, requests: list[Request], due_ms: int, by_limits: b
     return any(timeline.has_a_slice_by(draft, request, rack, due_ms, by_limits) for rack in racks)
 
 
+def _least(size: Size, usual_slice: int) -> int:
+    """The GPUs of a small job, and the nodes of any other's smallest slice."""
+    slice_size = size.slice_size or usual_slice
+    return size.gpus or size.nodes % slice_size or slice_size
+
+
+class _Most(NamedTuple):
+    """What opened racks could give at most: any of them, and each with and without its reserved nodes."""
+
+    anywhere: int
+    racks: list[tuple[int, int, int]]
+
+
+class _Refused(NamedTuple):
+    """A job that found no room. Later in the pass nor will one like it that asks for no less."""
+
+    nodes: int
+    length_ms: int  # where maintenance makes that count
+    work_gpu_s: int  # where `short_jobs_first` does
+    passed: bool  # every leader let it through
+
+
 class Agenda:
     """The waiting jobs that deserve a try, for one pass over the queue."""
 
@@ -125,121 +152,152 @@ class Agenda:
         self._fresh: dict[Ticket, None] = {}
         self._known = 0  # of the newcomers
         self._racks = draft.opened
-        if draft.opened or draft.touched_racks or draft.elect or draft.teams:
-            self._racks |= union([draft.jobs[each.name].held_racks for each in self.leaders])
-        if reviewed(draft) and short_jobs.enabled(draft):
-            self._racks |= union(draft.by_lowest_priority.values())
+        self._refused: dict[Demand, list[_Refused]] = {}  # by `Turn.alike`
         if not self._everyone:
             for team in sorted({*draft.changed_teams, *(draft.teams if reviewed(draft) else ())}):
                 self._follow_team(team)
             if draft.teams and first_borrower != teams.first_borrower(draft.previous):
                 draft.elect = True
-        self.renew()
+        for job in (draft.jobs[each.name] for each in self.leaders):
+            if draft.elect or (
+                job.held_racks & draft.touched_racks and job.hold and not job.hold.start_by_ms
+            ):
+                self._racks |= job.held_racks
+        if reviewed(draft) and short_jobs.enabled(draft):
+            self._racks |= union(draft.by_lowest_priority.values())
+        self.renew(())
 
-    def renew(self) -> None:
-        """For when a job has taken some of the room, or left its line."""
-        draft = self._draft
+    def renew(self, leaders: Sequence[Saving]) -> None:
+        """For when a job has taken some of the room, left its line, or become one of the `leaders`."""
+        draft, self._ahead = self._draft, leaders
         self._fresh |= dict.fromkeys(draft.newcomers[self._known :])
         self._known = len(draft.newcomers)
-        self._fits: dict[tuple[Size, int, str | None], RackMask] = {}
-        self._most: dict[tuple[int, bool, bool, int, str | None], int] = {}
-        self._owners = (
-            [team for team, racks in draft.by_victim_team.items() if racks & self._racks]
-            if draft.teams
-            else []
-        )
+        self._most: dict[tuple[int, bool, bool, str | None], _Most] = {}
+        owners = draft.by_victim_team.items() if draft.teams else ()
+        self._owners = {team for team, racks in owners if racks & self._racks}
 
     def is_fresh(self, ticket: Ticket) -> bool:
         return self._everyone or ticket in self._fresh
 
     def batches(
         self, urgency: int, looked_for: Callable[[Size], bool], since: int = 0
-    ) -> Iterator[tuple[list[Ticket], int | None]]:
+    ) -> Iterator[tuple[list[Turn], int | None]]:
         """The jobs of one priority from the id `since` on, each batch with the oldest id that is left."""
-        draft = self._draft
-        named = (
-            each for each in (*self.leaders, *self._fresh) if each.urgency == urgency and each.number >= since
-        )
-        extra = {each: None for each in named if self._still_waits(each)}
-        unread = [(size, iter(heads)) for size, heads in draft.heads.get(urgency, {}).items()]
-        if since:
-            unread = [(size, (t for t in heads if t.number >= since)) for size, heads in unread]
-        batch = list(extra)
-        while True:
-            more, oldest = [], None
-            for size, heads in unread:
-                if (owners := self._teams_for(size, urgency, looked_for)) is None or owners:
-                    read = list(islice(heads, _AT_ONCE))
-                    if len(read) == _AT_ONCE:
-                        more.append((size, heads))
-                        oldest = min(read[-1].number + 1, oldest or read[-1].number + 1)
-                    if owners is not None:
-                        read = [each for each in read if each.line.demand.team in owners]
-                    batch += [each for each in read if each not in extra] if extra else read
-            yield batch, oldest
-            if not more:
-                return
-            unread, batch = more, []
-
-    def wanted(self, urgency: int, looked_for: Callable[[Size], bool]) -> Callable[[Ticket], bool]:
-        """The test that `batches` applies, for the jobs that it has given out."""
-        named, sizes = {*self.leaders, *self._fresh}, self._draft.heads.get(urgency, ())
-        owners = {size: self._teams_for(size, urgency, looked_for) for size in sizes}
-        return lambda t: (some := owners[t.line.size]) is None or t.line.demand.team in some or t in named
+        order, unread, fitting = order_of(self._draft), [], self._fitting(urgency)
+        for size, heads in self._draft.heads.get(urgency, {}).items():
+            if size in fitting or looked_for(size):
+                unread.append(dropwhile(lambda each: each.number < since, heads) if since else iter(heads))
+        named = [t for t in {*self.leaders, *self._fresh} if t.urgency == urgency and t.number >= since]
+        batch = list(filter(self._still_waits, named))
+        while batch or unread:
+            read = [list(islice(heads, _AT_ONCE)) for heads in unread]
+            unread = [heads for heads, some in zip(unread, read, strict=True) if len(some) == _AT_ONCE]
+            oldest = min([some[-1].number + 1 for some in read if len(some) == _AT_ONCE], default=None)
+            yield list(map(order.__getitem__, {*batch, *chain.from_iterable(read)})), oldest
+            batch = []
 
     def _still_waits(self, ticket: Ticket) -> bool:
         job = self._draft.jobs.get(ticket.name)
         return job is not None and phase_of(job) == "queued" and ticket_of(job) == ticket
 
-    def _teams_for(self, size: Size, urgency: int, looked_for: Callable[[Size], bool]) -> list[str] | None:
-        """The teams whose jobs of that size are worth reading. None stands for all."""
-        if self._everyone or looked_for(size) or self._fitting(size, urgency, None):
-            return None
-        return [team for team in self._owners if self._fitting(size, urgency, team)]
+    def sift(self, turns: list[Turn], looked_for: Callable[[Size], bool]) -> list[Turn]:
+        """Those of one priority that are still worth a turn."""
+        if self._everyone or not turns:
+            return turns
+        named, urgency = {*self.leaders, *self._fresh}, turns[0].ticket.urgency
+        sizes = self._draft.heads.get(urgency, ())
+        ahead, fitting = set(filter(looked_for, sizes)), self._fitting(urgency)
+        return [
+            turn
+            for turn in turns
+            if (size := turn.ticket.line.size) in ahead
+            or (size in fitting and not self.is_refused(turn))
+            or turn.ticket in named
+        ]
 
-    def racks_for(self, ticket: Ticket) -> RackMask:
+    def _fitting(self, urgency: int) -> set[Size]:
+        """The sizes of that priority for which an opened rack might have a slice."""
+        sizes, most = self._draft.heads.get(urgency, ()), dict[tuple[bool, bool], int]()
+        if self._everyone or not self._racks:
+            return set(sizes if self._racks else ())
+        fitting, slice_size = set[Size](), self._draft.settings.slice_size
+        for size in sizes:
+            if (room := most.get(sort := (size.preemptible, size.gpus is None))) is None:
+                room = most[sort] = max(
+                    [self._at_most(size, urgency, team).anywhere for team in (None, *self._owners)]
+                )
+            if size.privileged or (room and _least(size, slice_size) <= room):
+                fitting.add(size)
+        return fitting
+
+    def racks_for(self, turn: Turn) -> RackMask:
         """The racks that might give the job a slice, and that it has not been tried on as they are now."""
+        draft, ticket, size = self._draft, turn.ticket, turn.ticket.line.size
         if self.is_fresh(ticket):
             return EVERYWHERE
-        if self._draft.jobs[ticket.name].hold is not None:
-            return self._racks
-        size, team = ticket.line.size, ticket.line.demand.team
-        own = self._fitting(size, ticket.urgency, team) if team in self._owners else NO_RACKS
-        return own | self._fitting(size, ticket.urgency, None)
-
-    def _fitting(self, size: Size, urgency: int, team: str | None) -> RackMask:
-        if size.privileged:
-            return self._racks
-        if (found := self._fits.get((size, urgency, team))) is None:
-            draft, needed, found = self._draft, size.gpus or self._narrowest(size), NO_RACKS
-            racks = self._racks if team is None else self._racks & draft.by_victim_team[team]
-            racks &= EVERYWHERE if size.gpus else at_least(draft.by_unfixed, needed)
-            for number in members(racks):
-                if (
-                    most := self._most.get(key := (number, size.preemptible, not size.gpus, urgency, team))
-                ) is None:
-                    most = self._most[key] = victims.at_most(
-                        draft, draft.racks[number], size, -urgency, team, NO_NODES
-                    )
-                found |= bit(RackMask, number) if most >= needed else NO_RACKS
-            self._fits[size, urgency, team] = found
+        if size.privileged or ticket in self.leaders:
+            return self._racks | draft.jobs[ticket.name].held_racks & draft.touched_racks
+        needed, team, found = _least(size, draft.settings.slice_size), ticket.line.demand.team, NO_RACKS
+        for whose in (None, team) if team in self._owners else (None,):
+            for number, most, unreserved in self._at_most(size, ticket.urgency, whose).racks:
+                if unreserved >= needed or (most >= needed and holds.may_pass_any(draft, self._ahead, turn)):
+                    found |= bit(RackMask, number)
         return found
 
-    def _narrowest(self, size: Size) -> int:
-        slice_size = size.slice_size or self._draft.settings.slice_size
-        return size.nodes % slice_size or slice_size
+    def _at_most(self, size: Size, urgency: int, team: str | None) -> _Most:
+        if (known := self._most.get(key := (urgency, size.preemptible, size.gpus is None, team))) is None:
+            draft, ahead, found = self._draft, [each.turn.ticket.name for each in self._ahead], []
+            racks = self._racks if team is None else self._racks & draft.by_victim_team[team]
+            for number in members(racks if size.gpus else racks & at_least(draft.by_unfixed, 1)):
+                rack = draft.racks[number]
+                claimed = union(
+                    [h.nodes for h in rack.holds if h.claim and draft.jobs[h.job].rank[0] <= urgency]
+                )
+                if (most := victims.at_most(draft, rack, size, -urgency, team, claimed)) > 0:
+                    kept = union([each.nodes for each in rack.holds if each.job in ahead])
+                    rest = (
+                        victims.at_most(draft, rack, size, -urgency, team, claimed | kept) if kept else most
+                    )
+                    found.append((number, most, rest))
+            known = self._most[key] = _Most(max([each[1] for each in found], default=0), found)
+        return known
 
-    def worth_trying(self, ticket: Ticket, requests: list[Request]) -> bool:
-        """Whether one of `racks_for` really has room for one of its slices."""
-        draft, size, racks = self._draft, ticket.line.size, self.racks_for(ticket)
-        if racks == EVERYWHERE or size.gpus or size.privileged or racks.bit_count() > _FEW_RACKS:
-            return bool(racks)
+    def worth_trying(self, racks: RackMask, requests: list[Request]) -> bool:
+        """Whether one of these racks really has room for one of the job's slices."""
+        draft = self._draft
+        if racks == EVERYWHERE or requests[0].demand.on_node or racks.bit_count() > _FEW_RACKS:
+            return True
+        if requests[0].demand.gpus is not None:
+            found = ladder.find_room(draft, [replace(each, racks=each.racks & racks) for each in requests])
+            draft.work += found.work
+            return isinstance(found, Plan)
         for request in requests:
             for number in members(racks & request.racks):
                 draft.work += 1
-                found = survey(Sketch(draft, request), draft.racks[number])
-                if found.capacity(request.takes_spares) >= request.sizes[-1][0]:
+                there = survey(Sketch(draft, request), draft.racks[number])
+                if there.capacity(request.takes_spares) >= request.sizes[-1][0]:
                     return True
+        return False
+
+    def note_refusal(self, turn: Turn, requests: list[Request]) -> None:
+        draft, request = self._draft, requests[0]
+        goes_first = short_jobs.enabled(draft)
+        if ENABLED and not (len(draft.by_kind) > 1 or (goes_first and request.work_gpu_s is None)):
+            terms = turn.ticket.length_ms * bool(draft.windows), turn.work_gpu_s * goes_first
+            refused = _Refused(request.demand.nodes, *terms, request.behind == request.backfills)
+            self._refused.setdefault(turn.alike, []).append(refused)
+
+    def is_refused(self, turn: Turn) -> bool:
+        """Whether a refusal earlier in the pass carries over to this job."""
+        ticket = turn.ticket
+        for nodes, length_ms, work_gpu_s, passed in self._refused.get(turn.alike, ()):
+            no_less = (
+                nodes <= ticket.line.size.nodes
+                and length_ms <= ticket.length_ms
+                and work_gpu_s <= turn.work_gpu_s
+            )
+            if no_less and (passed or not holds.may_pass_any(self._draft, self._ahead, turn)):
+                return ticket not in self.leaders
         return False
 
     def _follow_team(self, name: str) -> None:

@@ -12,7 +12,8 @@ free during a pass, the pass stops, and `schedule` begins another. A pass does n
 
 from heapq import heapify, heappop, heappush
 
-from keelrack.core.bits import RackMask, at_least, union
+from keelrack.core.bits import NO_RACKS, at_least, union
+from keelrack.core.books.jobs import Job
 from keelrack.core.books.queue_ledger import update_queue
 from keelrack.core.books.state import Draft, Position
 from keelrack.core.books.tickets import Demand, Size, Ticket
@@ -21,7 +22,7 @@ from keelrack.core.policy import budget, commit, orders, wake
 from keelrack.core.policy.actions import reserve, start
 from keelrack.core.policy.plan import Plan, Request
 from keelrack.core.policy.rules import short_jobs, teams
-from keelrack.core.policy.rules.demand import could_hold, pool_of
+from keelrack.core.policy.rules.demand import could_hold
 from keelrack.core.policy.rules.order import Turn, order_of
 from keelrack.core.policy.rules.saving import Saving
 from keelrack.core.policy.search import defrag
@@ -61,7 +62,6 @@ class Pass:
         self.searches = _MOST_MOVE_SEARCHES * self._moves_are_due()
         self.looked_at: set[Demand] = set()  # for moves
         self.placeable: set[Demand] = set()
-        self.refused: set[tuple[Request, ...]] = set()
         self.allowances: dict[str, teams.Allowance | None] = {}
         self.borrowing: set[int] = set()  # the urgencies that have jobs for the second round
         self.turns = 0
@@ -93,14 +93,13 @@ class Pass:
             for ticket in self.agenda.leaders:
                 if ticket.urgency == urgency and self._stage_of(ticket)[0] == stage:
                     self._lead(self.order[ticket], self._requests(ticket))
+                    self.agenda.renew(self.leaders)
             if (stage, urgency) < self.since[:2]:
                 return None
             batches = self.agenda.batches(urgency, self._is_looked_for, self.since[2])
-        for tickets, unread in batches:
-            self.draft.work += len(tickets) // _READ_IN_A_UNIT
-            left = self._serve(
-                stage, list(map(self.order.__getitem__, tickets)), (stage, urgency) == self.since[:2]
-            )
+        for turns, unread in batches:
+            self.draft.work += len(turns) // _READ_IN_A_UNIT
+            left = self._serve(stage, turns, (stage, urgency) == self.since[:2])
             if self._interrupted():
                 break
             if left:
@@ -109,43 +108,41 @@ class Pass:
 
     def _serve(self, stage: int, turns: list[Turn], by_age: bool) -> list[Turn]:
         """Give these jobs of one priority their turns. Returns those for which the budget was too small."""
-        draft, front, rest = self.draft, list[tuple[int, int, Turn]](), list[Turn]()
-        if by_age:  # which makes sure that each step gets further
-            front = [(0, turn.number, turn) for turn in turns]
-        elif self.unled:
-            front = [(turn.at_ms, turn.number, turn) for turn in turns if turn.ripe]
-            rest = [turn for turn in turns if not turn.ripe]
-        else:
-            rest = turns
-        heapify(front)
-        heapify(rest)
+        draft = self.draft
+        front, rest = self._lined_up(turns, by_age)
+        sift_at = self.turns + 4
         while front or rest:
             if budget.spent(draft, at_front=self._looks_ahead()):
                 return [each[2] for each in front] + rest
-            turn = heappop(front)[2] if (in_front := bool(front)) else heappop(rest)
-            if in_front and not by_age and not self._pool(turn.ticket.line.demand) & self.unled:
+            if not front:
+                turn = heappop(rest)
+            elif not (turn := heappop(front)[2]).pool & self.unled and not by_age:
                 heappush(rest, turn)
                 continue
-            known, before = (
-                len(draft.newcomers),
-                (len(draft.decisions), len(self.leaders), self._looks_ahead()),
-            )
+            known, decided, leaders = len(draft.newcomers), len(draft.decisions), len(self.leaders)
             self._take(stage, turn, may_lead=not by_age)
             if self._interrupted():
                 break
-            if before != (len(draft.decisions), len(self.leaders), self._looks_ahead()):
+            changed = (decided, leaders) != (len(draft.decisions), len(self.leaders))
+            if changed:
                 update_queue(draft)
                 self.allowances.clear()
-                self.agenda.renew()
-                wanted = self.agenda.wanted(turn.ticket.urgency, self._is_looked_for)
-                turns = [t for t in [each[2] for each in front] + rest if wanted(t.ticket)]
+                self.agenda.renew(self.leaders)
+            if changed or self.turns >= sift_at:  # when the rest may all be in vain, drop them together
+                turns = self.agenda.sift([each[2] for each in front] + rest, self._is_looked_for)
                 turns += [self.order[t] for t in draft.newcomers[known:] if t.urgency == turn.ticket.urgency]
-                ripe = [t for t in turns if by_age or (t.ripe and self.unled)]
-                front = [(0 if by_age else t.at_ms, t.number, t) for t in ripe]
-                rest = [] if by_age else [t for t in turns if not (t.ripe and self.unled)]
-                heapify(front)
-                heapify(rest)
+                (front, rest), sift_at = self._lined_up(turns, by_age), self.turns + 4 + len(turns) // 16
         return []
+
+    def _lined_up(self, turns: list[Turn], by_age: bool) -> tuple[list[tuple[int, int, Turn]], list[Turn]]:
+        """Two heaps: the ripe jobs while a leader is wanted, and the jobs that fill gaps."""
+        if by_age:  # which makes sure that each step gets further
+            return sorted([(0, turn.number, turn) for turn in turns]), []
+        front = [(turn.at_ms, turn.number, turn) for turn in turns if turn.ripe] if self.unled else []
+        rest = [turn for turn in turns if not turn.ripe] if front else turns
+        heapify(front)
+        heapify(rest)
+        return front, rest
 
     def _take(self, stage: int, turn: Turn, may_lead: bool) -> None:
         """The job starts, or leads, or waits."""
@@ -155,17 +152,23 @@ class Pass:
         draft.work += self.turns % _TURNS_IN_A_UNIT == 0
         if self.agenda.is_fresh(ticket) and self._flag(ticket):
             return
+        may_search = may_lead and (demand.interrupted or self._wants_moves()) and demand not in self.looked_at
+        leads = may_lead and self._could_lead(ticket.line.size) and bool(turn.pool & self.unled)
+        racks = NO_RACKS if self.agenda.is_refused(turn) else self.agenda.racks_for(turn)
+        if not (racks or leads or may_search or job.hold):
+            return
         its_stage, allowed = self._stage_of(ticket)
         if its_stage != stage:
             self.borrowing.add(ticket.urgency)
             return
-        may_search = may_lead and (demand.interrupted or self._wants_moves()) and demand not in self.looked_at
-        leads = may_lead and self._could_lead(ticket.line.size)
-        leads = leads and bool(self._pool(demand) & self.unled)
-        if allowed and (leads or may_search or self.agenda.racks_for(ticket)):
-            requests = self._requests(ticket)
-            if self._start(ticket, requests, may_search and self._search_for_moves(ticket, requests)):
+        if allowed and (requests := self._requests(ticket)):
+            moves = may_search and self._search_for_moves(ticket, requests)
+            if (moves or (racks and self.agenda.worth_trying(racks, requests))) and self._start(
+                job, requests, moves
+            ):
                 return
+            if racks:
+                self.agenda.note_refusal(turn, requests)
             if leads and self._lead(turn, requests):
                 return
         if may_lead and job.hold is not None:
@@ -188,19 +191,12 @@ class Pass:
         job = self.draft.jobs[ticket.name]
         return start.requests_for(self.draft, job, self._allowance(ticket), self.leaders, ticket)
 
-    def _start(self, ticket: Ticket, requests: list[Request], moves: bool) -> bool:
-        draft, key = self.draft, tuple(requests)
-        draft.work += 1
-        if requests and (moves or (key not in self.refused and self.agenda.worth_trying(ticket, requests))):
-            job = draft.jobs[ticket.name]
-            found = start.find_start(draft, job, requests, moves)
-            draft.work += found.work + 1
-            if isinstance(found, Plan):
-                commit.start(draft, job, found, "it fits on idle nodes")
-                return True
-            if wake.ENABLED:
-                self.refused.add(key)
-        return False
+    def _start(self, job: Job, requests: list[Request], moves: bool) -> bool:
+        found = start.find_start(self.draft, job, requests, moves)
+        self.draft.work += found.work + 2
+        if isinstance(found, Plan):
+            commit.start(self.draft, job, found, "it fits on idle nodes")
+        return isinstance(found, Plan)
 
     def _flag(self, ticket: Ticket) -> bool:
         """Tell the job, once, if it can never fit. The next of its line then has a turn, and is told too."""
@@ -269,8 +265,3 @@ class Pass:
     def _interrupted(self) -> bool:
         """A pass that is catching up goes on all the same, since a new one follows it."""
         return self.draft.openings != self.openings and self.since[0] < OWNERS
-
-    def _pool(self, demand: Demand) -> RackMask:
-        if (pool := self.order.pools.get(demand)) is None:
-            pool = self.order.pools[demand] = pool_of(self.draft, demand)
-        return pool

@@ -6,15 +6,19 @@ of every newer one. A job that has waited for a part of its handicap is *ripe*. 
 have room saved up for them. The others fill gaps, those with the least work first.
 """
 
+from typing import Any
+
 from msgspec import Struct
+from msgspec.structs import replace
 
 from keelrack.core.bits import RackMask
 from keelrack.core.books.estimates import estimate_for
 from keelrack.core.books.jobs import Owner
 from keelrack.core.books.racks import is_large
-from keelrack.core.books.state import Account, Books, Review
+from keelrack.core.books.state import Account, Books, Review, frozen
 from keelrack.core.books.tickets import Demand, Ticket
 from keelrack.core.books.use import EVERYONE, UNUSED, faded
+from keelrack.core.policy.rules.demand import pool_of
 
 HOUR_MS = 3_600_000
 MOST_FOR_USE_MS = 12 * HOUR_MS  # for the team, and as much again for the user
@@ -34,20 +38,23 @@ class Turn(Struct, frozen=True, order=True, gc=False):
     ripe: bool
     estimate_ms: int
     ticket: Ticket
+    pool: RackMask  # the racks that it may use
+    alike: Demand  # the same for jobs that differ only in how many nodes they ask for, and in priority
 
 
 class Order(dict[Ticket, Turn]):
     """The turns at one review. Each is worked out when it is first asked for."""
 
     def __init__(self, books: Books) -> None:
-        self._review = Review(books.review.at_ms, books.review.use)  # which will not refer back to this
+        self._review = Review(books.review.at_ms, books.review.use)  # a copy, which does not refer back here
+        self._books = replace(frozen(books), review=self._review)
         self._fair = books.settings.order == "fair"
         self._weights = weights(books)
         self._largest = len(books.by_size) - 1, len(books.by_gpus) - 1
         self._everyone = self._used(EVERYONE)
         self._for_use: dict[Owner, int] = {}
         self._estimates: dict[tuple[str | None, int, int | None, int | None], int] = {}
-        self.pools: dict[Demand, RackMask] = {}  # these too change only with a review
+        self._demands: dict[Demand, tuple[RackMask, Demand]] = {}
 
     def __missing__(self, ticket: Ticket) -> Turn:
         line, size = ticket.line, ticket.line.size
@@ -63,8 +70,20 @@ class Order(dict[Ticket, Turn]):
             handicap_ms += MOST_FOR_WORK_MS * work // (work + _HALF_AT_GPU_S)
             at_ms = ticket.since_ms + handicap_ms
             ripe = self._review.at_ms - ticket.since_ms >= RIPE_AFTER * handicap_ms
-        turn = self[ticket] = Turn(work, at_ms, ticket.number, ripe, 1000 * estimate_s, ticket)
+        where = self._demands.get(line.demand) or self._demands.setdefault(
+            line.demand, self._where(line.demand)
+        )
+        turn = self[ticket] = Turn(work, at_ms, ticket.number, ripe, 1000 * estimate_s, ticket, *where)
         return turn
+
+    def _where(self, demand: Demand) -> tuple[RackMask, Demand]:
+        """Under quotas a job's team and size bear on its rights. Some sizes are also sliced otherwise."""
+        books, pool = self._books, pool_of(self._books, demand)
+        odd_slices = (demand.slice_size or books.settings.slice_size) < demand.nodes < len(books.by_size)
+        alike = replace(demand, priority=0)
+        if not (books.teams or demand.interrupted or odd_slices):
+            alike = replace(alike, nodes=0, team="")
+        return pool, alike if pool_of(books, alike) == pool else demand
 
     def _handicap_for_use(self, owner: Owner) -> int:
         if (known := self._for_use.get(owner)) is None:
@@ -80,10 +99,10 @@ class Order(dict[Ticket, Turn]):
 
 
 def order_of(books: Books) -> Order:
-    """It is kept with the review. All else that it reads brings a new review when it changes."""
-    kept: dict[str, Order] = books.review.__dict__
-    if (order := kept.get(books.settings.order)) is None:
-        order = kept[books.settings.order] = Order(books)
+    """It is kept with the review. All else that it reads, but for the settings, brings a new review when it changes."""
+    kept: dict[Any, Order] = books.review.__dict__
+    if (order := kept.get(books.settings)) is None:
+        order = kept[books.settings] = Order(books)
     return order
 
 

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping
 
 from keelrack.core.bits import NO_GPUS, NO_RACKS, GpuMask, NodeMask, RackMask, first, mask_of, members, union
 from keelrack.core.books.jobs import Job
-from keelrack.core.books.racks import LEAVING, NO_SLICE, PREEMPTIBLE, Rack, Stay
+from keelrack.core.books.racks import LEAVING, NEVER_MS, NO_SLICE, PREEMPTIBLE, Rack, Stay
 from keelrack.core.books.state import Books
 from keelrack.core.books.tickets import Size
 from keelrack.core.policy.plan import Request
@@ -126,6 +126,15 @@ def racks_to_clear(books: Books, request: Request) -> RackMask:
             racks = borrowing | (outranked & own if demand.preemptible else outranked | own)
     held = [number for number in members(request.held_racks) if books.racks[number].preemptible]
     return leaving | racks | mask_of(RackMask, held)
+
+
+def lowest_safe_priority(books: Books, request: Request) -> int:
+    """The request can never stop a job of this priority or a higher one."""
+    if books.teams or request.swaps:
+        return NEVER_MS
+    return request.demand.priority + (
+        bool(request.held_racks) or request.work_gpu_s is not None or request.placed
+    )
 
 
 def at_most(books: Books, rack: Rack, size: Size, priority: int, team: str | None, kept: NodeMask) -> int:

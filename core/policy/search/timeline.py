@@ -87,7 +87,7 @@ def _gone_ms(books: Books, request: Request, rack: Rack, stay: Stay, by_limits: 
 
 def has_a_slice_by(books: Books, request: Request, rack: Rack, by_ms: int, by_limits: bool) -> bool:
     size = request.sizes[-1][0]
-    if _at_best(books, rack, size, by_limits)[0] > by_ms:
+    if _at_best(books, request, rack, size, by_limits)[0] > by_ms:
         return False
     found = _Outlook(Sketch(books, replace(request, backfills=frozenset())), rack, by_limits).readiness(
         0, size
@@ -103,7 +103,12 @@ def _plan_within(sketch: Sketch, sizes: Sizes, racks: RackMask, by_limits: bool)
     start_ms = busy = 0
     for size, count in sizes:
         # A rack enters with a cheap bound, and gets its true readiness only if that comes to the top.
-        offers = sorted([(_at_best(books, rack, size, by_limits), rack.number, False) for rack in candidates])
+        offers = sorted(
+            [
+                (_at_best(books, sketch.request, rack, size, by_limits), rack.number, False)
+                for rack in candidates
+            ]
+        )
         while count:
             if not offers:
                 return None
@@ -119,15 +124,15 @@ def _plan_within(sketch: Sketch, sizes: Sizes, racks: RackMask, by_limits: bool)
     return (start_ms, busy, 0), tuple(outlooks[n].saved(counts[n], start_ms) for n in sorted(counts))
 
 
-def _at_best(books: Books, rack: Rack, size: int, by_limits: bool) -> _Readiness:
-    """As if only jobs that cannot be preempted counted, and no spares."""
-    free, at_ms = rack.usable, 0
-    pinned = [
-        (s.until_ms if by_limits else stays_until_ms(books, s), s.nodes)
+def _at_best(books: Books, request: Request, rack: Rack, size: int, by_limits: bool) -> _Readiness:
+    """As if only jobs that are sure to stay counted, and no spares."""
+    free, at_ms, lowest_safe = rack.usable, 0, victims.lowest_safe_priority(books, request)
+    staying = [
+        (s.until_ms if by_limits or s.until_ms != NEVER_MS else stays_until_ms(books, s), s.nodes)
         for s in rack.stays
-        if s.kind == PINNED
+        if s.kind == PINNED or (s.kind != LEAVING and s.priority >= lowest_safe)
     ]
-    for until_ms, nodes in sorted(pinned, reverse=True):
+    for until_ms, nodes in sorted(staying, reverse=True):
         if until_ms <= books.review.at_ms:
             break
         free &= ~nodes
