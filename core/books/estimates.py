@@ -29,7 +29,9 @@ def estimate_for(review: Review, user: str | None, nodes: int, gpus: int | None,
 
     def refined(guess_s: float, account: Account, weight: int = 1) -> float:
         use = faded(review.use.get(account, UNUSED), review.at_ms)
-        return min(limit_s or NEVER_MS, (use.run_s + weight * guess_s) / (use.ended + weight))
+        return min(
+            limit_s or NEVER_MS, max(use.least_s, (use.run_s + weight * guess_s) / (use.ended + weight))
+        )
 
     guess_s = refined(_FIRST_GUESS_S, EVERYONE) if limit_s is None else limit_s / 2
     guess_s = max(guess_s, refined(guess_s, ("user", user or "")))

@@ -143,13 +143,10 @@ def _reindex(draft: Draft, name: str, old: Job | None, new: Job | None) -> None:
         for index, was, now in zip(_INDEXES, before, after, strict=False):
             if was != now:
                 setattr(draft, index, getattr(draft, index).replace(was, now))
-    if (
-        old
-        and old.hold
-        and before.reservers
-        and (new is None or new.hold is not old.hold or not after.reservers)
-    ):
+    if old and before.reservers and not after.reservers:
         draft.elect = True
+    elif old and new and before.reservers and old.hold is not new.hold:
+        draft.open(old.held_racks)  # it may be due later than it was
     if old and new and new.stays and (old.trouble is not new.trouble or old.hold or new.outcome):
         failing = old.trouble.failing_ms != new.trouble.failing_ms
         if failing or (new.settled and not old.settled) or old.outcome != new.outcome:

@@ -60,6 +60,7 @@ class Use(Struct, frozen=True, gc=False):
     run_s: float = 0
     running: int = 0
     ended: float = 0
+    least_s: float = 0  # of an estimate, after tiny jobs have hidden a long one
 
 
 class Review(Struct, frozen=True, dict=True):

@@ -61,6 +61,7 @@ class Ticket(Struct, frozen=True, order=True, gc=False, cache_hash=True):
     urgency: int  # the priority, negated
     number: int
     name: str
+    team: str
     limit_s: int | None
     length_ms: int  # the longest that it can keep its nodes, with its stop grace; NEVER_MS with no limit
     line: Line
@@ -74,4 +75,6 @@ def ticket_of(job: Job) -> Ticket:
     throttle = (group, spec.max_running) if spec.max_running and (group := job.group) else None
     line = Line(demand, size, spec.user, throttle, job.wait.unplaceable)
     length_ms = NEVER_MS if spec.time_limit_s is None else 1000 * spec.time_limit_s + job.grace_ms
-    return Ticket(-spec.priority, job.number, job.name, spec.time_limit_s, length_ms, line, job.wait.since_ms)
+    return Ticket(
+        -spec.priority, job.number, job.name, spec.team, spec.time_limit_s, length_ms, line, job.wait.since_ms
+    )

@@ -18,7 +18,7 @@ MOST_ACCOUNTS = 20_000
 
 _DAY_MS = 86_400_000
 _FORGOTTEN_MS = 40 * _DAY_MS  # by when an idle account has faded to one part in 20,000
-_MOST_ENDED = 30  # so that no number of short jobs can hide a long one for long
+_MANY_JOBS, _FAR_LONGER, _LONG_S = 10, 200, 3_600
 _REVIEW_MS_PER_JOB = 100  # a review costs more the more jobs there are, so then it comes less often
 LONGEST_REVIEW_MS = 300_000
 
@@ -36,13 +36,23 @@ def charge(draft: Draft, job: Job, gpus: int, runs: int = 0, ended: bool = False
     with draft.use.mutate() as accounts:
         for account in names:
             use = faded(accounts.get(account, UNUSED), now_ms)
-            run_s, count = use.run_s, use.ended + ended
-            if count > _MOST_ENDED and account[0] in ("user", "kind"):
-                run_s, count = run_s * _MOST_ENDED / count, _MOST_ENDED
-            accounts[account] = Use(use.gpu_s, use.gpus + gpus, now_ms, run_s, use.running + runs, count)
+            least_s = (
+                max(use.least_s, _hidden_s(use, job)) if runs < 0 and account[0] == "kind" else use.least_s
+            )
+            runs_so_far = use.run_s, use.running + runs, use.ended + ended, least_s
+            accounts[account] = Use(use.gpu_s, use.gpus + gpus, now_ms, *runs_so_far)
         draft.use = accounts.finish()
     if draft.policy in (1, 2):
         draft.review = Review(now_ms, draft.use)
+
+
+def _hidden_s(use: Use, job: Job) -> float:
+    """How long the job ran, if it was a long one behind many tiny ones of its kind; else 0."""
+    ran_s = (use.at_ms - job.stint.placed_ms) / 1000
+    if ran_s < _LONG_S or use.ended < _MANY_JOBS:
+        return 0
+    others_s = use.run_s - FADE_S * (1 - _left(ran_s / FADE_S))
+    return ran_s if ran_s * use.ended > _FAR_LONGER * others_s else 0
 
 
 def faded(use: Use, at_ms: int) -> Use:
@@ -52,7 +62,7 @@ def faded(use: Use, at_ms: int) -> Use:
     left = _left((at_ms - use.at_ms) / (1000 * FADE_S))
     added_s = FADE_S * (1 - left)
     gpu_s, run_s = use.gpu_s * left + use.gpus * added_s, use.run_s * left + use.running * added_s
-    return Use(gpu_s, use.gpus, at_ms, run_s, use.running, use.ended * left)
+    return Use(gpu_s, use.gpus, at_ms, run_s, use.running, use.ended * left, use.least_s * left)
 
 
 def _left(x: float) -> float:

@@ -11,10 +11,11 @@ Nothing here knows why a job is refused. A rule that forbids more therefore need
 `ENABLED` off, every job is tried in every step, and a property test holds that both decide the same.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from itertools import chain, dropwhile, islice
 from typing import NamedTuple
 
+from immutables import Map
 from msgspec.structs import replace
 
 from keelrack.core.bits import EVERYWHERE, NO_RACKS, RackMask, at_least, bit, members, union
@@ -23,7 +24,7 @@ from keelrack.core.books.lifecycle import phase_of
 from keelrack.core.books.state import Books, Draft
 from keelrack.core.books.tenancy import racks_under
 from keelrack.core.books.tickets import Demand, Size, Ticket, ticket_of
-from keelrack.core.containers import NOTHING
+from keelrack.core.containers import NOTHING, Ordered
 from keelrack.core.policy.plan import Plan, Request
 from keelrack.core.policy.rules import holds, short_jobs, teams, victims
 from keelrack.core.policy.rules.order import Turn, order_of
@@ -31,10 +32,13 @@ from keelrack.core.policy.rules.saving import Saving
 from keelrack.core.policy.search import ladder, timeline
 from keelrack.core.policy.search.sketch import Sketch
 from keelrack.core.policy.search.survey import survey
+from keelrack.events.schema import limits
 
 ENABLED = True
 
 _FEW_RACKS = 64  # beyond this many, looking at each opened rack costs more than it saves
+_NOBODY: Set[str] = frozenset()
+_NO_HEADS: Map[Size, Ordered[Ticket]] = Map()
 _AT_ONCE = 256  # jobs of one size and priority that are put in order together; older ones come first
 
 
@@ -174,24 +178,26 @@ class Agenda:
         self._known = len(draft.newcomers)
         self._most: dict[tuple[int, bool, bool, str | None], _Most] = {}
         owners = draft.by_victim_team.items() if draft.teams else ()
-        self._owners = {team for team, racks in owners if racks & self._racks}
+        self._owners = [None, *(team for team, racks in owners if racks & self._racks)]  # None is any other
+        self._named = {*self.leaders, *self._fresh}
+        self._quota_left: tuple[dict[str, int], dict[str, int]] | None = None
 
     def is_fresh(self, ticket: Ticket) -> bool:
         return self._everyone or ticket in self._fresh
 
     def batches(
-        self, urgency: int, looked_for: Callable[[Size], bool], since: int = 0
+        self, urgency: int, borrowing: bool, looked_for: Callable[[Size], bool], since: int = 0
     ) -> Iterator[tuple[list[Turn], int | None]]:
         """The jobs of one priority from the id `since` on, each batch with the oldest id that is left."""
-        order, unread, fitting = order_of(self._draft), [], self._fitting(urgency)
-        for size, heads in self._draft.heads.get(urgency, {}).items():
-            if size in fitting or looked_for(size):
-                unread.append(dropwhile(lambda each: each.number < since, heads) if since else iter(heads))
-        named = [t for t in {*self.leaders, *self._fresh} if t.urgency == urgency and t.number >= since]
+        order, heads, unread = order_of(self._draft), self._draft.heads.get(urgency, _NO_HEADS), []
+        for size, skipped in self._wanted(urgency, borrowing, looked_for).items():
+            tickets = dropwhile(lambda each: each.number < since, heads[size]) if since else iter(heads[size])
+            unread.append((t for t in tickets if t.team not in skipped) if skipped else tickets)
+        named = [t for t in self._named if t.urgency == urgency and t.number >= since]
         batch = list(filter(self._still_waits, named))
         while batch or unread:
-            read = [list(islice(heads, _AT_ONCE)) for heads in unread]
-            unread = [heads for heads, some in zip(unread, read, strict=True) if len(some) == _AT_ONCE]
+            read = [list(islice(tickets, _AT_ONCE)) for tickets in unread]
+            unread = [tickets for tickets, some in zip(unread, read, strict=True) if len(some) == _AT_ONCE]
             oldest = min([some[-1].number + 1 for some in read if len(some) == _AT_ONCE], default=None)
             yield list(map(order.__getitem__, {*batch, *chain.from_iterable(read)})), oldest
             batch = []
@@ -200,35 +206,57 @@ class Agenda:
         job = self._draft.jobs.get(ticket.name)
         return job is not None and phase_of(job) == "queued" and ticket_of(job) == ticket
 
-    def sift(self, turns: list[Turn], looked_for: Callable[[Size], bool]) -> list[Turn]:
+    def sift(self, turns: list[Turn], borrowing: bool, looked_for: Callable[[Size], bool]) -> list[Turn]:
         """Those of one priority that are still worth a turn."""
-        if self._everyone or not turns:
+        if not turns:
             return turns
-        named, urgency = {*self.leaders, *self._fresh}, turns[0].ticket.urgency
-        sizes = self._draft.heads.get(urgency, ())
-        ahead, fitting = set(filter(looked_for, sizes)), self._fitting(urgency)
+        wanted, named = self._wanted(turns[0].ticket.urgency, borrowing, looked_for), self._named
+        ahead = set(wanted if self._everyone else filter(looked_for, wanted))
         return [
             turn
             for turn in turns
-            if (size := turn.ticket.line.size) in ahead
-            or (size in fitting and not self.is_refused(turn))
+            if (
+                (size := turn.ticket.line.size) in wanted
+                and turn.ticket.team not in wanted[size]
+                and (size in ahead or not self.is_refused(turn))
+            )
             or turn.ticket in named
         ]
 
-    def _fitting(self, urgency: int) -> set[Size]:
-        """The sizes of that priority for which an opened rack might have a slice."""
-        sizes, most = self._draft.heads.get(urgency, ()), dict[tuple[bool, bool], int]()
-        if self._everyone or not self._racks:
-            return set(sizes if self._racks else ())
-        fitting, slice_size = set[Size](), self._draft.settings.slice_size
-        for size in sizes:
-            if (room := most.get(sort := (size.preemptible, size.gpus is None))) is None:
-                room = most[sort] = max(
-                    [self._at_most(size, urgency, team).anywhere for team in (None, *self._owners)]
-                )
-            if size.privileged or (room and _least(size, slice_size) <= room):
-                fitting.add(size)
-        return fitting
+    def _wanted(
+        self, urgency: int, borrowing: bool, looked_for: Callable[[Size], bool]
+    ) -> dict[Size, Set[str]]:
+        """The sizes of that priority that are worth reading, each with the teams that are not."""
+        draft, wanted, most = self._draft, dict[Size, Set[str]](), dict[tuple[bool, bool], list[int]]()
+        sizes, slice_size = draft.heads.get(urgency, _NO_HEADS), draft.settings.slice_size
+        if self._everyone:  # a job that can never fit is told so whatever its quota, unless time is short
+            hurried = draft.teams and draft.unfinished is not None
+            return {size: self._out_of_round(size, borrowing) if hurried else _NOBODY for size in sizes}
+        for size in sizes if self._racks or draft.elect or draft.movable_jobs else ():
+            skipped: Set[str] = _NOBODY
+            if not (looked_for(size) or (size.privileged and self._racks)):
+                if (room := most.get(sort := (size.preemptible, size.gpus is None))) is None:
+                    room = most[sort] = [self._at_most(size, urgency, team).anywhere for team in self._owners]
+                if (least := _least(size, slice_size)) > max(room):
+                    continue
+                if least > room[0]:  # only for teams that may stop their own work
+                    skipped = {*draft.teams} - {
+                        team for team, n in zip(self._owners, room, strict=True) if n >= least
+                    }
+            wanted[size] = skipped | self._out_of_round(size, borrowing) if draft.teams else skipped
+        return wanted
+
+    def _out_of_round(self, size: Size, borrowing: bool) -> Set[str]:
+        """Teams whose quotas are sure to give jobs of that size no turn in this round."""
+        if self._quota_left is None:
+            self._quota_left = teams.quota_left(self._draft)
+        left, gpus = (
+            self._quota_left[size.preemptible],
+            size.gpus or size.nodes * min(self._draft.by_kind, default=(0,))[0],
+        )
+        if borrowing:
+            return _NOBODY if size.preemptible else left.keys()
+        return {team for team, most in left.items() if gpus > most}
 
     def racks_for(self, turn: Turn) -> RackMask:
         """The racks that might give the job a slice, and that it has not been tried on as they are now."""
@@ -237,7 +265,7 @@ class Agenda:
             return EVERYWHERE
         if size.privileged or ticket in self.leaders:
             return self._racks | draft.jobs[ticket.name].held_racks & draft.touched_racks
-        needed, team, found = _least(size, draft.settings.slice_size), ticket.line.demand.team, NO_RACKS
+        needed, team, found = _least(size, draft.settings.slice_size), ticket.team, NO_RACKS
         for whose in (None, team) if team in self._owners else (None,):
             for number, most, unreserved in self._at_most(size, ticket.urgency, whose).racks:
                 if unreserved >= needed or (most >= needed and holds.may_pass_any(draft, self._ahead, turn)):
@@ -311,10 +339,14 @@ class Agenda:
             elif name in draft.by_victim_team:  # its regular jobs have first call on what is left
                 most_gpus = len(draft.by_gpus) - 1
                 self._fresh |= {t: None for t in heads[0] if beyond + t.line.size.nodes * most_gpus > 0}
-        draft.elect |= any(each.line.demand.team == name for each in self.leaders)
+        led = [each for each in self.leaders if each.team == name]
+        draft.elect |= any(teams.standings(draft, new, t) != teams.standings(before, old, t) for t in led)
         if draft.group_placed is before.group_placed and teams.no_better(old, new, reviewed(draft)):
             return
-        for ticket in (*heads[0], *heads[1]):
+        most_nodes = limits.JOB_NODES
+        if new is not None and new.quota is not None and draft.by_kind:
+            most_nodes = max(1, (new.quota - new.pinned) // min(draft.by_kind)[0])
+        for ticket in (*(each for each in heads[0] if each.line.size.nodes <= most_nodes), *heads[1]):
             now = teams.standings(draft, new, ticket) if new or ticket.line.throttle else ()
             if any(map(teams.ALLOWED.__contains__, now)) and now != teams.standings(before, old, ticket):
                 self._fresh[ticket] = None

@@ -20,6 +20,7 @@ from keelrack.events.schema import (
 
 START_MS = 1_767_225_600_000
 RACK_NODES = 18
+TEAMS = 50
 
 
 class Cluster:
@@ -30,7 +31,8 @@ class Cluster:
         self.now_ms = START_MS
         for rack in range(racks):
             nodes = tuple(f"rack{rack:04}-node{node:02}" for node in range(RACK_NODES))
-            self.send(RackRegistered(rack=f"rack{rack:04}", nodes=nodes))
+            labels = {"hall": f"h{rack // 100}", "spine": f"s{rack // 10}", "gpu": "ab"[rack % 2]}
+            self.send(RackRegistered(rack=f"rack{rack:04}", nodes=nodes, labels=labels))
 
     def step(self, event: Event) -> tuple[Decision, ...]:
         self.state, decisions = step(self.state, event, self.now_ms)
@@ -89,4 +91,17 @@ def mixed_job(name: str, chance: Random) -> JobSubmitted:
         preemptible=chance.random() < 0.3,
         time_limit_s=chance.randrange(3_600, 172_800),
         **chance.choices(sizes, (8, 4, 8, 6, 4, 3, 4, 2, 1, 0.5))[0],
+    )
+
+
+def team_job(name: str, chance: Random) -> JobSubmitted:
+    """Of 1 to 64 nodes, for one of `TEAMS` teams, with one of 5 priorities. Some need one half of the racks."""
+    return JobSubmitted(
+        job=name,
+        nodes=chance.choices((1, 2, 4, 8, 16, 32, 64), (2, 1, 1, 1, 3, 1, 1))[0],
+        priority=chance.randrange(5),
+        team=f"team{chance.randrange(TEAMS)}",
+        preemptible=chance.random() < 0.3,
+        time_limit_s=3_600 * chance.choice((1, 4, 24)),
+        selector={"gpu": chance.choice("ab")} if chance.random() < 0.3 else {},
     )

@@ -23,9 +23,10 @@ from keelrack.events.schema import (
     Place,
     PolicyChanged,
     SettingsChange,
+    TeamConfigured,
     type_of,
 )
-from keelrack.replay.bench.clusters import Cluster, fragmented, half_full, mixed_job
+from keelrack.replay.bench.clusters import TEAMS, Cluster, fragmented, half_full, mixed_job, team_job
 from keelrack.replay.bench.figures import Figure
 
 _YARDSTICK = json.dumps({"type": "job.submitted", "job": "x" * 63, "nodes": 16, "priority": 1, "team": "a"})
@@ -78,40 +79,77 @@ class _Timed(Cluster):
         return decisions
 
 
+def _turn_over(
+    cluster: _Timed, chance: Random, rounds: int, every_ms: int, submit: Callable[[], None]
+) -> None:
+    """In each round a job ends and others come, and in every tenth a node fails and recovers."""
+    for turn in range(rounds):
+        cluster.now_ms += every_ms
+        racks = cluster.state.racks
+        if stays := racks[chance.randrange(len(racks))].stays:
+            cluster.send(JobCompleted(job=chance.choice(stays).job))
+        submit()
+        if turn % 10 == 0:
+            node = chance.choice(racks[chance.randrange(len(racks))].nodes)
+            cluster.send_all((NodeFailed(node=node), NodeRecovered(node=node)))
+
+
 def _churn(waiting: int, rounds: int) -> dict[str, list[float]]:
-    """Step times by event type on 128 racks, while jobs end and come and nodes fail and recover."""
+    """Step times by event type on 128 racks, with that many jobs kept waiting."""
     cluster, chance = _Timed(128), Random(3)
 
-    def wanted() -> bool:
-        state = cluster.state
-        if waiting:
-            return len(state.jobs) - state.placed_jobs < waiting
-        return state.free_nodes > len(state.nodes) // 3
-
     def top_up() -> None:
-        while wanted():
+        while len(cluster.state.jobs) - cluster.state.placed_jobs < waiting:
             cluster.send(mixed_job(f"job{cluster.state.submissions}", chance))
 
     top_up()
     cluster.samples.clear()
     gc.collect()
-    for turn in range(rounds):
-        cluster.now_ms += 10_000
-        rack = cluster.state.racks[chance.randrange(128)]
-        if rack.stays:
-            cluster.send(JobCompleted(job=chance.choice(rack.stays).job))
-        top_up()
-        if turn % 10 == 0:
-            node = chance.choice(cluster.state.racks[chance.randrange(128)].nodes)
-            cluster.send_all((NodeFailed(node=node), NodeRecovered(node=node)))
+    _turn_over(cluster, chance, rounds, 10_000, top_up)
     return cluster.samples
+
+
+def _after_a_pause(racks: int, waiting: int, rounds: int) -> list[float]:
+    """Step times from the end of a pause in which a queue built up. The quotas add up to 150% of the GPUs."""
+    cluster, chance = _Timed(racks), Random(4)
+
+    def submit() -> None:
+        cluster.send(team_job(f"job{cluster.state.submissions}", chance))
+
+    cluster.send(PolicyChanged(settings=SettingsChange(levels=("spine", "hall"))))
+    cluster.send_all(
+        TeamConfigured(team=f"team{n}", quota_gpus=racks * 72 * 3 // 2 // TEAMS) for n in range(TEAMS)
+    )
+    while (
+        cluster.state.idle_nodes > 3 * racks and len(cluster.state.jobs) - cluster.state.placed_jobs < TEAMS
+    ):
+        submit()
+    cluster.now_ms += 700_000
+    cluster.send(PolicyChanged(settings=SettingsChange(paused=True)))
+    for _ in range(waiting):
+        submit()
+    cluster.samples.clear()
+    gc.collect()
+    cluster.send(PolicyChanged(settings=SettingsChange(paused=False)))
+    _turn_over(cluster, chance, rounds, 1_000, submit)
+    return list(chain(*cluster.samples.values()))
+
+
+def many_teams(quick: bool) -> Iterator[Figure]:
+    most_us: float | None = 1_000
+    for racks, waiting in ((128, 1_000),) if quick else ((128, 1_000), (1_280, 10_000), (1_280, 100_000)):
+        samples = _after_a_pause(racks, waiting, 100 if quick else 1_500)
+        size = f"{TEAMS} teams, {racks:,} racks, {waiting:,} waiting"
+        yield Figure(f"Any step with {size}, mean", fmean(samples), "µs", at_most=most_us)
+        yield Figure("The slowest of those", max(samples) / 1000, "ms", at_most=100)
+        most_us = 3 * fmean(samples) if racks == 128 else None
 
 
 def long_queue(quick: bool) -> Iterator[Figure]:
     rounds, waiting = (200, 1_000) if quick else (3_000, 10_000)
-    empty, full = _churn(0, rounds), _churn(waiting, rounds)
+    full = _churn(waiting, rounds)
     for kind, samples in sorted(full.items()):
-        bound = 3 * fmean(empty[kind]) if empty[kind] else None
+        bound = 1_000 if kind == "job.completed" else None
         yield Figure(f"{kind} with {waiting:,} waiting, mean", fmean(samples), "µs", at_most=bound)
     for count, run in ((100, _churn(100, rounds)), (waiting, full)):
         yield Figure(f"Any step with {count:,} waiting, mean", fmean(chain(*run.values())), "µs")

@@ -63,15 +63,14 @@ class Pass:
         self.looked_at: set[Demand] = set()  # for moves
         self.placeable: set[Demand] = set()
         self.allowances: dict[str, teams.Allowance | None] = {}
-        self.borrowing: set[int] = set()  # the urgencies that have jobs for the second round
         self.turns = 0
 
     def run(self) -> Position | None:
         """If the budget ran out, returns where."""
-        draft, resumed = self.draft, self.since[0] >= OWNERS
+        draft = self.draft
         urgencies = sorted(draft.heads)
         for stage in (OWNERS,) if self.first_borrower is None else (OWNERS, BORROWERS):
-            for urgency in urgencies if stage == OWNERS or resumed else sorted(self.borrowing):
+            for urgency in urgencies:
                 stopped_at = self._serve_priority(stage, urgency)
                 if stopped_at is not None:
                     return stage, urgency, stopped_at
@@ -88,7 +87,7 @@ class Pass:
     def _serve_priority(self, stage: int, urgency: int) -> int | None:
         """Returns the id of the oldest job that is left, if the budget ran out."""
         if (stage, urgency) > self.since[:2]:
-            batches = self.agenda.batches(urgency, self._is_looked_for)
+            batches = self.agenda.batches(urgency, stage == BORROWERS, self._is_looked_for)
         else:  # its leaders are known, and some of the others have had their turn
             for ticket in self.agenda.leaders:
                 if ticket.urgency == urgency and self._stage_of(ticket)[0] == stage:
@@ -96,7 +95,7 @@ class Pass:
                     self.agenda.renew(self.leaders)
             if (stage, urgency) < self.since[:2]:
                 return None
-            batches = self.agenda.batches(urgency, self._is_looked_for, self.since[2])
+            batches = self.agenda.batches(urgency, stage == BORROWERS, self._is_looked_for, self.since[2])
         for turns, unread in batches:
             self.draft.work += len(turns) // _READ_IN_A_UNIT
             left = self._serve(stage, turns, (stage, urgency) == self.since[:2])
@@ -126,10 +125,12 @@ class Pass:
             changed = (decided, leaders) != (len(draft.decisions), len(self.leaders))
             if changed:
                 update_queue(draft)
-                self.allowances.clear()
+                self.allowances.pop(turn.ticket.team, None)
                 self.agenda.renew(self.leaders)
             if changed or self.turns >= sift_at:  # when the rest may all be in vain, drop them together
-                turns = self.agenda.sift([each[2] for each in front] + rest, self._is_looked_for)
+                turns = self.agenda.sift(
+                    [each[2] for each in front] + rest, stage == BORROWERS, self._is_looked_for
+                )
                 turns += [self.order[t] for t in draft.newcomers[known:] if t.urgency == turn.ticket.urgency]
                 (front, rest), sift_at = self._lined_up(turns, by_age), self.turns + 4 + len(turns) // 16
         return []
@@ -150,7 +151,7 @@ class Pass:
         job, demand = draft.jobs[ticket.name], ticket.line.demand
         self.turns += 1
         draft.work += self.turns % _TURNS_IN_A_UNIT == 0
-        if self.agenda.is_fresh(ticket) and self._flag(ticket):
+        if job.layout or job.claim or (self.agenda.is_fresh(ticket) and self._flag(ticket)):
             return
         may_search = may_lead and (demand.interrupted or self._wants_moves()) and demand not in self.looked_at
         leads = may_lead and self._could_lead(ticket.line.size) and bool(turn.pool & self.unled)
@@ -159,7 +160,6 @@ class Pass:
             return
         its_stage, allowed = self._stage_of(ticket)
         if its_stage != stage:
-            self.borrowing.add(ticket.urgency)
             return
         if allowed and (requests := self._requests(ticket)):
             moves = may_search and self._search_for_moves(ticket, requests)
@@ -183,7 +183,7 @@ class Pass:
         return BORROWERS if teams.goes_last(ticket, standings, self.first_borrower) else OWNERS, allowed
 
     def _allowance(self, ticket: Ticket) -> teams.Allowance | None:
-        if (team := self.allowances.get(name := ticket.line.demand.team)) is None:
+        if (team := self.allowances.get(name := ticket.team)) is None:
             team = self.allowances[name] = teams.allowance(self.draft, name)
         return team
 
@@ -264,4 +264,4 @@ class Pass:
 
     def _interrupted(self) -> bool:
         """A pass that is catching up goes on all the same, since a new one follows it."""
-        return self.draft.openings != self.openings and self.since[0] < OWNERS
+        return self.draft.openings != self.openings and self.draft.unfinished is None

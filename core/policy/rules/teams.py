@@ -186,6 +186,14 @@ def no_better(old: Allowance | None, new: Allowance | None, reviewed: bool) -> b
     )
 
 
+def quota_left(books: Books) -> tuple[dict[str, int], dict[str, int]]:
+    """By team that has a quota: the most that is left of it for a regular job, and for a preemptible one."""
+    used = books.team_gpus
+    quotas = ((name, each.quota_gpus) for name, each in books.teams.items())
+    regular = {name: quota - used.get((name, False), 0) for name, quota in quotas if quota is not None}
+    return regular, {name: left - used.get((name, True), 0) for name, left in regular.items()}
+
+
 def first_borrower(books: Books) -> int | None:
     """The urgency of the first waiting job that might borrow."""
     lines = (
