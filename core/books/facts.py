@@ -32,7 +32,8 @@ from keelrack.events.schema import (
     TeamConfigured,
 )
 
-_ALWAYS_REVIEWED = NodeRecovered, NodeUncordoned, RackRegistered, TeamConfigured
+_ALWAYS_REVIEWED = RackRegistered, TeamConfigured, SchedulerResumed
+_BRING_TURNS = JobSubmitted, JobCompleted, NodeRecovered, NodeUncordoned
 
 
 def enter_event(draft: Draft, event: Event, renames: str | None = None) -> None:
@@ -47,19 +48,26 @@ def enter_event(draft: Draft, event: Event, renames: str | None = None) -> None:
     if draft.woken and (draft.policy not in (1, 2) or isinstance(event, ClockTicked)):
         _pay_recheck(draft)
     _enter(draft, event, renames)
-    if isinstance(event, _ALWAYS_REVIEWED):
-        use.review(draft)
-    elif draft.policy not in (1, 2):
-        if draft.woken or isinstance(event, SchedulerResumed):
-            use.review(draft)
-        elif isinstance(event, JobSubmitted | JobCompleted) or _frees_nodes(draft, event):
-            use.review_if_due(draft)
+    _review_after(draft, event)
     if draft.untold:
         endings.tell_dependents(draft)
 
 
-def _frees_nodes(draft: Draft, event: Event) -> bool:
-    return isinstance(event, CommandSucceeded) and not ((job := draft.jobs.get(event.job)) and job.layout)
+def _review_after(draft: Draft, event: Event) -> None:
+    """Racks and teams bear on the order, so they always bring a review. Settings never do."""
+    if draft.policy in (1, 2):
+        if isinstance(event, NodeRecovered | NodeUncordoned | RackRegistered | TeamConfigured):
+            use.review(draft)
+    elif draft.woken or isinstance(event, _ALWAYS_REVIEWED):
+        use.review(draft)
+    elif isinstance(event, _BRING_TURNS) or (
+        isinstance(event, CommandSucceeded) and _has_left(draft, event.job)
+    ):
+        use.review_if_due(draft)
+
+
+def _has_left(draft: Draft, name: str) -> bool:
+    return (job := draft.jobs.get(name)) is None or not job.layout
 
 
 def _enter(draft: Draft, event: Event, renames: str | None) -> None:

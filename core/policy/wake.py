@@ -18,7 +18,7 @@ from typing import NamedTuple
 from immutables import Map
 from msgspec.structs import replace
 
-from keelrack.core.bits import EVERYWHERE, NO_RACKS, RackMask, at_least, bit, members, union
+from keelrack.core.bits import EVERYWHERE, NO_NODES, NO_RACKS, RackMask, at_least, bit, members, union
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.lifecycle import phase_of
 from keelrack.core.books.state import Books, Draft
@@ -108,6 +108,14 @@ def wants_victims(books: Books) -> bool:
     return bool(books.heads or books.troubled or books.settings.keep_free_racks)
 
 
+def reserved_nodes(draft: Draft, job: Job) -> bool:
+    """Whether the jobs on its reserved nodes might stay for longer than they were to."""
+    if (draft.opened | draft.touched_racks) & job.held_racks or reviewed(draft):
+        return True
+    owners = (draft.by_victim_team.get(team, NO_RACKS) for team in draft.changed_teams)
+    return job.spec.team in draft.changed_teams or bool(union(owners) & job.held_racks)
+
+
 def reservation(draft: Draft, requests: list[Request], due_ms: int, by_limits: bool) -> bool:
     """Whether the job's reservation might now be planned otherwise."""
     request, changed = requests[0], draft.opened | draft.touched_racks
@@ -141,6 +149,7 @@ class _Refused(NamedTuple):
     """A job that found no room. Later in the pass nor will one like it that asks for no less."""
 
     nodes: int
+    urgency: int
     length_ms: int  # where maintenance makes that count
     work_gpu_s: int  # where `short_jobs_first` does
     passed: bool  # every leader let it through
@@ -156,11 +165,15 @@ class Agenda:
         self._fresh: dict[Ticket, None] = {}
         self._known = 0  # of the newcomers
         self._racks = draft.opened
-        self._refused: dict[Demand, list[_Refused]] = {}  # by `Turn.alike`
+        self._refused: dict[Demand, list[_Refused]] = {}  # by `Turn.alike`, and under quotas by demand too
         if not self._everyone:
             for team in sorted({*draft.changed_teams, *(draft.teams if reviewed(draft) else ())}):
                 self._follow_team(team)
-            if draft.teams and first_borrower != teams.first_borrower(draft.previous):
+            if (
+                draft.teams
+                and draft.heads is not draft.previous.heads
+                and first_borrower != teams.first_borrower(draft.previous)
+            ):
                 draft.elect = True
         for job in (draft.jobs[each.name] for each in self.leaders):
             if draft.elect or (
@@ -176,11 +189,17 @@ class Agenda:
         draft, self._ahead = self._draft, leaders
         self._fresh |= dict.fromkeys(draft.newcomers[self._known :])
         self._known = len(draft.newcomers)
-        self._most: dict[tuple[int, bool, bool, str | None], _Most] = {}
+        self._most: dict[tuple[int, bool, bool, str | None, bool], _Most] = {}
         owners = draft.by_victim_team.items() if draft.teams else ()
         self._owners = [None, *(team for team, racks in owners if racks & self._racks)]  # None is any other
         self._named = {*self.leaders, *self._fresh}
         self._quota_left: tuple[dict[str, int], dict[str, int]] | None = None
+
+    def urgencies(self, looks_ahead: bool) -> list[int]:
+        """The priorities that have jobs on the agenda, first to last."""
+        return sorted(
+            self._draft.heads if self._racks or looks_ahead else {each.urgency for each in self._named}
+        )
 
     def is_fresh(self, ticket: Ticket) -> bool:
         return self._everyone or ticket in self._fresh
@@ -194,7 +213,7 @@ class Agenda:
             tickets = dropwhile(lambda each: each.number < since, heads[size]) if since else iter(heads[size])
             unread.append((t for t in tickets if t.team not in skipped) if skipped else tickets)
         named = [t for t in self._named if t.urgency == urgency and t.number >= since]
-        batch = list(filter(self._still_waits, named))
+        batch = [each for each in named if self._still_waits(each)]
         while batch or unread:
             read = [list(islice(tickets, _AT_ONCE)) for tickets in unread]
             unread = [tickets for tickets, some in zip(unread, read, strict=True) if len(some) == _AT_ONCE]
@@ -204,7 +223,9 @@ class Agenda:
 
     def _still_waits(self, ticket: Ticket) -> bool:
         job = self._draft.jobs.get(ticket.name)
-        return job is not None and phase_of(job) == "queued" and ticket_of(job) == ticket
+        if job is None or phase_of(job) != "queued":
+            return False
+        return ticket.name not in self._draft.touched_jobs or ticket_of(job) == ticket
 
     def sift(self, turns: list[Turn], borrowing: bool, looked_for: Callable[[Size], bool]) -> list[Turn]:
         """Those of one priority that are still worth a turn."""
@@ -212,13 +233,14 @@ class Agenda:
             return turns
         wanted, named = self._wanted(turns[0].ticket.urgency, borrowing, looked_for), self._named
         ahead = set(wanted if self._everyone else filter(looked_for, wanted))
+        own = set(self._owners)
         return [
             turn
             for turn in turns
             if (
                 (size := turn.ticket.line.size) in wanted
                 and turn.ticket.team not in wanted[size]
-                and (size in ahead or not self.is_refused(turn))
+                and (size in ahead or turn.ticket.team in own or not self._is_refused(turn, turn.alike))
             )
             or turn.ticket in named
         ]
@@ -232,7 +254,7 @@ class Agenda:
         if self._everyone:  # a job that can never fit is told so whatever its quota, unless time is short
             hurried = draft.teams and draft.unfinished is not None
             return {size: self._out_of_round(size, borrowing) if hurried else _NOBODY for size in sizes}
-        for size in sizes if self._racks or draft.elect or draft.movable_jobs else ():
+        for size in sizes:
             skipped: Set[str] = _NOBODY
             if not (looked_for(size) or (size.privileged and self._racks)):
                 if (room := most.get(sort := (size.preemptible, size.gpus is None))) is None:
@@ -261,28 +283,47 @@ class Agenda:
     def racks_for(self, turn: Turn) -> RackMask:
         """The racks that might give the job a slice, and that it has not been tried on as they are now."""
         draft, ticket, size = self._draft, turn.ticket, turn.ticket.line.size
-        if self.is_fresh(ticket):
-            return EVERYWHERE
+        fresh = self.is_fresh(ticket)
         if size.privileged or ticket in self.leaders:
-            return self._racks | draft.jobs[ticket.name].held_racks & draft.touched_racks
-        needed, team, found = _least(size, draft.settings.slice_size), ticket.team, NO_RACKS
-        for whose in (None, team) if team in self._owners else (None,):
-            for number, most, unreserved in self._at_most(size, ticket.urgency, whose).racks:
+            return (
+                EVERYWHERE
+                if fresh
+                else self._racks | draft.jobs[ticket.name].held_racks & draft.touched_racks
+            )
+        whose: tuple[str | None, ...] = (None, ticket.team) if ticket.team in self._owners else (None,)
+        if self._is_refused(turn, turn.alike):  # but that job could not stop this one's own team's work
+            own = (
+                draft.teams
+                and victims.may_stop_own(draft, ticket)
+                and not self._is_refused(turn, ticket.line.demand)
+            )
+            whose = (ticket.team,) if own else ()
+        elif fresh:
+            return EVERYWHERE
+        needed, found = _least(size, draft.settings.slice_size), NO_RACKS
+        for team in whose:
+            for number, most, unreserved in self._at_most(size, ticket.urgency, team, fresh).racks:
                 if unreserved >= needed or (most >= needed and holds.may_pass_any(draft, self._ahead, turn)):
                     found |= bit(RackMask, number)
         return found
 
-    def _at_most(self, size: Size, urgency: int, team: str | None) -> _Most:
-        if (known := self._most.get(key := (urgency, size.preemptible, size.gpus is None, team))) is None:
+    def _at_most(self, size: Size, urgency: int, team: str | None, everywhere: bool = False) -> _Most:
+        key = urgency, size.preemptible, size.gpus is None, team, everywhere
+        if (known := self._most.get(key)) is None:
             draft, ahead, found = self._draft, [each.turn.ticket.name for each in self._ahead], []
-            racks = self._racks if team is None else self._racks & draft.by_victim_team[team]
-            for number in members(racks if size.gpus else racks & at_least(draft.by_unfixed, 1)):
-                rack = draft.racks[number]
-                claimed = union(
-                    [h.nodes for h in rack.holds if h.claim and draft.jobs[h.job].rank[0] <= urgency]
-                )
+            racks = EVERYWHERE if everywhere else self._racks
+            for number in members(
+                racks if team is None else racks & draft.by_victim_team.get(team, NO_RACKS)
+            ):
+                if not ((rack := draft.racks[number]).unfixed or size.gpus):
+                    continue
+                claimed = kept = NO_NODES
+                for held in rack.holds:
+                    claimed |= (
+                        held.nodes if held.claim and draft.jobs[held.job].rank[0] <= urgency else NO_NODES
+                    )
+                    kept |= held.nodes if held.job in ahead else NO_NODES
                 if (most := victims.at_most(draft, rack, size, -urgency, team, claimed)) > 0:
-                    kept = union([each.nodes for each in rack.holds if each.job in ahead])
                     rest = (
                         victims.at_most(draft, rack, size, -urgency, team, claimed | kept) if kept else most
                     )
@@ -307,25 +348,26 @@ class Agenda:
                     return True
         return False
 
-    def note_refusal(self, turn: Turn, requests: list[Request]) -> None:
-        draft, request = self._draft, requests[0]
+    def note_refusal(self, turn: Turn, requests: list[Request], borrowing: bool) -> None:
+        draft, request, ticket = self._draft, requests[0], turn.ticket
         goes_first = short_jobs.enabled(draft)
-        if ENABLED and not (len(draft.by_kind) > 1 or (goes_first and request.work_gpu_s is None)):
-            terms = turn.ticket.length_ms * bool(draft.windows), turn.work_gpu_s * goes_first
-            refused = _Refused(request.demand.nodes, *terms, request.behind == request.backfills)
+        if not ENABLED or len(draft.by_kind) > 1 or (goes_first and request.work_gpu_s is None):
+            return
+        terms = ticket.urgency, ticket.length_ms * bool(draft.windows), turn.work_gpu_s * goes_first
+        refused = _Refused(request.demand.nodes, *terms, request.behind == request.backfills)
+        if (not draft.teams or borrowing or request.within_quota) and not self._is_refused(turn, turn.alike):
             self._refused.setdefault(turn.alike, []).append(refused)
+        if draft.teams:
+            self._refused.setdefault(request.demand, []).append(refused)
 
-    def is_refused(self, turn: Turn) -> bool:
+    def _is_refused(self, turn: Turn, like: Demand) -> bool:
         """Whether a refusal earlier in the pass carries over to this job."""
         ticket = turn.ticket
-        for nodes, length_ms, work_gpu_s, passed in self._refused.get(turn.alike, ()):
-            no_less = (
-                nodes <= ticket.line.size.nodes
-                and length_ms <= ticket.length_ms
-                and work_gpu_s <= turn.work_gpu_s
-            )
-            if no_less and (passed or not holds.may_pass_any(self._draft, self._ahead, turn)):
-                return ticket not in self.leaders
+        for nodes, urgency, length_ms, work_gpu_s, passed in self._refused.get(like, ()):
+            no_less = nodes <= ticket.line.size.nodes and length_ms <= ticket.length_ms
+            no_better = no_less and urgency <= ticket.urgency and work_gpu_s <= turn.work_gpu_s
+            if no_better and (passed or not holds.may_pass_any(self._draft, self._ahead, turn)):
+                return True
         return False
 
     def _follow_team(self, name: str) -> None:

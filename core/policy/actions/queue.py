@@ -12,7 +12,7 @@ free during a pass, the pass stops, and `schedule` begins another. A pass does n
 
 from heapq import heapify, heappop, heappush
 
-from keelrack.core.bits import NO_RACKS, at_least, union
+from keelrack.core.bits import at_least, union
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.queue_ledger import update_queue
 from keelrack.core.books.state import Draft, Position
@@ -61,14 +61,14 @@ class Pass:
         self.unled = at_least(draft.by_usable, 1)  # the racks on which nobody leads yet
         self.searches = _MOST_MOVE_SEARCHES * self._moves_are_due()
         self.looked_at: set[Demand] = set()  # for moves
-        self.placeable: set[Demand] = set()
+        self.placeable: set[tuple[Demand, int]] = set()
         self.allowances: dict[str, teams.Allowance | None] = {}
         self.turns = 0
 
     def run(self) -> Position | None:
         """If the budget ran out, returns where."""
         draft = self.draft
-        urgencies = sorted(draft.heads)
+        urgencies = self.agenda.urgencies(self._looks_ahead())
         for stage in (OWNERS,) if self.first_borrower is None else (OWNERS, BORROWERS):
             for urgency in urgencies:
                 stopped_at = self._serve_priority(stage, urgency)
@@ -151,11 +151,11 @@ class Pass:
         job, demand = draft.jobs[ticket.name], ticket.line.demand
         self.turns += 1
         draft.work += self.turns % _TURNS_IN_A_UNIT == 0
-        if job.layout or job.claim or (self.agenda.is_fresh(ticket) and self._flag(ticket)):
+        if job.layout or job.claim or (self.agenda.is_fresh(ticket) and self._flag(turn)):
             return
         may_search = may_lead and (demand.interrupted or self._wants_moves()) and demand not in self.looked_at
         leads = may_lead and self._could_lead(ticket.line.size) and bool(turn.pool & self.unled)
-        racks = NO_RACKS if self.agenda.is_refused(turn) else self.agenda.racks_for(turn)
+        racks = self.agenda.racks_for(turn)
         if not (racks or leads or may_search or job.hold):
             return
         its_stage, allowed = self._stage_of(ticket)
@@ -168,7 +168,7 @@ class Pass:
             ):
                 return
             if racks:
-                self.agenda.note_refusal(turn, requests)
+                self.agenda.note_refusal(turn, requests, stage == BORROWERS)
             if leads and self._lead(turn, requests):
                 return
         if may_lead and job.hold is not None:
@@ -198,14 +198,15 @@ class Pass:
             commit.start(self.draft, job, found, "it fits on idle nodes")
         return isinstance(found, Plan)
 
-    def _flag(self, ticket: Ticket) -> bool:
+    def _flag(self, turn: Turn) -> bool:
         """Tell the job, once, if it can never fit. The next of its line then has a turn, and is told too."""
-        draft, demand = self.draft, ticket.line.demand
-        if ticket.line.unplaceable or demand in self.placeable:
+        draft, ticket, demand = self.draft, turn.ticket, turn.ticket.line.demand
+        known = (turn.alike, demand.nodes) in self.placeable
+        if ticket.line.unplaceable or (known and not teams.never_allowed(draft, demand)):
             return False
         draft.work += 1
         if (reason := start.unplaceable(draft, demand)) is None:
-            self.placeable.add(demand)
+            self.placeable.add((turn.alike, demand.nodes))
             return False
         orders.hold(draft, ticket.name, None)
         orders.unplaceable(draft, draft.jobs[ticket.name], reason)

@@ -38,7 +38,7 @@ def keep_up(draft: Draft, turn: Turn, requests: list[Request]) -> Saving | None:
     return Saving(turn, sure_ms, best[1], within_quota=requests[0].within_quota)
 
 
-def _present(books: Books, turn: Turn, job: Job, requests: list[Request]) -> tuple[Hold, int] | None:
+def _present(books: Draft, turn: Turn, job: Job, requests: list[Request]) -> tuple[Hold, int] | None:
     """Its reservation and when that is due, unless its nodes were taken away or may stay busy too long."""
     request = next((each for each in requests if not job.held_racks & ~each.racks), None)
     if (hold := job.hold) is None or request is None:
@@ -51,7 +51,9 @@ def _present(books: Books, turn: Turn, job: Job, requests: list[Request]) -> tup
     places = [(held.rack, held.nodes) for held in job.held]
     if (due_ms := hold.start_by_ms) is None:
         due_ms = NEVER_MS if goes_by_limits(books, turn) else timeline.free_ms(books, request, places, False)
-    elif timeline.free_ms(books, request, places, True) > max(due_ms, books.review.at_ms):
+    elif wake.reserved_nodes(books, job) and timeline.free_ms(books, request, places, True) > max(
+        due_ms, books.review.at_ms
+    ):
         return None
     closes = books.windows and timeline.closes_too_soon(
         books, request, turn.ticket.length_ms, due_ms, hold.slices

@@ -39,7 +39,7 @@ class Turn(Struct, frozen=True, order=True, gc=False):
     estimate_ms: int
     ticket: Ticket
     pool: RackMask  # the racks that it may use
-    alike: Demand  # the same for jobs that differ only in how many nodes they ask for, and in priority
+    alike: Demand  # the same for jobs that differ only in their nodes, priorities and teams
 
 
 class Order(dict[Ticket, Turn]):
@@ -77,12 +77,10 @@ class Order(dict[Ticket, Turn]):
         return turn
 
     def _where(self, demand: Demand) -> tuple[RackMask, Demand]:
-        """Under quotas a job's team and size bear on its rights. Some sizes are also sliced otherwise."""
+        """A larger job is no easier to place, unless it is sliced otherwise or its size gives it rights."""
         books, pool = self._books, pool_of(self._books, demand)
         odd_slices = (demand.slice_size or books.settings.slice_size) < demand.nodes < len(books.by_size)
-        alike = replace(demand, priority=0)
-        if not (books.teams or demand.interrupted or odd_slices):
-            alike = replace(alike, nodes=0, team="")
+        alike = replace(demand, priority=0, team="", nodes=demand.nodes * (demand.interrupted or odd_slices))
         return pool, alike if pool_of(books, alike) == pool else demand
 
     def _handicap_for_use(self, owner: Owner) -> int:

@@ -196,10 +196,14 @@ def quota_left(books: Books) -> tuple[dict[str, int], dict[str, int]]:
 
 def first_borrower(books: Books) -> int | None:
     """The urgency of the first waiting job that might borrow."""
-    lines = (
-        books.team_heads.get((name, True)) for name, t in books.teams.items() if t.quota_gpus is not None
-    )
-    return min([ticket.urgency for heads in lines if heads and (ticket := heads.first())], default=None)
+    found, top = None, min(books.heads, default=None)
+    for name, team in books.teams.items():
+        heads = books.team_heads.get((name, True)) if team.quota_gpus is not None else None
+        if heads and (first := heads.first()) and (found is None or first.urgency < found):
+            found = first.urgency
+            if found == top:
+                break
+    return found
 
 
 def goes_last(ticket: Ticket, how: tuple[Standing, ...], first_borrower: int | None) -> bool:

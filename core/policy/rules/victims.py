@@ -9,7 +9,7 @@ from keelrack.core.bits import NO_GPUS, NO_RACKS, GpuMask, NodeMask, RackMask, f
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.racks import LEAVING, NEVER_MS, NO_SLICE, PREEMPTIBLE, Rack, Stay
 from keelrack.core.books.state import Books
-from keelrack.core.books.tickets import Size
+from keelrack.core.books.tickets import Size, Ticket
 from keelrack.core.policy.plan import Request
 from keelrack.core.policy.rules import holds, short_jobs, teams, windows
 from keelrack.core.policy.rules.gate import Cause, Stopping, may_disturb
@@ -126,6 +126,20 @@ def racks_to_clear(books: Books, request: Request) -> RackMask:
             racks = borrowing | (outranked & own if demand.preemptible else outranked | own)
     held = [number for number in members(request.held_racks) if books.racks[number].preemptible]
     return leaving | racks | mask_of(RackMask, held)
+
+
+def may_stop_own(books: Books, ticket: Ticket) -> bool:
+    """Whether the job might stop work of its team that a job of another team could not."""
+    size, racks = ticket.line.size, books.by_victim_team.get(ticket.team, NO_RACKS)
+    first_call = (
+        not size.preemptible and books.borrowed_gpus(ticket.team) + size.nodes * (len(books.by_gpus) - 1) > 0
+    )
+    lower = (
+        each
+        for low, each in books.by_lowest_priority.items()
+        if low < short_jobs.enabled(books) - ticket.urgency
+    )
+    return bool(racks) and (first_call or any(racks & each for each in lower))
 
 
 def lowest_safe_priority(books: Books, request: Request) -> int:
