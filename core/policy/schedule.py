@@ -37,20 +37,17 @@ def decide(draft: Draft, event: Event) -> None:
     budget.begin(draft)
     wake.open_everything_if_off(draft)
     resume_at = draft.unfinished
-    if resume_at is not None and isinstance(event, NodeFailed | CommandSucceeded):
-        # A swap waits for no other work, and nor does a job whose room has just been cleared.
-        stopped_at = _before_the_queue(draft, event, TOP)
-        orders.resume(
-            draft,
-            TOP
-            if draft.opened or draft.unqueued or draft.newcomers or draft.woken
-            else min(resume_at, stopped_at or resume_at),
-        )
-        return
-    if resume_at == TOP:
-        draft.open(EVERYWHERE)
-    if resume_at is None or resume_at == TOP:
+    urgent = isinstance(event, NodeFailed | CommandSucceeded)  # its commands wait for no work left over
+    if resume_at is None:
         orders.resume(draft, _work(draft, event, TOP))
+    elif resume_at == TOP and urgent:
+        _before_the_queue(draft, event, TOP)
+        orders.resume(draft, TOP)
+    elif resume_at == TOP:
+        draft.open(EVERYWHERE)
+        orders.resume(draft, _work(draft, event, TOP))
+    elif not isinstance(event, ClockTicked):
+        orders.resume(draft, min(resume_at, _work(draft, event, TOP) or resume_at))
     elif wake.has_news(draft) and (stopped_at := _work(draft, event, TOP)) is not None:
         orders.resume(draft, min(resume_at, stopped_at))
     else:  # a tick with no news gives all of its budget to the work left over, so that this comes to an end
@@ -67,9 +64,10 @@ def _work(draft: Draft, event: Event, since: Position) -> Position | None:
             stopped_at = _round(draft, event, since)
             news = draft.decisions[decided:]
             if stopped_at is not None:
-                # Starting over is safe only after real progress; otherwise it could go on for ever.
+                # Starting over keeps the order, but could go on for ever without real progress. A pass that
+                # has already lost the order carries on, or it would read the queue again for every start.
                 progress = any(isinstance(d, BaseCommand | Unplaceable) for d in draft.decisions[began:])
-                return TOP if progress else stopped_at
+                return TOP if progress and since[0] < queue.OWNERS else stopped_at
             if all(isinstance(each, Recheck) for each in news):
                 return None
             since = TOP

@@ -152,7 +152,7 @@ class _Refused(NamedTuple):
     urgency: int
     length_ms: int  # where maintenance makes that count
     work_gpu_s: int  # where `short_jobs_first` does
-    passed: bool  # every leader let it through
+    kept_off: frozenset[str]  # the leaders that did not let it through
 
 
 class Agenda:
@@ -165,6 +165,9 @@ class Agenda:
         self._fresh: dict[Ticket, None] = {}
         self._known = 0  # of the newcomers
         self._racks = draft.opened
+        self._most: dict[tuple[int, bool, bool, str | None, bool], _Most] = {}
+        self.borrowing = False  # the second round has begun
+        self.placeable: set[tuple[Demand, int]] = set()  # what is known to fit the racks, with its nodes
         self._refused: dict[Demand, list[_Refused]] = {}  # by `Turn.alike`, and under quotas by demand too
         if not self._everyone:
             for team in sorted({*draft.changed_teams, *(draft.teams if reviewed(draft) else ())}):
@@ -189,7 +192,7 @@ class Agenda:
         draft, self._ahead = self._draft, leaders
         self._fresh |= dict.fromkeys(draft.newcomers[self._known :])
         self._known = len(draft.newcomers)
-        self._most: dict[tuple[int, bool, bool, str | None, bool], _Most] = {}
+        self._most = {key: most for key, most in self._most.items() if key[4]}  # dear, and still a bound
         owners = draft.by_victim_team.items() if draft.teams else ()
         self._owners = [None, *(team for team, racks in owners if racks & self._racks)]  # None is any other
         self._named = {*self.leaders, *self._fresh}
@@ -205,11 +208,11 @@ class Agenda:
         return self._everyone or ticket in self._fresh
 
     def batches(
-        self, urgency: int, borrowing: bool, looked_for: Callable[[Size], bool], since: int = 0
+        self, urgency: int, looked_for: Callable[[Size], bool], since: int = 0
     ) -> Iterator[tuple[list[Turn], int | None]]:
         """The jobs of one priority from the id `since` on, each batch with the oldest id that is left."""
         order, heads, unread = order_of(self._draft), self._draft.heads.get(urgency, _NO_HEADS), []
-        for size, skipped in self._wanted(urgency, borrowing, looked_for).items():
+        for size, skipped in self._wanted(urgency, looked_for).items():
             tickets = dropwhile(lambda each: each.number < since, heads[size]) if since else iter(heads[size])
             unread.append((t for t in tickets if t.team not in skipped) if skipped else tickets)
         named = [t for t in self._named if t.urgency == urgency and t.number >= since]
@@ -227,33 +230,34 @@ class Agenda:
             return False
         return ticket.name not in self._draft.touched_jobs or ticket_of(job) == ticket
 
-    def sift(self, turns: list[Turn], borrowing: bool, looked_for: Callable[[Size], bool]) -> list[Turn]:
+    def sift(self, turns: list[Turn], looked_for: Callable[[Size], bool]) -> list[Turn]:
         """Those of one priority that are still worth a turn."""
-        if not turns:
-            return turns
-        wanted, named = self._wanted(turns[0].ticket.urgency, borrowing, looked_for), self._named
-        ahead = set(wanted if self._everyone else filter(looked_for, wanted))
-        own = set(self._owners)
-        return [
-            turn
-            for turn in turns
-            if (
-                (size := turn.ticket.line.size) in wanted
-                and turn.ticket.team not in wanted[size]
-                and (size in ahead or turn.ticket.team in own or not self._is_refused(turn, turn.alike))
-            )
-            or turn.ticket in named
-        ]
+        wanted = self._wanted(turns[0].ticket.urgency, looked_for) if turns else {}
+        ahead, named, kept = set(filter(looked_for, wanted)), self._named, []
+        for turn in turns:
+            ticket, size = turn.ticket, turn.ticket.line.size
+            if ticket in named or (
+                size in wanted
+                and ticket.team not in wanted[size]
+                and (size in ahead or self._may_be_unplaceable(turn) or self.racks_for(turn))
+            ):
+                kept.append(turn)
+        return kept
 
-    def _wanted(
-        self, urgency: int, borrowing: bool, looked_for: Callable[[Size], bool]
-    ) -> dict[Size, Set[str]]:
+    def _may_be_unplaceable(self, turn: Turn) -> bool:
+        if not self._everyone or turn.ticket.line.unplaceable:
+            return False
+        return (
+            self._draft.unfinished is None or (turn.alike, turn.ticket.line.size.nodes) not in self.placeable
+        )
+
+    def _wanted(self, urgency: int, looked_for: Callable[[Size], bool]) -> dict[Size, Set[str]]:
         """The sizes of that priority that are worth reading, each with the teams that are not."""
         draft, wanted, most = self._draft, dict[Size, Set[str]](), dict[tuple[bool, bool], list[int]]()
         sizes, slice_size = draft.heads.get(urgency, _NO_HEADS), draft.settings.slice_size
         if self._everyone:  # a job that can never fit is told so whatever its quota, unless time is short
             hurried = draft.teams and draft.unfinished is not None
-            return {size: self._out_of_round(size, borrowing) if hurried else _NOBODY for size in sizes}
+            return {size: self._out_of_round(size) if hurried else _NOBODY for size in sizes}
         for size in sizes:
             skipped: Set[str] = _NOBODY
             if not (looked_for(size) or (size.privileged and self._racks)):
@@ -265,10 +269,10 @@ class Agenda:
                     skipped = {*draft.teams} - {
                         team for team, n in zip(self._owners, room, strict=True) if n >= least
                     }
-            wanted[size] = skipped | self._out_of_round(size, borrowing) if draft.teams else skipped
+            wanted[size] = skipped | self._out_of_round(size) if draft.teams else skipped
         return wanted
 
-    def _out_of_round(self, size: Size, borrowing: bool) -> Set[str]:
+    def _out_of_round(self, size: Size) -> Set[str]:
         """Teams whose quotas are sure to give jobs of that size no turn in this round."""
         if self._quota_left is None:
             self._quota_left = teams.quota_left(self._draft)
@@ -276,7 +280,7 @@ class Agenda:
             self._quota_left[size.preemptible],
             size.gpus or size.nodes * min(self._draft.by_kind, default=(0,))[0],
         )
-        if borrowing:
+        if self.borrowing:
             return _NOBODY if size.preemptible else left.keys()
         return {team for team, most in left.items() if gpus > most}
 
@@ -302,8 +306,9 @@ class Agenda:
             return EVERYWHERE
         needed, found = _least(size, draft.settings.slice_size), NO_RACKS
         for team in whose:
-            for number, most, unreserved in self._at_most(size, ticket.urgency, team, fresh).racks:
-                if unreserved >= needed or (most >= needed and holds.may_pass_any(draft, self._ahead, turn)):
+            bound = self._at_most(size, ticket.urgency, team, fresh)
+            for number, most, unreserved in bound.racks if bound.anywhere >= needed else ():
+                if unreserved >= needed or (most >= needed and len(self._kept_off(turn)) < len(self._ahead)):
                     found |= bit(RackMask, number)
         return found
 
@@ -348,14 +353,16 @@ class Agenda:
                     return True
         return False
 
-    def note_refusal(self, turn: Turn, requests: list[Request], borrowing: bool) -> None:
+    def note_refusal(self, turn: Turn, requests: list[Request]) -> None:
         draft, request, ticket = self._draft, requests[0], turn.ticket
         goes_first = short_jobs.enabled(draft)
         if not ENABLED or len(draft.by_kind) > 1 or (goes_first and request.work_gpu_s is None):
             return
         terms = ticket.urgency, ticket.length_ms * bool(draft.windows), turn.work_gpu_s * goes_first
-        refused = _Refused(request.demand.nodes, *terms, request.behind == request.backfills)
-        if (not draft.teams or borrowing or request.within_quota) and not self._is_refused(turn, turn.alike):
+        refused = _Refused(request.demand.nodes, *terms, request.behind - request.backfills)
+        if (not draft.teams or self.borrowing or request.within_quota) and not self._is_refused(
+            turn, turn.alike
+        ):
             self._refused.setdefault(turn.alike, []).append(refused)
         if draft.teams:
             self._refused.setdefault(request.demand, []).append(refused)
@@ -363,12 +370,18 @@ class Agenda:
     def _is_refused(self, turn: Turn, like: Demand) -> bool:
         """Whether a refusal earlier in the pass carries over to this job."""
         ticket = turn.ticket
-        for nodes, urgency, length_ms, work_gpu_s, passed in self._refused.get(like, ()):
+        for nodes, urgency, length_ms, work_gpu_s, kept_off in self._refused.get(like, ()):
             no_less = nodes <= ticket.line.size.nodes and length_ms <= ticket.length_ms
             no_better = no_less and urgency <= ticket.urgency and work_gpu_s <= turn.work_gpu_s
-            if no_better and (passed or not holds.may_pass_any(self._draft, self._ahead, turn)):
+            if no_better and (not kept_off or kept_off <= self._kept_off(turn)):
                 return True
         return False
+
+    def _kept_off(self, turn: Turn) -> frozenset[str]:
+        team = self._draft.teams.get(turn.ticket.team)
+        within_quota = team is not None and team.quota_gpus is not None and not self.borrowing
+        behind, backfills = holds.place_in_queue(self._draft, self._ahead, turn, within_quota)
+        return behind - backfills
 
     def _follow_team(self, name: str) -> None:
         """Whose jobs are better off with the team, and who is better off against it."""

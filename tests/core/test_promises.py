@@ -161,7 +161,9 @@ def test_short_jobs_never_stop_each_other_in_a_loop(seed):
     fields = {"preemptible": True, "movable": False, "checkpoint_interval_s": 1800}
     for number in range(12):
         limit = {"time_limit_s": chance.choice([600, 4 * HOUR])} if number > 3 and number % 2 else {}
-        bench.run(f"j{number}", 2 if number < 4 else chance.choice([1, 2]), user=f"u{number}", **fields, **limit)
+        bench.run(
+            f"j{number}", 2 if number < 4 else chance.choice([1, 2]), user=f"u{number}", **fields, **limit
+        )
         bench.work(chance.choice([HOUR, DAY]))
     bench.work(5 * DAY)
     stops = [each for r in bench.records for each in r.decisions if isinstance(each, Stop) and each.requeued]

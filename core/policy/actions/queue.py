@@ -61,7 +61,6 @@ class Pass:
         self.unled = at_least(draft.by_usable, 1)  # the racks on which nobody leads yet
         self.searches = _MOST_MOVE_SEARCHES * self._moves_are_due()
         self.looked_at: set[Demand] = set()  # for moves
-        self.placeable: set[tuple[Demand, int]] = set()
         self.allowances: dict[str, teams.Allowance | None] = {}
         self.turns = 0
 
@@ -70,6 +69,7 @@ class Pass:
         draft = self.draft
         urgencies = self.agenda.urgencies(self._looks_ahead())
         for stage in (OWNERS,) if self.first_borrower is None else (OWNERS, BORROWERS):
+            self.agenda.borrowing = stage == BORROWERS
             for urgency in urgencies:
                 stopped_at = self._serve_priority(stage, urgency)
                 if stopped_at is not None:
@@ -87,7 +87,7 @@ class Pass:
     def _serve_priority(self, stage: int, urgency: int) -> int | None:
         """Returns the id of the oldest job that is left, if the budget ran out."""
         if (stage, urgency) > self.since[:2]:
-            batches = self.agenda.batches(urgency, stage == BORROWERS, self._is_looked_for)
+            batches = self.agenda.batches(urgency, self._is_looked_for)
         else:  # its leaders are known, and some of the others have had their turn
             for ticket in self.agenda.leaders:
                 if ticket.urgency == urgency and self._stage_of(ticket)[0] == stage:
@@ -95,7 +95,7 @@ class Pass:
                     self.agenda.renew(self.leaders)
             if (stage, urgency) < self.since[:2]:
                 return None
-            batches = self.agenda.batches(urgency, stage == BORROWERS, self._is_looked_for, self.since[2])
+            batches = self.agenda.batches(urgency, self._is_looked_for, self.since[2])
         for turns, unread in batches:
             self.draft.work += len(turns) // _READ_IN_A_UNIT
             left = self._serve(stage, turns, (stage, urgency) == self.since[:2])
@@ -109,12 +109,15 @@ class Pass:
         """Give these jobs of one priority their turns. Returns those for which the budget was too small."""
         draft = self.draft
         front, rest = self._lined_up(turns, by_age)
-        sift_at = self.turns + 4
+        in_vain, patience = 0, 2
         while front or rest:
             if budget.spent(draft, at_front=self._looks_ahead()):
                 return [each[2] for each in front] + rest
             if not front:
                 turn = heappop(rest)
+            elif not self.unled and not by_age:
+                front, rest = self._lined_up([each[2] for each in front] + rest, by_age)
+                continue
             elif not (turn := heappop(front)[2]).pool & self.unled and not by_age:
                 heappush(rest, turn)
                 continue
@@ -122,17 +125,21 @@ class Pass:
             self._take(stage, turn, may_lead=not by_age)
             if self._interrupted():
                 break
-            changed = (decided, leaders) != (len(draft.decisions), len(self.leaders))
-            if changed:
+            if (decided, leaders) != (len(draft.decisions), len(self.leaders)):
                 update_queue(draft)
                 self.allowances.pop(turn.ticket.team, None)
                 self.agenda.renew(self.leaders)
-            if changed or self.turns >= sift_at:  # when the rest may all be in vain, drop them together
-                turns = self.agenda.sift(
-                    [each[2] for each in front] + rest, stage == BORROWERS, self._is_looked_for
-                )
-                turns += [self.order[t] for t in draft.newcomers[known:] if t.urgency == turn.ticket.urgency]
-                (front, rest), sift_at = self._lined_up(turns, by_age), self.turns + 4 + len(turns) // 16
+                next_up = [self.order[t] for t in draft.newcomers[known:] if t.urgency == turn.ticket.urgency]
+                for heap, more in zip((front, rest), self._lined_up(next_up, by_age), strict=True):
+                    for each in more:
+                        heappush(heap, each)  # type: ignore[arg-type]
+                in_vain = 0
+            elif (
+                in_vain := in_vain + 1
+            ) > patience:  # the rest may all be in vain too, so drop them together
+                turns = self.agenda.sift([each[2] for each in front] + rest, self._is_looked_for)
+                draft.work += (len(front) + len(rest)) // _READ_IN_A_UNIT
+                (front, rest), in_vain, patience = self._lined_up(turns, by_age), 0, 4 + len(turns) // 8
         return []
 
     def _lined_up(self, turns: list[Turn], by_age: bool) -> tuple[list[tuple[int, int, Turn]], list[Turn]]:
@@ -168,7 +175,7 @@ class Pass:
             ):
                 return
             if racks:
-                self.agenda.note_refusal(turn, requests, stage == BORROWERS)
+                self.agenda.note_refusal(turn, requests)
             if leads and self._lead(turn, requests):
                 return
         if may_lead and job.hold is not None:
@@ -189,24 +196,26 @@ class Pass:
 
     def _requests(self, ticket: Ticket) -> list[Request]:
         job = self.draft.jobs[ticket.name]
+        self.draft.work += 2
         return start.requests_for(self.draft, job, self._allowance(ticket), self.leaders, ticket)
 
     def _start(self, job: Job, requests: list[Request], moves: bool) -> bool:
         found = start.find_start(self.draft, job, requests, moves)
         self.draft.work += found.work + 2
         if isinstance(found, Plan):
+            self.draft.work += 8
             commit.start(self.draft, job, found, "it fits on idle nodes")
         return isinstance(found, Plan)
 
     def _flag(self, turn: Turn) -> bool:
         """Tell the job, once, if it can never fit. The next of its line then has a turn, and is told too."""
         draft, ticket, demand = self.draft, turn.ticket, turn.ticket.line.demand
-        known = (turn.alike, demand.nodes) in self.placeable
+        known = (turn.alike, demand.nodes) in self.agenda.placeable
         if ticket.line.unplaceable or (known and not teams.never_allowed(draft, demand)):
             return False
         draft.work += 1
         if (reason := start.unplaceable(draft, demand)) is None:
-            self.placeable.add((turn.alike, demand.nodes))
+            self.agenda.placeable.add((turn.alike, demand.nodes))
             return False
         orders.hold(draft, ticket.name, None)
         orders.unplaceable(draft, draft.jobs[ticket.name], reason)

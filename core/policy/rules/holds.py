@@ -73,18 +73,6 @@ def place_in_queue(books: Books, leaders: Sequence[Saving], turn: Turn, within_q
     return frozenset(behind), frozenset(backfills)
 
 
-def may_pass_any(books: Books, leaders: Sequence[Saving], turn: Turn) -> bool:
-    """A quick test that errs only towards yes."""
-    if turn.ticket.line.size.preemptible:
-        return True
-    for each in leaders:
-        if lets_through(books, each, turn) or (
-            books.teams and each.turn.ticket.line.demand.team not in books.teams
-        ):
-            return True
-    return False
-
-
 def _gives_way(books: Books, saving: Saving, turn: Turn, within_quota: bool) -> bool:
     """Whether the leader could stop the job when its time comes."""
     demand, first = turn.ticket.line.demand, saving.turn.ticket.line.demand

@@ -131,15 +131,10 @@ def racks_to_clear(books: Books, request: Request) -> RackMask:
 def may_stop_own(books: Books, ticket: Ticket) -> bool:
     """Whether the job might stop work of its team that a job of another team could not."""
     size, racks = ticket.line.size, books.by_victim_team.get(ticket.team, NO_RACKS)
-    first_call = (
-        not size.preemptible and books.borrowed_gpus(ticket.team) + size.nodes * (len(books.by_gpus) - 1) > 0
-    )
-    lower = (
-        each
-        for low, each in books.by_lowest_priority.items()
-        if low < short_jobs.enabled(books) - ticket.urgency
-    )
-    return bool(racks) and (first_call or any(racks & each for each in lower))
+    if not (racks and size.preemptible):  # a regular job has first call on the quota
+        return bool(racks) and books.borrowed_gpus(ticket.team) + size.nodes * (len(books.by_gpus) - 1) > 0
+    priority = short_jobs.enabled(books) - ticket.urgency
+    return any(racks & each for low, each in books.by_lowest_priority.items() if low < priority)
 
 
 def lowest_safe_priority(books: Books, request: Request) -> int:
@@ -160,9 +155,9 @@ def at_most(books: Books, rack: Rack, size: Size, priority: int, team: str | Non
     equals = short_jobs.enabled(books)
     for stay in rack.stays if rack.victim_teams else ():
         if stay.kind == PREEMPTIBLE and not stay.young:
-            borrowed = stay.team in books.borrowers
-            outranked = stay.priority < priority + equals and (borrowed or not size.preemptible)
-            if outranked or (borrowed and books.teams) or stay.team == team:
+            borrowed, own, regular = stay.team in books.borrowers, stay.team == team, not size.preemptible
+            outranked = stay.priority < priority + equals and (borrowed or own or regular)
+            if outranked or (borrowed and books.teams) or (own and regular):
                 spares -= stay.spares
                 if stay.gpus:
                     freed[stay.nodes] = freed.get(stay.nodes, NO_GPUS) | stay.gpus
