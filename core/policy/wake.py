@@ -41,6 +41,9 @@ _NOBODY: Set[str] = frozenset()
 _NO_HEADS: Map[Size, Ordered[Ticket]] = Map()
 _AT_ONCE = 256  # jobs of one size and priority that are put in order together; older ones come first
 
+LookedFor = Callable[[Size], bool] | None
+"""Whether jobs of a size matter even if they cannot start now, as long as any do."""
+
 
 def open_everything_if_off(draft: Draft) -> None:
     if not ENABLED:
@@ -208,7 +211,7 @@ class Agenda:
         return self._everyone or ticket in self._fresh
 
     def batches(
-        self, urgency: int, looked_for: Callable[[Size], bool], since: int = 0
+        self, urgency: int, looked_for: LookedFor, since: int = 0
     ) -> Iterator[tuple[list[Turn], int | None]]:
         """The jobs of one priority from the id `since` on, each batch with the oldest id that is left."""
         order, heads, unread = order_of(self._draft), self._draft.heads.get(urgency, _NO_HEADS), []
@@ -230,10 +233,10 @@ class Agenda:
             return False
         return ticket.name not in self._draft.touched_jobs or ticket_of(job) == ticket
 
-    def sift(self, turns: list[Turn], looked_for: Callable[[Size], bool]) -> list[Turn]:
+    def sift(self, turns: list[Turn], looked_for: LookedFor) -> list[Turn]:
         """Those of one priority that are still worth a turn."""
         wanted = self._wanted(turns[0].ticket.urgency, looked_for) if turns else {}
-        ahead, named, kept = set(filter(looked_for, wanted)), self._named, []
+        ahead, named, kept = set(filter(looked_for, wanted) if looked_for else ()), self._named, []
         for turn in turns:
             ticket, size = turn.ticket, turn.ticket.line.size
             if ticket in named or (
@@ -251,24 +254,26 @@ class Agenda:
             self._draft.unfinished is None or (turn.alike, turn.ticket.line.size.nodes) not in self.placeable
         )
 
-    def _wanted(self, urgency: int, looked_for: Callable[[Size], bool]) -> dict[Size, Set[str]]:
+    def _wanted(self, urgency: int, looked_for: LookedFor) -> dict[Size, Set[str]]:
         """The sizes of that priority that are worth reading, each with the teams that are not."""
-        draft, wanted, most = self._draft, dict[Size, Set[str]](), dict[tuple[bool, bool], list[int]]()
+        draft, wanted, rooms = self._draft, dict[Size, Set[str]](), dict[tuple[bool, bool], tuple[int, int]]()
         sizes, slice_size = draft.heads.get(urgency, _NO_HEADS), draft.settings.slice_size
         if self._everyone:  # a job that can never fit is told so whatever its quota, unless time is short
             hurried = draft.teams and draft.unfinished is not None
             return {size: self._out_of_round(size) if hurried else _NOBODY for size in sizes}
-        for size in sizes:
+        for size in sizes if self._racks or looked_for else ():
             skipped: Set[str] = _NOBODY
-            if not (looked_for(size) or (size.privileged and self._racks)):
-                if (room := most.get(sort := (size.preemptible, size.gpus is None))) is None:
-                    room = most[sort] = [self._at_most(size, urgency, team).anywhere for team in self._owners]
-                if (least := _least(size, slice_size)) > max(room):
+            if not ((looked_for and looked_for(size)) or (size.privileged and self._racks)):
+                if (room := rooms.get(sort := (size.preemptible, size.gpus is None))) is None:
+                    each = [self._at_most(size, urgency, team).anywhere for team in self._owners]
+                    room = rooms[sort] = each[0], max(each)
+                if not room[1] or (least := _least(size, slice_size)) > room[1]:
                     continue
                 if least > room[0]:  # only for teams that may stop their own work
-                    skipped = {*draft.teams} - {
-                        team for team, n in zip(self._owners, room, strict=True) if n >= least
+                    able = {
+                        team for team in self._owners if self._at_most(size, urgency, team).anywhere >= least
                     }
+                    skipped = {*draft.teams, *filter(None, self._owners)} - able
             wanted[size] = skipped | self._out_of_round(size) if draft.teams else skipped
         return wanted
 

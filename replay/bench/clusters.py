@@ -95,7 +95,7 @@ def mixed_job(name: str, chance: Random) -> JobSubmitted:
 
 
 def team_job(name: str, chance: Random) -> JobSubmitted:
-    """Of 1 to 64 nodes, for one of `TEAMS` teams, with one of 5 priorities. Some need one half of the racks."""
+    """Of 1 to 64 nodes, for one of `TEAMS` teams, with one of 5 priorities. Some need certain racks."""
     return JobSubmitted(
         job=name,
         nodes=chance.choices((1, 2, 4, 8, 16, 32, 64), (2, 1, 1, 1, 3, 1, 1))[0],

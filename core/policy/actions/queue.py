@@ -87,7 +87,7 @@ class Pass:
     def _serve_priority(self, stage: int, urgency: int) -> int | None:
         """Returns the id of the oldest job that is left, if the budget ran out."""
         if (stage, urgency) > self.since[:2]:
-            batches = self.agenda.batches(urgency, self._is_looked_for)
+            batches = self.agenda.batches(urgency, self._looked_for())
         else:  # its leaders are known, and some of the others have had their turn
             for ticket in self.agenda.leaders:
                 if ticket.urgency == urgency and self._stage_of(ticket)[0] == stage:
@@ -95,7 +95,7 @@ class Pass:
                     self.agenda.renew(self.leaders)
             if (stage, urgency) < self.since[:2]:
                 return None
-            batches = self.agenda.batches(urgency, self._is_looked_for, self.since[2])
+            batches = self.agenda.batches(urgency, self._looked_for(), self.since[2])
         for turns, unread in batches:
             self.draft.work += len(turns) // _READ_IN_A_UNIT
             left = self._serve(stage, turns, (stage, urgency) == self.since[:2])
@@ -137,7 +137,7 @@ class Pass:
             elif (
                 in_vain := in_vain + 1
             ) > patience:  # the rest may all be in vain too, so drop them together
-                turns = self.agenda.sift([each[2] for each in front] + rest, self._is_looked_for)
+                turns = self.agenda.sift([each[2] for each in front] + rest, self._looked_for())
                 draft.work += (len(front) + len(rest)) // _READ_IN_A_UNIT
                 (front, rest), in_vain, patience = self._lined_up(turns, by_age), 0, 4 + len(turns) // 8
         return []
@@ -269,8 +269,10 @@ class Pass:
             self.draft.elect and bool(self.unled) and len(self.leaders) < _MOST_LEADERS
         )
 
-    def _is_looked_for(self, size: Size) -> bool:
-        return self._wants_moves() or (self.draft.elect and self._could_lead(size))
+    def _looked_for(self) -> wake.LookedFor:
+        if self._wants_moves():
+            return lambda _: True
+        return self._could_lead if self._looks_ahead() else None
 
     def _interrupted(self) -> bool:
         """A pass that is catching up goes on all the same, since a new one follows it."""

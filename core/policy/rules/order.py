@@ -97,7 +97,7 @@ class Order(dict[Ticket, Turn]):
 
 
 def order_of(books: Books) -> Order:
-    """It is kept with the review. All else that it reads, but for the settings, brings a new review when it changes."""
+    """It is kept with the review and the settings. All else that it reads brings a review if it changes."""
     kept: dict[Any, Order] = books.review.__dict__
     if (order := kept.get(books.settings)) is None:
         order = kept[books.settings] = Order(books)

@@ -13,7 +13,7 @@ from keelrack.core.policy.rules.order import HOUR_MS, Turn
 # Estimates can be wrong, so they get a job through only until the one that it passes has waited this long.
 TRUST_DESPITE_LIMIT_MS = 24 * HOUR_MS
 TRUST_MS = 7 * 24 * HOUR_MS
-_MARGIN = 2  # a job must be expected to end in half the time that there is
+_MARGIN = 2  # a job that cannot be stopped must be expected to end in half the time that there is
 
 
 class Saving(Struct, frozen=True, gc=False):
@@ -39,7 +39,8 @@ def lets_through(books: Books, saving: Saving, turn: Turn) -> bool:
         return True
     if waited_ms(books, saving.turn) >= (TRUST_MS if ticket.limit_s is None else TRUST_DESPITE_LIMIT_MS):
         return False
-    return books.now_ms + min(_MARGIN * turn.estimate_ms, ticket.length_ms) <= saving.due_ms < NEVER_MS
+    margin = 1 if ticket.line.size.preemptible and books.settings.short_jobs_first else _MARGIN
+    return books.now_ms + min(margin * turn.estimate_ms, ticket.length_ms) <= saving.due_ms < NEVER_MS
 
 
 def waited_ms(books: Books, turn: Turn) -> int:

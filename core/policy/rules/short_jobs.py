@@ -11,7 +11,7 @@ from keelrack.core.policy.rules.costs import RESTART_MS
 
 LEFT_ALONE_MS = 1_800_000
 JUST_SAVED_MS = 600_000  # it is stopped only this soon after a checkpoint, so that little work is lost
-_FAR_LONGER = 8
+_FAR_LONGER = 4
 
 
 def enabled(books: Books) -> bool:
@@ -29,7 +29,7 @@ def worth_gpu_s(books: Books, job: Job) -> int:
         return 0
     if at_ms - stint.restarted_ms < LEFT_ALONE_MS or is_large(spec.nodes, len(books.by_size) - 1):
         return 0
-    if job.unsaved_ms(at_ms, RESTART_MS * (stint.attempts > 1)) > JUST_SAVED_MS:
+    if not 0 <= job.unsaved_ms(at_ms, RESTART_MS * (stint.attempts > 1)) <= JUST_SAVED_MS:
         return 0
     ran_ms = at_ms - stint.placed_ms
     left_ms = max(ran_ms, 1000 * (stint.estimate_s or 0) - ran_ms)
