@@ -26,6 +26,7 @@ from keelrack.workers.agent.protocol import (
     Report,
     Subjects,
     Timeline,
+    Warn,
     Word,
     pack,
     unpack,
@@ -82,6 +83,9 @@ class AgentClient:
     async def tell(self, node: str, order: AgentOrder) -> None:
         """Send an order without waiting. Its effect shows in the agent's reports."""
         await self._publish(self._subjects.of(node, "order"), pack(order))
+
+    async def warn(self, node: str, warn: Warn) -> None:
+        await self._send(node, Ping(warn=warn))
 
     async def leave_note(self, nodes: Sequence[str], ending: Ending) -> None:
         """A few nodes keep it, spread over the job's racks."""

@@ -25,6 +25,7 @@ from keelrack.workers.agent.observations import observations
 from keelrack.workers.agent.protocol import AgentOrder, Answer, JobKey, pack
 from keelrack.workers.agent.silence import Silence
 from keelrack.workers.agent.stalls import Stalls
+from keelrack.workers.agent.time_limits import warn_before_limits
 from keelrack.workers.agent.watchdog import Watchdog, reach_journal_end
 from keelrack.workers.executor.protocol import CommandError, Progress, Superseded
 from keelrack.workers.following.replica import Replica
@@ -52,6 +53,7 @@ async def open_agents(cluster: Cluster, silence: Silence) -> AsyncIterator["Agen
             tasks.start_soon(Stalls(cluster, replica, agents, silence).watch)
             tasks.start_soon(agents.send_beacons)
             tasks.start_soon(pass_on_news, cluster, replica, agents)
+            tasks.start_soon(warn_before_limits, cluster, replica, agents)
             yield AgentsExecutor(cluster, replica, agents, watchdog)
             tasks.cancel_scope.cancel()
 

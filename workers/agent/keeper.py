@@ -1,8 +1,8 @@
 """The parent of one rank: a small process that outlives agents, so that the rank's exit code is never lost.
 
 It reads a `Launch` from standard input, which keeps secrets off the disk and out of argv. SIGTERM
-asks it to stop the rank, by the signal and the deadline in the stop file. It exits only once every process
-that the rank started has gone.
+asks it to stop the rank, by the signal and the deadline in the stop file, and SIGUSR1 to warn the rank of its
+time limit. It exits only once every process that the rank started has gone.
 """
 
 import ctypes
@@ -75,6 +75,7 @@ class Fate(Struct, frozen=True, kw_only=True):
     place: Place | None = None
     entering: bool = False  # the runtime is still fetching or starting the image
     entered_at: float = 0
+    warned: bool = False
 
 
 class _Keeper:
@@ -95,7 +96,7 @@ class _Keeper:
             _say(reason)
             return
         # Blocked only now, as the rank would inherit the mask. No agent signals before it reads the pid.
-        awaited = {signal.SIGTERM, signal.SIGCHLD}
+        awaited = {signal.SIGTERM, signal.SIGUSR1, signal.SIGCHLD}
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
         self._relay.start()  # its thread inherits the mask, and so takes none of these signals
@@ -106,8 +107,10 @@ class _Keeper:
                     time.sleep(_POLL_S)
                     if signal.SIGTERM not in signal.sigpending():
                         continue
-                if signal.sigwait(awaited) == signal.SIGTERM:
+                if (asked := signal.sigwait(awaited)) == signal.SIGTERM:
                     self._note(stopped=True)
+                elif asked == signal.SIGUSR1 and not self._fate.warned:
+                    self._warn(rank.pid)
         finally:
             self._end_all(rank.pid)
             self._relay.finish()
@@ -184,6 +187,14 @@ class _Keeper:
         elif self._progress.shown_by(output):
             with suppress(OSError):
                 os.utime(self._signs.heartbeat)
+
+    def _warn(self, child: int) -> None:
+        """Only the rank's own process gets this signal, since its helpers would die of it."""
+        _, own = self._under_runtime()
+        with suppress(ProcessLookupError):
+            os.kill(own[0].pid if own else child, signal.Signals[f"SIG{self._launch.run.warn_signal}"])
+        with suppress(OSError):  # a full disk must not end the rank
+            self._note(warned=True)
 
     def _under_runtime(self) -> tuple[list[psutil.Process], list[psutil.Process]]:
         """The container runtime's processes above the rank, and the rank's own. With no runtime, none."""

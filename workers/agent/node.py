@@ -10,7 +10,7 @@ from keelrack.events import clock
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import LayoutCommand, Swap
 from keelrack.workers.agent import accounts, endings, logfiles
-from keelrack.workers.agent.protocol import AgentOrder, Ending, JobKey, Pulse, RankReport, Timeline
+from keelrack.workers.agent.protocol import AgentOrder, Ending, JobKey, Pulse, RankReport, Timeline, Warn
 from keelrack.workers.agent.signs import Signs, touched_ago_s, trash_of
 from keelrack.workers.agent.tenancy import RankSpec, Rules, Tenancy, read_record, spec_of
 from keelrack.workers.hosting.disk import try_lock, write_atomically
@@ -108,6 +108,10 @@ class Node:
 
     def key_of(self, job: str) -> JobKey | None:
         return self._present[job].record.key if job in self._present else None
+
+    def warn(self, warn: Warn) -> None:
+        if (tenancy := self._present.get(warn.job)) is not None:
+            tenancy.warn(warn.pid)
 
     def note_ending(self, ending: Ending) -> None:
         endings.note(self.folder_of(ending.job), ending)

@@ -102,6 +102,7 @@ class RankReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stalled: bool = False
     tells_of_stalls: bool = False
     late: bool = False
+    warned: bool = False  # of the time limit
     progressed: bool = False  # these two only make the agent report at once; the pulse has the times
     checkpointed_at: float | None = None
 
@@ -186,6 +187,13 @@ class Ending(Struct, frozen=True, array_like=True):
     generation: int  # the cluster's at that time
 
 
+class Warn(Struct, frozen=True):
+    """This process is due to be warned of its job's time limit."""
+
+    job: str
+    pid: int
+
+
 class Ping(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """An agent answers with its report, but not to a `receipt` or an `ending`.
 
@@ -196,6 +204,7 @@ class Ping(Struct, frozen=True, kw_only=True, omit_defaults=True):
     receipt: Receipt | None = None
     ending: Ending | None = None
     recall: Timeline | None = None
+    warn: Warn | None = None
 
 
 class JobKey(Struct, frozen=True):

@@ -38,6 +38,7 @@ class Observation(Struct, frozen=True):
     error: str | None = None
     place: Place | None = None
     entered_at: float = 0
+    warned: bool = False
 
     @property
     def alive(self) -> bool:
@@ -88,7 +89,9 @@ class Rank:
         if kept or _outlived_its_keeper(fate):
             if not fate.pid or (kept and fate.entering):
                 return Observation("starting", fate.pid)
-            return Observation("running", fate.pid, place=fate.place, entered_at=fate.entered_at)
+            return Observation(
+                "running", fate.pid, place=fate.place, entered_at=fate.entered_at, warned=fate.warned
+            )
         if fate.error is not None:
             return Observation("refused", error=fate.error)
         if fate.exit_code is None or fate.stopped:
@@ -109,6 +112,12 @@ class Rank:
                     os.killpg(fate.pid, warning)
                 elif time.monotonic() >= self._kill_at:
                     os.killpg(fate.pid, signal.SIGKILL)
+
+    def warn(self) -> None:
+        """Have a running rank warned of its time limit."""
+        if self._is_kept() and (fate := self._fate()) is not None:
+            with suppress(ProcessLookupError):
+                os.kill(fate.keeper, signal.SIGUSR1)
 
     def kill(self) -> None:
         """End the rank with no grace. Call it until the rank is no longer alive.

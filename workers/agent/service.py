@@ -249,7 +249,9 @@ class _Agent:
             return None
         if ping.recall is not None:
             return pack(self._node.recall(ping.recall))
-        if ping.word == "unheard":
+        if ping.warn is not None:
+            self._node.warn(ping.warn)
+        elif ping.word == "unheard":
             self.beacon.unheard()
         elif self._hooks and ping.word == "suspect":
             self._guarded(self._hooks.suspect)

@@ -256,6 +256,10 @@ class Tenancy:
                 self._cut_pid = pid
                 self._say(self.record.spec, reason)
 
+    def warn(self, pid: int) -> None:
+        if (seen := self.running_rank()) is not None and seen.pid == pid:
+            self._rank.warn()
+
     def start_if_due(self) -> None:
         record, spec = self.record, self.record.spec
         if spec is None or record.ending or record.error or record.env is None:
@@ -320,6 +324,7 @@ class Tenancy:
             stalled=working and self._signs.is_stalled(),
             tells_of_stalls=working and self._signs.tells_of_stalls(),
             late=working and self._is_late(),
+            warned=seen.warned,
             progressed=working and touched_at(self._signs.heartbeat) is not None,
             checkpointed_at=touched_at(self._signs.checkpoint) if working else None,
         )
