@@ -9,8 +9,9 @@ PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
 # The versions that are tested. torchft does not start with a newer opentelemetry.
 TORCH := torch==2.13.0
 TORCHFT := torchft==0.2.0 opentelemetry-sdk==1.39.1
+LIGHTNING := lightning==2.6.6
 
-.PHONY: demo demo-torch test-torch bench-recovery quick test check chaos fuzz fuzz-torch bench constraints clean
+.PHONY: demo demo-torch test-torch test-slurm bench-recovery quick test check chaos fuzz fuzz-torch bench constraints clean
 
 demo: .venv/installed
 	$(BIN)/keelrack demo
@@ -35,6 +36,10 @@ check: .venv/installed-dev
 
 chaos: .venv/installed-dev
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+# Compares scripts with a real Slurm. It needs root, and Debian's slurmctld, slurmd and slurm-client.
+test-slurm: .venv/installed-dev
+	unshare --net --pid --fork --kill-child --mount-proc $(BIN)/python -m tests.slurm $(ARGS)
 
 fuzz: .venv/installed-dev
 	KEELRACK_FUZZ_EXAMPLES=3000 $(BIN)/pytest tests/workers/intake/test_fuzz.py $(ARGS)
@@ -76,5 +81,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/installed-torchft: Makefile .venv/installed-dev
-	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt $(TORCH) $(TORCHFT)
+	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt $(TORCH) $(TORCHFT) $(LIGHTNING)
 	touch $@
