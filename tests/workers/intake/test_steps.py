@@ -50,8 +50,6 @@ class Job:
         for rank in ranks or range(task.nodes):
             env = launch.launch_environment(place, members, rank, gpus=range(4), files=files, grace_s=1)
             env |= {"PATH": os.defpath, "TMPDIR": str(own), "HOME": str(own), launch.JOB_KEY: self.key}
-            env["KEELRACK_RESTARTS"] = str(restarts)
-            env |= {"KEELRACK_TIME_LEFT_S": str(place.time_left_s)} if place.time_left_s else {}
             env["SLURM_CONF"] = os.devnull  # a real Slurm, if one is reached, must look for no controller
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "stdin": subprocess.DEVNULL}
             self.ranks.append(

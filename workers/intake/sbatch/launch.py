@@ -10,13 +10,8 @@ from functools import cache
 from importlib.resources import files
 
 # Each comes after those that it imports.
-MODULES = (
-    "options.py",
-    *(
-        f"inside/{name}.py"
-        for name in ("link", "spelling", "layout", "containers", "node", "head", "srun", "questions", "rank")
-    ),
-)
+_INSIDE = "link spelling layout variables containers node head srun questions rank"
+_MODULES = ("options.py", *(f"inside/{name}.py" for name in _INSIDE.split()))
 _FIND_PYTHON = """\
 for python in /usr/bin/python3 python3 python; do
   "$python" -ISc 'import sys; sys.exit(sys.version_info < (3, 9))' 2>/dev/null && exec "$python" -ISc "$@"
@@ -46,7 +41,7 @@ def _interpreter(script: str) -> list[str]:
 def program() -> str:
     """The modules as one, without comments, docstrings and types, since every job carries it."""
     parts = ["from __future__ import annotations"]
-    for name in MODULES:
+    for name in _MODULES:
         module = ast.parse(files(__package__).joinpath(name).read_text("utf-8"))
         for node in ast.walk(module):
             if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):

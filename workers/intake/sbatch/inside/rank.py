@@ -1,6 +1,5 @@
 """What each rank does from its start to its end. The first also runs the script."""
 
-import getpass
 import ipaddress
 import json
 import os
@@ -31,12 +30,11 @@ from keelrack.workers.intake.sbatch.inside.node import Node, signal_group
 from keelrack.workers.intake.sbatch.inside.questions import listing, scancel, scontrol
 from keelrack.workers.intake.sbatch.inside.spelling import (
     Refusal,
-    counts_of,
-    hostlist_of,
     open_output,
     spread,
 )
 from keelrack.workers.intake.sbatch.inside.srun import run_step
+from keelrack.workers.intake.sbatch.inside.variables import job_variables
 
 _COMMANDS = ("srun", "scontrol", "squeue", "sinfo", "scancel")
 _ORPHAN_S = 60.0  # by then the scheduler has usually heard of the first node's death
@@ -218,7 +216,7 @@ class _Rank:
 
     def _start_script(self, script: str, arguments: list[str]) -> list[Any]:
         settings, tools = self._settings, self._tools
-        env = os.environ | self._variables()
+        env = os.environ | job_variables(self._job, settings)
         restarted = "SLURM_RESTART_COUNT" in env
         if restarted and not settings["requeue"]:
             raise Refusal("the job was interrupted, and its script says --no-requeue")
@@ -249,47 +247,6 @@ class _Rank:
         )
         pipes = {1: self._script.stdout, 2: self._script.stderr}
         return [in_background(_copy, pipe, files[patterns[n]], n) for n, pipe in pipes.items() if pipe]
-
-    def _variables(self) -> dict[str, str]:
-        env, job, settings, now = os.environ, self._job, self._settings, int(time.time())
-        nodes, cpus = len(job.names), len(os.sched_getaffinity(0))
-        submitted_in, left_s = env.get("KEELRACK_SUBMIT_DIR", ""), env.get("KEELRACK_TIME_LEFT_S")
-        user = str(os.getuid())
-        with suppress(KeyError, OSError):  # a container's user may have only a number
-            user = getpass.getuser()
-        values = {
-            "JOB_ID JOBID": env["KEELRACK_JOB_ID"],
-            "JOB_NAME": env.get("SLURM_JOB_NAME") or env.get("KEELRACK_ARRAY_NAME") or env["KEELRACK_JOB"],
-            "JOB_USER": user,
-            "JOB_UID": os.getuid(),
-            "JOB_GID": os.getgid(),
-            "CLUSTER_NAME": "keelrack",
-            "JOB_PARTITION": env.get("SLURM_JOB_PARTITION", "keelrack"),
-            "SUBMIT_DIR": submitted_in if os.path.isdir(submitted_in) else os.getcwd(),
-            "JOB_START_TIME": now,
-            "JOB_END_TIME": left_s and now + int(left_s),
-            "RESTART_COUNT": int(env.get("KEELRACK_RESTARTS", 0)) or None,
-            "NNODES JOB_NUM_NODES": nodes,
-            "NODELIST JOB_NODELIST": hostlist_of(job.names),
-            "NTASKS NPROCS": sum(job.slots) or None,
-            "TASKS_PER_NODE": counts_of(job.slots or [1] * nodes),
-            "NTASKS_PER_NODE": settings["tasks_per_node"] or None,
-            "GPUS": nodes * job.gpus,
-            "GPUS_ON_NODE GPUS_PER_NODE": job.gpus,
-            "JOB_GPUS": env["CUDA_VISIBLE_DEVICES"],
-            "CPUS_ON_NODE": cpus,
-            "JOB_CPUS_PER_NODE": counts_of([cpus] * nodes),
-            "NODEID PROCID LOCALID GTIDS": 0,
-        }
-        for theirs in ("TASK_ID:INDEX", "JOB_ID:ID", "TASK_COUNT:COUNT", "TASK_MIN:MIN", "TASK_MAX:MAX"):
-            values["ARRAY_" + theirs.split(":")[0]] = env.get("KEELRACK_ARRAY_" + theirs.split(":")[1])
-        slurm = {
-            f"SLURM_{name}": str(value)
-            for names, value in values.items()
-            if value is not None
-            for name in names.split()
-        }
-        return slurm | {"SLURMD_NODENAME": job.names[0]}
 
     def _take_news(self) -> str:
         try:
