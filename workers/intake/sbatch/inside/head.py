@@ -37,8 +37,15 @@ class Head:
         self.stopping = False
         self._job, self._on_request = job, on_request
         self._numbers = count()
+        self._followed: set[int] = set()  # the steps whose `srun` is still there
         self._changed = threading.Condition()
         in_background(self._accept, listener)
+
+    def is_busy(self) -> bool:
+        """Whether a node that answers still has tasks, or an `srun` has yet to write its last output."""
+        with self._changed:
+            running = any(step.running - self.gone for step in self.steps.values())
+            return running or bool(self._followed - self.steps.keys())
 
     def signal_steps(self, number: int) -> None:
         for step in list(self.steps):
@@ -94,6 +101,7 @@ class Head:
                 self._tell_nodes(begun[0], message, data)
         with self._changed:
             left.set()
+            self._followed.difference_update(begun)
             self._changed.notify_all()
         link.send("refused", reason="the step was called off before it began")
         for number in begun:
@@ -117,7 +125,7 @@ class Head:
     def _start(self, link: Link, asked: Message, shares: list[Share]) -> int:
         options, job = asked["options"], self._job
         tasks = [tasks_of(shares, index, options, asked["env"]) for index in range(len(shares))]
-        number = next(self._numbers)
+        self._followed.add(number := next(self._numbers))
         env = asked["env"] | step_variables(job, number, shares, options)
         self.steps[number] = _Step(link, shares, {share.rank for share in shares}, "overlap" in options)
         link.send("begun", env=env, nodes=[(share.rank, job.names[share.rank]) for share in shares])

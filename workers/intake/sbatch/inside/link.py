@@ -76,6 +76,11 @@ class Link:
                 self._check(b"%d" % received + sizes + head + data)
                 yield json.loads(head), data
 
+    def finish(self) -> None:
+        """Send no more. To close at once would drop what the other side has yet to read."""
+        with suppress(OSError):
+            self._connection.shutdown(socket.SHUT_WR)
+
     def close(self) -> None:
         self._reader.close()
         self._connection.close()

@@ -36,16 +36,16 @@ def is_per_task(pattern: str) -> bool:
 
 class Node:
     def __init__(self, link: Link, tools: str) -> None:
-        self._link, self._tools = link, tools
+        self.link, self._tools = link, tools
         self.steps: dict[int, _Tasks] = {}
 
     def serve(self) -> bool:
         """True once the head says that the job is over, and False if it falls silent."""
-        for message, data in self._link:
+        for message, data in self.link:
             if message["do"] == "leave":
                 return True
             if message["do"] == "start":
-                self.steps[message["step"]] = tasks = _Tasks(self._link, message, self._tools)
+                self.steps[message["step"]] = tasks = _Tasks(self.link, message, self._tools)
                 in_background(self._see_out, tasks)
             elif running := self.steps.get(message["step"]):
                 running.take(message, data)
@@ -57,7 +57,7 @@ class Node:
 
     def _see_out(self, tasks: "_Tasks") -> None:
         tasks.wait()
-        self._link.send("finished", step=tasks.step)
+        self.link.send("finished", step=tasks.step)
         del self.steps[tasks.step]
 
 

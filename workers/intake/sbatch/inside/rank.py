@@ -172,18 +172,19 @@ class _Rank:
         Path(self._tools, "settings").write_text(json.dumps({"stdout": "", "stderr": "", **self._settings}))
 
     def _follow(self) -> int:
-        while True:
-            if (news := self._take_news()) == "leave":
-                return 0
+        """A rank that is stopped stays until its tasks have ended, and the head has all their output."""
+        deadline = float("inf")
+        while (news := self._take_news()) != "leave":
             if news == "orphaned":
-                print("keelrack: lost the first node", flush=True)
-                self._code, self._stopping_by = (
-                    1,
-                    min(self._stopping_by or float("inf"), time.time() + _ORPHAN_S),
-                )
-            idle = not (self._node and self._node.steps)
-            if self._stopping_by and (time.time() > self._stopping_by or (idle and self._was_stopped)):
-                return self._code or 0
+                self._code, deadline = 1, time.time() + _ORPHAN_S
+            if self._was_stopped and not (self._node and self._node.steps):
+                if self._code or not self._node:
+                    break
+                self._node.link.finish()
+            if time.time() > deadline:
+                print("keelrack: lost the job's first node", flush=True)
+                return 1
+        return 0
 
     def _lead(self, script: str, arguments: list[str]) -> int:
         head = self._head
@@ -198,9 +199,7 @@ class _Rank:
             self._take_news()
         if not self._stopping_by:  # steps that were left in the background end with the script
             self._stop(signal.SIGTERM, _SAVE_S)
-        while time.time() < (self._stopping_by or 0) and any(
-            step.running - head.gone for step in list(head.steps.values())
-        ):
+        while time.time() < (self._stopping_by or 0) and head.is_busy():
             self._take_news()
         head.signal_steps(signal.SIGKILL)
         for copier in copiers:
