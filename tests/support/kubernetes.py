@@ -6,6 +6,7 @@ import re
 import secrets
 import ssl
 import subprocess
+import time
 from pathlib import Path
 
 import httpx
@@ -260,7 +261,9 @@ class Admin:
 
     def start(self, *pods):
         for pod in pods:
-            self.set_status(pod, "Running", {"running": {}})
+            self.set_status(
+                pod, "Running", {"running": {"startedAt": time.strftime("%FT%TZ", time.gmtime())}}
+            )
 
     def finish(self, *pods, code=0):
         for pod in pods:

@@ -65,7 +65,11 @@ class LocalPod:
 
     def refresh(self, pod, files):
         """A kubelet does this only until the pod is being deleted."""
-        contents = {"etc/keelrack-stop/request": pod["metadata"]["annotations"].get("keelrack/stop", "")}
+        contents, annotations = {}, pod["metadata"]["annotations"]
+        for volume in pod["spec"]["volumes"]:
+            for item in volume.get("downwardAPI", {}).get("items", ()):
+                name = item["fieldRef"]["fieldPath"].split("'")[1]
+                contents[f"etc/keelrack-stop/{item['path']}"] = annotations.get(name, "")
         if "members.json" in files:
             contents["etc/keelrack/members.json"] = self.local(files["members.json"])
         for path, text in contents.items():
@@ -74,9 +78,11 @@ class LocalPod:
 
     def start(self):
         variables = {name: self.local(value) for name, value in environment(self.manifest).items()}
+        given = {"PATH": os.environ["PATH"], "KUBERNETES_SERVICE_HOST": "127.0.0.1"}
+        self.env = {**given, **variables, **self.admin.secrets_of(self.manifest)}
         self.process = subprocess.Popen(
             [expand(word, variables) for word in self.container["command"]],
-            env={"PATH": os.environ["PATH"], **variables, **self.admin.secrets_of(self.manifest)},
+            env=self.env,
             cwd=self.root,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

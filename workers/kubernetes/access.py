@@ -69,7 +69,9 @@ def volume_mounts(template: PodTemplate, wanted: Sequence[str]) -> list[Manifest
             source, target, read_only = read_mount(text)
         except BadInput as error:
             raise Impossible(str(error)) from None
-        if any(target.is_relative_to(path) or target in Path(path).parents for path in _KEELRACKS_PATHS):
+        if any(
+            target.is_relative_to(path) or target in PurePosixPath(path).parents for path in _KEELRACKS_PATHS
+        ):
             raise Impossible(f"cannot mount {text!r}: Keelrack's own files are in the way at {target}")
         if not template.has_storage_at(source):
             allowed = ", ".join(str(path) for path in offered if template.has_storage_at(path)) or "nothing"

@@ -16,8 +16,9 @@ from keelrack.workers.runtime.launch import RankFiles
 from keelrack.workers.runtime.stopping import STOP_VERSION
 
 CONFIG_DIR = "/etc/keelrack"  # the job's ConfigMap
-REQUEST_DIR = "/etc/keelrack-stop"  # the stop request, from an annotation of the pod
+REQUEST_DIR = "/etc/keelrack-stop"  # annotations of the pod, as files
 REQUEST_FILE = "request"
+WARNING_FILE = "warn-at"
 RUN_DIR = "/run/keelrack"  # in memory, and the rank may write there
 MEMBERS_FILE = "members.json"
 # The container's termination message, which is the only file of a rank that has ended that can be read.
@@ -46,6 +47,13 @@ look() {
   [ -e stall ] && stalled=1
   signs="keelrack: stalled=$stalled checkpoint=$saved heartbeat=$beat"
 }
+"""
+
+# The rank's own process gets the warning of the time limit, unless it is already being stopped.
+_WARN = """\
+read -r due <"$5"
+[ -n "$due" ] && [ ! -e .warned ] && [ ! -e stop.json ] && [ "$(date +%s)" -ge "$due" ] &&
+  touch .warned && kill -s "$4" "$leader"
 """
 
 # Heartbeats are told only now and then, but the last one always is, so that a rank that hangs can be named.
@@ -110,8 +118,17 @@ def heartbeat_lag_s(run: Run) -> int:
     return _heartbeat_every_s(run) + _PROBE_EVERY_S
 
 
+def warning_time(started_s: float, after_s: float) -> str:
+    """What to put into WARNING_FILE. It is a little early, so that the next probe is not late."""
+    return str(int(started_s + max(after_s - _PROBE_EVERY_S, after_s / 2)))
+
+
 def readiness_probe(run: Run) -> Manifest:
-    command = _shell(_LOOK + _PROBE, _LEADER, str(_heartbeat_every_s(run)))
+    script, arguments = _LOOK + _PROBE, [str(_heartbeat_every_s(run))]
+    if run.warn_before_s:
+        script = _LOOK + _WARN + _PROBE
+        arguments += [run.warn_signal, f"{REQUEST_DIR}/{WARNING_FILE}"]
+    command = _shell(script, _LEADER, *arguments)
     timing = {"periodSeconds": _PROBE_EVERY_S, "timeoutSeconds": _PROBE_EVERY_S, "failureThreshold": 1}
     return {"exec": {"command": command}, **timing}
 

@@ -1,4 +1,7 @@
-"""Reads running ranks' output for checkpoints, progress and hangs. One executor does this at a time."""
+"""Reads running ranks' output for checkpoints, progress and hangs, and keeps the time of their warning.
+
+One executor does this at a time.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -6,12 +9,13 @@ from typing import NamedTuple
 
 import anyio
 import structlog
+from lightkube.resources.core_v1 import Pod
 from msgspec.structs import replace
 
 from keelrack.events import clock
 from keelrack.events.errors import KeelrackError
 from keelrack.events.schema import JobCheckpointed, JobCompleted, Run, Stop
-from keelrack.workers.kubernetes import hooks
+from keelrack.workers.kubernetes import hooks, names
 from keelrack.workers.kubernetes.api import Api, for_each
 from keelrack.workers.kubernetes.options import KubernetesOptions
 from keelrack.workers.kubernetes.output import read_output
@@ -25,6 +29,7 @@ from keelrack.workers.runtime.progress import OutputProgress
 
 _TICK_S = 1
 _RETRY_S = 10
+_LIMIT_EVERY_S = 5
 _SIGNS_WITHIN_S = 30  # before the change of readiness that announces them
 _LAST_LINES = 20
 _PODS_ASKED = 3
@@ -49,6 +54,7 @@ class _Heard:
     checkpoint_s: int = 0
     told: supervisor.Told = field(default_factory=supervisor.Told)
     next_look_s: float = 0
+    next_limit_s: float = 0
     retry_s: float = 0
     busy: bool = False
 
@@ -80,15 +86,34 @@ class Listener:
 
     async def _attend(self, stored: Stored, pods: list[RankPod], heard: _Heard) -> None:
         try:
+            await self._set_warnings(stored, pods, heard)
             await self._read_checkpoints(pods, heard)
             await self._pass_on_news(stored, heard)
             await self._watch_progress(stored, pods, heard)
         except KeelrackError as error:
             # Output that cannot be read is no sign of a hang.
-            log.warning("output unreadable", job=stored.record.command.job, cause=str(error))
+            log.warning("job not followed", job=stored.record.command.job, cause=str(error))
             heard.retry_s = clock.wall.unstepped_s() + _RETRY_S
         finally:
             heard.busy = False
+
+    async def _set_warnings(self, stored: Stored, pods: list[RankPod], heard: _Heard) -> None:
+        """Each pod learns the time well ahead, and then needs no executor to be warned."""
+        command, now_s = stored.record.command, clock.wall.unstepped_s()
+        if isinstance(command, Stop) or not (run := command.run) or not run.warn_before_s:
+            return
+        running = [pod for pod in pods if pod.started_s and pod.deadline_s is None]
+        if not running or now_s < heard.next_limit_s:
+            return
+        limit_s = await self._scheduler.time_limit_at_s(command)
+
+        async def tell(pod: RankPod) -> None:
+            after_s = supervisor.warning_after_s(run, limit_s and limit_s - pod.started_s)
+            if after_s is not None and (due := hooks.warning_time(pod.started_s, after_s)) != pod.warn_at:
+                await self._api.patch_metadata(Pod, pod.name, pod.uid, annotations={names.WARN_AT: due})
+
+        await for_each(running, tell)
+        heard.next_limit_s = now_s + (_LIMIT_EVERY_S if stored.record.confirmed else 0)
 
     async def _read_checkpoints(self, pods: list[RankPod], heard: _Heard) -> None:
         async def read(pod: RankPod) -> None:

@@ -168,8 +168,11 @@ class JobManifests:
             annotations[names.SIGNAL] = self._run.stop_signal
             pre_stop = hooks.pre_stop(self._command.job, self._run, self._grace_s)
             container["lifecycle"] = {**container.get("lifecycle", {}), "preStop": pre_stop}
-            source = {"fieldPath": f"metadata.annotations['{names.STOP}']"}
-            items = [{"path": hooks.REQUEST_FILE, "fieldRef": source}]
+        if self._probed or self._signalled:
+            items = [
+                {"path": path, "fieldRef": {"fieldPath": f"metadata.annotations['{name}']"}}
+                for path, name in ((hooks.REQUEST_FILE, names.STOP), (hooks.WARNING_FILE, names.WARN_AT))
+            ]
             _mount(spec, hooks.REQUEST_DIR, {"name": "keelrack-stop", "downwardAPI": {"items": items}})
 
     def _container(self, rank: int, gpus: int) -> Manifest:
@@ -187,6 +190,8 @@ class JobManifests:
             raise Impossible(
                 "the pod template leaves out the probe that sees heartbeats; use --progress output"
             )
+        if self._run.warn_before_s and not self._probed:
+            raise Impossible("the pod template leaves out the probe that warns of the time limit")
         resources = dict(container.get("resources", {}))
         for bound in ("limits", "requests"):
             resources[bound] = {**resources.get(bound, {}), GPU_RESOURCE: str(gpus)}

@@ -16,6 +16,7 @@ SERVICE = "keelrack/service"
 ABANDONED = "keelrack/abandoned"
 MEMBERS = "keelrack/members"
 STOP = "keelrack/stop"  # an annotation: the stop request, which the pod reads as a file
+WARN_AT = "keelrack/warn-at"  # an annotation: when the probe is to warn the rank of the time limit
 SIGNAL = "keelrack/signal"  # an annotation: the stop signal, on a pod whose hook sends it
 PROBED = "keelrack/probed"  # an annotation: the readiness probe is Keelrack's
 

@@ -4,6 +4,7 @@ from typing import Literal, get_args
 
 import msgspec
 from lightkube.models.core_v1 import (
+    ContainerState,
     ContainerStateTerminated,
     ContainerStatus,
     PodCondition,
@@ -48,7 +49,7 @@ class RankPod(Struct, frozen=True, kw_only=True):
     A released pod holds no GPUs any more. An abandoned one was left behind on a lost node.
     `members` is the generation that it was last told of. `signal` is set if it has the hook that sends one,
     and `stop` once it has been warned. `readiness_s` is when its probe last announced news.
-    `restart` is the generation at which its whole job last started.
+    `restart` is the generation at which its whole job last started. `warn_at` is its annotation of that name.
     """
 
     name: str
@@ -59,6 +60,8 @@ class RankPod(Struct, frozen=True, kw_only=True):
     node: str
     state: RankState
     created_s: float
+    started_s: float = 0
+    warn_at: str = ""
     released: bool = False
     detail: str = ""
     exit_code: int | None = None
@@ -120,6 +123,8 @@ def read_pod(pod: Pod, cluster: str, namespace: str) -> RankPod | ForeignPod | N
             node=spec.nodeName or annotations.get(names.NODE, ""),
             state=state,
             created_s=meta.creationTimestamp.timestamp() if meta.creationTimestamp else 0,
+            started_s=_started_s(status),
+            warn_at=annotations.get(names.WARN_AT, ""),
             released=released,
             detail=detail,
             exit_code=exited.exitCode if exited else None,
@@ -205,9 +210,18 @@ def _state(status: PodStatus) -> tuple[RankState, str]:
     return "running" if status.phase == "Running" else "starting", ""
 
 
+def _rank_container(status: PodStatus) -> ContainerState:
+    states = (each.state for each in status.containerStatuses or () if each.name == CONTAINER)
+    return next(states, None) or ContainerState()
+
+
 def _exit_of(status: PodStatus) -> ContainerStateTerminated | None:
-    main = next((each for each in status.containerStatuses or () if each.name == CONTAINER), None)
-    return main.state.terminated if main and main.state else None
+    return _rank_container(status).terminated
+
+
+def _started_s(status: PodStatus) -> float:
+    running = _rank_container(status).running
+    return running.startedAt.timestamp() if running and running.startedAt else 0
 
 
 def _waiting(container: ContainerStatus) -> tuple[str, str]:

@@ -52,6 +52,13 @@ class SchedulerLink:
         status = await ask_job(self._cluster, job)
         return status.retries_left if status else 0
 
+    async def time_limit_at_s(self, command: Command) -> float | None:
+        """When the job reaches its time limit, which may have been changed since its command."""
+        job = await ask_job(self._cluster, command.job)
+        if job is None or job.job_id != command.job_id or job.placed_ms is None or job.time_limit_s is None:
+            return None
+        return job.placed_ms / 1000 + job.time_limit_s
+
     def has_abandoned(self, record: JobRecord, journal: Description) -> bool:
         """Whether an operator has said that unknown work of the record's journal may be ended."""
         return self._settings.abandoned_journal == record.word_in(journal)

@@ -141,6 +141,8 @@ def test_no_hook_signals_process_1_where_that_is_not_the_rank(tmp_path, field):
     pod = manifests(Run(image="x"), nodes=2, template=tmp_path / "pod.yaml").pod(0, 4)
     assert not {"lifecycle", "readinessProbe"} & container(pod).keys()
     assert environment(pod)["KEELRACK_MEMBERS_FILE"] == "/etc/keelrack/members.json"
+    with pytest.raises(Refused, match="warns of the time limit"):
+        manifests(Run(image="x", warn_before_s=9), template=tmp_path / "pod.yaml").pod(0, 4)
     with pytest.raises(Refused, match="sees heartbeats"):  # or it would be called hung however well it ran
         manifests(Run(image="x", progress="heartbeat", hang_after_s=9), template=tmp_path / "pod.yaml").pod(
             0, 4

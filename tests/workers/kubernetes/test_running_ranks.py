@@ -5,17 +5,21 @@ import sys
 import time
 
 import anyio
+from msgspec.structs import replace
 
 from keelrack.events.schema import (
     CommandSucceeded,
     JobCancelled,
     JobCheckpointed,
     JobCompleted,
+    JobEnded,
     JobProgressed,
+    JobUpdated,
     NodeCordoned,
     Run,
     Swap,
 )
+from keelrack.workers.intake.sbatch.reader import read_script
 from tests.support.kubernetes import DEPLOY, environment, node_of, uids
 from tests.support.processes import free_port
 from tests.support.services import eventually
@@ -91,6 +95,73 @@ async def test_a_drain_warns_the_job_and_waits_for_a_save_that_outlasts_the_comm
             assert time.time() < kubelets.stop_file(pod)["deadline"] < time.time() + 120
         events = await site.events(JobCheckpointed | CommandSucceeded | JobCompleted)
         assert confirmation.restarted and isinstance(events[events.index(confirmation) - 1], JobCheckpointed)
+
+
+async def test_each_rank_is_warned_once_of_a_limit_that_has_changed_and_may_then_succeed(
+    site, kube, kubelets, tmp_path
+):
+    kubelets.add_rack("a", 2)
+    text = f"""
+        trap 'echo warned' USR2
+        sleep 600 & echo training
+        until [ -e {tmp_path}/saved ]; do sleep 0.1; done
+        kill $!; wait $!; echo "child $?"
+    """
+    async with site.executor():
+        run = script(text, warn_signal="USR2", warn_before_s=3600)
+        ranks = await started(site, kubelets, "train", 2, run, "training", time_limit_s=7200)
+
+        async def two_more_probes():
+            for _ in range(2):
+                now_s = time.time()
+                await eventually(lambda at_s=now_s: min(each.probed_s for each in local) > at_s)
+
+        local = [kubelets.of(pod) for pod in ranks.values()]
+        files = [each.root / "etc/keelrack-stop/warn-at" for each in local]
+        await eventually(lambda: all(file.read_text() for file in files))
+        limit_s = (await site.job("train")).placed_ms / 1000 + 7200
+        assert all(3600 <= limit_s - int(file.read_text()) <= 3606 for file in files)
+        await two_more_probes()
+        assert not any("warned" in each.text() for each in local)
+
+        ran_s = int(time.time() - limit_s + 7200)
+        await site.publish(JobUpdated(job="train", time_limit_s=3600 + ran_s))
+        await eventually(lambda: all("warned" in each.text() for each in local))
+        await two_more_probes()
+        (tmp_path / "saved").touch()
+        assert (await eventually(lambda: site.decisions(JobEnded)))[0].outcome == "succeeded"
+        for each in local:  # the child lived until the script ended it with TERM
+            assert each.text().count("warned") == 1 and "child 143" in each.text()
+
+
+async def test_a_script_runs_once_and_its_steps_reach_both_pods(site, kube, kubelets, tmp_path):
+    kubelets.add_rack("a", 2)
+    text = f"""#!/bin/bash
+#SBATCH --nodes=2 --signal=B:USR1@3600
+        trap 'warned=yes' USR1
+        cd {tmp_path}
+        echo script >>ran
+        srun sh -c 'sleep $SLURM_PROCID; echo "$SLURM_PROCID $KEELRACK_NODE" >shard-$SLURM_PROCID'
+        cat shard-* >merged
+        srun -N1 -n1 sh -c 'exit 3'; echo "step $?" >>ran
+        echo waiting; until [ -n "$warned" ] && [ -e go ]; do sleep 0.1; done
+        srun --label echo saved
+    """.replace("\n        ", "\n")
+    run = replace(read_script(text, "train.sbatch").run, image="x")
+    async with site.executor():
+        await site.submit("train", 2, run=run, time_limit_s=7200)
+        ranks = await site.ranks("train", 2)
+        await eventually(lambda: "waiting" in kubelets.output(ranks[0]))
+        ran_s = int(time.time() - (await site.job("train")).placed_ms / 1000)
+        await site.publish(JobUpdated(job="train", time_limit_s=3602 + ran_s))
+        marks = [kubelets.of(pod).root / "run/keelrack/.warned" for pod in ranks.values()]
+        await eventually(lambda: all(mark.exists() for mark in marks))
+        (tmp_path / "go").touch()
+        [end] = await eventually(lambda: site.events(JobCompleted))
+        assert end.outcome == "succeeded", kubelets.output(ranks[0])
+        assert (tmp_path / "ran").read_text() == "script\nstep 3\n"
+        assert (tmp_path / "merged").read_text() == f"0 {node_of(ranks[0])}\n1 {node_of(ranks[1])}\n"
+        assert {"0: saved", "1: saved"} <= set(kubelets.output(ranks[0]).splitlines())
 
 
 async def test_a_crash_is_not_reported_while_a_peers_node_is_dead_and_kubernetes_has_yet_to_notice(
