@@ -1,6 +1,6 @@
 """A job that goes on through a hot swap, with nothing but the standard library.
 
-    keelrack submit --nodes 4 -- python3 hot_swap.py --steps 600
+    keelrack submit --nodes 4 --recovery hot -- python3 hot_swap.py --steps 600
 
 The ranks step together: none goes on until it has heard that all the others have caught up. When a
 node dies the rest wait, find its replacement in the members file, and tell it the step that they

@@ -1,7 +1,7 @@
 """Training loops of many kinds, for the workers of `forked.py`. With PLAIN set they run on PyTorch alone.
 
 A fault is `[worker, step, point, how, delay_s]`. The worker that first passes that point in that step is
-frozen or killed so long after it. With None as its step, a point belongs to a join that follows a loss.
+frozen or killed so long after it. The points of a join have "start" or "swap" as their step.
 """
 
 import json
@@ -86,8 +86,8 @@ class Faults:
             self._before(owner, name)
 
     def point(self, step, name):
-        if step is None and not any(Path().glob("lost-*")):
-            return
+        if step is None:
+            step = "swap" if any(Path().glob("lost-*")) else "start"
         for index, (worker, *when, how, delay_s) in enumerate(self._faults):
             if worker == me() and when == [step, name] and first_time(f"fault-{index}"):
                 timer = threading.Timer(delay_s, be_lost, [how])

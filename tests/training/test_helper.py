@@ -128,9 +128,9 @@ def test_a_warm_spare_waits_for_a_rank_and_then_goes_on_as_that_worker(tmp_path)
 
 
 def test_a_caller_without_the_key_gets_nothing_and_disturbs_nothing(tmp_path):
-    from keelrack.torch.peers import pinger
-
     with Job(tmp_path, "scenes.counting") as job:
+        from keelrack.torch.peers import pinger
+
         wait_at_step_3(job)
         listening = psutil.Process(job.processes["n2"][0].pid).net_connections("tcp")
         (address,) = (

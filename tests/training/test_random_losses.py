@@ -45,12 +45,16 @@ def scene(seed):
         ]
 
     faults = [fault(first, step, point)]
+    if chance.random() < 0.15:
+        faults.append([second, "start", chance.choice(("meet", "form", "build")), "freeze", 0])
     match (seed + seed // len(LAYOUTS)) % 3:
         case 1:
             faults.append(fault(second, step, point))
         case 2:
             faults.append(
-                fault(chance.choice((first, second)), None, chance.choice(("meet", "form", "build", "send")))
+                fault(
+                    chance.choice((first, second)), "swap", chance.choice(("meet", "form", "build", "send"))
+                )
             )
     return {
         "nodes": nodes,
@@ -72,7 +76,7 @@ def test_whatever_is_lost_the_weights_are_those_of_plain_pytorch(tmp_path, seed)
         for ours, right in zip(job.run(), expected, strict=True):
             assert ours == pytest.approx(right, abs=1e-5)
         lost = len(list(tmp_path.glob("lost-*")))
-        assert lost or all(delay_s for *_, delay_s in options["faults"][:1])
+        assert lost or options["faults"][0][-1]  # a delayed fault may come after the end
         if lost == 1 and "left" not in job.restarts:  # one node's loss is always mended in place
             assert not job.restarts
             assert job.lines("starts").total() == (options["nodes"] + 1) * options["workers"]

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-torch = pytest.importorskip("torch")
 np = pytest.importorskip("numpy")
+torch = pytest.importorskip("torch")
 
 from keelrack.torch.copies import keeper_nodes, latest_complete  # noqa: E402
 from keelrack.torch.encoding import Encoder, decode  # noqa: E402
@@ -34,7 +34,7 @@ def copied(value):
 @pytest.mark.parametrize(
     "value",
     [
-        [None, True, 2**200, -0.0, float("inf"), "tensor", b"\0\xff", ["tuple", 1], (1, (2,)), {3}],
+        [None, True, 2**200, -0.0, float("inf"), "tensor", b"\0\xff", b"", ["tuple", 1], (1, (2,)), {3}],
         {1: "a", "1": "b", (1, 2): Counter("aab"), None: OrderedDict(b=1, a=2)},
         [
             defaultdict(list, a=[1]),
@@ -57,6 +57,19 @@ def test_data_keeps_its_values_and_its_types(value):
 def test_generators_go_on_where_they_were():
     generators = [random.Random(1), np.random.default_rng(1), np.random.RandomState(1)]
     assert [each.random() for each in copied(generators)] == [each.random() for each in generators]
+
+
+def test_schedulers_that_hold_functions_or_other_schedulers_can_be_copied():
+    optimizer, kinds = torch.optim.SGD([torch.zeros(1)], 0.1, 0.9), torch.optim.lr_scheduler
+    step = kinds.MultiStepLR(optimizer, [1])
+    for schedule in (
+        kinds.OneCycleLR(optimizer, 0.1, 10),
+        kinds.CyclicLR(optimizer, 0.1, 1),
+        kinds.LambdaLR(optimizer, lambda step: 1),
+        kinds.ReduceLROnPlateau(optimizer),
+        kinds.SequentialLR(optimizer, [kinds.LinearLR(optimizer), step], [3]),
+    ):
+        assert copied(schedule.state_dict()) == schedule.state_dict()
 
 
 def test_a_tensor_keeps_its_layout_and_tied_weights_are_copied_once():

@@ -179,7 +179,7 @@ class Copies:
         self._send(channel, self._held[worker, Version(*version)])
 
     def _send(self, channel: Channel, snapshot: Snapshot) -> None:
-        channel.send(*((blob.digest, len(blob.memory)) for blob in snapshot.blobs))
+        channel.send(len(snapshot.outline), [(blob.digest, len(blob.memory)) for blob in snapshot.blobs])
         if (wanted := channel.receive()[0]) is not None:
             channel.send(snapshot.outline)
             for index in wanted:
@@ -187,9 +187,9 @@ class Copies:
 
     def _receive(self, channel: Channel, is_optional: bool) -> Snapshot | None:
         blobs = {blob.digest: blob for blob in self._blobs()}
-        offered = channel.receive()
+        size, offered = channel.receive()
         lacking = {digest: index for index, (digest, _) in enumerate(offered) if digest not in blobs}
-        if is_optional and sum(offered[index][1] for index in lacking.values()) > _NEARLY_FREE_BYTES:
+        if is_optional and size + sum(offered[index][1] for index in lacking.values()) > _NEARLY_FREE_BYTES:
             channel.send(None)
             return None
         channel.send(list(lacking.values()))

@@ -5,8 +5,8 @@ In the outline, None, numbers and text stand for themselves. All else is a list 
 and calls only the constructors of plain data. Any other object is made bare and given its attributes.
 """
 
-import base64
 import copyreg
+import ctypes
 import enum
 import inspect
 import sys
@@ -45,8 +45,11 @@ class Encoder:
             return [kind.__name__, *self._each(value)]
         if kind is dict:
             return ["dict", self._each(value), self._each(value.values())]
-        if kind is bytes:
-            return ["bytes", base64.b64encode(value).decode()]
+        if kind is bytes and not value:
+            return ["bytes"]
+        if kind is bytes:  # such as the content of a NumPy array, which may be large
+            self.tensors.append(torch.frombuffer(bytearray(value), dtype=torch.uint8))
+            return ["bytes", len(self.tensors) - 1]
         if isinstance(value, torch.Tensor):
             return self._tensor(value.detach())
         if isinstance(value, torch.dtype):
@@ -118,8 +121,10 @@ def decode(outline: Any, memories: Sequence[torch.Tensor], mesh_of: Callable[[st
                 return torch.sparse_coo_tensor(*entries, shape, is_coalesced=coalesced, check_invariants=True)
             case ["dict", keys, values]:
                 return dict(zip(map(read, keys), map(read, values), strict=True))
-            case ["bytes", text]:
-                return base64.b64decode(text)
+            case ["bytes"]:
+                return b""
+            case ["bytes", index]:
+                return ctypes.string_at(memories[index].data_ptr(), len(memories[index]))
             case ["name", module, name]:
                 if module not in sys.modules:
                     raise TypeError(f"the state holds a {module}.{name}; import {module} before the loop")
