@@ -157,6 +157,12 @@ def stand_in_for_a_gpu():
     finish(None, calls)
 
 
+def stuck_in_gloo():
+    """Leaving the connections whole stands for a message that gloo has lost track of."""
+    group.cut, group._STUCK_S = lambda *_, **__: None, 0.2
+    counting()
+
+
 def replicas():
     """Gives the host memory that copies take, in units of the model."""
     net = nn.Linear(1024, 1024)

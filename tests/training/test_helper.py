@@ -66,6 +66,15 @@ def test_when_both_copies_are_gone_the_workers_ask_for_a_restart_and_make_no_ste
         assert not repeated_steps(job)
 
 
+def test_a_worker_that_gloo_does_not_let_go_asks_for_a_restart(tmp_path):
+    with Job(tmp_path, "scenes.stuck_in_gloo") as job:
+        wait_at_step_3(job)
+        job.signal("n2", signal.SIGSTOP)
+        job.replace(1)
+        job.until(lambda: job.exit_codes("n1") == {1})
+        assert "gloo cannot recover" in job.file("n1", "restart").read_text()
+
+
 def test_a_rank_that_crashed_rejoins_on_its_own_node(tmp_path):
     with Job(tmp_path, "scenes.counting") as job:
         wait_at_step_3(job)

@@ -77,10 +77,11 @@ def test_whatever_is_lost_the_weights_are_those_of_plain_pytorch(tmp_path, seed)
             assert ours == pytest.approx(right, abs=1e-5)
         lost = len(list(tmp_path.glob("lost-*")))
         assert lost or options["faults"][0][-1]  # a delayed fault may come after the end
-        if lost == 1 and "left" not in job.restarts:  # one node's loss is always mended in place
+        excused = [each for each in job.restarts if each == "left" or "gloo cannot recover" in each]
+        if lost == 1 and not excused:  # one node's loss is mended in place
             assert not job.restarts
             assert job.lines("starts").total() == (options["nodes"] + 1) * options["workers"]
             holds_back = {"accumulation", "no_sync"} <= set(options["habits"])
             repeated = {line.split()[1] for line, times in job.lines("steps").items() if times > 1}
             assert len(repeated) <= 1 + options["copy_every"] + 2 * holds_back
-    print(f"lost {lost} nodes, restarted {len(job.restarts)} times")
+    print(f"lost {lost} nodes, and restarted because of {job.restarts}")

@@ -62,8 +62,9 @@ async def _with_keelrack(trial: Trial, name: str, checkpoints: Path) -> list[Fig
     command = (*TORCHRUN_ON_EACH_NODE, *TRAINER) if mode == "hot" else (*TORCHRUN, *TRAINER, str(checkpoints))
     submitted = time.time()
     size = 4 if mode == "slice" else 2
-    job = {"nodes": size, "slice_size": 2, "spares": int(is_warm), "recovery": mode, "warm_spares": is_warm}
-    layout = await trial.submit("bench", command, **job)
+    layout = await trial.submit(
+        "bench", command, nodes=size, slice_size=2, spares=int(is_warm), recovery=mode, warm_spares=is_warm
+    )
     await nodes.stepped(layout, _STEPS_BEFORE)
     lost, survivor = layout[:2]
     if is_warm:

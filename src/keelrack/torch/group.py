@@ -9,11 +9,12 @@ import hmac
 import json
 import os
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import wait
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -24,7 +25,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from keelrack.torch.encoding import is_a
-from keelrack.torch.node import job_key, read_members
+from keelrack.torch.node import ask_for_restart, job_key, read_members
 from keelrack.torch.peers import PeerLost, Peers, sign
 from keelrack.torch.sockets import Link, cut, open_links, serve_store
 from keelrack.torch.waiting import POLL_S, in_background, result_of
@@ -33,6 +34,8 @@ T = TypeVar("T")
 
 _make_group = c10d._new_process_group_helper
 _UNWIND_S = 0.3
+_STUCK_S = 10
+_COLLECTIVE_MODULES = ("torch.distributed", "torch.autograd", "torch._ops")
 
 # Without these, NCCL's watchdog ends the survivors or holds them up, and a blocked call cannot be aborted.
 _NCCL_SETTINGS = {
@@ -70,6 +73,8 @@ class Group:
         self._servers: dict[tuple[str, int], dist.TCPStore] = {}
         self._lock = threading.RLock()
         self._links: set[Link] = set()
+        self._cut_links = ExitStack()
+        self._trainer, self._last_moved = threading.get_ident(), (0.0, 0.0)
         self._retired: list[list[dist.ProcessGroup]] = []
         self._is_whole = False
         self._deadline: float | None = None
@@ -111,6 +116,8 @@ class Group:
             return store, store.multi_get([f"note/{each}" for each in range(self.size)])
 
         self._store, found = self._dial(exchange)
+        with self._lock:
+            self._cut_links.close()  # all have left the old groups
         if not all(hmac.compare_digest(each, signed(worker, each[32:])) for worker, each in enumerate(found)):
             raise RuntimeError("somebody without this job's key has written to worker 0's store")
         ports, notes = zip(*(json.loads(each[32:]) for each in found), strict=True)
@@ -166,7 +173,8 @@ class Group:
             self._is_whole, self._deadline = False, None  # first, so that whoever gets junk knows of it
             if self.on_gpu and dist.is_initialized():
                 c10d._abort_process_group()
-            cut(self._links, spared_ports=[port for _, port in self._servers])  # later groups need those
+            served = [port for _, port in self._servers]  # worker 0's store serves later generations too
+            cut(self._links, spared_ports=served, keep_in=self._cut_links)
             self._links = set()
             self.peers.cut()
 
@@ -229,6 +237,27 @@ class Group:
                 deadline = self._deadline
                 if self.is_outdated or (deadline is not None and time.monotonic() > deadline):
                     self.break_off()
+            if self.is_outdated and not self.on_gpu and self._is_stuck():
+                with suppress(SystemExit):
+                    ask_for_restart(
+                        "a peer was lost in the middle of a message, from which gloo cannot recover"
+                    )
+                os._exit(1)
+
+    def _is_stuck(self) -> bool:
+        """Whether the loop has slept in a collective for a long time although its connections are cut.
+
+        Gloo loses track of a message that was partly sent or received, and would wait out its whole timeout.
+        """
+        frame = sys._current_frames().get(self._trainer)
+        if frame is None or sys.platform != "linux":
+            return False
+        worked_s, now = time.clock_gettime(time.pthread_getcpuclockid(self._trainer)), time.monotonic()
+        module = str(frame.f_globals.get("__name__"))
+        is_waiting = module.startswith(_COLLECTIVE_MODULES) and ".checkpoint" not in module
+        if worked_s != self._last_moved[0] or not is_waiting:
+            self._last_moved = (worked_s, now)
+        return now - self._last_moved[1] > _STUCK_S
 
     def _close(self) -> None:
         self._closing.set()

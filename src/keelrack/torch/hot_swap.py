@@ -293,7 +293,6 @@ class HotSwap:
                     raise
             if not self._group.is_outdated:
                 self._say("has lost a peer, and waits for its replacement")
-            self._group.break_off()  # which frees the workers that wait for this one
             try:
                 self._wait_for_new_members()
             except TimeoutError as timeout:

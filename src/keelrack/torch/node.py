@@ -67,7 +67,8 @@ def ask_for_restart(reason: str) -> NoReturn:
     if path := os.environ.get("KEELRACK_RESTART_FILE"):
         with suppress(OSError):
             Path(path).write_text(reason)  # in place, as the folder is not the job's
-    raise SystemExit(f"keelrack: {reason}, so the job has to start again from its checkpoint")
+    say(f"{reason}, so the job has to start again from its checkpoint")
+    raise SystemExit(1)
 
 
 def must_hand_over() -> bool:

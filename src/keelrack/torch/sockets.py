@@ -4,7 +4,7 @@ import os
 import socket
 import stat
 from collections.abc import Collection
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from torch.distributed import TCPStore
@@ -39,15 +39,19 @@ def open_links() -> set[Link]:
     return found
 
 
-def cut(links: Collection[Link], *, spared_ports: Collection[int]) -> None:
-    """Shut down the TCP connections among these, which wakes whoever waits on them.
+def cut(links: Collection[Link], *, spared_ports: Collection[int], keep_in: ExitStack) -> None:
+    """End the reading side of the TCP connections among these, which wakes whoever waits on them.
 
-    Their owner closes them, perhaps at this very moment, so each is examined through a descriptor of its own.
+    Gloo never wakes a sender whose write has failed. So writing stays possible at both ends: `keep_in` holds
+    each connection open after its owner has closed it. The owner may do that at this very moment, so each is
+    examined through a descriptor of its own.
     """
     for link in links:
-        with suppress(OSError), open(os.dup(link.descriptor), "rb", buffering=0) as held:
-            if os.fstat(held.fileno()).st_ino == link.inode:
-                with socket.socket(fileno=os.dup(held.fileno())) as copy:
+        with suppress(OSError), ExitStack() as own:
+            own.callback(os.close, held := os.dup(link.descriptor))
+            if os.fstat(held).st_ino == link.inode:
+                with socket.socket(fileno=os.dup(held)) as copy:
                     is_tcp = copy.family in (socket.AF_INET, socket.AF_INET6) and copy.getpeername()
                     if is_tcp and copy.getsockname()[1] not in spared_ports:
-                        copy.shutdown(socket.SHUT_RDWR)
+                        copy.shutdown(socket.SHUT_RD)
+                        keep_in.push(own.pop_all())

@@ -35,7 +35,7 @@ async def _tell(trial: Trial, narrator: Narrator) -> dict[str, Any]:
 
     say(screen, "It uses real PyTorch on the CPU and synthetic data, and writes no checkpoint.")
     say(screen, "Each node has half of the model. The third node is a warm spare.")
-    job = {"nodes": 2, "slice_size": 2, "spares": 1, "recovery": "hot", "warm_spares": True}
+    job: dict[str, Any] = {"nodes": 2, "slice_size": 2, "spares": 1, "recovery": "hot", "warm_spares": True}
     lost, survivor = await trial.submit("train", (sys.executable, *TRAINER), **job)
     await nodes.stepped([lost, survivor], 20)
     await nodes.standing_by()
