@@ -55,8 +55,9 @@ class Site:
 
         self._start(name, serve)
 
-    def start_agents(self, nodes, stop_grace_s=30, hooks=None, isolation_limit_s=None, **more):
-        rules = Rules(host=Host(variables=os.environ), stop_grace_s=stop_grace_s, swap_grace_s=900, **more)
+    def start_agents(self, nodes, stop_grace_s=30, hooks=None, isolation_limit_s=None, host=None, **more):
+        host = Host(variables=os.environ, **host or {})
+        rules = Rules(host=host, stop_grace_s=stop_grace_s, swap_grace_s=900, **more)
         for node in nodes:
             options = AgentOptions(
                 node=node,

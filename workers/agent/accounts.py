@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from keelrack.events.errors import KeelrackError
+from keelrack.workers.agent.protocol import Need
 
 _HOW_TO_ALLOW = (
     "Submit it as an ordinary user, or start the agent with --allow-root (or KEELRACK_ALLOW_ROOT=1)"
@@ -24,6 +25,10 @@ _HOW_TO_ALLOW = (
 
 class Refusal(KeelrackError):
     """This node cannot run the job. The text says why, and what to do."""
+
+    def __init__(self, reason: str, needs: Need | None = None) -> None:
+        super().__init__(reason)
+        self.needs = needs
 
 
 def account_for(owner: str | None, allow_root: bool) -> str | None:
@@ -37,7 +42,7 @@ def account_for(owner: str | None, allow_root: bool) -> str | None:
         ) from None
     if not allow_root and (uid == 0 or owner == "nobody"):
         whose = "has no owner, and so would run as root" if owner is None else f"belongs to {owner}"
-        raise Refusal(f"the job {whose}. {_HOW_TO_ALLOW}")
+        raise Refusal(f"the job {whose}. {_HOW_TO_ALLOW}", "root")
     return owner if uid else None
 
 

@@ -14,9 +14,11 @@ from pathlib import Path, PurePosixPath
 
 from msgspec import Struct
 
+from keelrack.events.errors import BadInput
 from keelrack.events.schema import Run
 from keelrack.workers.agent.accounts import Refusal
 from keelrack.workers.hosting.disk import write_atomically
+from keelrack.workers.runtime.mounts import read_mount
 
 COMMAND_VARIABLE = "KEELRACK_CONTAINER_COMMAND"
 
@@ -25,7 +27,6 @@ NODE_PATHS = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "VIRTUAL_ENV", "CONDA_PRE
 _CARRIED = "KEELRACK_SET_"
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*\Z")
 _AWKWARD = re.compile(r"""[\\\n"']""")  # enroot, for one, hands variables over as lines with quotes
-_MOUNT = re.compile(r"(/[^:,\n]*)(?::(/[^:,\n]*)(?::(ro|rw))?)?\Z")
 
 # Apptainer shares the node's network and all of /dev, and with it the RDMA and IMEX devices.
 _APPTAINER = r"""#!/bin/sh
@@ -67,10 +68,11 @@ def container_of(run: Run, program: Path | None, path: str) -> Container | None:
     if program is None:
         raise Refusal(
             "the job has an image, and this node has no container runtime. "
-            "Put apptainer on the agent's PATH, or give the agent a --container-command"
+            "Put apptainer on the agent's PATH, or give the agent a --container-command",
+            "runtime",
         )
     if not run.command:
-        raise Refusal("on agents, a job with an image needs a command")
+        raise Refusal("on agents, a job with an image needs a command", "correction")
     return Container(program=str(program), path=path, image=run.image, mounts=tuple(map(_mount, run.mounts)))
 
 
@@ -113,8 +115,8 @@ def _octal(found: re.Match[str]) -> str:
 
 
 def _mount(text: str) -> str:
-    if not (found := _MOUNT.match(text)):
-        raise Refusal(
-            f"cannot mount {text!r}: write SOURCE[:TARGET[:ro]], with absolute paths that hold no : or ,"
-        )
-    return f"{found[1]}:{found[2] or found[1]}" + (":ro" if found[3] == "ro" else "")
+    try:
+        source, target, read_only = read_mount(text)
+    except BadInput as error:
+        raise Refusal(str(error), "correction") from None
+    return f"{source}:{target}" + (":ro" if read_only else "")

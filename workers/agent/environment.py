@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from keelrack.events.schema import Run
 from keelrack.workers.agent import accounts, containers
+from keelrack.workers.agent.protocol import Need
 
 # A list of what passes, not of what is kept back: nobody knows what else a site has put there.
 PASSED = (
@@ -40,6 +41,11 @@ class Host(Struct, frozen=True, kw_only=True):
     as_owners: bool = False
     allow_root: bool = False
     container_command: Path | None = None
+
+    @property
+    def offers(self) -> tuple[Need, ...]:
+        root: tuple[Need, ...] = ("root",) if self.allow_root or not self.as_owners else ()
+        return (*root, "runtime") if self.container_command else root
 
     def account(self, owner: str | None) -> str | None:
         """The Unix user of this owner's ranks. None is the agent's own."""

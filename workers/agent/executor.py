@@ -22,7 +22,7 @@ from keelrack.workers.agent import verdicts
 from keelrack.workers.agent.client import AgentClient
 from keelrack.workers.agent.news import pass_on_news, publish_news
 from keelrack.workers.agent.observations import observations
-from keelrack.workers.agent.protocol import AgentOrder, Answer, JobKey, pack
+from keelrack.workers.agent.protocol import AgentOrder, Answer, JobKey, Need, pack
 from keelrack.workers.agent.silence import Silence
 from keelrack.workers.agent.stalls import Stalls
 from keelrack.workers.agent.time_limits import warn_before_limits
@@ -149,7 +149,7 @@ class AgentsExecutor:
             if answer.error is not None:
                 raise CommandError(f"on node {node}: {answer.error}")
             if node in members and (answer.clear or answer.superseded):
-                _check_taken(answer, command)
+                self._check_taken(answer, command)
             return is_done(answer)
 
         async def drive(node: str) -> None:
@@ -182,18 +182,27 @@ class AgentsExecutor:
         if self._replica.state.generation < command.generation:
             raise CommandError(f"the journal holds no command of generation {command.generation}")
 
+    def _check_taken(self, answer: Answer, command: Command) -> None:
+        if answer.superseded:
+            raise Superseded
+        rank = answer.report.rank_of(command.job)
+        if rank is not None and rank.phase == "refused" and rank.generation == command.generation:
+            # A job that has run before is not given up for what may be a slip in an upgrade.
+            is_new = isinstance(command, Place) and command.attempt <= 1
+            final = is_new and rank.needs is not None and not self._may_be_offered(rank.needs)
+            raise CommandError(f"on node {answer.report.node}: {rank.error}", final=final)
+
+    def _may_be_offered(self, need: Need) -> bool:
+        heard, nodes = self._agents.heard, self._replica.state.nodes
+        return need != "correction" and any(
+            need in heard[name].report.offers if name in heard else not node.faults
+            for name, node in nodes.items()
+        )
+
     def _check_current(self, command: Command) -> None:
         job = self._replica.state.jobs.get(command.job)
         if job is None or job.generation != command.generation:
             raise Superseded
-
-
-def _check_taken(answer: Answer, command: Command) -> None:
-    if answer.superseded:
-        raise Superseded
-    rank = answer.report.rank_of(command.job)
-    if rank is not None and rank.phase == "refused" and rank.generation == command.generation:
-        raise CommandError(f"on node {answer.report.node}: {rank.error}")
 
 
 def _has_started(answer: Answer, command: Command) -> bool:

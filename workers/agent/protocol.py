@@ -17,6 +17,8 @@ Phase = Literal["waiting", "running", "exited", "refused", "lost", "stopping"]
 Standing = Literal["suspect", "checking", "fit"]
 # What an executor may say in a ping. With `unheard`, an earlier ping got no answer.
 Word = Literal["suspect", "repaired", "unheard"]
+# What a refused job needs. Agents offer the first two or not, and none can offer a `correction` of the job.
+Need = Literal["root", "runtime", "correction"]
 Address = tuple[str, int]
 
 
@@ -97,6 +99,7 @@ class RankReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
     pid: int | None = None
     exit_code: int | None = None
     error: str | None = None
+    needs: Need | None = None
     born: int = 0
     restart_request: str = ""
     stalled: bool = False
@@ -142,6 +145,7 @@ class Report(Struct, frozen=True, kw_only=True):
     ranks: tuple[RankReport, ...]
     fault: str | None = None
     fitness: Fitness | None = None
+    offers: tuple[Need, ...] = ()
     witness_port: int = 0
     leaving: bool = False  # the agent is being stopped, and its ranks run on
     pulses: tuple[Pulse, ...] = ()

@@ -231,6 +231,7 @@ class _Agent:
             ranks=self._ranks,
             fault=self._fault[1] if self._fault else fault,
             fitness=self._hooks.fitness if self._hooks else None,
+            offers=self._options.rules.host.offers,
             witness_port=self._witness_port,
             pulses=self._node.pulses(),
             swap_grace_s=self._options.rules.swap_grace_s,

@@ -18,7 +18,7 @@ from keelrack.workers.agent.accounts import Refusal
 from keelrack.workers.agent.environment import Host
 from keelrack.workers.agent.keeper import Launch
 from keelrack.workers.agent.observations import observation
-from keelrack.workers.agent.protocol import AgentOrder, JobKey, Phase, Pulse, RankReport, Timeline
+from keelrack.workers.agent.protocol import AgentOrder, JobKey, Need, Phase, Pulse, RankReport, Timeline
 from keelrack.workers.agent.rank import Observation, Rank
 from keelrack.workers.agent.signs import Pace, Signs, touched_ago_s, touched_at
 from keelrack.workers.hosting.disk import write_atomically
@@ -69,6 +69,7 @@ class _Record(Struct, frozen=True, kw_only=True):
     ending: tuple[int, ...] = ()  # the GPUs of a process that has to go
     env: dict[str, str] | None = None  # known once the members' addresses are; never holds secrets
     error: str | None = None
+    needs: Need | None = None  # goes with `error`
     key: JobKey | None = None  # on disk, since a newcomer may get it from an agent that has restarted
     warning: stopping.StopRequest | None = None  # for the process that has to go; with none it is killed
     warm: bool = False  # the process started as a warm spare, and has yet to be given a rank
@@ -319,6 +320,7 @@ class Tenancy:
             pid=seen.pid,
             exit_code=seen.exit_code if phase == "exited" else None,
             error=record.error or seen.error,
+            needs=record.needs if record.error else None,
             born=record.born,
             restart_request=self._signs.restart_request() if phase == "exited" and seen.exit_code else "",
             stalled=working and self._signs.is_stalled(),
@@ -377,7 +379,7 @@ class Tenancy:
         try:
             return self.launch_of(spec)
         except Refusal as refusal:
-            self._change(error=str(refusal))
+            self._change(error=str(refusal), needs=refusal.needs)
             self._say(spec, str(refusal))
             return None
 

@@ -10,11 +10,20 @@ from pathlib import Path
 
 import pytest
 
-from keelrack.events.schema import Place, Run, Stop
+from keelrack.events.schema import (
+    JobSubmitted,
+    Place,
+    PolicyChanged,
+    RackRegistered,
+    Run,
+    SettingsChange,
+    Stop,
+)
 from keelrack.workers.agent.containers import install_apptainer_command, with_folders
 from tests.support.accounts import SYSTEM_PATH, apptainer, build_image, open_folder
 from tests.support.processes import wait_until
 from tests.support.ranks import is_alive
+from tests.support.services import eventually
 from tests.workers.agent.test_processes import EXAMPLES, ROOT, Operator, datagram_ports, job, rack
 
 NODES_OWN = {"PATH": SYSTEM_PATH, "PYTHONPATH": "/of/the/node", "NCCL_DEBUG": "WARN"}
@@ -153,6 +162,38 @@ def test_a_rank_has_not_started_while_its_image_is_pulled(open_bench, then):
     bench.order(Stop, 2)
     bench.gone()
     assert not is_alive(pid)
+
+
+async def test_a_pull_may_outlast_the_commands_timeout_and_is_no_hang(site):
+    script = f'until [ -e {site.folder}/pulled ]; do sleep 0.05; done; shift; exec "$@"'
+    site.start_agents("a", host={"container_command": program(site.folder / "runtime", script)})
+    await site.publish(RackRegistered(rack="r1", nodes=("a",)))
+    site.start_executor()
+    run = Run(command=("true",), image="trainer:1", hang_after_s=2, hang_start_s=2)
+    await site.publish(
+        PolicyChanged(settings=SettingsChange(command_timeout_s=3)), JobSubmitted(job="j", run=run)
+    )
+
+    async def timeout_has_passed():
+        return len(await site.events("command.progressed")) > 5
+
+    await eventually(timeout_has_passed)
+    (site.folder / "pulled").touch()
+    assert (await site.job_when(state="ended")).outcome == "succeeded"
+    assert await site.command_types() == ["place"]
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+async def test_a_job_that_a_node_refuses_fails_at_once_only_if_no_other_has_a_runtime(site, elsewhere):
+    site.start_agents("b", host={"container_command": Path("/bin/false") if elsewhere else None})
+    await site.open(r1="a")
+    await site.publish(RackRegistered(rack="r2", nodes=("b",)))
+    await site.run_job("first", slice_size=1)  # so that the executor has heard both
+    site.exit(0)
+    await site.publish(JobSubmitted(job="j", exclude=("b",), run=Run(command=("true",), image="trainer:1")))
+    (failed,) = await eventually(lambda: site.events("command.failed"))
+    assert "no container runtime" in failed.reason
+    await site.job_when(**{"state": "waiting"} if elsewhere else {"outcome": "failed"})
 
 
 @pytest.mark.parametrize(
