@@ -2,8 +2,8 @@
 
 import pytest
 
+from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.cluster import connect
-from keelrack.events.owners import Forbidden
 from keelrack.events.schema import Run
 from keelrack.workers.runtime.logs import Selection, read_lines
 from keelrack.workers.scheduler.service import SchedulerOptions, run_scheduler
@@ -39,7 +39,7 @@ async def test_jobs_run_to_their_end_and_a_user_reads_only_their_own_output(kube
                     await site.job_becomes("train", "running")
                     assert await eventually(lambda owner=owner: output(owner)) == [name]
                     assert name in await output(operator)
-                    with pytest.raises(Forbidden, match="may not read"):
+                    with pytest.raises(KeelrackError, match="may not read"):
                         await output(other)
                     go.touch()
                     await site.job_becomes("train", "ended")

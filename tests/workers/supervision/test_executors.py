@@ -6,9 +6,9 @@ import re
 import pytest
 
 from keelrack.events.codec import encode
+from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.inbox import publish_event
 from keelrack.events.jetstream.queries import ask_job
-from keelrack.events.owners import Forbidden
 from keelrack.events.schema import (
     CommandSucceeded,
     JobCheckpointed,
@@ -198,7 +198,7 @@ class Cases:
         await eventually(is_whole)
         assert await job.output(rank=1, tail=50000) == whole[-50000:]
         assert await job.output(tail=0) == []
-        with pytest.raises(Forbidden):
+        with pytest.raises(KeelrackError, match="may not read"):
             await job.output("bo")
 
 

@@ -15,7 +15,6 @@ from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.errors import NoLeader
 from keelrack.events.jetstream.queries import ask_job, ask_runs
-from keelrack.events.owners import Forbidden
 from keelrack.events.schema.reports import JobStatus
 from keelrack.workers.runtime.logs import protocol
 from keelrack.workers.runtime.logs.omissions import missing_ranks, omissions
@@ -63,7 +62,7 @@ async def read_lines(
     following = selection.follow and status is not None and status.state != "ended"
     if not logs and status and user and status.user != user:
         whose = repr(status.user) if status.user else "no user"
-        raise Forbidden(f"job {job!r} belongs to {whose}, so {user!r} may not read its output")
+        raise KeelrackError(f"job {job!r} belongs to {whose}, so {user!r} may not read its output")
     if not logs and not following:
         raise KeelrackError(_why_none(job, status, selection))
     if status is not None and not selection.earlier and _ran_before(found, status):
