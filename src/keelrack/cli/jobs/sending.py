@@ -96,7 +96,8 @@ def _progress(status: JobStatus, as_json: bool) -> None:
     if as_json:
         return
     if status.state == "ended":
-        say(console(), f"{status.job} has ended: {status.outcome}")
+        why = f": {status.reason}" if status.outcome == "failed" and status.reason else ""
+        say(console(), f"{status.job} has ended: {status.outcome}{why}")
     elif status.slices:
         racks = listing(list(dict.fromkeys(part.rack for part in status.slices)))
         say(console(), f"{status.job} is {status.state} on {racks}")
