@@ -83,7 +83,9 @@ class Deployment:
     `detour(source, target, port)` gives the port by which one server reaches another that listens on `port`.
     """
 
-    def __init__(self, directory, program, cluster="default", users=(), detour=None, nodes=("n1", "n2")):
+    def __init__(
+        self, directory, program, cluster="default", users=(), detour=None, nodes=("n1", "n2", "n3")
+    ):
         self.directory = directory
         self.version = nats_version(program)
         self.servers = []

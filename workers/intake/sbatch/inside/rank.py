@@ -65,6 +65,10 @@ def main(program: str) -> int:
         except (Refusal, OSError) as error:
             print(f"keelrack: {error}", file=sys.stderr)
             return 1
+        finally:  # as Python exits it puts back the default, and a late warning would fail the job
+            for number in signal.valid_signals():
+                if callable(signal.getsignal(number)):
+                    signal.signal(number, signal.SIG_IGN)
 
 
 def _stand_in(command: str, words: list[str]) -> int:
