@@ -49,6 +49,10 @@ rules:
   - apiGroups: [""]
     resources: [pods/log]
     verbs: [get]
+  # For `keelrack exec`, and nothing else. Without this rule, that command is refused.
+  - apiGroups: [""]
+    resources: [pods/exec]
+    verbs: [get, create]
   # One for each job: its newest command, and the members file that its pods mount.
   - apiGroups: [""]
     resources: [configmaps]

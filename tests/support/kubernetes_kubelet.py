@@ -16,9 +16,10 @@ import time
 from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qs, parse_qsl, urlsplit
 
 from tests.support.kubernetes import Admin, environment, expand, node_of, path_of
+from tests.support.kubernetes_exec import serve_exec
 
 MOUNTS = re.compile(r"/run/keelrack|/etc/keelrack-stop|/etc/keelrack")
 ADDRESS = re.compile(r"rank-\d+\.[a-z0-9-]+")
@@ -34,7 +35,7 @@ class LocalPod:
         self.admin, self.manifest, self.root = admin, manifest, root / manifest["metadata"]["uid"]
         self.container = manifest["spec"]["containers"][0]
         self.output, self.process, self.pre_stop, self.kill_at = [], None, None, None
-        self.ready, self.probed_s, self.ended = None, 0, False
+        self.ready, self.probed_s, self.ended, self.commands = None, 0, False, []
         for folder in ("run/keelrack", "etc/keelrack", "etc/keelrack-stop"):
             (self.root / folder).mkdir(parents=True)
         self.message = Path(self.local(self.container["terminationMessagePath"]))
@@ -127,9 +128,9 @@ class LocalPod:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
-        if self.pre_stop:
-            self.pre_stop.kill()
-            self.pre_stop.wait()
+        for process in filter(None, (self.pre_stop, *self.commands)):
+            process.kill()
+            process.wait()
 
     def text(self):
         return "".join(text for _, text in self.output)
@@ -210,12 +211,25 @@ class Kubelets:
         kubelets = self
 
         class Handler(BaseHTTPRequestHandler):
+            def pod(self):
+                name = urlsplit(self.path).path.split("/")[3]
+                pods = reversed(list(kubelets.pods.values()))
+                return next(each for each in pods if each.manifest["metadata"]["name"] == name)
+
+            def do_POST(self):
+                if node_of(self.pod().manifest) in kubelets.silent:
+                    self.send_error(500, "the node is down")
+                    return
+                self.wfile.write(
+                    b"HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: SPDY/3.1\r\n"
+                    b"X-Stream-Protocol-Version: v4.channel.k8s.io\r\n\r\n"
+                )
+                with contextlib.suppress(OSError):
+                    query = parse_qs(urlsplit(self.path).query, keep_blank_values=True)
+                    serve_exec(self.connection, query, self.pod())
+
             def do_GET(self):
-                url = urlsplit(self.path)
-                name, query = url.path.split("/")[3], dict(parse_qsl(url.query))
-                pod = [
-                    each for each in list(kubelets.pods.values()) if each.manifest["metadata"]["name"] == name
-                ][-1]
+                pod, query = self.pod(), dict(parse_qsl(urlsplit(self.path).query))
                 lines = pod.output[-int(query.get("tailLines", 0)) :]
                 since_s = datetime.fromisoformat(query.get("sinceTime", stamp(0))).timestamp()
                 body = "".join(f"{stamp(at, 'microseconds')} {text}" for at, text in lines if at >= since_s)

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,12 +12,14 @@ import httpx2
 import msgspec
 import tenacity
 import yaml
+from httpx2.websockets import AsyncWebSocketSession, HTTPXWSException, WebSocketUpgradeError
 from lightkube import ApiError, AsyncClient, ConfigError, KubeConfig
 from lightkube.config.kubeconfig import SingleConfig
 from lightkube.generic_resource import Generic
 from lightkube.resources.core_v1 import PodLog
+from wsproto.utilities import ProtocolError
 
-from keelrack.events.errors import BadInput, KeelrackError
+from keelrack.events.errors import BadInput, KeelrackError, first_error
 from keelrack.events.textfile import read_text
 from keelrack.workers.kubernetes.options import KubernetesOptions
 
@@ -24,6 +27,7 @@ T = TypeVar("T")
 Manifest = dict[str, Any]
 
 NOT_FOUND, CONFLICT = 404, 409
+SOCKET_ERRORS = (HTTPXWSException, ProtocolError, httpx2.HTTPError, OSError)
 _BAD_REQUEST = 400
 _PAGE = 500
 _REQUESTS_AT_ONCE = 16
@@ -151,6 +155,24 @@ class Api:
 
         # One try, and no turn among the other requests: a dead node's kubelet must not delay its repair.
         return await self._once(send, (NOT_FOUND, _BAD_REQUEST), self._log_limiter) or ""
+
+    @asynccontextmanager
+    async def exec(self, pod: str, **params: Any) -> AsyncIterator[AsyncWebSocketSession]:
+        """The connection to a new command in the pod. Pongs go unread while its output waits for a reader."""
+        url = f"api/v1/namespaces/{self.namespace}/pods/{pod}/exec"
+        try:
+            async with self._raw._client.websocket(
+                url, params=params, subprotocols=["v5.channel.k8s.io"], keepalive_ping_timeout_seconds=None
+            ) as socket:
+                yield socket
+        except Exception as raised:
+            if isinstance(error := first_error(raised), WebSocketUpgradeError):
+                code = error.response.status_code
+                advice = "; an operator must apply deploy/kubernetes/rbac.yaml" if code == 403 else ""
+                raise Refused(f"Kubernetes answered {code} to an exec in pod {pod}{advice}", code) from None
+            if isinstance(error, SOCKET_ERRORS):
+                raise Unavailable(f"the connection to pod {pod} was lost: {error!r}") from None
+            raise
 
     async def delete(self, kind: Any, name: str, grace_s: int | None = None, **preconditions: str) -> None:
         """Deletes the object only if it has the given `uid` or `resourceVersion`."""

@@ -47,14 +47,15 @@ class NodeFeed:
         self._unplaced: Mapping[str, str] = {}
         self._puzzles: Counter[str] = Counter()
 
-    async def run(self, beside: Callable[[], Coroutine[None, None, None]]) -> None:
-        """`beside` runs for as long as this executor is the one that feeds."""
+    async def run(self, *beside: Callable[[], Coroutine[None, None, None]]) -> None:
+        """Each of `beside` runs for as long as this executor is the one that feeds."""
         while True:
             try:
                 # Two feeds, one of them a moment behind, would fail and recover a node by turns.
                 async with self._lease.hold(), anyio.create_task_group() as tasks:
                     log.info("feeding node events")
-                    tasks.start_soon(beside)
+                    for each in beside:
+                        tasks.start_soon(each)
                     await self._feed()
             except* KeelrackError as errors:
                 log.warning("node feed interrupted", cause=str(errors.exceptions[0]))

@@ -18,6 +18,7 @@ from keelrack.workers.kubernetes.access import load_owners
 from keelrack.workers.kubernetes.agenda import Agenda, Wakeup
 from keelrack.workers.kubernetes.api import NOT_FOUND, Api, Refused, Unauthorised
 from keelrack.workers.kubernetes.audit import Audit
+from keelrack.workers.kubernetes.exec_server import ExecServer
 from keelrack.workers.kubernetes.executor import KubernetesExecutor
 from keelrack.workers.kubernetes.feed import NodeFeed
 from keelrack.workers.kubernetes.listener import Listener
@@ -48,6 +49,8 @@ async def open_kubernetes(cluster: Cluster, options: KubernetesOptions) -> Async
     executor = KubernetesExecutor(api, blueprint, reconciler, agenda, scheduler)
     feed = NodeFeed(cluster, options, view, Audit(cluster, view, reconciler.store, scheduler), node_news)
     listener = Listener(api, options, view, reconciler.store, scheduler)
+    exec_api = Api(options)
+    exec_server = ExecServer(exec_api, cluster, view, reconciler.store, scheduler)
     try:
         await _preflight(api, blueprint, view)
         log.info("watching Kubernetes", server=api.server, namespace=api.namespace)
@@ -56,13 +59,14 @@ async def open_kubernetes(cluster: Cluster, options: KubernetesOptions) -> Async
                 tasks.start_soon(view.follow)
                 tasks.start_soon(scheduler.follow_settings)
                 tasks.start_soon(agenda.run, executor.attend)
-                tasks.start_soon(feed.run, listener.run)
+                tasks.start_soon(feed.run, listener.run, exec_server.run)
                 tasks.start_soon(LogServer(api, cluster, view, reconciler.store).run)
                 yield executor
                 tasks.cancel_scope.cancel()
     finally:
         with anyio.move_on_after(1, shield=True):
             await api.client.close()
+            await exec_api.client.close()
 
 
 async def _preflight(api: Api, blueprint: Blueprint, view: View) -> None:
