@@ -32,7 +32,7 @@ from keelrack.core.policy.rules.saving import Saving
 from keelrack.core.policy.search import ladder, timeline
 from keelrack.core.policy.search.sketch import Sketch
 from keelrack.core.policy.search.survey import survey
-from keelrack.events.schema import limits
+from keelrack.events.schema import Hold, limits
 
 ENABLED = True
 
@@ -119,20 +119,26 @@ def reserved_nodes(draft: Draft, job: Job) -> bool:
     return job.spec.team in draft.changed_teams or bool(union(owners) & job.held_racks)
 
 
-def reservation(draft: Draft, requests: list[Request], due_ms: int, by_limits: bool) -> bool:
-    """Whether the job's reservation might now be planned otherwise."""
-    request, changed = requests[0], draft.opened | draft.touched_racks
-    if changed == EVERYWHERE or len(requests) > 1 or reviewed(draft) or (request.behind and draft.elect):
+def reservation(draft: Draft, requests: list[Request], hold: Hold, due_ms: int, by_limits: bool) -> bool:
+    """Whether some racks might now be ready sooner than the job's reservation is."""
+    request, changed = requests[0], draft.opened
+    if (
+        changed == EVERYWHERE
+        or len(requests) > 1
+        or reviewed(draft)
+        or (draft.elect and (request.behind or draft.teams))
+    ):
         return True
-    for team in draft.changed_teams if draft.teams else ():  # whose work it may now stop, or no longer
-        if team == request.demand.team:
-            return True
-        if team in draft.borrowers or team in draft.previous.borrowers:
+    if hold.start_by_ms is None and draft.touched_racks & request.held_racks:
+        return True
+    for team in draft.changed_teams if draft.teams else ():  # whose work it may now stop
+        if team == request.demand.team or team in draft.borrowers:
             changed |= draft.by_victim_team.get(team, NO_RACKS)
-    if changed & request.held_racks or changed.bit_count() > _FEW_RACKS:
+    if changed.bit_count() > _FEW_RACKS:
         return True
+    by_ms = due_ms if hold.start_by_ms is None else due_ms - 1
     racks = map(draft.racks.__getitem__, members(changed & request.racks))
-    return any(timeline.has_a_slice_by(draft, request, rack, due_ms, by_limits) for rack in racks)
+    return any(timeline.has_a_slice_by(draft, request, rack, by_ms, by_limits) for rack in racks)
 
 
 def _least(size: Size, usual_slice: int) -> int:

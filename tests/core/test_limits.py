@@ -124,14 +124,14 @@ def test_an_id_is_remembered_for_exactly_as_long_as_promised():
     assert step(state, first, START_MS)[1] == ()
 
 
-@pytest.mark.parametrize(("others", "delay_s"), [(10, 0), (200, 300)])
+@pytest.mark.parametrize(("others", "delay_s"), [(10, 0), (500, 300)])
 def test_a_long_queue_puts_off_the_search_for_moves_by_five_minutes(others, delay_s):
     bench = Bench(2, 2, defrag_after_s=0, min_run_s=0)
     for name in "abcd":
         bench.run(name, movable=True)
     bench.run("big", 2)
     for number in range(others):
-        bench.run(f"other{number}", selector={"kind": "none"}, user=f"u{number}")
+        bench.run(f"other{number}", selector={"kind": "none"})
     decisions = bench.send("job.completed", job="a") + bench.send("job.completed", job="c")
     if delay_s:
         assert not [each for each in decisions + bench.advance(delay_s - 1) if isinstance(each, Defrag)]

@@ -32,7 +32,7 @@ OWNERS, BORROWERS = 3, 4  # the two rounds, numbered as stages of a step
 _MOST_LEADERS = 4
 _MOST_MOVE_SEARCHES = 2
 _FRONT_DEPTH = 16  # demands that cannot start, among which jobs are looked for that moves would help
-_MANY_LINES = 200  # so many fill most holes by themselves, and moves are then looked for only now and then
+_LONG_QUEUE = 500  # so many jobs fill most holes by themselves, and moves are looked for only now and then
 _LOOK_AGAIN_MS = 1_800_000  # with no event, jobs still ripen and estimates still grow
 _READ_IN_A_UNIT, _TURNS_IN_A_UNIT = 16, 3  # of the budget
 
@@ -243,7 +243,9 @@ class Pass:
         draft = self.draft
         if not (draft.settings.defrag and draft.movable_jobs):
             return False
-        if len(draft.lines) < _MANY_LINES or draft.woken:
+        lines = draft.lines.values()
+        jobs = (len(line) for line in lines if (first := line.first()) and not teams.throttled(draft, first))
+        if draft.woken or (len(lines) < _LONG_QUEUE and sum(jobs) < _LONG_QUEUE):
             return True
         orders.recheck(draft, draft.now_ms + LONGEST_REVIEW_MS)
         return False

@@ -25,7 +25,7 @@ def keep_up(draft: Draft, turn: Turn, requests: list[Request]) -> Saving | None:
     job = draft.jobs[turn.ticket.name]
     best = _present(draft, turn, job, requests)
     by_limits = goes_by_limits(draft, turn) or (best is not None and best[0].start_by_ms is not None)
-    if best is None or wake.reservation(draft, requests, best[1], by_limits):
+    if best is None or wake.reservation(draft, requests, *best, by_limits):
         draft.work += timeline.WORK
         if (found := timeline.soonest(draft, requests, turn.ticket.length_ms, by_limits)) is not None:
             other = _reservation(draft, job, requests, *found), found[0]
@@ -76,12 +76,13 @@ def _places(books: Books, slices: tuple[Slice, ...]) -> Places:
 
 
 def _merit(books: Books, hold: Hold, due_ms: int) -> tuple[int, bool, int]:
-    """Lower is better. With a start in sight it should idle few nodes meanwhile, or else wait for few."""
-    pinned = sum(
-        (nodes & books.racks[rack].pinned).bit_count() for rack, nodes in _places(books, hold.slices)
+    """Lower is better. With no start in sight, it should wait for as few nodes as it can."""
+    places = _places(books, hold.slices) if due_ms == NEVER_MS else []
+    return (
+        due_ms,
+        hold.start_by_ms is None,
+        sum((nodes & books.racks[n].pinned).bit_count() for n, nodes in places),
     )
-    idle = sum(len(part.nodes) for part in hold.slices) - pinned
-    return due_ms, hold.start_by_ms is None, pinned if due_ms == NEVER_MS else idle
 
 
 def objection(books: Books, event: Event) -> str | None:
