@@ -68,7 +68,16 @@ def _work(draft: Draft, event: Event, since: Position) -> Position | None:
                 # has already lost the order carries on, or it would read the queue again for every start.
                 progress = any(isinstance(d, BaseCommand | Unplaceable) for d in draft.decisions[began:])
                 return TOP if progress and since[0] < queue.OWNERS else stopped_at
-            if all(isinstance(each, Recheck) for each in news):
+            idle = not (
+                draft.heads
+                or draft.claimants
+                or draft.troubled
+                or draft.teams
+                or draft.settings.keep_free_racks
+            )
+            if (idle and not isinstance(event, ClockTicked)) or all(
+                isinstance(each, Recheck) for each in news
+            ):
                 return None
             since = TOP
             if not any(isinstance(each, BaseCommand) for each in news):

@@ -23,7 +23,7 @@ from keelrack.events.schema import BaseCommand, ClockTicked, CommandSucceeded, E
 
 MOST_STEPS = 1_500
 _FEW_JOBS = 100  # with more, each step costs more, and `explain` takes fewer of them
-_LEAST_STEPS = 100
+_LEAST_STEPS = 45
 _QUIET_TICKS = 16  # with no job left to end, so many without a command mean that nothing more will happen
 _SHARED_MS = 2_000
 
@@ -106,7 +106,7 @@ class Forecast:
     def __init__(self, state: State, now_ms: int) -> None:
         self.state, self.now_ms = state, now_ms
         self._future = Future(state, now_ms)
-        steps = MOST_STEPS * _FEW_JOBS // max(_FEW_JOBS, len(state.jobs))
+        steps = int(MOST_STEPS * (_FEW_JOBS / max(_FEW_JOBS, len(state.jobs))) ** 1.5)
         self._commands: Iterator[BaseCommand] | None = self._future.commands(max(_LEAST_STEPS, steps))
         self._starts: dict[str, Start] = {}
 

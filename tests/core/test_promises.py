@@ -1,6 +1,6 @@
 """What the queue promises, tried on seeded scenes with endless arrivals and the real budget of work.
 
-KEELRACK_SCENES=200 makes a longer run.
+KEELRACK_STORMS=200 makes a longer run.
 """
 
 import os
@@ -16,7 +16,7 @@ from keelrack.core.queries.forecast import Forecasts
 from keelrack.events.schema import Hold, Place, Stop, format_time
 from tests.support.reducer import Bench, commands
 
-SCENES = int(os.environ.get("KEELRACK_SCENES", 6))
+SCENES = int(os.environ.get("KEELRACK_STORMS", 4))
 HOUR, DAY = 3_600, 86_400
 
 

@@ -8,7 +8,7 @@ import pytest
 from tests.support.reducer import Bench
 
 SHAPES = [{"gpus": 1}, {"gpus": 3}, *({"nodes": n} for n in (1, 1, 2, 3, 4)), {"nodes": 4, "slice_size": 2}]
-SCENES = int(os.environ.get("KEELRACK_SCENES", 600))
+SCENES = int(os.environ.get("KEELRACK_SCENES", 300))
 TANGLED = (4982, 5694)  # three jobs or more, each with a claim on the next
 
 

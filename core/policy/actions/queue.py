@@ -34,7 +34,7 @@ _MOST_MOVE_SEARCHES = 2
 _FRONT_DEPTH = 16  # demands that cannot start, among which jobs are looked for that moves would help
 _LONG_QUEUE = 500  # so many jobs fill most holes by themselves, and moves are looked for only now and then
 _LOOK_AGAIN_MS = 1_800_000  # with no event, jobs still ripen and estimates still grow
-_READ_IN_A_UNIT, _TURNS_IN_A_UNIT = 16, 3  # of the budget
+_READ_IN_A_UNIT, _TURNS_IN_A_UNIT = 6, 3  # of the budget
 
 
 def start_at_once(draft: Draft) -> None:
@@ -46,7 +46,7 @@ def start_at_once(draft: Draft) -> None:
         return
     requests = start.requests_for(draft, job, teams.allowance(draft, job.spec.team))
     found = start.find_start(draft, job, requests, moves=False) if requests else None
-    if isinstance(found, Plan) and commit.is_ready(draft, found):
+    if isinstance(found, Plan) and not (found.stops or found.moves):
         commit.start(draft, job, found, "it fits on idle nodes")
 
 
@@ -130,9 +130,11 @@ class Pass:
                 self.allowances.pop(turn.ticket.team, None)
                 self.agenda.renew(self.leaders)
                 next_up = [self.order[t] for t in draft.newcomers[known:] if t.urgency == turn.ticket.urgency]
-                for heap, more in zip((front, rest), self._lined_up(next_up, by_age), strict=True):
-                    for each in more:
-                        heappush(heap, each)  # type: ignore[arg-type]
+                ripe, others = self._lined_up(next_up, by_age)
+                for entry in ripe:
+                    heappush(front, entry)
+                for other in others:
+                    heappush(rest, other)
                 in_vain = 0
             elif (
                 in_vain := in_vain + 1

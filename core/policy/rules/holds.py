@@ -55,10 +55,11 @@ def _binds(books: Books, request: Request, held: Held) -> bool:
         return True
     if request.overrides_holds and not holder.interrupted:
         return False
-    # What a team takes back within its quota is not lost to a priority, or the two would go on in turn.
+    # What a team takes back within its quota goes to no job that could be stopped for a borrower again.
     team = books.teams.get(holder.spec.team)
     guaranteed = team is not None and team.quota_gpus is not None and bool(holder.hold.disturbs)
-    return holder.spec.priority >= request.demand.priority or (guaranteed and not request.within_quota)
+    stays = request.within_quota and not request.demand.preemptible
+    return holder.spec.priority >= request.demand.priority or (guaranteed and not stays)
 
 
 def place_in_queue(books: Books, leaders: Sequence[Saving], turn: Turn, within_quota: bool) -> Place:
