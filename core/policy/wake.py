@@ -147,6 +147,10 @@ def _least(size: Size, usual_slice: int) -> int:
     return size.gpus or size.nodes % slice_size or slice_size
 
 
+def _without(teams: Set[str], tickets: Iterator[Ticket]) -> Iterator[Ticket]:
+    return (each for each in tickets if each.team not in teams)
+
+
 class _Most(NamedTuple):
     """What opened racks could give at most: any of them, and each with and without its reserved nodes."""
 
@@ -223,7 +227,7 @@ class Agenda:
         order, heads, unread = order_of(self._draft), self._draft.heads.get(urgency, _NO_HEADS), []
         for size, skipped in self._wanted(urgency, looked_for).items():
             tickets = dropwhile(lambda each: each.number < since, heads[size]) if since else iter(heads[size])
-            unread.append((t for t in tickets if t.team not in skipped) if skipped else tickets)
+            unread.append(_without(skipped, tickets) if skipped else tickets)
         named = [t for t in self._named if t.urgency == urgency and t.number >= since]
         batch = [each for each in named if self._still_waits(each)]
         while batch or unread:

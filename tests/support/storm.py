@@ -36,6 +36,8 @@ class Storm:
         self.members = {rack: [f"{rack}n{n}" for n in range(size)] for rack, size in RACKS.items()}
         self.nodes = [node for nodes in self.members.values() for node in nodes]
         self.restore_racks()
+        for team in "ab" if seed % 2 else "":
+            self.bench.send("team.configured", team=team, quota_gpus=128)
 
     def restore_racks(self):
         for index, (rack, nodes) in enumerate(self.members.items()):
@@ -221,4 +223,4 @@ class Storm:
 
 
 if __name__ == "__main__":
-    print(hashlib.sha256(encode([Storm(seed).rage(500).bench.records for seed in range(3)])).hexdigest())
+    print(hashlib.sha256(encode([Storm(seed).rage(500).bench.records for seed in range(1, 4)])).hexdigest())
