@@ -123,14 +123,20 @@ async def _write(
             restoring=last <= checked.restored.last_seq,
         )
 
+    async def begin_with(head: Head, position: int) -> int:
+        position = await append(cluster, position, head, b"")
+        await cluster.retry("trim the journal", partial(purge_before, cluster, "JOURNAL", position))
+        await drop_snapshots_before(cluster, position)
+        return position
+
+    # The old journal goes first, or after an interruption it would carry on under the file's identity.
+    position = await begin_with(head_of(1, 0, 0), position)
     head = head_of(checked.after_seq + 1, 0, checked.start.now_ms)
-    # A follower that meets the first entry reads the description again, so that comes before it.
+    # A follower that meets this entry reads the description again, so that comes before it.
     await describe_as_restored(cluster, checked.journal_id, checked.resumed.time_ms, checked.end.generation)
     if checked.after_seq:  # first, so that no reader ever finds the entry without its snapshot
         await save_snapshot(cluster, Checkpoint(checked.start, head.last, position + 1, head), base=True)
-    position = await append(cluster, position, head, b"")
-    await cluster.retry("trim the journal", partial(purge_before, cluster, "JOURNAL", position))
-    await drop_snapshots_before(cluster, position)
+    position = await begin_with(head, position)
     for stream in ("COMMANDS", "NOTICES"):  # whatever is there came from the journal that gave way
         await cluster.retry("empty a stream", partial(cluster.js.purge_stream, cluster.stream(stream)))
 

@@ -202,6 +202,29 @@ async def test_no_scheduler_leads_from_half_a_restore(scheduled, history, empty,
         assert len((await ask_status(empty)).jobs) == 5
 
 
+@pytest.mark.parametrize("strays", [0, 1])
+async def test_no_journal_but_the_restored_one_goes_on_under_its_identity(
+    scheduled, history, empty, tmp_path, monkeypatch, strays
+):
+    describe_as_restored = restore.describe_as_restored
+
+    async def interrupted(*arguments):
+        await describe_as_restored(*arguments)
+        raise KeelrackError("interrupted")
+
+    await export_journal(scheduled, path := tmp_path / "saved.jsonl")
+    async with scheduler(empty.endpoint):
+        await send(empty, *[rack("stray")][:strays])
+        await ask_status(empty)  # which is answered once they are decided
+    with monkeypatch.context() as patch, pytest.raises(KeelrackError, match="interrupted"):
+        patch.setattr(restore, "describe_as_restored", interrupted)
+        await restore_journal(empty, path, StreamOptions(), replacing=(await describe(empty)).id)
+    async with scheduler(empty.endpoint):
+        assert (await last_head(empty)).restoring
+        await restore_journal(empty, path, StreamOptions())
+        assert len((await ask_status(empty)).jobs) == 4
+
+
 def without_identity(path):
     """Make it a file as earlier releases wrote them."""
     header, *lines = path.read_text().splitlines(keepends=True)
