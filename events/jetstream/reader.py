@@ -32,6 +32,7 @@ _PULL_S = 1.0
 _SILENCE_S = 2.5  # a pull ends with a status after _PULL_S, so this much silence means a lost consumer
 _STALL_S = 2.0
 _IDLE_CONSUMER_S = 30
+_LOOK_BACK_S = 1.0
 
 
 class Stored(NamedTuple):
@@ -215,3 +216,16 @@ async def read_stream(
         with anyio.move_on_after(1, shield=True), suppress(OSError, nats.errors.Error):
             await reader._drop_consumer()
             await subscription.unsubscribe()
+
+
+async def last_messages(cluster: Cluster, stream: Stream, count: int, end: int | None = None) -> list[Stored]:
+    """So many up to the number `end`, or to the stream's. Fewer if they do not come in a moment."""
+    state = (await cluster.info(stream)).state
+    last = state.last_seq if end is None else min(end, state.last_seq)
+    messages: list[Stored] = []
+    if state.messages and (after := max(last - count, state.first_seq - 1)) < last:
+        with anyio.move_on_after(_LOOK_BACK_S):
+            async with read_stream(cluster, stream, after) as reader:
+                while not messages or messages[-1].seq < last:
+                    messages += await reader.read()
+    return [message for message in messages if message.seq <= last]

@@ -39,7 +39,7 @@ class Batch:
     ) -> None:
         self.state = start.state
         self.first = start.seq + 1
-        self.inbox = start.head.inbox if start.head else InboxPosition()
+        self.inbox = self.inbox_before = start.head.inbox if start.head else InboxPosition()
         self.time_ms = max(now_ms, start.head.time_ms if start.head else 0)
         self.passed: list[InboxPosition] = []
         self.records: list[Record] = []

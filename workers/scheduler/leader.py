@@ -87,6 +87,7 @@ class Leader:
         await resend_notices(self._cluster, unsent)
         self.sent = self.checkpoint.seq
         self._snapshots.offer(self.checkpoint, 0)
+        await self.line.recall_first_tries(self._cluster, self._journaled())
 
     async def run(self) -> None:
         """Lead until Fenced is raised."""

@@ -27,7 +27,7 @@ from keelrack.core import State
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.entries import Head, InboxPosition, head_of
 from keelrack.events.jetstream.inbox import Gist, gist_of
-from keelrack.events.jetstream.reader import Stored, read_stream
+from keelrack.events.jetstream.reader import Stored, last_messages, read_stream
 from keelrack.events.jetstream.retries import Retries
 from keelrack.events.schema import EVENT_TYPES
 from keelrack.workers.scheduler.batch import Batch
@@ -44,6 +44,7 @@ _EXECUTORS = ("keelrack/agents", "keelrack/kubernetes")
 _MOST_BYTES = 2**30  # of memory, which is also the inbox's usual size
 _BYTES_BESIDE_THE_BODY = 800
 _MOST_ABOUT_A_JOB = 100  # or a flood of changes to one job would hold up every deadline
+_LAST_TRIES = 2_000  # more than several publishers have in flight
 
 _Key = tuple[str, str | None]
 _ANY_RACK: _Key = ("rack", None)
@@ -126,9 +127,10 @@ class Line:
     def passed_since(self, batch: Batch, position: int) -> int:
         """The value for the head of the batch's entry, which will follow `position` in the journal."""
         self._note_entry(position, batch.passed)
-        while self._entries and batch.inbox.has_reached(self._entries[0][1]):
+        # The batch may never be stored, so only what the journal has gone past is forgotten.
+        while self._entries and batch.inbox_before.has_reached(self._entries[0][1]):
             self._entries.popleft()
-        return self._entries[0][0] if self._entries else 0
+        return next((before for before, last in self._entries if not batch.inbox.has_reached(last)), 0)
 
     async def recall(self, cluster: Cluster, last: Head | None, position: int) -> None:
         """Learn what earlier leaders decided early. The head `last` is at or before `position`."""
@@ -142,6 +144,11 @@ class Line:
                         ahead = [each for each in head.passed if not last.inbox.has_reached(each)]
                         self._early.update(ahead)
                         self._note_entry(read - head.parts, ahead)
+
+    async def recall_first_tries(self, cluster: Cluster, decided: InboxPosition) -> None:
+        """The outage that ended the last leader's term also makes publishers send their last events again."""
+        for message in await last_messages(cluster, "EVENTS", _LAST_TRIES, decided.seq):
+            self._note_as_decided(message)
 
     def _note_entry(self, position: int, passed: list[InboxPosition]) -> None:
         if passed:
@@ -179,6 +186,8 @@ class Line:
             self._early.add(position)
             batch.passed.append(position)
             self._take(message, batch)
+        else:
+            self._note_as_decided(message)
 
     def _take_first(self, batch: Batch) -> None:
         message, keys, job = (
@@ -195,8 +204,13 @@ class Line:
         batch.inbox = _position(message)
         if batch.inbox in self._early:
             self._early.remove(batch.inbox)
+            self._note_as_decided(message)
         else:
             self._take(message, batch)
+
+    def _note_as_decided(self, message: Stored) -> None:
+        """So that a second try is skipped, even if an earlier leader decided the first."""
+        self._retries.is_repeat(message)
 
     def _take(self, message: Stored, batch: Batch) -> None:
         if not self._retries.is_repeat(message):

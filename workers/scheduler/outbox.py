@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Literal
 
-import anyio
 import structlog
 
 from keelrack.events.codec import encode
@@ -14,7 +13,7 @@ from keelrack.events.jetstream.notices import notice_body
 from keelrack.events.jetstream.overflow import spill
 from keelrack.events.jetstream.pipeline import Outgoing
 from keelrack.events.jetstream.publishing import store
-from keelrack.events.jetstream.reader import Stored, read_stream
+from keelrack.events.jetstream.reader import last_messages
 from keelrack.events.schema import (
     Accepted,
     Alarm,
@@ -29,7 +28,6 @@ from keelrack.events.schema import (
 
 _ID = "Nats-Msg-Id"
 _OTHER_NOTICES = 1_000  # executors' alarms, and the repeats of earlier take-overs
-_LOOK_BACK_S = 1.0
 _SOURCE = "keelrack/scheduler"
 
 log = structlog.get_logger()
@@ -70,13 +68,7 @@ async def resend_notices(cluster: Cluster, records: Iterable[Record]) -> None:
 
 async def _last_ids(cluster: Cluster, count: int) -> set[str | None]:
     """An id that is missed here costs only a repeat, so a take-over does not wait for more."""
-    state = (await cluster.info("NOTICES")).state
-    messages: list[Stored] = []
-    if wanted := min(count + _OTHER_NOTICES, state.messages):
-        with anyio.move_on_after(_LOOK_BACK_S):
-            async with read_stream(cluster, "NOTICES", state.last_seq - wanted) as reader:
-                while not messages or messages[-1].seq < state.last_seq:
-                    messages += await reader.read()
+    messages = await last_messages(cluster, "NOTICES", count + _OTHER_NOTICES)
     return {message.headers.get(_ID) for message in messages if message.headers}
 
 

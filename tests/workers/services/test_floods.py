@@ -182,6 +182,53 @@ async def test_each_event_is_decided_once_whoever_leads(endpoint, cluster, stall
     assert (await last_head(cluster)).passed_since == 0
 
 
+async def ids_after_a_new_leader(endpoint, cluster, stalled):
+    """The ids in the journal, once another scheduler has decided all that waits."""
+    stalled += range(10)
+    await send(cluster, settings(spares=1))
+    async with scheduler(endpoint):
+        await record_of(cluster, "policy.changed")
+    return [each.event.id for each in await journal_records(cluster) if each.event.id]
+
+
+async def test_a_leader_that_stops_in_mid_write_forgets_no_event_that_passed(
+    endpoint, cluster, stalled, monkeypatch
+):
+    append, writing = leader.append, anyio.Event()
+
+    async def hang_once(cluster, position, head, lines):
+        if head.inbox.seq and not writing.is_set():
+            writing.set()
+            await anyio.sleep_forever()
+        return await append(cluster, position, head, lines)
+
+    monkeypatch.setattr(leader, "append", hang_once)
+    await send(cluster, SWEEP | {"id": "sweep"}, fault("unknown", id="fault"))
+    async with scheduler(endpoint):
+        await record_of(cluster, "node.failed")
+        stalled += range(2)
+        await writing.wait()
+    assert await ids_after_a_new_leader(endpoint, cluster, stalled) == ["fault", "sweep"]
+
+
+@pytest.mark.parametrize("in_turn", [0, 2])
+async def test_a_new_leader_skips_the_retry_of_what_the_last_one_decided(endpoint, cluster, stalled, in_turn):
+    async def try_to_send():
+        body, headers = json.dumps(fault("unknown", id="fault")).encode(), {"Nats-Msg-Id": "1"}
+        ack = await cluster.js.publish(cluster.subject("events", "node.failed"), body, 30, headers=headers)
+        return not ack.duplicate
+
+    await send(cluster, SWEEP)
+    await try_to_send()
+    async with scheduler(endpoint):
+        await record_of(cluster, "node.failed")
+        stalled += range(in_turn)
+        await eventually(lambda: not stalled)
+        await record_of(cluster, "job.submitted" if in_turn else "node.failed")
+    await eventually(try_to_send)
+    assert await ids_after_a_new_leader(endpoint, cluster, stalled) == ["fault"]
+
+
 async def test_explains_hold_up_no_listing_and_those_that_nobody_awaits_are_dropped(scheduled, monkeypatch):
     began, go_on = [], threading.Event()
 
