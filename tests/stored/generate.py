@@ -19,7 +19,7 @@ from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.jetstream.entries import HEAD_HEADER
 from keelrack.events.jetstream.objects import get_object, list_objects
 from keelrack.events.jetstream.streams import StreamOptions
-from keelrack.events.schema import EVENT_TYPES, FORMAT_VERSION, Decision, type_of
+from keelrack.events.schema import EVENT_TYPES, FORMAT_VERSION, Decision, format_time, type_of
 from keelrack.replay.decide import Decider
 from keelrack.replay.files import read_journal, write_journal
 from keelrack.replay.rebuild import Until, rebuild
@@ -120,8 +120,30 @@ def story():
             {"type": "maintenance.planned", "name": name, "rack": "r0", "starts": "2999-01-01T00:00:00Z"}
         )
     told.tell({"type": "maintenance.cancelled", "name": "called off"})
+    groups_and_repairs(told)
     told.tell(settings(paused=True))  # so that no timeout is due whenever the fixture is opened
     return told.records
+
+
+def groups_and_repairs(told):
+    """What format 3 has added."""
+    told.tell({**rack("r9", 4), "labels": {"pool": "new"}})
+    told.tell({"type": "team.configured", "team": "lab", "max_time_limit_s": 86_400})
+    ours = {"team": "lab", "user": "u2", "selector": {"pool": "new"}, "priority": 20}
+    told.tell(job("hot", 2, recovery="hot", retries=1, warm_spares=True, exclude=["r9-n3"], **ours))
+    told.confirm()
+    told.tell({"type": "job.completed", "job": "hot", "outcome": "failed", "rank": 1})
+    told.wait(1)
+    for index in range(2):
+        run = {"command": ["serve"], "env": {"INDEX": str(index)}, "submit_dir": "/home/u2"}
+        limits = {"max_running": 1, "max_disrupted": 1}
+        told.tell(job(f"serve_{index}", gpus=1, group="serve", run=run, **limits, **ours))
+    told.confirm()
+    told.tell(job("tidy", after_any=["hot"], **ours), {"type": "job.updated", "job": "tidy", "held": True})
+    told.tell({"type": "node.suspected", "node": "r9-n3", "fault": "xid48", "kind": "xid/48"})
+    starts, ends = (format_time(told.now_ms + ms) for ms in (5_000, 10_000))
+    told.tell({"type": "maintenance.planned", "name": "fan", "node": "r9-n3", "starts": starts, "ends": ends})
+    told.wait(20)
 
 
 async def generate(folder, scratch):
