@@ -25,11 +25,14 @@ BY_PATH = {
     "tests/chaos/": "nats",
     "tests/cli/test_bench.py": "nats",
     "tests/cli/test_demo.py": "nats",
+    "tests/core/test_settling.py": "slow",
     "tests/deploy/": "processes",
     "tests/replay/incident/test_walkthrough.py": "processes",
     "tests/test_tutorial.py": "nats",
     "tests/training/": "torch",
-    "tests/workers/agent/test_node.py": "processes",
+    "tests/workers/agent/": "processes",
+    "tests/workers/history/test_printed_report.py": "browser",
+    "tests/workers/intake/test_steps.py": "processes",
     "tests/workers/services/": "nats",
 }
 
