@@ -1,48 +1,21 @@
 """What is worth looking at again in this step. This is an optimisation, and never changes a decision.
 
-A step that finishes leaves nothing that could be done, and between two reviews the queue's order stands
-still. So a job that was refused can have a new answer in only three ways:
-
-- It is *fresh*: new at the head of its line, or better off than before with its team and its group.
-- A rack that it could use has *opened*: something there has ended, healed, or become possible to stop.
-- A reservation lets it through that did not. So its racks count as opened when leaders may change.
-
-Nothing here knows why a job is refused. A rule that forbids more therefore needs no change here. With
-`ENABLED` off, every job is tried in every step, and a property test holds that both decide the same.
+A step that finishes leaves nothing that could be done, so the next need only look at what the books have
+noted as changed. With `ENABLED` off, everything is looked at in every step, and a property test holds that
+both decide the same. `actions/agenda.py` does this for the jobs in the queue.
 """
 
-from collections.abc import Callable, Iterator, Sequence, Set
-from itertools import chain, dropwhile, islice
-from typing import NamedTuple
-
-from immutables import Map
-from msgspec.structs import replace
-
-from keelrack.core.bits import EVERYWHERE, NO_NODES, NO_RACKS, RackMask, at_least, bit, members, union
+from keelrack.core.bits import EVERYWHERE, NO_RACKS, at_least, members, union
 from keelrack.core.books.jobs import Job
-from keelrack.core.books.lifecycle import phase_of
 from keelrack.core.books.state import Books, Draft
 from keelrack.core.books.tenancy import racks_under
-from keelrack.core.books.tickets import Demand, Size, Ticket, ticket_of
-from keelrack.core.containers import NOTHING, Ordered
-from keelrack.core.policy.plan import Plan, Request
-from keelrack.core.policy.rules import holds, short_jobs, teams, victims
-from keelrack.core.policy.rules.order import Turn, order_of
-from keelrack.core.policy.rules.saving import Saving
-from keelrack.core.policy.search import ladder, timeline
-from keelrack.core.policy.search.sketch import Sketch
-from keelrack.core.policy.search.survey import survey
-from keelrack.events.schema import Hold, limits
+from keelrack.core.policy.plan import Request
+from keelrack.core.policy.search import timeline
+from keelrack.events.schema import Hold
 
 ENABLED = True
 
-_FEW_RACKS = 64  # beyond this many, looking at each opened rack costs more than it saves
-_NOBODY: Set[str] = frozenset()
-_NO_HEADS: Map[Size, Ordered[Ticket]] = Map()
-_AT_ONCE = 256  # jobs of one size and priority that are put in order together; older ones come first
-
-LookedFor = Callable[[Size], bool] | None
-"""Whether jobs of a size matter even if they cannot start now, as long as any do."""
+FEW_RACKS = 64  # beyond this many, looking at each opened rack costs more than it saves
 
 
 def open_everything_if_off(draft: Draft) -> None:
@@ -59,7 +32,7 @@ def troubled_job(draft: Draft, job: Job) -> bool:
         job.lost
         or job.hold
         or job.trouble.stop_due
-        or draft.opened.bit_count() > _FEW_RACKS
+        or draft.opened.bit_count() > FEW_RACKS
         or draft.opened == EVERYWHERE
     ):
         return bool(draft.opened)
@@ -134,289 +107,8 @@ def reservation(draft: Draft, requests: list[Request], hold: Hold, due_ms: int, 
     for team in draft.changed_teams if draft.teams else ():  # whose work it may now stop
         if team == request.demand.team or team in draft.borrowers:
             changed |= draft.by_victim_team.get(team, NO_RACKS)
-    if changed.bit_count() > _FEW_RACKS:
+    if changed.bit_count() > FEW_RACKS:
         return True
     by_ms = due_ms if hold.start_by_ms is None else due_ms - 1
     racks = map(draft.racks.__getitem__, members(changed & request.racks))
     return any(timeline.has_a_slice_by(draft, request, rack, by_ms, by_limits) for rack in racks)
-
-
-def _least(size: Size, usual_slice: int) -> int:
-    """The GPUs of a small job, and the nodes of any other's smallest slice."""
-    slice_size = size.slice_size or usual_slice
-    return size.gpus or size.nodes % slice_size or slice_size
-
-
-def _without(teams: Set[str], tickets: Iterator[Ticket]) -> Iterator[Ticket]:
-    return (each for each in tickets if each.team not in teams)
-
-
-class _Most(NamedTuple):
-    """What opened racks could give at most: any of them, and each with and without its reserved nodes."""
-
-    anywhere: int
-    racks: list[tuple[int, int, int]]
-
-
-class _Refused(NamedTuple):
-    """A job that found no room. Later in the pass nor will one like it that asks for no less."""
-
-    nodes: int
-    urgency: int
-    length_ms: int  # where maintenance makes that count
-    work_gpu_s: int  # where `short_jobs_first` does
-    kept_off: frozenset[str]  # the leaders that did not let it through
-
-
-class Agenda:
-    """The waiting jobs that deserve a try, for one pass over the queue."""
-
-    def __init__(self, draft: Draft, first_borrower: int | None) -> None:
-        self._draft = draft
-        self.leaders = [ticket_of(draft.jobs[rank[2]]) for rank in draft.reservers]
-        self._everyone = draft.opened == EVERYWHERE
-        self._fresh: dict[Ticket, None] = {}
-        self._known = 0  # of the newcomers
-        self._racks = draft.opened
-        self._most: dict[tuple[int, bool, bool, str | None, bool], _Most] = {}
-        self.borrowing = False  # the second round has begun
-        self.placeable: set[tuple[Demand, int]] = set()  # what is known to fit the racks, with its nodes
-        self._refused: dict[Demand, list[_Refused]] = {}  # by `Turn.alike`, and under quotas by demand too
-        if not self._everyone:
-            for team in sorted({*draft.changed_teams, *(draft.teams if reviewed(draft) else ())}):
-                self._follow_team(team)
-            if (
-                draft.teams
-                and draft.heads is not draft.previous.heads
-                and first_borrower != teams.first_borrower(draft.previous)
-            ):
-                draft.elect = True
-        for job in (draft.jobs[each.name] for each in self.leaders):
-            if draft.elect or (
-                job.held_racks & draft.touched_racks and job.hold and not job.hold.start_by_ms
-            ):
-                self._racks |= job.held_racks
-        if reviewed(draft) and short_jobs.enabled(draft):
-            self._racks |= union(draft.by_lowest_priority.values())
-        self.renew(())
-
-    def renew(self, leaders: Sequence[Saving]) -> None:
-        """For when a job has taken some of the room, left its line, or become one of the `leaders`."""
-        draft, self._ahead = self._draft, leaders
-        self._fresh |= dict.fromkeys(draft.newcomers[self._known :])
-        self._known = len(draft.newcomers)
-        self._most = {key: most for key, most in self._most.items() if key[4]}  # dear, and still a bound
-        owners = draft.by_victim_team.items() if draft.teams else ()
-        self._owners = [None, *(team for team, racks in owners if racks & self._racks)]  # None is any other
-        self._named = {*self.leaders, *self._fresh}
-        self._quota_left: tuple[dict[str, int], dict[str, int]] | None = None
-
-    def urgencies(self, looks_ahead: bool) -> list[int]:
-        """The priorities that have jobs on the agenda, first to last."""
-        return sorted(
-            self._draft.heads if self._racks or looks_ahead else {each.urgency for each in self._named}
-        )
-
-    def is_fresh(self, ticket: Ticket) -> bool:
-        return self._everyone or ticket in self._fresh
-
-    def batches(
-        self, urgency: int, looked_for: LookedFor, since: int = 0
-    ) -> Iterator[tuple[list[Turn], int | None]]:
-        """The jobs of one priority from the id `since` on, each batch with the oldest id that is left."""
-        order, heads, unread = order_of(self._draft), self._draft.heads.get(urgency, _NO_HEADS), []
-        for size, skipped in self._wanted(urgency, looked_for).items():
-            tickets = dropwhile(lambda each: each.number < since, heads[size]) if since else iter(heads[size])
-            unread.append(_without(skipped, tickets) if skipped else tickets)
-        named = [t for t in self._named if t.urgency == urgency and t.number >= since]
-        batch = [each for each in named if self._still_waits(each)]
-        while batch or unread:
-            read = [list(islice(tickets, _AT_ONCE)) for tickets in unread]
-            unread = [tickets for tickets, some in zip(unread, read, strict=True) if len(some) == _AT_ONCE]
-            oldest = min([some[-1].number + 1 for some in read if len(some) == _AT_ONCE], default=None)
-            yield list(map(order.__getitem__, {*batch, *chain.from_iterable(read)})), oldest
-            batch = []
-
-    def _still_waits(self, ticket: Ticket) -> bool:
-        job = self._draft.jobs.get(ticket.name)
-        if job is None or phase_of(job) != "queued":
-            return False
-        return ticket.name not in self._draft.touched_jobs or ticket_of(job) == ticket
-
-    def sift(self, turns: list[Turn], looked_for: LookedFor) -> list[Turn]:
-        """Those of one priority that are still worth a turn."""
-        wanted = self._wanted(turns[0].ticket.urgency, looked_for) if turns else {}
-        ahead, named, kept = set(filter(looked_for, wanted) if looked_for else ()), self._named, []
-        for turn in turns:
-            ticket, size = turn.ticket, turn.ticket.line.size
-            if ticket in named or (
-                size in wanted
-                and ticket.team not in wanted[size]
-                and (size in ahead or self._may_be_unplaceable(turn) or self.racks_for(turn))
-            ):
-                kept.append(turn)
-        return kept
-
-    def _may_be_unplaceable(self, turn: Turn) -> bool:
-        if not self._everyone or turn.ticket.line.unplaceable:
-            return False
-        return (
-            self._draft.unfinished is None or (turn.alike, turn.ticket.line.size.nodes) not in self.placeable
-        )
-
-    def _wanted(self, urgency: int, looked_for: LookedFor) -> dict[Size, Set[str]]:
-        """The sizes of that priority that are worth reading, each with the teams that are not."""
-        draft, wanted, rooms = self._draft, dict[Size, Set[str]](), dict[tuple[bool, bool], tuple[int, int]]()
-        sizes, slice_size = draft.heads.get(urgency, _NO_HEADS), draft.settings.slice_size
-        if self._everyone:  # a job that can never fit is told so whatever its quota, unless time is short
-            hurried = draft.teams and draft.unfinished is not None
-            return {size: self._out_of_round(size) if hurried else _NOBODY for size in sizes}
-        for size in sizes if self._racks or looked_for else ():
-            skipped: Set[str] = _NOBODY
-            if not ((looked_for and looked_for(size)) or (size.privileged and self._racks)):
-                if (room := rooms.get(sort := (size.preemptible, size.gpus is None))) is None:
-                    each = [self._at_most(size, urgency, team).anywhere for team in self._owners]
-                    room = rooms[sort] = each[0], max(each)
-                if not room[1] or (least := _least(size, slice_size)) > room[1]:
-                    continue
-                if least > room[0]:  # only for teams that may stop their own work
-                    able = {
-                        team for team in self._owners if self._at_most(size, urgency, team).anywhere >= least
-                    }
-                    skipped = {*draft.teams, *filter(None, self._owners)} - able
-            wanted[size] = skipped | self._out_of_round(size) if draft.teams else skipped
-        return wanted
-
-    def _out_of_round(self, size: Size) -> Set[str]:
-        """Teams whose quotas are sure to give jobs of that size no turn in this round."""
-        if self._quota_left is None:
-            self._quota_left = teams.quota_left(self._draft)
-        left, gpus = (
-            self._quota_left[size.preemptible],
-            size.gpus or size.nodes * min(self._draft.by_kind, default=(0,))[0],
-        )
-        if self.borrowing:
-            return _NOBODY if size.preemptible else left.keys()
-        return {team for team, most in left.items() if gpus > most}
-
-    def racks_for(self, turn: Turn) -> RackMask:
-        """The racks that might give the job a slice, and that it has not been tried on as they are now."""
-        draft, ticket, size = self._draft, turn.ticket, turn.ticket.line.size
-        fresh = self.is_fresh(ticket)
-        if size.privileged or ticket in self.leaders:
-            return (
-                EVERYWHERE
-                if fresh
-                else self._racks | draft.jobs[ticket.name].held_racks & draft.touched_racks
-            )
-        whose: tuple[str | None, ...] = (None, ticket.team) if ticket.team in self._owners else (None,)
-        if self._is_refused(turn, turn.alike):  # but that job could not stop this one's own team's work
-            own = (
-                draft.teams
-                and victims.may_stop_own(draft, ticket)
-                and not self._is_refused(turn, ticket.line.demand)
-            )
-            whose = (ticket.team,) if own else ()
-        elif fresh:
-            return EVERYWHERE
-        needed, found = _least(size, draft.settings.slice_size), NO_RACKS
-        for team in whose:
-            bound = self._at_most(size, ticket.urgency, team, fresh)
-            for number, most, unreserved in bound.racks if bound.anywhere >= needed else ():
-                if unreserved >= needed or (most >= needed and len(self._kept_off(turn)) < len(self._ahead)):
-                    found |= bit(RackMask, number)
-        return found
-
-    def _at_most(self, size: Size, urgency: int, team: str | None, everywhere: bool = False) -> _Most:
-        key = urgency, size.preemptible, size.gpus is None, team, everywhere
-        if (known := self._most.get(key)) is None:
-            draft, ahead, found = self._draft, [each.turn.ticket.name for each in self._ahead], []
-            racks = EVERYWHERE if everywhere else self._racks
-            for number in members(
-                racks if team is None else racks & draft.by_victim_team.get(team, NO_RACKS)
-            ):
-                if not ((rack := draft.racks[number]).unfixed or size.gpus):
-                    continue
-                claimed = kept = NO_NODES
-                for held in rack.holds:
-                    claimed |= (
-                        held.nodes if held.claim and draft.jobs[held.job].rank[0] <= urgency else NO_NODES
-                    )
-                    kept |= held.nodes if held.job in ahead else NO_NODES
-                if (most := victims.at_most(draft, rack, size, -urgency, team, claimed)) > 0:
-                    rest = (
-                        victims.at_most(draft, rack, size, -urgency, team, claimed | kept) if kept else most
-                    )
-                    found.append((number, most, rest))
-            known = self._most[key] = _Most(max([each[1] for each in found], default=0), found)
-        return known
-
-    def worth_trying(self, racks: RackMask, requests: list[Request]) -> bool:
-        """Whether one of these racks really has room for one of the job's slices."""
-        draft = self._draft
-        if racks == EVERYWHERE or requests[0].demand.on_node or racks.bit_count() > _FEW_RACKS:
-            return True
-        if requests[0].demand.gpus is not None:
-            found = ladder.find_room(draft, [replace(each, racks=each.racks & racks) for each in requests])
-            draft.work += found.work
-            return isinstance(found, Plan)
-        for request in requests:
-            for number in members(racks & request.racks):
-                draft.work += 1
-                there = survey(Sketch(draft, request), draft.racks[number])
-                if there.capacity(request.takes_spares) >= request.sizes[-1][0]:
-                    return True
-        return False
-
-    def note_refusal(self, turn: Turn, requests: list[Request]) -> None:
-        draft, request, ticket = self._draft, requests[0], turn.ticket
-        goes_first = short_jobs.enabled(draft)
-        if not ENABLED or len(draft.by_kind) > 1 or (goes_first and request.work_gpu_s is None):
-            return
-        terms = ticket.urgency, ticket.length_ms * bool(draft.windows), turn.work_gpu_s * goes_first
-        refused = _Refused(request.demand.nodes, *terms, request.behind - request.backfills)
-        if (not draft.teams or self.borrowing or request.within_quota) and not self._is_refused(
-            turn, turn.alike
-        ):
-            self._refused.setdefault(turn.alike, []).append(refused)
-        if draft.teams:
-            self._refused.setdefault(request.demand, []).append(refused)
-
-    def _is_refused(self, turn: Turn, like: Demand) -> bool:
-        """Whether a refusal earlier in the pass carries over to this job."""
-        ticket = turn.ticket
-        for nodes, urgency, length_ms, work_gpu_s, kept_off in self._refused.get(like, ()):
-            no_less = nodes <= ticket.line.size.nodes and length_ms <= ticket.length_ms
-            no_better = no_less and urgency <= ticket.urgency and work_gpu_s <= turn.work_gpu_s
-            if no_better and (not kept_off or kept_off <= self._kept_off(turn)):
-                return True
-        return False
-
-    def _kept_off(self, turn: Turn) -> frozenset[str]:
-        team = self._draft.teams.get(turn.ticket.team)
-        within_quota = team is not None and team.quota_gpus is not None and not self.borrowing
-        behind, backfills = holds.place_in_queue(self._draft, self._ahead, turn, within_quota)
-        return behind - backfills
-
-    def _follow_team(self, name: str) -> None:
-        """Whose jobs are better off with the team, and who is better off against it."""
-        draft, before = self._draft, self._draft.previous
-        old, new = teams.allowance(before, name), teams.allowance(draft, name)
-        heads = [draft.team_heads.get((name, preemptible), NOTHING) for preemptible in (False, True)]
-        if draft.teams and (beyond := draft.borrowed_gpus(name)) > before.borrowed_gpus(name):
-            if beyond > 0:
-                self._racks |= draft.by_victim_team.get(name, NO_RACKS)
-            elif name in draft.by_victim_team:  # its regular jobs have first call on what is left
-                most_gpus = len(draft.by_gpus) - 1
-                self._fresh |= {t: None for t in heads[0] if beyond + t.line.size.nodes * most_gpus > 0}
-        led = [each for each in self.leaders if each.team == name]
-        draft.elect |= any(teams.standings(draft, new, t) != teams.standings(before, old, t) for t in led)
-        if draft.group_placed is before.group_placed and teams.no_better(old, new, reviewed(draft)):
-            return
-        most_nodes = limits.JOB_NODES
-        if new is not None and new.quota is not None and draft.by_kind:
-            most_nodes = max(1, (new.quota - new.pinned) // min(draft.by_kind)[0])
-        for ticket in (*(each for each in heads[0] if each.line.size.nodes <= most_nodes), *heads[1]):
-            now = teams.standings(draft, new, ticket) if new or ticket.line.throttle else ()
-            if any(map(teams.ALLOWED.__contains__, now)) and now != teams.standings(before, old, ticket):
-                self._fresh[ticket] = None

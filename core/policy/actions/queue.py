@@ -7,7 +7,7 @@ jobs that are left then fill gaps, least work first, wherever the leaders let th
 
 What must always be true is that a pass which ends leaves no job that could start. So when something comes
 free during a pass, the pass stops, and `schedule` begins another. A pass does not read the whole queue:
-`wake.Agenda` gives it the jobs that could have a new answer, and the others would only be refused again.
+`Agenda` gives it the jobs that could have a new answer, and the others would only be refused again.
 """
 
 from heapq import heapify, heappop, heappush
@@ -18,8 +18,9 @@ from keelrack.core.books.queue_ledger import update_queue
 from keelrack.core.books.state import Draft, Position
 from keelrack.core.books.tickets import Demand, Size, Ticket
 from keelrack.core.books.use import LONGEST_REVIEW_MS
-from keelrack.core.policy import budget, commit, orders, wake
+from keelrack.core.policy import budget, commit, orders
 from keelrack.core.policy.actions import reserve, start
+from keelrack.core.policy.actions.agenda import Agenda, LookedFor
 from keelrack.core.policy.plan import Plan, Request
 from keelrack.core.policy.rules import short_jobs, teams
 from keelrack.core.policy.rules.demand import could_hold
@@ -56,7 +57,7 @@ class Pass:
         self.draft, self.since, self.order = draft, since, order_of(draft)
         self.openings = draft.openings
         self.first_borrower = teams.first_borrower(draft) if draft.teams else None
-        self.agenda = wake.Agenda(draft, self.first_borrower)
+        self.agenda = Agenda(draft, self.first_borrower)
         self.leaders: list[Saving] = []
         self.unled = at_least(draft.by_usable, 1)  # the racks on which nobody leads yet
         self.searches = _MOST_MOVE_SEARCHES * self._moves_are_due()
@@ -273,7 +274,7 @@ class Pass:
             self.draft.elect and bool(self.unled) and len(self.leaders) < _MOST_LEADERS
         )
 
-    def _looked_for(self) -> wake.LookedFor:
+    def _looked_for(self) -> LookedFor:
         if self._wants_moves():
             return lambda _: True
         return self._could_lead if self._looks_ahead() else None
