@@ -18,7 +18,7 @@ from typing import NamedTuple
 from immutables import Map
 from msgspec.structs import replace
 
-from keelrack.core.bits import EVERYWHERE, NO_NODES, NO_RACKS, RackMask, bit, members, union
+from keelrack.core.bits import EVERYWHERE, NO_NODES, NO_RACKS, RackMask, at_least, bit, members, union
 from keelrack.core.books.lifecycle import phase_of
 from keelrack.core.books.state import Draft
 from keelrack.core.books.tickets import Demand, Size, Ticket, ticket_of
@@ -96,6 +96,8 @@ class Agenda:
                 job.held_racks & draft.touched_racks and job.hold and not job.hold.start_by_ms
             ):
                 self._racks |= job.held_racks
+        if draft.elect:  # a large job may no longer be waiting for sound racks
+            self._racks |= at_least(draft.by_closed, 1) & at_least(draft.by_unfixed, len(draft.by_size) // 2)
         if wake.reviewed(draft) and short_jobs.enabled(draft):
             self._racks |= union(draft.by_lowest_priority.values())
         self.renew(())
@@ -271,7 +273,7 @@ class Agenda:
     def note_refusal(self, turn: Turn, requests: list[Request]) -> None:
         draft, request, ticket = self._draft, requests[0], turn.ticket
         goes_first = short_jobs.enabled(draft)
-        if not wake.ENABLED or len(draft.by_kind) > 1 or (goes_first and request.work_gpu_s is None):
+        if not wake.ENABLED or request.racks != turn.pool or (goes_first and request.work_gpu_s is None):
             return
         terms = ticket.urgency, ticket.length_ms * bool(draft.windows), turn.work_gpu_s * goes_first
         refused = _Refused(request.demand.nodes, *terms, request.behind - request.backfills)

@@ -78,7 +78,8 @@ class Pass:
                 if self._interrupted():
                     return None
         draft.elect = False
-        saving = draft.settings.order == "fair" and len(draft.lines) > 1 and (draft.reservers or draft.teams)
+        kept_off = len(draft.lines) > 1 or (draft.reservers and at_least(draft.by_closed, 1))
+        saving = draft.settings.order == "fair" and kept_off and (draft.reservers or draft.teams)
         if draft.lines and draft.by_lowest_priority and short_jobs.enabled(draft):
             orders.recheck(draft, draft.now_ms + short_jobs.JUST_SAVED_MS)
         elif saving:

@@ -16,7 +16,14 @@ from keelrack.core.policy import commit, orders
 from keelrack.core.policy.plan import RESTART, START, Plan, Refusal, Request
 from keelrack.core.policy.rules import holds, short_jobs, teams, windows
 from keelrack.core.policy.rules.costs import better_moment
-from keelrack.core.policy.rules.demand import by_rack, could_ever_hold, never_fits, pool_of, sizes_of
+from keelrack.core.policy.rules.demand import (
+    by_rack,
+    could_ever_hold,
+    never_fits,
+    pool_of,
+    sizes_of,
+    sound_racks,
+)
 from keelrack.core.policy.rules.kinds import by_kind
 from keelrack.core.policy.rules.order import order_of, work_gpu_s
 from keelrack.core.policy.rules.saving import Saving
@@ -46,7 +53,8 @@ def requests_for(
                 place = holds.place_in_queue(books, leaders, order_of(books)[ticket], within_quota)
             else:
                 place = holds.place_by_priority(books, job) if books.reservers else holds.FIRST
-            requests.append(request_on(books, job, demand, racks, within_quota, place))
+            sound = racks if job.claim else sound_racks(books, demand, racks, job.wait.since_ms)
+            requests.append(request_on(books, job, demand, sound, within_quota, place))
     return requests
 
 
@@ -141,7 +149,13 @@ def refusal_of(books: Books, job: Job) -> Refusal:
         if requests[0].sizes[0][0] == job.spec.nodes
         else NO_RACKS
     )
-    return diagnosis.no_room(books, replace(requests[0], racks=racks or requests[0].racks))
+    found = diagnosis.no_room(books, replace(requests[0], racks=racks or requests[0].racks))
+    pool = pool_of(books, ticket.line.demand)
+    if sound_racks(books, ticket.line.demand, pool, ticket.since_ms) != pool:
+        return replace(
+            found, reason=f"{found.reason}; for now it keeps off racks that could give it no spare"
+        )
+    return found
 
 
 def advance_claim(draft: Draft, job: Job, look_elsewhere: bool) -> None:

@@ -19,12 +19,15 @@ from keelrack.core.bits import (
     union,
 )
 from keelrack.core.books.jobs import Job
+from keelrack.core.books.racks import is_large
 from keelrack.core.books.state import Books
 from keelrack.core.books.tickets import Demand, demand_of
 from keelrack.core.policy.plan import Sizes
 from keelrack.core.policy.rules.kinds import by_kind, like
 
 _NO_VALUES: Map[str, RackMask] = Map()
+_MANY_SLICES = 4
+_PATIENCE_MS = 12 * 3_600_000
 
 
 def label_values(books: Books, key: str) -> Map[str, RackMask]:
@@ -103,6 +106,29 @@ def could_ever_hold(books: Books, demand: Demand, racks: RackMask) -> bool:
         size = len(books.racks[number].nodes)
         counts = moved(counts, bit(RackMask, number), size, size - nodes.bit_count())
     return any(could_hold(counts, part, sizes, demand.spread) for part in domains(books, demand.same, racks))
+
+
+def sound_racks(books: Books, demand: Demand, racks: RackMask, since_ms: int) -> RackMask:
+    """`racks`, less those that are too damaged to give a slice a spare, if the job waits for better ones.
+
+    One failure there would restart all of a job of many slices, and smaller jobs can have those racks.
+    """
+    settings = books.settings
+    if demand.nodes < _MANY_SLICES * settings.slice_size or demand.spares is not None or not settings.spares:
+        return racks
+    patient = settings.order == "fair" and books.review.at_ms - since_ms < _PATIENCE_MS
+    sizes = sizes_of(books, demand, racks)
+    size, count = sizes[0]
+    if (
+        not patient
+        or demand.interrupted
+        or demand.same
+        or count < _MANY_SLICES
+        or not is_large(size, len(books.by_size) - 1)
+    ):
+        return racks
+    sound = racks & (at_least(books.by_usable, size + 1) | ~at_least(books.by_closed, 1))
+    return sound if could_hold(books.by_usable, sound, sizes, demand.spread) else racks
 
 
 def other_homes(books: Books, job: Job, index: int) -> RackMask:
