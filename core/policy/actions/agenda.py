@@ -273,7 +273,9 @@ class Agenda:
     def note_refusal(self, turn: Turn, requests: list[Request]) -> None:
         draft, request, ticket = self._draft, requests[0], turn.ticket
         goes_first = short_jobs.enabled(draft)
-        if not wake.ENABLED or request.racks != turn.pool or (goes_first and request.work_gpu_s is None):
+        untried = turn.pool & at_least(draft.by_size, 1) & ~union([each.racks for each in requests])
+        uneven = any(each.within_quota != request.within_quota for each in requests)
+        if not wake.ENABLED or untried or uneven or (goes_first and request.work_gpu_s is None):
             return
         terms = ticket.urgency, ticket.length_ms * bool(draft.windows), turn.work_gpu_s * goes_first
         refused = _Refused(request.demand.nodes, *terms, request.behind - request.backfills)

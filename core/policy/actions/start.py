@@ -152,9 +152,7 @@ def refusal_of(books: Books, job: Job) -> Refusal:
     found = diagnosis.no_room(books, replace(requests[0], racks=racks or requests[0].racks))
     pool = pool_of(books, ticket.line.demand)
     if sound_racks(books, ticket.line.demand, pool, ticket.since_ms) != pool:
-        return replace(
-            found, reason=f"{found.reason}; for now it keeps off racks that could give it no spare"
-        )
+        return replace(found, reason=f"{found.reason}; for now it keeps off racks that have no spare for it")
     return found
 
 

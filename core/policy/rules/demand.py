@@ -119,13 +119,8 @@ def sound_racks(books: Books, demand: Demand, racks: RackMask, since_ms: int) ->
     patient = settings.order == "fair" and books.review.at_ms - since_ms < _PATIENCE_MS
     sizes = sizes_of(books, demand, racks)
     size, count = sizes[0]
-    if (
-        not patient
-        or demand.interrupted
-        or demand.same
-        or count < _MANY_SLICES
-        or not is_large(size, len(books.by_size) - 1)
-    ):
+    wants_spares = count >= _MANY_SLICES and is_large(size, len(books.by_size) - 1)
+    if not (patient and wants_spares) or demand.interrupted or demand.same:
         return racks
     sound = racks & (at_least(books.by_usable, size + 1) | ~at_least(books.by_closed, 1))
     return sound if could_hold(books.by_usable, sound, sizes, demand.spread) else racks
