@@ -90,6 +90,12 @@ def _running_on(job: Job) -> dict[str, Any]:
     }
 
 
+def _secrets_team(draft: Draft, job: Job) -> str:
+    """Anybody may name a team that lists no members, so that alone earns none of its secrets."""
+    roster, user = draft.rosters.get(job.spec.team), job.spec.user
+    return job.spec.team if user is None or (roster and user in (roster.members or ())) else "default"
+
+
 def _restarts(job: Job) -> int:
     return max(0, job.stint.attempts - 1) + job.stint.restarts
 
@@ -121,7 +127,7 @@ def _terms(draft: Draft, job: Job, layout: tuple[Slice, ...], changed: Collectio
         "run": job.spec.run,
         "recovery": recovery or "restart",
         "user": job.spec.user,
-        "team": job.spec.team,
+        "secrets_team": _secrets_team(draft, job),
         "warm_spares": job.spec.warm_spares,
         "restart_generation": generation,
         "slice_generations": tuple(

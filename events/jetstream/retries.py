@@ -2,8 +2,9 @@
 
 The server goes by that header alone, whoever sent it, so two programs that both count from 1 would lose
 events to each other. The inbox therefore remembers ids only for the shortest time that NATS allows, and
-the leader skips a message only if all of it, subject and body too, has come before. A new leader has not
-seen the first try, and leaves the second to the reducer, which goes by `source` and `id`.
+the leader skips a message only if all of it, subject and body too, has come before. A new leader notes the
+last messages that were decided. The repeat of an older one is left to the reducer, which goes by `source`
+and `id`.
 """
 
 import hashlib

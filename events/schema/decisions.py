@@ -49,7 +49,8 @@ class LayoutCommand(BaseCommand, frozen=True, kw_only=True):
     pairs of a rank and a generation, for ranks that crashed alone.
 
     `attempt` counts the job's places. A `planned` command moves ranks that are alive, so they can save
-    first. `user` and `team` own the job. `restarts` counts the times that the whole job has started again,
+    first. The job may have the secrets of `user` and of `secrets_team`.
+    `restarts` counts the times that the whole job has started again,
     for whatever reason, and `time_left_s` is what remains of its time limit.
     """
 
@@ -61,7 +62,7 @@ class LayoutCommand(BaseCommand, frozen=True, kw_only=True):
     planned: bool = False
     rank_generations: tuple[tuple[int, int], ...] = ()
     user: str | None = None
-    team: str = "default"
+    secrets_team: str = "default"
     warm_spares: bool = False
     restarts: int = 0
     time_left_s: int | None = None

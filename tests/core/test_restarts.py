@@ -35,3 +35,11 @@ def test_a_start_that_can_never_work_fails_the_job_at_once():
     assert (end.outcome, end.reason) == ("failed", "the worker said: no such mount")
     assert len(told(bench)) == 1 and not bench.state.strikes
     bench.check_books()
+
+
+def test_only_a_listed_member_or_a_trusted_sender_gets_a_teams_secrets():
+    bench = Bench(4)
+    bench.send("team.configured", team="closed", members=["ann"])
+    owners = [{"team": "closed", "user": "ann"}, {"team": "open", "user": "ann"}, {"team": "open"}]
+    places = [bench.run(f"j{at}", **owner)[0] for at, owner in enumerate(owners)]
+    assert [place.secrets_team for place in places] == ["closed", "default", "open"]

@@ -92,7 +92,7 @@ def spec_of(order: AgentOrder, node: str) -> RankSpec | None:
         since=command.generation,
         run=command.run or Run(),
         user=command.user,
-        team=command.team,
+        team=command.secrets_team,
         submitted_ms=order.submitted_ms,
         standby=order.standby,
         label=order.timeline.label(start),

@@ -17,7 +17,7 @@ from keelrack.workers.dashboard.search import Page, Search, page_of
 
 
 class JobRow(Struct, frozen=True):
-    """`status` has no `metadata`, and no slices, which may be thousands. `place` in the queue counts from 1."""
+    """`status` has no `metadata`, nor its slices, which may be thousands. A `place` counts from 1."""
 
     status: JobStatus
     why: Text

@@ -10,7 +10,7 @@ from keelrack.workers.kubernetes.api import Api, Refused
 async def find_secrets(api: Api, prefix: str, command: LayoutCommand) -> dict[str, str]:
     """The Secret for each name. Only its keys are looked at; a kubelet gives the pod the value."""
     wanted = command.run.secrets if command.run else ()
-    owned = [names.secret_name(prefix, "team", command.team)]
+    owned = [names.secret_name(prefix, "team", command.secrets_team)]
     if command.user is not None:
         owned.insert(0, names.secret_name(prefix, "user", command.user))
     found: dict[str, str] = {}

@@ -5,8 +5,9 @@ import itertools
 import pytest
 
 from keelrack.events.errors import BadInput
+from keelrack.events.jetstream.inbox import publish_events
 from keelrack.events.jetstream.streams import Description
-from keelrack.events.schema import CommandFailed, Place, Run, Slice
+from keelrack.events.schema import CommandFailed, Place, Run, Slice, TeamConfigured
 from keelrack.workers.kubernetes import names
 from keelrack.workers.kubernetes.api import Refused
 from keelrack.workers.kubernetes.manifests import Blueprint, JobManifests, literal
@@ -67,6 +68,7 @@ async def test_a_job_gets_the_secrets_of_its_user_and_its_team_and_no_others(sit
     kube.add_secret("keelrack-secrets.user.ann", TOKEN="ann's")
     kube.add_secret("keelrack-secrets.team.nlp", TOKEN="nlp's", DATA="shared")
     kube.add_secret(names.secret_name("keelrack-secrets", "user", "Ann@x.org"), TOKEN="the other Ann's")
+    await publish_events(site.cluster, [TeamConfigured(team="nlp", members=("ann", "bo"))])
     async with site.executor():
 
         async def secrets(job, wanted, **owner):

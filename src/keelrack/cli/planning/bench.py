@@ -50,6 +50,7 @@ def _start_up(quick: bool) -> Iterable[Figure]:
 _PARTS = {
     "placement": reducer.placement,
     "queue": reducer.long_queue,
+    "teams": reducer.many_teams,
     "defrag": reducer.defrag,
     "services": _services,
     "rebuild": journal.rebuilding,
