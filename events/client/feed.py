@@ -2,15 +2,18 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Hashable, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 import anyio
+import nats.errors
+from nats.aio.msg import Msg
 
 from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.errors import Unavailable
-from keelrack.events.jetstream.notices import Heard, follow_notices
+from keelrack.events.jetstream.notices import Heard, decode_notice, follow_notices
+from keelrack.events.jetstream.reader import Stored
 from keelrack.events.schema import Accepted, Duplicate, JobEnded, JobNotice, Reject
 
 
@@ -47,6 +50,7 @@ class NoticeFeed:
         self._error: KeelrackError | None = None
         self._opening = asyncio.Lock()
         self._doubted = False
+        self._heard_once: set[tuple[Hashable, int]] = set()  # of a user's verdicts, which come two ways
 
     async def open(self) -> None:
         """Return once no later notice can be missed."""
@@ -88,7 +92,7 @@ class NoticeFeed:
         error = KeelrackError(f"the client of {self._cluster} is closed")
         try:
             with self._scope:
-                async with follow_notices(self._cluster) as notices:
+                async with self._hearing_live(), follow_notices(self._cluster) as notices:
                     self._opened.set()
                     while True:
                         with suppress(Unavailable):  # the reader keeps its place through an outage
@@ -102,11 +106,35 @@ class NoticeFeed:
             for listener in {each for listeners in self._listeners.values() for each in listeners}:
                 listener.queue.put_nowait(error)
 
+    @asynccontextmanager
+    async def _hearing_live(self) -> AsyncIterator[None]:
+        """A user reads a mirror of the notices, which can be 20 s late. Their verdicts must not be."""
+
+        async def hear(message: Msg) -> None:
+            stored = Stored(0, 0, message.subject, message.data, None)
+            if heard := await decode_notice(self._cluster, stored, spilled=False):
+                self._deliver(heard)
+
+        verdicts = ("accepted", "reject", "duplicate") if self._cluster.endpoint.owner else ()
+        nc, subject = self._cluster.nc, self._cluster.subject
+        subscriptions = [await nc.subscribe(subject("notices", each), cb=hear) for each in verdicts]
+        try:
+            yield
+        finally:
+            with anyio.move_on_after(1, shield=True), suppress(OSError, nats.errors.Error):
+                for subscription in subscriptions:
+                    await subscription.unsubscribe()
+
     def _deliver(self, heard: Heard) -> None:
         key: Hashable
         match heard.notice:
             case Accepted() | Reject() | Duplicate():
                 key = (heard.source or "", heard.id)
+                if (key, heard.seq) in self._heard_once:  # or it would answer a repeat of its event
+                    self._heard_once.remove((key, heard.seq))
+                    return
+                if self._cluster.endpoint.owner and key in self._listeners:
+                    self._heard_once.add((key, heard.seq))
             case JobNotice(job=job):
                 key = job
             case _:
