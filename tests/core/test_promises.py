@@ -11,6 +11,7 @@ import pytest
 from keelrack.core import snapshot
 from keelrack.core.books import use
 from keelrack.core.books.estimates import estimate_s
+from keelrack.core.policy.rules import demand
 from keelrack.core.queries.explain import explain
 from keelrack.core.queries.forecast import Forecasts
 from keelrack.events.schema import Hold, Place, Stop, format_time
@@ -253,6 +254,23 @@ def test_a_due_recheck_is_paid_by_the_first_event_and_by_no_other():
     bench.now_ms += 61_000
     assert commands(bench.step({"type": "job.checkpointed", "job": "b"})) == ["defrag b"]
     assert bench.state.recheck_ms is None or bench.state.recheck_ms > bench.now_ms
+
+
+def test_a_rule_on_which_racks_a_team_may_use_needs_one_place(monkeypatch):
+    """The tour's example. No line, cache or query is told of it."""
+    usual = demand.constraints
+
+    def constraints(books, asked):
+        yield from usual(books, asked)
+        if asked.team == "red":
+            yield "leave for team red", "closed to team red", ~1
+
+    monkeypatch.setattr(demand, "constraints", constraints)
+    bench = Bench(2, 2, order="fifo", defrag=False)
+    bench.run("first", 2), bench.run("second", 2)
+    bench.run("barred", 1, team="red", priority=1), bench.run("free", 2, team="blue")
+    assert commands(bench.send("job.completed", job="first")) == ["place free"]
+    assert commands(bench.send("job.completed", job="second")) == ["place barred"]
 
 
 def test_every_chosen_stop_has_its_cause():

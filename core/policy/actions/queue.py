@@ -99,8 +99,12 @@ class Pass:
                 return None
             batches = self.agenda.batches(urgency, self._looked_for(), self.since[2])
         for turns, unread in batches:
-            self.draft.work += len(turns) // _READ_IN_A_UNIT
-            left = self._serve(stage, turns, (stage, urgency) == self.since[:2])
+            resumed = (stage, urgency) == self.since[:2]
+            if resumed and not self.turns:
+                self.draft.work = 0  # what it took to get here again must not keep it from getting further
+            else:
+                self.draft.work += len(turns) // _READ_IN_A_UNIT
+            left = self._serve(stage, turns, resumed)
             if self._interrupted():
                 break
             if left:
