@@ -13,10 +13,12 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from keelrack.events.errors import KeelrackError
-from keelrack.workers.agent.protocol import Need
+
+# What a refused job needs. Agents offer the first two or not, and none can offer a `correction` of the job.
+Need = Literal["root", "runtime", "correction"]
 
 _HOW_TO_ALLOW = (
     "Submit it as an ordinary user, or start the agent with --allow-root (or KEELRACK_ALLOW_ROOT=1)"

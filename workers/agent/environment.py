@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from keelrack.events.schema import Run
 from keelrack.workers.agent import accounts, containers
-from keelrack.workers.agent.protocol import Need
+from keelrack.workers.agent.accounts import Need
 
 # A list of what passes, not of what is kept back: nobody knows what else a site has put there.
 PASSED = (

@@ -19,10 +19,11 @@ from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.streams import wait_for_cluster
 from keelrack.events.schema import Command, JobCheckpointed, Place, Stop
 from keelrack.workers.agent import verdicts
+from keelrack.workers.agent.accounts import Need
 from keelrack.workers.agent.client import AgentClient
 from keelrack.workers.agent.news import pass_on_news, publish_news
 from keelrack.workers.agent.observations import observations
-from keelrack.workers.agent.protocol import AgentOrder, Answer, JobKey, Need, pack
+from keelrack.workers.agent.protocol import AgentOrder, Answer, JobKey, pack
 from keelrack.workers.agent.silence import Silence
 from keelrack.workers.agent.stalls import Stalls
 from keelrack.workers.agent.time_limits import warn_before_limits

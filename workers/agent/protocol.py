@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from keelrack.events.schema import Command, Outcome
+from keelrack.workers.agent.accounts import Need
 from keelrack.workers.runtime.logs.protocol import node_token
 
 T = TypeVar("T")
@@ -17,8 +18,6 @@ Phase = Literal["waiting", "running", "exited", "refused", "lost", "stopping"]
 Standing = Literal["suspect", "checking", "fit"]
 # What an executor may say in a ping. With `unheard`, an earlier ping got no answer.
 Word = Literal["suspect", "repaired", "unheard"]
-# What a refused job needs. Agents offer the first two or not, and none can offer a `correction` of the job.
-Need = Literal["root", "runtime", "correction"]
 Address = tuple[str, int]
 
 

@@ -14,11 +14,11 @@ from keelrack.events import clock
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import Command, LayoutCommand, Place, Run
 from keelrack.workers.agent import logfiles
-from keelrack.workers.agent.accounts import Refusal
+from keelrack.workers.agent.accounts import Need, Refusal
 from keelrack.workers.agent.environment import Host
 from keelrack.workers.agent.keeper import Launch
 from keelrack.workers.agent.observations import observation
-from keelrack.workers.agent.protocol import AgentOrder, JobKey, Need, Phase, Pulse, RankReport, Timeline
+from keelrack.workers.agent.protocol import AgentOrder, JobKey, Phase, Pulse, RankReport, Timeline
 from keelrack.workers.agent.rank import Observation, Rank
 from keelrack.workers.agent.signs import Pace, Signs, touched_ago_s, touched_at
 from keelrack.workers.hosting.disk import write_atomically

@@ -1,6 +1,8 @@
 """A rank's environment and the members file."""
 
 import json
+import subprocess
+import sys
 
 from keelrack.events.schema import Place, Run, Slice
 from keelrack.workers.runtime.launch import members_file, members_of, rank_environment
@@ -47,3 +49,9 @@ def test_the_members_file_lists_every_rank():
     assert file["members"][1] == {
         "rank": 1, "node": "b", "address": "10.0.0.2", "rack": "r1", "slice": 0, "slice_rank": 1
     }  # fmt: skip
+
+
+def test_a_keeper_starts_without_loading_the_nats_client():
+    """Every rank's start waits for these imports."""
+    code = "import sys, keelrack.workers.agent.keeper; sys.exit('nats' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
