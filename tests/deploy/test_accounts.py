@@ -3,13 +3,17 @@
 import json
 import uuid
 from contextlib import asynccontextmanager
+from functools import partial
 
 import pytest
 from nats.js.api import ConsumerConfig
 from nats.js.errors import NotFoundError
 
+from keelrack.events.client.feed import NoticeFeed
 from keelrack.events.jetstream.cluster import connect
+from keelrack.events.jetstream.notices import notice_body
 from keelrack.events.jetstream.streams import StreamOptions, create_streams, describe, describe_as_restored
+from keelrack.events.schema import Accepted
 from tests.support.deployment import Deployment, plain_client
 from tests.support.processes import PATIENCE_S
 from tests.support.services import eventually
@@ -107,3 +111,23 @@ async def test_after_a_restore_users_read_the_new_feed(deployment, cluster):
     async with connect(deployment.endpoint("user-ann")) as ann:
         assert await describe(ann, "NOTICES") == await describe(cluster)
         assert json.loads((await eventually(lambda: ann.message("NOTICES", seq))).data) == {"job": "later"}
+
+
+async def test_a_user_hears_each_verdict_once_and_before_the_mirror_has_it(deployment, cluster):
+    async with connect(deployment.endpoint("user-ann")) as ann:
+        feed = NoticeFeed(ann)
+        await feed.open()
+        with feed.listen([("user/ann", "x")]) as verdicts:
+            # An account's import passes on what no stream stores, as it does what a paused mirror lacks.
+            headers = {"Nats-Expected-Stream": "none"}
+            await cluster.nc.publish(cluster.subject("notices.accepted"), accepted(1), headers=headers)
+            assert (await verdicts.next(PATIENCE_S)).seq == 1
+            for seq in (2, 3):
+                stored = await cluster.js.publish(cluster.subject("notices.accepted"), accepted(seq))
+                assert (await verdicts.next(PATIENCE_S)).seq == seq
+                await eventually(partial(ann.message, "NOTICES", stored.seq))
+        await feed.close()
+
+
+def accepted(seq):
+    return notice_body(Accepted(), seq, "user/ann", "x")
