@@ -6,6 +6,8 @@ from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import replace
 
+import psutil
+
 from keelrack.events.jetstream.cluster import connect
 from keelrack.events.jetstream.inbox import publish_events
 from keelrack.events.jetstream.queries import ask_job
@@ -26,6 +28,17 @@ from tests.support.services import eventually, journal_records
 
 GRACE_S = 2
 RUNNING_AS = ContextVar("the agent or executor whose task this is")
+
+
+def _kill_keepers_under(folder):
+    """They are this process's children. One that has only just started has not yet written down its id."""
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if any(word.startswith(f"{folder}/") and word.endswith("/fate.json") for word in child.cmdline()):
+                child.suspend()
+                for process in [*child.children(recursive=True), child]:
+                    with suppress(psutil.Error):
+                        process.kill()
 
 
 class Site:
@@ -106,7 +119,8 @@ class Site:
         try:
             await self.stop(*self._tasks)
         finally:
-            kill_ranks_under(self.folder)
+            _kill_keepers_under(self.folder)
+            kill_ranks_under(self.folder)  # those of agents that ran as processes
 
     async def publish(self, *events):
         await publish_events(self.cluster, events)
