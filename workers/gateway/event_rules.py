@@ -22,6 +22,7 @@ BEYOND_JSON_SCHEMA = f"""JSON Schema cannot state these rules of an event:
 
 _TEXT = {"maxLength": limits.IDENTITY_BYTES, "pattern": r"^[^\u0000-\u001f\u007f-\u009f]*$"}
 _ID = _TEXT | {"minLength": 1}
+_ONE_FAULT = {"not": {"const": "*"}}
 _LABELS = {"propertyNames": _ID, "additionalProperties": {"type": "string", **_TEXT}}
 
 
@@ -47,7 +48,8 @@ _NODE_OR_RACK = _one_of(
 
 _FIELDS: dict[str, dict[str, Schema]] = {
     "RackRegistered": {"nodes": {"uniqueItems": True}, "labels": _LABELS},
-    "NodeFailed": {"fault": {"not": {"const": "*"}}},
+    "NodeFailed": {"fault": _ONE_FAULT},
+    "NodeSuspected": {"fault": _ONE_FAULT, "report_id": _ID},
     "JobSubmitted": {"selector": _LABELS, "traceparent": {"pattern": f"^{TRACEPARENT}$"}},
 }
 _TOGETHER: dict[str, list[Schema]] = {
