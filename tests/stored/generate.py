@@ -170,9 +170,11 @@ async def generate(folder, scratch):
 async def _dump(cluster):
     """The journal's messages and the snapshots, as the server holds them."""
     info = await cluster.info("JOURNAL")
-    messages = [await cluster.message("JOURNAL", seq) for seq in range(1, info.state.last_seq + 1)]
+    positions = range(info.state.first_seq, info.state.last_seq + 1)
+    messages = [await cluster.message("JOURNAL", position) for position in positions]
     return {
         "description": info.config.description,
+        "trimmed": positions[0] - 1,
         "journal": [
             {"head": each.headers[HEAD_HEADER], "body": (each.data or b"").decode()} for each in messages
         ],
@@ -189,7 +191,7 @@ async def _dump(cluster):
 
 def main():
     folder = Path(__file__).with_name(f"format-{FORMAT_VERSION}")
-    folder.mkdir(exist_ok=True)
+    folder.mkdir()
     with tempfile.TemporaryDirectory() as scratch:
         anyio.run(generate, folder, Path(scratch))
     found = read_journal(folder / "journal.jsonl").records

@@ -58,6 +58,9 @@ async def test_a_scheduler_carries_on_from_what_a_server_holds(folder, cluster):
     stored = read_json(folder / "server.json")
     config = (await cluster.info("JOURNAL")).config
     await cluster.js.update_stream(replace(config, description=stored["description"]))
+    for _ in range(stored.get("trimmed", 0)):
+        await cluster.js.publish("keelrack.default.journal", b"")
+        await cluster.js.purge_stream(config.name)
     for message in stored["journal"]:
         headers = {"Keelrack-Entry": message["head"]}
         await cluster.js.publish("keelrack.default.journal", message["body"].encode(), headers=headers)
