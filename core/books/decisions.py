@@ -206,6 +206,8 @@ def _stop(draft: Draft, job: Job, command: Stop) -> None:
         outcome=job.outcome or (None if requeues(command) else OUTCOMES[command.reason]),
     )
     put_job(draft, job, stopping)
+    if command.cause == "short_job" and (short := draft.jobs.get(command.for_job or "")) is not None:
+        put_job(draft, short, replace(short, wait=replace(short.wait, went_first=True)))
     if stopping.orders.stop_failures == 1:
         draft.open(EVERYWHERE)  # whoever waits for these nodes had better look elsewhere
 

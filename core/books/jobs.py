@@ -44,6 +44,7 @@ class Wait(Struct, frozen=True, omit_defaults=True, gc=False):
     unplaceable: bool = False  # it was told that it can never fit
     awaits: tuple[tuple[int, str], ...] = ()  # the id and name of each job that has to end first
     avoids: tuple[str, ...] = ()  # the nodes on which its last starts failed
+    went_first: bool = False  # longer jobs were stopped for it, under `short_jobs_first`
 
 
 class Stint(Struct, frozen=True, omit_defaults=True, gc=False):

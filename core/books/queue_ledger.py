@@ -62,6 +62,9 @@ def _exchange(draft: Draft, like: Ticket, old: Ticket | None, new: Ticket | None
     for gone, come in [(each, None) for each in before if each not in after] + [(None, t) for t in arrived]:
         sizes = refiled(sizes, line.size, gone, come)
         draft.team_heads = refiled(draft.team_heads, key, gone, come)
+        if line.throttle is not None:
+            was, now = ((each.team, each.number) if each else None for each in (gone, come))
+            draft.group_heads = refiled(draft.group_heads, line.throttle[0], was, now)
     draft.heads = draft.heads.set(like.urgency, sizes) if sizes else draft.heads.delete(like.urgency)
     draft.newcomers += arrived
     draft.changed_teams.add(line.demand.team)

@@ -145,6 +145,7 @@ class Books(Struct):
     lines: Map[Line, Ordered[Ticket]] = Map()
     heads: Map[int, Map[Size, Ordered[Ticket]]] = Map()  # the jobs that speak for their lines, by urgency
     team_heads: Map[tuple[str, bool], Ordered[Ticket]] = Map()  # the same, by team and whether preemptible
+    group_heads: Map[Group, Ordered[tuple[str, int]]] = Map()  # teams and ids of those with a `max_running`
 
     # Indexes of jobs, which `job_ledger` keeps.
     claimants: Ordered[Rank] = Ordered()  # waiting jobs for which room is being made; they leave their line

@@ -86,11 +86,33 @@ def _merit(books: Books, hold: Hold, due_ms: int) -> tuple[int, bool, int]:
 
 
 def objection(books: Books, event: Event) -> str | None:
-    """Why an owner may not give a placed job a longer limit: another job is counting on its end."""
-    if not isinstance(event, JobUpdated) or event.user is None or event.time_limit_s is None:
+    """Why an owner may not change a job so: others are counting on the terms on which it started."""
+    if not isinstance(event, JobUpdated) or event.user is None:
         return None
     job = books.jobs[event.job]
-    until_ms = job.stint.placed_ms + 1000 * event.time_limit_s
+    return _of_priority(books, job, event.priority) or _of_limit(books, job, event.time_limit_s)
+
+
+def _of_priority(books: Books, job: Job, priority: int | None) -> str | None:
+    if priority is None or priority <= job.spec.priority or not (job.layout and job.spec.preemptible):
+        return None
+    for stay in job.stays:
+        for held in books.racks[stay.rack].holds:
+            if (
+                held.nodes & stay.nodes
+                and not held.claim
+                and job.spec.priority <= books.jobs[held.job].spec.priority <= priority
+            ):
+                return f"that priority for {job.name!r} would delay {held.job!r}, for which its nodes are reserved"
+    return None
+
+
+def _of_limit(books: Books, job: Job, limit_s: int | None) -> str | None:
+    if limit_s is None:
+        return None
+    if job.wait.went_first and job.spec.time_limit_s is not None and limit_s > job.spec.time_limit_s:
+        return f"longer jobs were stopped for {job.name!r}, so its short limit cannot be raised"
+    until_ms = job.stint.placed_ms + 1000 * limit_s
     if not job.layout or until_ms <= ends_by_ms(job):
         return None
     waiting: list[tuple[str, int | None]] = []

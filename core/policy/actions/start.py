@@ -100,9 +100,10 @@ def find_start(books: Books, job: Job, requests: list[Request], moves: bool) -> 
         # Nodes that come free anyway go by the queue's order, unless claiming them spares somebody a stop.
         other = ladder.find_room(books, [replace(each, counts_leaving=True) for each in requests])
         found = replace(other if isinstance(other, Plan) else found, work=found.work + other.work)
-    if job.interrupted:
-        return found
     disturbed = [books.jobs[name] for name in found.disturbs]
+    just_saved = (short_jobs.may_stop(books, requests[0], books.jobs[name]) for name in found.stops)
+    if job.interrupted or any(just_saved):
+        return found
     most_wait_ms = 1000 * books.settings.checkpoint_wait_s
     return replace(
         found,
@@ -175,12 +176,15 @@ def advance_claim(draft: Draft, job: Job, look_elsewhere: bool) -> None:
 
 
 def _still_suits(books: Books, job: Job, requests: list[Request], layout: tuple[Slice, ...]) -> bool:
-    """Quotas, labels and maintenance can all change while a claim is being cleared."""
+    """Quotas, labels, maintenance and its own limit can all change while a claim is being cleared."""
     request = next((each for each in requests if not books.racks_of(layout) & ~each.racks), None)
     if request is None or misfit(books, job.spec, layout):
         return False
     held = ((books.racks[each.rack], each.nodes) for each in job.held[: len(layout)])
-    return not any(nodes & windows.closing(rack, request.until_ms) for rack, nodes in held)
+    return not any(
+        nodes & (windows.closing(rack, request.until_ms) | holds.strictly_kept(books, request, rack))
+        for rack, nodes in held
+    )
 
 
 def _elsewhere(draft: Draft, job: Job, requests: list[Request]) -> Plan | None:

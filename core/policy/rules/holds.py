@@ -102,6 +102,23 @@ def place_by_priority(books: Books, job: Job) -> Place:
     return frozenset(behind), frozenset(backfills)
 
 
+def strictly_kept(books: Books, request: Request, rack: Rack) -> NodeMask:
+    """The nodes here that a strict reservation keeps from the request, wherever it stands in a pass."""
+    kept, demand = NO_NODES, request.demand
+    for held in rack.holds:
+        if not held.claim and held.job in request.behind and held.job not in request.backfills:
+            holder = books.jobs[held.job].spec
+            strict = holder.priority > demand.priority or books.settings.order == "fifo"
+            guaranteed = holder.team in books.teams and not holder.preemptible
+            if (
+                strict
+                and (guaranteed or not request.within_quota)
+                and not (books.teams and demand.preemptible)
+            ):
+                kept |= held.nodes
+    return kept
+
+
 def jumped(job: Job, holder: Job, borrows: bool) -> bool:
     """Whether a preemptible job started while the holder waited, on the terms of `_gives_way`."""
     later = job.rank > holder.rank and (

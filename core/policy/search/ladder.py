@@ -1,6 +1,7 @@
 """The one way to find room, for a start, a repair and a drain: idle nodes, then stops, then moves."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -11,6 +12,8 @@ from keelrack.core.policy.budget import SEARCH_WORK
 from keelrack.core.policy.plan import Plan, Refusal, Request
 from keelrack.core.policy.rules import teams
 from keelrack.core.policy.search import defrag, placement, preemption
+
+_HEADS_LOOKED_AT = 16
 
 
 def find_room(books: Books, requests: Sequence[Request]) -> Plan | Refusal:
@@ -53,7 +56,9 @@ def breaks_rack(books: Books, request: Request, plan: Plan) -> bool:
     rack = books.rack_named(plan.slices[0].rack)
     if rack.pinned or is_large(request.demand.nodes, len(rack.nodes)) or len(rack.nodes) == 1:
         return False
-    return any(size.preemptible for sizes in books.heads.values() for size in sizes)
+    waiting = (heads for sizes in books.heads.values() for size, heads in sizes.items() if size.preemptible)
+    firsts = (ticket for heads in waiting for ticket in islice(heads, _HEADS_LOOKED_AT))
+    return any(not teams.throttled(books, t) and not t.line.unplaceable for t in firsts)
 
 
 def _by_stops(books: Books, request: Request) -> Plan | Refusal:

@@ -146,12 +146,14 @@ class Destinations:
         self, stay: Stay, cleared: dict[int, NodeMask], filled: dict[tuple[int, NodeMask], GpuMask]
     ) -> Slice | None:
         books, wanted, allowed = self.sketch.books, stay.gpus.bit_count(), self._racks_for(stay)
+        excluded = self._excluded(stay)
         for number in self._gap_racks:
             if not allowed & bit(RackMask, number):
                 continue
             self.steps += 1
             rack = books.racks[number]
             nodes = self._lasting(rack) & ~cleared.get(number, NO_NODES)
+            nodes &= ~excluded.get(number, NO_NODES)
             if stay.kind != PREEMPTIBLE:
                 nodes &= rack.pinned
             for other in rack.stays:
@@ -172,12 +174,19 @@ class Destinations:
             self._kept[rack.number] = self.sketch.opening(rack).nodes & ~gone & ~self._closing(rack)
         return self._kept[rack.number]
 
+    def _excluded(self, stay: Stay) -> dict[int, NodeMask]:
+        books = self.sketch.books
+        return dict(by_rack(books, books.jobs[stay.job].spec.exclude))
+
     def _racks_for(self, stay: Stay) -> RackMask:
         if stay not in self._allowed:
             books = self.sketch.books
             job = books.jobs[stay.job]
             racks = other_homes(books, job, stay.slice)
-            racks &= ~mask_of(RackMask, [number for number, _ in by_rack(books, job.spec.exclude)])
+            for number, nodes in self._excluded(stay).items() if not stay.gpus else ():
+                barred = nodes & books.racks[number].usable & ~books.racks[number].pinned
+                if self.space.get(number, 0) - barred.bit_count() < stay.nodes.bit_count():
+                    racks &= ~bit(RackMask, number)
             self._allowed[stay] = racks & ~windows.closing_sooner(books, job, stay.slice)
         return self._allowed[stay]
 
@@ -192,7 +201,8 @@ class Destinations:
             self.sketch.take(rack, rack.mask(move.to.nodes))
         for parcel, number in packing.parcels:
             rack = books.racks[number]
-            self.sketch.take(rack, self._closing(rack))
+            excluded = union([self._excluded(stay).get(number, NO_NODES) for stay in parcel.stays])
+            self.sketch.take(rack, self._closing(rack) | excluded)
             if (found := survey(self.sketch, rack)).clearable < parcel.size:
                 return None
             nodes, at = clear(self.sketch, found, parcel.size), 0
