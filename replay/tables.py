@@ -10,8 +10,8 @@ from rich.text import Text
 from keelrack.events.words import duration
 from keelrack.replay.simulator.compare import LargeJob
 from keelrack.replay.simulator.figures import Figures
-from keelrack.replay.simulator.scenario import MINUTE_MS, SECOND_MS, Costs
-from keelrack.replay.whatif import WhatIf
+from keelrack.replay.whatif.weighing import WhatIf
+from keelrack.replay.workloads.scenario import MINUTE_MS, SECOND_MS, Costs
 
 
 def _number(value: float) -> str:

@@ -9,8 +9,8 @@ from time import thread_time
 from keelrack.events.schema import Decision, Event, JobCompleted, JobSubmitted, Record, format_time
 from keelrack.replay.bench.clusters import Cluster
 from keelrack.replay.bench.figures import Figure
-from keelrack.replay.files import read_journal, write_journal
-from keelrack.replay.rebuild import rebuild
+from keelrack.replay.journal.files import read_journal, write_journal
+from keelrack.replay.journal.rebuild import rebuild
 
 
 class _Recorded(Cluster):

@@ -3,11 +3,11 @@
 from msgspec import Struct
 
 from keelrack.events.errors import BadInput
-from keelrack.replay.decide import is_accepted
-from keelrack.replay.files import Journal
-from keelrack.replay.rebuild import states
+from keelrack.replay.journal.decide import is_accepted
+from keelrack.replay.journal.files import Journal
+from keelrack.replay.journal.rebuild import states
 from keelrack.replay.simulator.ledger import ledger_from
-from keelrack.replay.simulator.scenario import DAY_MS
+from keelrack.replay.workloads.scenario import DAY_MS
 
 
 class Measured(Struct, frozen=True, kw_only=True):

@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 
 from keelrack.events.schema import JobSubmitted
 from keelrack.replay.simulator.compare import run
-from keelrack.replay.simulator.scenario import (
+from keelrack.replay.workloads.scenario import (
     HOUR_MS,
     START_MS,
     Arrival,

@@ -39,7 +39,7 @@ from keelrack.events.schema import (
 )
 from keelrack.replay.simulator.fair_share import FairShare
 from keelrack.replay.simulator.pool import Pool
-from keelrack.replay.simulator.scenario import SECOND_MS
+from keelrack.replay.workloads.scenario import SECOND_MS
 
 # NVIDIA's GR00T training on 128 nodes took 1.39 s a step on 8 racks and 1.59 s scattered.
 SCATTER_PENALTY = 0.144

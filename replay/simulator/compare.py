@@ -6,11 +6,11 @@ from random import Random
 from msgspec import Struct, structs
 
 from keelrack.events.schema import JobSubmitted, PolicyChanged, Record, SettingsChange
-from keelrack.replay.decide import Decider
+from keelrack.replay.journal.decide import Decider
 from keelrack.replay.simulator.baselines import RULES, SCATTER_PENALTY, Model
 from keelrack.replay.simulator.engine import Simulation
 from keelrack.replay.simulator.ledger import Ledger
-from keelrack.replay.simulator.scenario import (
+from keelrack.replay.workloads.scenario import (
     DAY_MS,
     HOUR_MS,
     SECOND_MS,

@@ -13,9 +13,9 @@ from keelrack.events.schema import (
     JobSubmitted,
     Record,
 )
-from keelrack.replay.decide import FIRST, Driver, Scheduler, is_accepted
+from keelrack.replay.journal.decide import FIRST, Driver, Scheduler, is_accepted
 from keelrack.replay.simulator.ledger import Ledger, Progress
-from keelrack.replay.simulator.scenario import Scenario
+from keelrack.replay.workloads.scenario import Scenario
 
 # With nothing else left to happen, a scheduler that only ticks will never start the jobs that wait.
 _MOST_IDLE_TICKS = 1000

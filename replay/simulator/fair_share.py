@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from keelrack.replay.simulator.scenario import DAY_MS
+from keelrack.replay.workloads.scenario import DAY_MS
 
 # Slurm's defaults for PriorityDecayHalfLife and PriorityMaxAge. Each site chooses the weights.
 # With these, use counts for much more than age.

@@ -8,7 +8,7 @@ from statistics import fmean, median
 from msgspec import Struct, structs
 
 from keelrack.replay.simulator.ledger import Ledger, Progress
-from keelrack.replay.simulator.scenario import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS
+from keelrack.replay.workloads.scenario import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS
 
 
 class Figures(Struct, frozen=True, kw_only=True):

@@ -40,7 +40,6 @@ from keelrack.events.schema import (
     type_of,
 )
 from keelrack.events.schema.decisions import LayoutCommand
-from keelrack.replay.decide import is_accepted
 from keelrack.replay.disruptions import (
     SAME_INTERRUPTION_MS,
     Disruption,
@@ -50,8 +49,9 @@ from keelrack.replay.disruptions import (
     ends_unsaved,
     restarted_slices,
 )
+from keelrack.replay.journal.decide import is_accepted
 from keelrack.replay.simulator.hardware import Area, Hardware
-from keelrack.replay.simulator.scenario import SECOND_MS, Costs
+from keelrack.replay.workloads.scenario import SECOND_MS, Costs
 
 # How much longer a step takes on a layout than on one that is rack-local.
 Slowdown = Callable[[JobSubmitted, tuple[Slice, ...]], float]

@@ -63,9 +63,7 @@ class Outcome:
 def plan(seed, faults):
     chance, rounds = random.Random(seed), []
     while faults:
-        parts = dict.fromkeys(
-            chance.choices(list(_WEIGHTS), list(_WEIGHTS.values()), k=chance.randint(2, 7))
-        )
+        parts = dict.fromkeys(chance.choices(list(_WEIGHTS), list(_WEIGHTS.values()), k=chance.randint(2, 7)))
         if "network" in parts:  # with one server cut off, the other two must stay up
             parts.pop("server", None)
         chosen = [_fault(part, chance) for part in list(parts)[:faults]]

@@ -16,7 +16,7 @@ from keelrack.core.queries import views
 from keelrack.events import schema
 from keelrack.events.errors import first_error
 from keelrack.events.jetstream.journal import follow_journal, last_head
-from keelrack.replay.files import read_journal
+from keelrack.replay.journal.files import read_journal
 from keelrack.workers.following.replica import Replica
 from keelrack.workers.history.build import build_database
 from keelrack.workers.history.status import read_status

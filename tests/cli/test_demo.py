@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from keelrack.events.schema import BaseCommand, Place, type_of
-from keelrack.replay.files import read_journal
+from keelrack.replay.journal.files import read_journal
 from tests.support.processes import Processes, free_port
 
 

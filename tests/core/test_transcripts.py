@@ -23,8 +23,8 @@ from keelrack.core import apply, next_deadline_ms
 from keelrack.core.queries import explain, views
 from keelrack.events import decode_event
 from keelrack.events.schema import BaseCommand, Slice, format_time
-from keelrack.replay.transcript import placement
-from keelrack.replay.transcript_answers import START_MS, clock, describe, short
+from keelrack.replay.transcripts.answers import START_MS, clock, describe, short
+from keelrack.replay.transcripts.playing import placement
 from tests.support.reducer import Bench
 
 FILES = sorted(Path(__file__).with_name("transcripts").glob("*.txt"))

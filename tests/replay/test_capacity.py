@@ -8,7 +8,7 @@ import pytest
 
 from keelrack.replay.capacity.model import usable_nodes
 from keelrack.replay.capacity.trial import trial
-from keelrack.replay.simulator.scenario import Fleet
+from keelrack.replay.workloads.scenario import Fleet
 from tests.support.command_line import CommandLine
 from tests.support.journals import event, rack, write_lines
 

@@ -11,12 +11,12 @@ from keelrack.core.queries import views
 from keelrack.events.codec import encode
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import JobNotice, Record, Reject, type_of
-from keelrack.replay import lines
-from keelrack.replay.excerpt import write_excerpt
-from keelrack.replay.files import journal_id_of, read_journal, write_journal
-from keelrack.replay.rebuild import Until, parse_until, rebuild
-from keelrack.replay.simulator.scenario import START_MS
-from keelrack.replay.verify import verify
+from keelrack.replay.journal import lines
+from keelrack.replay.journal.excerpt import write_excerpt
+from keelrack.replay.journal.files import journal_id_of, read_journal, write_journal
+from keelrack.replay.journal.rebuild import Until, parse_until, rebuild
+from keelrack.replay.journal.verify import verify
+from keelrack.replay.workloads.scenario import START_MS
 from tests.support.journals import decided, event, rack, save, write_lines
 
 EVENTS = [

@@ -3,9 +3,9 @@
 import pytest
 
 from keelrack.events.schema import JobEnded, type_of
-from keelrack.replay.files import read_journal
-from keelrack.replay.simulator.scenario import START_MS
-from keelrack.replay.verify import verify
+from keelrack.replay.journal.files import read_journal
+from keelrack.replay.journal.verify import verify
+from keelrack.replay.workloads.scenario import START_MS
 from tests.support.journals import event, rack, save, write_lines
 
 

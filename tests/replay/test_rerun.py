@@ -10,14 +10,14 @@ from msgspec import structs
 
 from keelrack.core import snapshot
 from keelrack.events.schema import CommandSucceeded, SettingsChange, type_of
-from keelrack.replay.alteration import Change
-from keelrack.replay.comparison import compare
-from keelrack.replay.decide import Decider
-from keelrack.replay.files import read_journal
-from keelrack.replay.past import read_past
-from keelrack.replay.rebuild import Until
-from keelrack.replay.verify import verify
-from keelrack.replay.whatif import weigh
+from keelrack.replay.journal.decide import Decider
+from keelrack.replay.journal.files import read_journal
+from keelrack.replay.journal.rebuild import Until
+from keelrack.replay.journal.verify import verify
+from keelrack.replay.whatif.alteration import Change
+from keelrack.replay.whatif.comparison import compare
+from keelrack.replay.whatif.past import read_past
+from keelrack.replay.whatif.weighing import weigh
 from tests.support.command_line import CommandLine
 from tests.support.journals import event, rack, save, write_lines
 from tests.support.storm import Storm

@@ -3,7 +3,7 @@
 import pytest
 
 from keelrack.events.errors import BadInput
-from keelrack.replay.traces.jobs import read_jobs
+from keelrack.replay.workloads.traces.jobs import read_jobs
 
 COLUMNS, RAN = "Submit|Elapsed|AllocTRES", "2026-02-03T08:00:00|01:00:00|gres/gpu=4,node=1"
 

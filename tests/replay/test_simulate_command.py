@@ -8,8 +8,8 @@ import tarfile
 
 import pytest
 
-from keelrack.replay.files import read_journal
-from keelrack.replay.verify import verify
+from keelrack.replay.journal.files import read_journal
+from keelrack.replay.journal.verify import verify
 from tests.support.command_line import CommandLine
 
 keelrack = CommandLine()

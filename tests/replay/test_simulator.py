@@ -19,13 +19,13 @@ from keelrack.events.schema import (
     RackRegistered,
     SettingsChange,
 )
-from keelrack.replay.decide import Decider
+from keelrack.replay.journal.decide import Decider
 from keelrack.replay.simulator.baselines import RULES
 from keelrack.replay.simulator.compare import large_job, run
 from keelrack.replay.simulator.fair_share import FairShare
 from keelrack.replay.simulator.figures import average, measure
 from keelrack.replay.simulator.ledger import Ledger
-from keelrack.replay.simulator.scenario import (
+from keelrack.replay.workloads.scenario import (
     DAY_MS,
     HOUR_MS,
     START_MS,
@@ -36,8 +36,8 @@ from keelrack.replay.simulator.scenario import (
     Work,
     assemble,
 )
-from keelrack.replay.simulator.synthetic import synthetic_jobs, synthetic_outages
-from keelrack.replay.simulator.workload import Workload
+from keelrack.replay.workloads.synthetic import synthetic_jobs, synthetic_outages
+from keelrack.replay.workloads.workload import Workload
 
 EVERY_RULE = ["keelrack", *RULES]
 

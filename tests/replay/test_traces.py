@@ -7,9 +7,9 @@ import pytest
 
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import format_time
-from keelrack.replay.simulator.scenario import DAY_MS, START_MS, Fleet
-from keelrack.replay.traces.faults import read_faults
-from keelrack.replay.traces.jobs import read_jobs
+from keelrack.replay.workloads.scenario import DAY_MS, START_MS, Fleet
+from keelrack.replay.workloads.traces.faults import read_faults
+from keelrack.replay.workloads.traces.jobs import read_jobs
 
 ITP = "job_id,submission_time,duration,num_gpu\n"
 ACME = "job_id,user,node_num,gpu_num,state,submit_time,start_time,end_time,duration\n"

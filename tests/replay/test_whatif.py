@@ -7,15 +7,15 @@ from keelrack.cli.common.output import console
 from keelrack.core import snapshot
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import SettingsChange
-from keelrack.replay.alteration import Change
-from keelrack.replay.files import read_journal
-from keelrack.replay.past import read_past
-from keelrack.replay.rebuild import Until, rebuild
+from keelrack.replay.journal.files import read_journal
+from keelrack.replay.journal.rebuild import Until, rebuild
 from keelrack.replay.simulator.compare import run
-from keelrack.replay.simulator.scenario import Fleet
-from keelrack.replay.simulator.workload import Workload
 from keelrack.replay.tables import what_if_table
-from keelrack.replay.whatif import weigh
+from keelrack.replay.whatif.alteration import Change
+from keelrack.replay.whatif.past import read_past
+from keelrack.replay.whatif.weighing import weigh
+from keelrack.replay.workloads.scenario import Fleet
+from keelrack.replay.workloads.workload import Workload
 from tests.support.journals import decided, event, rack, save, write_lines
 
 QUEUE = [

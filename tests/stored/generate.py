@@ -20,9 +20,9 @@ from keelrack.events.jetstream.entries import HEAD_HEADER
 from keelrack.events.jetstream.objects import get_object, list_objects
 from keelrack.events.jetstream.streams import StreamOptions
 from keelrack.events.schema import EVENT_TYPES, FORMAT_VERSION, Decision, format_time, type_of
-from keelrack.replay.decide import Decider
-from keelrack.replay.files import read_journal, write_journal
-from keelrack.replay.rebuild import Until, rebuild
+from keelrack.replay.journal.decide import Decider
+from keelrack.replay.journal.files import read_journal, write_journal
+from keelrack.replay.journal.rebuild import Until, rebuild
 from keelrack.workers.hosting.embedded.server import embedded_server
 from keelrack.workers.transfer.export import export_journal
 from keelrack.workers.transfer.restore import restore_journal

@@ -12,8 +12,8 @@ from keelrack.core.queries import views
 from keelrack.events.jetstream.objects import put_object
 from keelrack.events.jetstream.queries import ask_status
 from keelrack.events.schema import FORMAT_VERSION
-from keelrack.replay.files import read_journal
-from keelrack.replay.rebuild import rebuild
+from keelrack.replay.journal.files import read_journal
+from keelrack.replay.journal.rebuild import rebuild
 from keelrack.workers.following.checkpoints import newest_checkpoint
 from tests.stored.facts import facts_of
 from tests.workers.services.support import scheduler

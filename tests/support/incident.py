@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from keelrack.events import decode_event
 from keelrack.events.schema import BaseCommand, CommandSucceeded, format_time
-from keelrack.replay.decide import Decider
-from keelrack.replay.files import write_journal
+from keelrack.replay.journal.decide import Decider
+from keelrack.replay.journal.files import write_journal
 
 START_MS = 1_772_366_400_000  # 2026-03-01T12:00:00Z
 SECRETS = ("hunter2", "train.py", "registry.example", "/home/alice", "WANDB_KEY", "ticket-4711")

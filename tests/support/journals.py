@@ -3,8 +3,8 @@
 import json
 
 from keelrack.events.schema import format_time
-from keelrack.replay.files import read_journal, write_journal
-from keelrack.replay.simulator.scenario import START_MS
+from keelrack.replay.journal.files import read_journal, write_journal
+from keelrack.replay.workloads.scenario import START_MS
 
 
 def event(at_s, type, **fields):

@@ -7,9 +7,9 @@ import msgspec
 
 from keelrack.events.errors import BadInput
 from keelrack.events.words import instant
-from keelrack.replay.rebuild import parse_until
-from keelrack.replay.story import Subject
-from keelrack.replay.timeline import Moment, Timeline
+from keelrack.replay.journal.rebuild import parse_until
+from keelrack.replay.stories.story import Subject
+from keelrack.replay.stories.timeline import Moment, Timeline
 from keelrack.workers.dashboard import jobs, nodes, teams
 from keelrack.workers.dashboard.feed import Topic, feed
 from keelrack.workers.dashboard.frames import frame

@@ -12,9 +12,9 @@ from keelrack.core import State
 from keelrack.core.queries import views
 from keelrack.core.rebuilding import recorded_id
 from keelrack.events.schema import JobSubmitted, Record
-from keelrack.replay.rebuild import Until
-from keelrack.replay.story import Entry, Subject, is_incident, tell
-from keelrack.replay.timeline import Chunk, Moment, Timeline
+from keelrack.replay.journal.rebuild import Until
+from keelrack.replay.stories.story import Entry, Subject, is_incident, tell
+from keelrack.replay.stories.timeline import Chunk, Moment, Timeline
 from keelrack.workers.dashboard.links import Linker, Text
 
 MOST_ENTRIES = 40

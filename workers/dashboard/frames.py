@@ -12,7 +12,7 @@ from keelrack.core.bits import NodeMask, members
 from keelrack.core.queries import views
 from keelrack.events.codec import encode
 from keelrack.events.schema.reports import Totals
-from keelrack.replay.timeline import Moment
+from keelrack.replay.stories.timeline import Moment
 from keelrack.workers.dashboard.jobs import JobRow, front_of_queue
 from keelrack.workers.dashboard.nodes import Cause, closed_nodes
 

@@ -11,7 +11,7 @@ from keelrack.core.books.lifecycle import phase_of
 from keelrack.core.queries import forecast, listing, views
 from keelrack.core.queries.explain import explain
 from keelrack.events.schema.reports import JobStatus, NearRack
-from keelrack.replay.timeline import Moment
+from keelrack.replay.stories.timeline import Moment
 from keelrack.workers.dashboard.links import Linker, Text
 from keelrack.workers.dashboard.search import Page, Search, page_of
 

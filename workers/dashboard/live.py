@@ -14,7 +14,7 @@ from keelrack.events.jetstream.errors import NoLeader
 from keelrack.events.jetstream.journal import follow_journal, last_head
 from keelrack.events.jetstream.queries import ask_settings
 from keelrack.events.jetstream.streams import describe
-from keelrack.replay.timeline import Recorder, Timeline
+from keelrack.replay.stories.timeline import Recorder, Timeline
 from keelrack.workers.dashboard.answers import Showing
 from keelrack.workers.dashboard.app import dashboard_app
 from keelrack.workers.following.checkpoints import checkpoint_from, newest_checkpoint

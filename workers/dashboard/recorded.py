@@ -4,9 +4,9 @@ from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.types import ASGIApp
 
 from keelrack.events.errors import BadInput
-from keelrack.replay.files import Journal
-from keelrack.replay.rebuild import Until, records_until
-from keelrack.replay.timeline import Recorder, Timeline
+from keelrack.replay.journal.files import Journal
+from keelrack.replay.journal.rebuild import Until, records_until
+from keelrack.replay.stories.timeline import Recorder, Timeline
 from keelrack.workers.dashboard.answers import Showing
 from keelrack.workers.dashboard.app import dashboard_app
 

@@ -6,8 +6,8 @@ from msgspec import Struct
 
 from keelrack.core.queries import views
 from keelrack.events.schema.reports import Totals
-from keelrack.replay.rebuild import Until
-from keelrack.replay.timeline import Chunk, Moment, Timeline
+from keelrack.replay.journal.rebuild import Until
+from keelrack.replay.stories.timeline import Chunk, Moment, Timeline
 
 MOST_SAMPLES = 512
 

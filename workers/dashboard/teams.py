@@ -7,7 +7,7 @@ from msgspec import Struct
 from keelrack.core.books.jobs import Job
 from keelrack.core.queries import views
 from keelrack.events.schema.reports import TeamStatus
-from keelrack.replay.timeline import Moment
+from keelrack.replay.stories.timeline import Moment
 from keelrack.workers.dashboard.jobs import stage_of
 from keelrack.workers.dashboard.search import Search
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from keelrack.events.errors import BadInput
-from keelrack.replay.files import Journal, read_journal
+from keelrack.replay.journal.files import Journal, read_journal
 from keelrack.workers.history.projection import Projection
 from keelrack.workers.history.query import is_duckdb
 from keelrack.workers.history.store import Store, open_store

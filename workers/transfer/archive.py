@@ -20,9 +20,9 @@ from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.errors import Refused
 from keelrack.events.jetstream.journal import follow_journal, last_head
 from keelrack.events.jetstream.streams import describe, purge_before
-from keelrack.replay.excerpt import open_excerpt
-from keelrack.replay.files import JournalWriter, read_journal
-from keelrack.replay.rebuild import Until
+from keelrack.replay.journal.excerpt import open_excerpt
+from keelrack.replay.journal.files import JournalWriter, read_journal
+from keelrack.replay.journal.rebuild import Until
 from keelrack.workers.following.checkpoints import (
     Checkpoint,
     drop_snapshots_before,

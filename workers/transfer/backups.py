@@ -18,7 +18,7 @@ from keelrack.events.jetstream.errors import JournalGap
 from keelrack.events.jetstream.journal import follow_journal, last_head
 from keelrack.events.jetstream.streams import describe
 from keelrack.events.schema import Record
-from keelrack.replay.files import last_record_in, read_journal
+from keelrack.replay.journal.files import last_record_in, read_journal
 
 _HEADER = b'{"keelrack_'
 _GZIP = 31

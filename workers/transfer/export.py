@@ -11,10 +11,10 @@ from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.journal import follow_journal, head_at
 from keelrack.events.jetstream.streams import describe
 from keelrack.events.textfile import FilePath
-from keelrack.replay.excerpt import open_excerpt
-from keelrack.replay.files import JournalWriter
-from keelrack.replay.rebuild import Until, check_stretch, is_since
-from keelrack.replay.redact import redact_record
+from keelrack.replay.journal.excerpt import open_excerpt
+from keelrack.replay.journal.files import JournalWriter
+from keelrack.replay.journal.rebuild import Until, check_stretch, is_since
+from keelrack.replay.journal.redact import redact_record
 from keelrack.workers.following.checkpoints import NoSoundSnapshot, newest_checkpoint, oldest_checkpoint
 from keelrack.workers.transfer.backups import protect
 

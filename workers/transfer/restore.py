@@ -27,8 +27,8 @@ from keelrack.events.jetstream.streams import (
 )
 from keelrack.events.schema import Record, SchedulerResumed, format_time
 from keelrack.events.textfile import FilePath
-from keelrack.replay.files import read_journal
-from keelrack.replay.rebuild import applied
+from keelrack.replay.journal.files import read_journal
+from keelrack.replay.journal.rebuild import applied
 from keelrack.workers.following.checkpoints import Checkpoint, drop_snapshots_before, save_snapshot
 from keelrack.workers.scheduler.service import SCHEDULER_LEASE
 

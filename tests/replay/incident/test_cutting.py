@@ -3,10 +3,10 @@
 import pytest
 
 from keelrack.events.schema import Command, Stop, type_of
-from keelrack.replay import cutting
-from keelrack.replay.cutting import cut_transcript
-from keelrack.replay.files import read_journal
-from keelrack.replay.rebuild import Until
+from keelrack.replay.journal.files import read_journal
+from keelrack.replay.journal.rebuild import Until
+from keelrack.replay.transcripts import cutting
+from keelrack.replay.transcripts.cutting import cut_transcript
 from tests.core.test_transcripts import answered
 from tests.support.incident import SECRETS
 from tests.support.journals import save

@@ -3,9 +3,9 @@
 import pytest
 
 from keelrack.core.queries import views
-from keelrack.replay.conditions import find, parse_condition
-from keelrack.replay.files import read_journal
-from keelrack.replay.rebuild import states
+from keelrack.replay.journal.files import read_journal
+from keelrack.replay.journal.rebuild import states
+from keelrack.replay.stories.conditions import find, parse_condition
 from tests.support.journals import save
 from tests.support.storm import Storm
 

@@ -7,7 +7,7 @@ import pytest
 from keelrack.core import apply, initial_state
 from keelrack.events.codec import encode
 from keelrack.events.schema import JobCompleted, JobEnded, JobRequeued, Place, Record, Reject
-from keelrack.replay.redact import WORKER_SAID, redact_record, redact_state
+from keelrack.replay.journal.redact import WORKER_SAID, redact_record, redact_state
 from tests.support.incident import RUN, SECRETS, Script, clock
 from tests.support.journals import event, rack, write_lines
 

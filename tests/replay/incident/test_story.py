@@ -35,8 +35,8 @@ from keelrack.events.schema import (
     Swap,
     Unplaceable,
 )
-from keelrack.replay.sentences import decision_sentence
-from keelrack.replay.story import Subject, tell
+from keelrack.replay.stories.sentences import decision_sentence
+from keelrack.replay.stories.story import Subject, tell
 from tests.support.incident import SECRETS, Script, clock, command_in
 
 

@@ -7,10 +7,10 @@ import pytest
 from keelrack.core import initial_state
 from keelrack.core.queries import views
 from keelrack.events.schema import NodeFailed
-from keelrack.replay import timeline as module
-from keelrack.replay.rebuild import Until
-from keelrack.replay.story import Subject, tell
-from keelrack.replay.timeline import Moment, Recorder
+from keelrack.replay.journal.rebuild import Until
+from keelrack.replay.stories import timeline as module
+from keelrack.replay.stories.story import Subject, tell
+from keelrack.replay.stories.timeline import Moment, Recorder
 from keelrack.workers.dashboard.feed import MOST_ENTRIES, Topic, feed
 from keelrack.workers.dashboard.frames import frame
 from keelrack.workers.dashboard.series import series

@@ -12,7 +12,7 @@ from keelrack.events.jetstream.inbox import publish_event
 from keelrack.events.jetstream.queries import ask_settings
 from keelrack.events.jetstream.streams import StreamOptions, create_streams
 from keelrack.events.schema import RackRegistered
-from keelrack.replay.files import read_journal
+from keelrack.replay.journal.files import read_journal
 from keelrack.workers.dashboard import LiveDashboard, live
 from keelrack.workers.dashboard.answers import QUICK, SLOW, Showing
 from keelrack.workers.dashboard.app import dashboard_app

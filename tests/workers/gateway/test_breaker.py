@@ -14,7 +14,7 @@ from keelrack.events.jetstream.notices import follow_notices
 from keelrack.events.jetstream.queries import ask_status
 from keelrack.events.jetstream.streams import StreamOptions
 from keelrack.events.schema import NodeFailed, NodeRecovered
-from keelrack.replay.rebuild import Until
+from keelrack.replay.journal.rebuild import Until
 from keelrack.workers.intake.breaker import Breaker
 from keelrack.workers.transfer.export import export_journal
 from keelrack.workers.transfer.restore import restore_journal

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import msgspec
 
 from keelrack.events.schema import Record, format_time, to_ms
-from keelrack.replay.files import write_journal
+from keelrack.replay.journal.files import write_journal
 from keelrack.workers.history.build import build_database
 from keelrack.workers.history.query import fetch
 

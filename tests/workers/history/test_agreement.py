@@ -17,7 +17,7 @@ from keelrack.events.schema import (
 from keelrack.replay.simulator.compare import run
 from keelrack.replay.simulator.figures import measure
 from keelrack.replay.simulator.ledger import Ledger
-from keelrack.replay.simulator.scenario import (
+from keelrack.replay.workloads.scenario import (
     HOUR_MS,
     MINUTE_MS,
     START_MS,

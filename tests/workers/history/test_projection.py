@@ -9,7 +9,7 @@ from keelrack.core import snapshot
 from keelrack.core.queries import views
 from keelrack.events import decode_event, encode
 from keelrack.events.schema import CommandFailed, CommandSucceeded
-from keelrack.replay.decide import Decider
+from keelrack.replay.journal.decide import Decider
 from keelrack.workers.history.projection import Projection
 from keelrack.workers.history.query import fetch
 from keelrack.workers.history.store import open_store

@@ -14,7 +14,7 @@ from keelrack.events.errors import BadInput, KeelrackError
 from keelrack.events.jetstream.cluster import connect
 from keelrack.events.jetstream.journal import last_head
 from keelrack.events.jetstream.streams import StreamOptions
-from keelrack.replay.rebuild import Until
+from keelrack.replay.journal.rebuild import Until
 from keelrack.workers.history.build import build_database
 from keelrack.workers.history.projector import run_projector
 from keelrack.workers.history.status import beside, read_status

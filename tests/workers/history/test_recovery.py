@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from keelrack.events.schema import CommandSucceeded, JobSubmitted, NodeFailed, to_ms
-from keelrack.replay.decide import Decider
+from keelrack.replay.journal.decide import Decider
 from keelrack.workers.history.store import open_store
 from tests.support.command_line import CommandLine, rack
 from tests.support.histories import differences

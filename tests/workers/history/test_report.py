@@ -11,7 +11,7 @@ from pytest import approx
 
 from keelrack.events import decode_event, encode
 from keelrack.events.schema import BaseCommand, CommandSucceeded, to_ms
-from keelrack.replay.decide import Decider
+from keelrack.replay.journal.decide import Decider
 from keelrack.workers.history.period import Period, days_of_month
 from keelrack.workers.history.report import VIEWS, gather
 from tests.support.command_line import CommandLine

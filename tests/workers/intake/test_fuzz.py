@@ -16,8 +16,8 @@ from keelrack.events import decode_event, encode
 from keelrack.events.errors import BadInput
 from keelrack.events.eventfile import read_events
 from keelrack.events.hostlist import compress, expand
-from keelrack.replay.traces.faults import read_faults
-from keelrack.replay.traces.jobs import read_jobs
+from keelrack.replay.workloads.traces.faults import read_faults
+from keelrack.replay.workloads.traces.jobs import read_jobs
 from keelrack.workers.intake.findings import HealthRules, node_events
 from keelrack.workers.intake.health import read_health
 from keelrack.workers.intake.inventory import read_inventory

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from keelrack.events.codec import decode_event, encode
 from keelrack.events.errors import InvalidEvent
 from keelrack.events.schema import Defrag, JobSubmitted, Place, Relocate, Run, Slice, Stop, Swap
-from keelrack.replay.files import read_journal
+from keelrack.replay.journal.files import read_journal
 from keelrack.workers.runtime.launch import RankFiles, launch_environment, members_of, standby_environment
 from keelrack.workers.runtime.progress import OutputProgress
 from keelrack.workers.runtime.stopping import missed_stop, stop_request

@@ -15,9 +15,9 @@ from keelrack.events.jetstream.journal import last_head
 from keelrack.events.jetstream.objects import delete_object, list_objects
 from keelrack.events.jetstream.queries import ask_status
 from keelrack.events.jetstream.streams import StreamOptions, create_streams, describe
-from keelrack.replay.files import read_journal
-from keelrack.replay.rebuild import Until, rebuild
-from keelrack.replay.verify import verify
+from keelrack.replay.journal.files import read_journal
+from keelrack.replay.journal.rebuild import Until, rebuild
+from keelrack.replay.journal.verify import verify
 from keelrack.workers.following.checkpoints import NoSoundSnapshot
 from keelrack.workers.following.replica import Replica
 from keelrack.workers.transfer import restore

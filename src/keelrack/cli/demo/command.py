@@ -77,7 +77,7 @@ def demo(directory: Path, with_torch: bool, as_json: bool) -> None:
 
 def _check_replaceable(journal: Path, database: Path) -> None:
     """An earlier demo's files are replaced, and nobody else's."""
-    from keelrack.replay.files import read_journal
+    from keelrack.replay.journal.files import read_journal
 
     if not (journal.exists() or database.exists()):
         return
@@ -141,8 +141,8 @@ def _query(database: Path, narrator: "Narrator") -> list[dict[str, Any]]:
 
 
 def _verify(journal: Path, narrator: "Narrator") -> int:
-    from keelrack.replay.files import read_journal
-    from keelrack.replay.verify import verify
+    from keelrack.replay.journal.files import read_journal
+    from keelrack.replay.journal.verify import verify
 
     narrator.chapter("The journal replays")
     result = verify(read_journal(journal))

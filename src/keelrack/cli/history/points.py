@@ -8,13 +8,13 @@ from keelrack.events.errors import BadInput
 from keelrack.events.times import parse_duration
 
 if TYPE_CHECKING:
-    from keelrack.replay.rebuild import Until
+    from keelrack.replay.journal.rebuild import Until
 
 _AGE = re.compile(r"(\d{1,6}[smhd])+", re.IGNORECASE)
 
 
 def read_point(flag: str, text: str | None) -> "Until | None":
-    from keelrack.replay.rebuild import Until, parse_until
+    from keelrack.replay.journal.rebuild import Until, parse_until
 
     if text is None:
         return None

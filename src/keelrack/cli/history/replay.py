@@ -12,7 +12,7 @@ from keelrack.events.errors import BadInput
 from keelrack.events.schema import SettingsChange, limits
 
 if TYPE_CHECKING:
-    from keelrack.replay.rebuild import Until
+    from keelrack.replay.journal.rebuild import Until
 
 _EXAMPLES = """\b
 Examples:
@@ -27,7 +27,7 @@ Examples:
 
 
 def _point(_: click.Context, __: click.Parameter, text: str | None) -> "Until | None":
-    from keelrack.replay.rebuild import parse_until
+    from keelrack.replay.journal.rebuild import parse_until
 
     try:
         return None if text is None else parse_until(text)
@@ -125,8 +125,8 @@ def replay(
     It may be gzipped, and - is standard input. With no option, print the status at its end.
     """
     from keelrack.cli.history.time_machine import TimeMachine
-    from keelrack.replay.alteration import Change
-    from keelrack.replay.story import Subject
+    from keelrack.replay.stories.story import Subject
+    from keelrack.replay.whatif.alteration import Change
 
     change = Change(
         settings=settings or SettingsChange(),

@@ -31,18 +31,18 @@ from keelrack.core.queries.explain import explain
 from keelrack.events.errors import KeelrackError
 from keelrack.events.schema import format_time, limits, type_of
 from keelrack.events.words import count
-from keelrack.replay.alteration import Change
-from keelrack.replay.changes import changes
-from keelrack.replay.comparison import compare
-from keelrack.replay.conditions import find, parse_condition
-from keelrack.replay.cutting import cut_transcript
-from keelrack.replay.excerpt import open_excerpt, write_excerpt
-from keelrack.replay.files import read_journal
-from keelrack.replay.past import read_past
-from keelrack.replay.rebuild import Rebuilt, Until, check_stretch, is_since, rebuild, states
-from keelrack.replay.redact import redact_record
-from keelrack.replay.story import Entry, Subject, tell
-from keelrack.replay.verify import verify
+from keelrack.replay.journal.excerpt import open_excerpt, write_excerpt
+from keelrack.replay.journal.files import read_journal
+from keelrack.replay.journal.rebuild import Rebuilt, Until, check_stretch, is_since, rebuild, states
+from keelrack.replay.journal.redact import redact_record
+from keelrack.replay.journal.verify import verify
+from keelrack.replay.stories.changes import changes
+from keelrack.replay.stories.conditions import find, parse_condition
+from keelrack.replay.stories.story import Entry, Subject, tell
+from keelrack.replay.transcripts.cutting import cut_transcript
+from keelrack.replay.whatif.alteration import Change
+from keelrack.replay.whatif.comparison import compare
+from keelrack.replay.whatif.past import read_past
 
 _PROGRESS_S = 3
 
@@ -148,7 +148,7 @@ class TimeMachine:
 
     def what_if(self, change: Change, out: str | None, redact: bool) -> None:
         from keelrack.replay.tables import what_if_table
-        from keelrack.replay.whatif import weigh
+        from keelrack.replay.whatif.weighing import weigh
 
         with self._patience("Simulating"):
             past = read_past(self._journal, self._since, self._until)

@@ -13,7 +13,7 @@ from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.schema import limits
 
 if TYPE_CHECKING:
-    from keelrack.replay.rebuild import Rebuilt
+    from keelrack.replay.journal.rebuild import Rebuilt
 
 _MOST_WAITING = 200
 
@@ -34,8 +34,8 @@ def rebuilt_from(journal: str | None, until: str | None) -> "Rebuilt | None":
         if until is not None:
             raise click.UsageError("--until needs --journal; `keelrack export` writes a live cluster's")
         return None
-    from keelrack.replay.files import read_journal
-    from keelrack.replay.rebuild import parse_until, rebuild
+    from keelrack.replay.journal.files import read_journal
+    from keelrack.replay.journal.rebuild import parse_until, rebuild
 
     return rebuild(read_journal(journal), None if until is None else parse_until(until))
 

@@ -120,14 +120,14 @@ def capacity(
 
 def _measure(journal: str) -> "Measured":
     from keelrack.replay.capacity.measured import measure_fleet
-    from keelrack.replay.files import read_journal
+    from keelrack.replay.journal.files import read_journal
 
     return measure_fleet(read_journal(journal))
 
 
 def _simulate(plan: model.Capacity, seeds: range) -> "Simulated":
     from keelrack.replay.capacity.trial import summarise, trial
-    from keelrack.replay.simulator.scenario import Fleet
+    from keelrack.replay.workloads.scenario import Fleet
 
     check_fleet(plan.racks, plan.rack_size)
     fleet = Fleet(plan.racks, plan.rack_size)

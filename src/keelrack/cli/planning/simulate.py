@@ -22,11 +22,11 @@ from keelrack.events.schema.fields import Recovery
 from keelrack.replay.simulator.baselines import RULES, SCATTER_PENALTY
 from keelrack.replay.simulator.figures import Figures, average, measure
 from keelrack.replay.simulator.ledger import Ledger
-from keelrack.replay.simulator.scenario import Costs, Fleet, Scenario
-from keelrack.replay.simulator.workload import Workload
+from keelrack.replay.workloads.scenario import Costs, Fleet, Scenario
+from keelrack.replay.workloads.workload import Workload
 
 if TYPE_CHECKING:
-    from keelrack.replay.files import JournalWriter
+    from keelrack.replay.journal.files import JournalWriter
 
 _PLAIN_PROGRESS_S = 5
 _DEFAULTS = "defaults"
@@ -129,10 +129,10 @@ def simulate(
       keelrack simulate --racks 32 --compare
       keelrack simulate --recorded march.jsonl --add-racks 2,4,8
     """
-    from keelrack.replay.files import write_journal
+    from keelrack.replay.journal.files import write_journal
     from keelrack.replay.simulator.compare import KEELRACK, run
-    from keelrack.replay.traces.faults import read_faults
-    from keelrack.replay.traces.jobs import read_jobs
+    from keelrack.replay.workloads.traces.faults import read_faults
+    from keelrack.replay.workloads.traces.jobs import read_jobs
 
     if recorded is not None:
         _refuse_other_workloads()
@@ -246,8 +246,8 @@ def _report(
     as_json: bool,
 ) -> None:
     from keelrack.replay import tables
-    from keelrack.replay.sentences import describe_settings
     from keelrack.replay.simulator.compare import KEELRACK, large_job
+    from keelrack.replay.stories.sentences import describe_settings
 
     compared = len(figures) > 1
     large = {rule: large_job(rule, scatter_penalty) for rule in (KEELRACK, "naive") if compared}

@@ -30,11 +30,11 @@ def sweep(
     journal: str, steps: Sequence[int], settings: SettingsChange | None, price: float | None, as_json: bool
 ) -> None:
     from keelrack.replay import tables
-    from keelrack.replay.alteration import Alteration, Change
-    from keelrack.replay.files import read_journal
-    from keelrack.replay.past import read_past
-    from keelrack.replay.rerun import rerun
-    from keelrack.replay.whatif import measure_alike
+    from keelrack.replay.journal.files import read_journal
+    from keelrack.replay.whatif.alteration import Alteration, Change
+    from keelrack.replay.whatif.past import read_past
+    from keelrack.replay.whatif.rerun import rerun
+    from keelrack.replay.whatif.weighing import measure_alike
 
     past = read_past(read_journal(journal))
     changes = [Change(settings=settings or SettingsChange(), add_racks=step) for step in steps]

@@ -12,11 +12,11 @@ from keelrack.events.codec import encode
 from keelrack.events.schema import Decision
 from keelrack.events.schema.reports import JobStatus, NodeStatus, TeamStatus
 from keelrack.events.words import count, listing, node_list
-from keelrack.replay.changes import Change, Changes, RackFacts
-from keelrack.replay.comparison import Comparison, WordedCommand
-from keelrack.replay.conditions import Found
-from keelrack.replay.story import Entry, Subject
-from keelrack.replay.verify import Verification
+from keelrack.replay.journal.verify import Verification
+from keelrack.replay.stories.changes import Change, Changes, RackFacts
+from keelrack.replay.stories.conditions import Found
+from keelrack.replay.stories.story import Entry, Subject
+from keelrack.replay.whatif.comparison import Comparison, WordedCommand
 
 MOST_ROWS = 40
 _MOST_JOBS_COMPARED = 10

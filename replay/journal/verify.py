@@ -6,8 +6,8 @@ from msgspec.structs import replace
 from keelrack.core import POLICY_VERSION, step
 from keelrack.core.rebuilding import recorded_id
 from keelrack.events.schema import Decision, Event, JobNotice, Reject
-from keelrack.replay.files import Journal
-from keelrack.replay.rebuild import Until, applied, records_until
+from keelrack.replay.journal.files import Journal
+from keelrack.replay.journal.rebuild import Until, applied, records_until
 
 
 class Difference(Struct, frozen=True, kw_only=True):

@@ -29,9 +29,9 @@ from keelrack.events.schema import (
     format_time,
     type_of,
 )
-from keelrack.replay.decide import Decider, Driver
-from keelrack.replay.scene import Answer, Confirm, Input, Placed, Wait
-from keelrack.replay.transcript_answers import START_MS, clock, describe, layout
+from keelrack.replay.journal.decide import Decider, Driver
+from keelrack.replay.transcripts.answers import START_MS, clock, describe, layout
+from keelrack.replay.transcripts.scene import Answer, Confirm, Input, Placed, Wait
 
 _MOST_ROUNDS = 2_000  # of ticks in one wait, or of confirmations in one settling
 

@@ -22,10 +22,10 @@ from keelrack.events.schema import (
     Stop,
     type_of,
 )
-from keelrack.replay.files import Journal
-from keelrack.replay.rebuild import Until, is_since, states
-from keelrack.replay.scene import Confirm, Input, Placed, Scene, Wait
-from keelrack.replay.transcript import Stuck, lines_of, play
+from keelrack.replay.journal.files import Journal
+from keelrack.replay.journal.rebuild import Until, is_since, states
+from keelrack.replay.transcripts.playing import Stuck, lines_of, play
+from keelrack.replay.transcripts.scene import Confirm, Input, Placed, Scene, Wait
 
 # A scene lacks what the policy had in hand, such as a hold. Then more of the records before it are played.
 _RUN_UPS = (0, 4, 16, 64, 256, 1_024)

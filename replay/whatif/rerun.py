@@ -32,12 +32,12 @@ from keelrack.events.schema import (
     Swap,
     format_time,
 )
-from keelrack.replay.alteration import Alteration, Change
-from keelrack.replay.decide import LAST, Decider, is_accepted
-from keelrack.replay.past import Past, Report, Run, Step
+from keelrack.replay.journal.decide import LAST, Decider, is_accepted
 from keelrack.replay.simulator.engine import Simulation
 from keelrack.replay.simulator.ledger import Ledger, Progress, ledger_from
-from keelrack.replay.simulator.scenario import Scenario
+from keelrack.replay.whatif.alteration import Alteration, Change
+from keelrack.replay.whatif.past import Past, Report, Run, Step
+from keelrack.replay.workloads.scenario import Scenario
 
 Watch = Callable[[State, Record], None]
 """Sees each new record, with the state before it."""

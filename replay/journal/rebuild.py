@@ -8,7 +8,7 @@ from keelrack.core.rebuilding import Misfit, apply_all
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import Record, to_ms
 from keelrack.events.times import iso_time
-from keelrack.replay.files import Journal
+from keelrack.replay.journal.files import Journal
 
 
 class Until(NamedTuple):

@@ -21,11 +21,11 @@ from keelrack.events.schema import (
     Stop,
     Swap,
 )
-from keelrack.replay.decide import CommandReport, is_accepted
-from keelrack.replay.files import Journal
-from keelrack.replay.rebuild import Until, is_since, states
+from keelrack.replay.journal.decide import CommandReport, is_accepted
+from keelrack.replay.journal.files import Journal
+from keelrack.replay.journal.rebuild import Until, is_since, states
 from keelrack.replay.simulator.ledger import Ledger, Progress, ledger_from
-from keelrack.replay.simulator.scenario import Costs, Work
+from keelrack.replay.workloads.scenario import Costs, Work
 
 Report = CommandReport | JobCompleted | JobCheckpointed | JobProgressed
 

@@ -9,10 +9,10 @@ from keelrack.events.codec import decode_event, encode
 from keelrack.events.errors import BadInput, InvalidEvent
 from keelrack.events.schema import JobSubmitted, limits
 from keelrack.events.textfile import FilePath
-from keelrack.replay.simulator.scenario import SECOND_MS, START_MS, Arrival, Costs, Work
-from keelrack.replay.traces import sacct
-from keelrack.replay.traces.entry import Entry, run_time_ms
-from keelrack.replay.traces.table import Row, Table, read_table
+from keelrack.replay.workloads.scenario import SECOND_MS, START_MS, Arrival, Costs, Work
+from keelrack.replay.workloads.traces import sacct
+from keelrack.replay.workloads.traces.entry import Entry, run_time_ms
+from keelrack.replay.workloads.traces.table import Row, Table, read_table
 
 _ITP = ("job_id", "submission_time", "duration", "num_gpu")
 _ACME = ("job_id", "gpu_num", "submit_time", "start_time", "end_time")

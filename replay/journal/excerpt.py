@@ -5,9 +5,9 @@ from itertools import chain
 
 from keelrack.core import State, snapshot
 from keelrack.events.textfile import FilePath
-from keelrack.replay.files import Journal, JournalWriter, write_journal
-from keelrack.replay.rebuild import Until, applied, is_since, records_until
-from keelrack.replay.redact import redact_record, redact_state
+from keelrack.replay.journal.files import Journal, JournalWriter, write_journal
+from keelrack.replay.journal.rebuild import Until, applied, is_since, records_until
+from keelrack.replay.journal.redact import redact_record, redact_state
 
 
 def open_excerpt(

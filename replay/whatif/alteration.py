@@ -22,9 +22,9 @@ from keelrack.events.schema import (
     TeamConfigured,
     limits,
 )
-from keelrack.replay.decide import is_accepted
-from keelrack.replay.past import Past, Run
-from keelrack.replay.sentences import describe_settings
+from keelrack.replay.journal.decide import is_accepted
+from keelrack.replay.stories.sentences import describe_settings
+from keelrack.replay.whatif.past import Past, Run
 
 
 class Change(Struct, frozen=True, kw_only=True, omit_defaults=True):

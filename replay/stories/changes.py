@@ -12,8 +12,8 @@ from keelrack.events.errors import BadInput
 from keelrack.events.schema import JobEnded, format_time, type_of
 from keelrack.events.schema.limits import CLUSTER_JOBS
 from keelrack.events.schema.reports import JobStatus, NodeStatus, Status, TeamStatus
-from keelrack.replay.files import Journal
-from keelrack.replay.rebuild import Until, is_since, states
+from keelrack.replay.journal.files import Journal
+from keelrack.replay.journal.rebuild import Until, is_since, states
 
 T = TypeVar("T")
 

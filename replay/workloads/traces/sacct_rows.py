@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from keelrack.events.errors import BadInput
-from keelrack.replay.traces.table import DATED, Row, Table
+from keelrack.replay.workloads.traces.table import DATED, Row, Table
 
 _FREE_TEXT = {
     *("jobname", "comment", "admincomment", "systemcomment", "constraints", "extra", "submitline"),

@@ -18,8 +18,8 @@ from keelrack.core import State, apply
 from keelrack.core.rebuilding import trace
 from keelrack.events.codec import encode
 from keelrack.events.schema import NodeFailed, Record
-from keelrack.replay.rebuild import Until
-from keelrack.replay.story import is_incident, reach
+from keelrack.replay.journal.rebuild import Until
+from keelrack.replay.stories.story import is_incident, reach
 
 CHUNK_RECORDS = 256
 MOST_CHECKPOINTS = 1_024

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from math import ceil
 
 from keelrack.events.schema import limits
-from keelrack.replay.traces.entry import Entry, run_time_ms
-from keelrack.replay.traces.sacct_rows import split_rows
-from keelrack.replay.traces.table import Row, Table
+from keelrack.replay.workloads.traces.entry import Entry, run_time_ms
+from keelrack.replay.workloads.traces.sacct_rows import split_rows
+from keelrack.replay.workloads.traces.table import Row, Table
 
 COLUMNS = ("JobID", "JobIDRaw", "Submit", "Start", "End", "Elapsed", "ElapsedRaw", "AllocTRES", "NNodes")
 EXPORT = (

@@ -21,8 +21,8 @@ from keelrack.events.errors import BadInput
 from keelrack.events.eventfile import Warn, decode_events, is_cut_off, warn_on_stderr
 from keelrack.events.schema import EVENT_TYPES, FORMAT_VERSION, Decision, Event, Record, to_ms, type_of
 from keelrack.events.textfile import FilePath, file_name
-from keelrack.replay.foreign import decide_log
-from keelrack.replay.lines import HEADER, documents, readable
+from keelrack.replay.journal.foreign import decide_log
+from keelrack.replay.journal.lines import HEADER, documents, readable
 
 _SEGMENT_SUFFIXES = (".jsonl", ".jsonl.gz")
 _DECISION_TYPES = tuple(type_of(kind) for kind in get_args(Decision))

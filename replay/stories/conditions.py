@@ -23,9 +23,9 @@ from keelrack.events.schema import (
     type_of,
 )
 from keelrack.events.schema.reports import JobState, NodeStatus
-from keelrack.replay.files import Journal
-from keelrack.replay.rebuild import Until, is_since, records_until
-from keelrack.replay.story import Entry, Subject, concerns, tell
+from keelrack.replay.journal.files import Journal
+from keelrack.replay.journal.rebuild import Until, is_since, records_until
+from keelrack.replay.stories.story import Entry, Subject, concerns, tell
 
 _JOB_STATES: tuple[str, ...] = get_args(JobState)
 _DECISIONS = (

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from keelrack.replay.traces.table import Row
+from keelrack.replay.workloads.traces.table import Row
 
 
 class Entry(NamedTuple):

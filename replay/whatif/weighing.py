@@ -6,13 +6,13 @@ from msgspec import Struct
 
 from keelrack.core import POLICY_VERSION, State
 from keelrack.events.schema import Record, SettingsChange
-from keelrack.replay.alteration import Alteration, Change
-from keelrack.replay.comparison import first_departure
-from keelrack.replay.past import Past
-from keelrack.replay.rerun import Watch, rerun
 from keelrack.replay.simulator.figures import Figures, measure
 from keelrack.replay.simulator.ledger import Ledger
-from keelrack.replay.simulator.scenario import Costs
+from keelrack.replay.whatif.alteration import Alteration, Change
+from keelrack.replay.whatif.comparison import first_departure
+from keelrack.replay.whatif.past import Past
+from keelrack.replay.whatif.rerun import Watch, rerun
+from keelrack.replay.workloads.scenario import Costs
 
 
 class WhatIf(Struct, frozen=True, kw_only=True):

@@ -5,10 +5,10 @@ from typing import NamedTuple
 from msgspec import structs
 
 from keelrack.events.schema.fields import Recovery
-from keelrack.replay.simulator.scenario import START_MS, Fleet, Scenario, assemble
-from keelrack.replay.simulator.synthetic import synthetic_jobs, synthetic_outages
-from keelrack.replay.traces.faults import FaultTrace
-from keelrack.replay.traces.jobs import JobTrace
+from keelrack.replay.workloads.scenario import START_MS, Fleet, Scenario, assemble
+from keelrack.replay.workloads.synthetic import synthetic_jobs, synthetic_outages
+from keelrack.replay.workloads.traces.faults import FaultTrace
+from keelrack.replay.workloads.traces.jobs import JobTrace
 
 
 class Workload(NamedTuple):

@@ -10,10 +10,10 @@ from msgspec import Struct
 from keelrack.core import POLICY_VERSION, State, apply
 from keelrack.events.errors import KeelrackError
 from keelrack.events.schema import Command, Record, Slice, Stop, type_of
-from keelrack.replay.alteration import Change
-from keelrack.replay.past import Past
-from keelrack.replay.rerun import rerun
-from keelrack.replay.sentences import decision_sentence
+from keelrack.replay.stories.sentences import decision_sentence
+from keelrack.replay.whatif.alteration import Change
+from keelrack.replay.whatif.past import Past
+from keelrack.replay.whatif.rerun import rerun
 
 
 class WordedCommand(Struct, frozen=True, kw_only=True):

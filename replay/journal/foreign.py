@@ -27,7 +27,7 @@ from keelrack.events.schema import (
     Reject,
 )
 from keelrack.events.words import count, duration
-from keelrack.replay.decide import CommandReport, Playback, decide_events, times_of
+from keelrack.replay.journal.decide import CommandReport, Playback, decide_events, times_of
 
 MOST_SKEW_MS = 300_000  # between the clocks that stamp a job's submission and its end
 _REPORTS_TRIED = 20

@@ -34,7 +34,7 @@ from keelrack.events.schema import (
     Unplaceable,
     type_of,
 )
-from keelrack.replay.sentences import decision_sentence, event_sentence, layout_of
+from keelrack.replay.stories.sentences import decision_sentence, event_sentence, layout_of
 
 _Window = MaintenanceBegan | MaintenanceEnded
 

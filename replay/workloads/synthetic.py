@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from keelrack.events.schema import JobSubmitted, Settings
-from keelrack.replay.simulator.scenario import (
+from keelrack.replay.workloads.scenario import (
     DAY_MS,
     HOUR_MS,
     MINUTE_MS,

@@ -10,7 +10,7 @@ import msgspec
 
 from keelrack.events.errors import BadInput
 from keelrack.events.textfile import FilePath, check_values, file_name, read_text
-from keelrack.replay.simulator.scenario import DAY_MS, Outage
+from keelrack.replay.workloads.scenario import DAY_MS, Outage
 
 # The published trace watched 400 servers but lists only those that failed. It is known by its counts
 # of servers and faults. Leaving the others out would make the fault rate 73% too high.

@@ -31,9 +31,9 @@ from keelrack.events.schema import (
     to_ms,
 )
 from keelrack.events.schema.reports import Status
-from keelrack.replay.decide import CommandReport, is_accepted
-from keelrack.replay.redact import redact_run
-from keelrack.replay.transcript_answers import START_MS
+from keelrack.replay.journal.decide import CommandReport, is_accepted
+from keelrack.replay.journal.redact import redact_run
+from keelrack.replay.transcripts.answers import START_MS
 
 
 class Placed(NamedTuple):

@@ -1,0 +1,1 @@
+"""Journal files: reading, writing, deciding, rebuilding, verifying and redacting them."""

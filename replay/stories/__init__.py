@@ -1,0 +1,1 @@
+"""Looking into the past: what happened, what changed, and when something first held."""

@@ -1,0 +1,1 @@
+"""Cutting an incident down to a test of the policy."""

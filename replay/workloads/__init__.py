@@ -1,0 +1,1 @@
+"""What the simulator is given: synthetic jobs and faults, or those of traces."""
