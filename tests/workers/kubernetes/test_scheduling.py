@@ -63,7 +63,10 @@ async def test_kube_scheduler_binds_each_pod_to_its_node_and_allocates_its_claim
             await site.job_becomes("train", "running")
 
             # A rank keeps its place on a node that is only cordoned.
-            pinned = (await site.launch("single"))[0]
+            await site.submit("single")
+            pinned = (await bound(kube, "single", 1))[0]
+            kube.start(pinned)
+            await site.job_becomes("single", "running")
             kube.set_unschedulable(node_of(pinned))
             twin = {**pinned["spec"], "containers": [{"name": "twin", "image": "x"}]}
             twin.pop("nodeName", None)
