@@ -66,6 +66,19 @@ def in_epochs():
     finish(swap, weight.item())
 
 
+def breaking_out():
+    swap, update, weight = counter()
+    for step in swap.steps(100):
+        with swap.attempt():
+            if (me(), step) == (1, 3) and first_time("fault"):
+                be_lost()
+            update()
+        if step == 3:
+            break
+    note("endings", weight.item())
+    finish(swap, weight.item())
+
+
 def with_a_checkpoint_on_one_worker():
     swap, update, weight = counter()
     if me() == 1:

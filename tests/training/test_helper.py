@@ -75,6 +75,12 @@ def test_a_worker_that_gloo_does_not_let_go_asks_for_a_restart(tmp_path):
         assert "gloo cannot recover" in job.file("n1", "restart").read_text()
 
 
+def test_a_loop_that_breaks_at_an_interrupted_step_does_not_end_with_those_weights(tmp_path):
+    with Job(tmp_path, "scenes.breaking_out") as job:
+        assert job.run() == [4, 4] and set(job.lines("endings")) == {"4.0"}
+        assert job.restarts == ["the loop was left at a step that a swap had interrupted"]
+
+
 def test_a_rank_that_crashed_rejoins_on_its_own_node(tmp_path):
     with Job(tmp_path, "scenes.counting") as job:
         wait_at_step_3(job)

@@ -106,6 +106,67 @@ def test_what_state_dict_leaves_out_is_carried_too():
     assert optimizer.state[net[0].weight]["moment"] == torch.tensor(1.0001)
 
 
+def carried(make, use):
+    """What `use` gives after a first call: with no swap, on a newcomer, and after a second swap."""
+    cpu, results = torch.device("cpu"), []
+    for swaps in range(3):
+        parts = Parts(given := make(), cpu)
+        use(given)
+        for _ in range(swaps):
+            state, parts = copied(parts.read()), Parts(given := make(), cpu)
+            parts.write(state)
+        results.append(repr(use(given)))
+    return results
+
+
+class Trainer:
+    def __init__(self):
+        self.net = torch.nn.Linear(1, 1).requires_grad_(False)
+        self.net.bias.zero_()
+
+
+@dataclass
+class Tally:
+    tokens: int = 0
+
+
+@pytest.mark.parametrize(
+    ("make", "use"),
+    [
+        (lambda: random.Random(1), lambda part: part.random()),
+        (lambda: np.random.default_rng(1), lambda part: part.random()),
+        (lambda: np.random.RandomState(1), lambda part: part.randn()),
+        (lambda: np.zeros(2), lambda part: np.add(part, 1, out=part)),
+        (lambda: [0], lambda part: (part.append(len(part)), part)),
+        (lambda: deque(maxlen=5), lambda part: (part.append(len(part)), part)),
+        (Counter, lambda part: (part.update("a"), part)),
+        (lambda: {"gone": "x", "log": print}, lambda part: (part.pop("gone", None), part)),
+        (lambda: {"mean": torch.ones(())}, lambda part: (part.update(mean=part["mean"] / 2), part)),
+        (Tally, lambda part: (setattr(part, "tokens", part.tokens + 1), part)),
+        (Trainer, lambda part: part.net.bias.add_(1)),
+        (lambda: torch.ones((), requires_grad=True), lambda part: (part.backward(), part.grad)),
+    ],
+)
+def test_a_part_with_no_state_dict_does_not_start_afresh(make, use):
+    assert len(set(carried(lambda: (torch.nn.Tanh(), make()), lambda given: use(given[1])))) == 1
+
+
+def test_a_loader_that_cannot_tell_its_place_is_refused():
+    class Loader:
+        def __next__(self):
+            return 1
+
+    with pytest.raises(ValueError, match="give it state_dict"):
+        Parts((torch.nn.Tanh(), Loader()), torch.device("cpu"))
+
+
+def test_every_placement_of_a_shard_can_be_copied():
+    from torch.distributed.tensor import Partial, Replicate, Shard
+
+    placements = (Shard(1), Replicate(), Partial(), Partial("avg"))
+    assert copied(placements) == placements
+
+
 @pytest.mark.parametrize("racks", ["a", "ab", "aa", "abc", "aabb", "abab", "abcab"])
 @pytest.mark.parametrize("size", [2, 3, 16])
 def test_the_first_keeper_is_on_another_node_slice_and_rack_and_keeps_for_one_node(racks, size):

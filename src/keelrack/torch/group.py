@@ -25,7 +25,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from keelrack.torch.encoding import is_a
-from keelrack.torch.node import ask_for_restart, job_key, read_members
+from keelrack.torch.node import job_key, read_members, restart_at_once
 from keelrack.torch.peers import PeerLost, Peers, sign
 from keelrack.torch.sockets import Link, cut, open_links, serve_store
 from keelrack.torch.waiting import POLL_S, in_background, result_of
@@ -238,11 +238,7 @@ class Group:
                 if self.is_outdated or (deadline is not None and time.monotonic() > deadline):
                     self.break_off()
             if self.is_outdated and not self.on_gpu and self._is_stuck():
-                with suppress(SystemExit):
-                    ask_for_restart(
-                        "a peer was lost in the middle of a message, from which gloo cannot recover"
-                    )
-                os._exit(1)
+                restart_at_once("a peer was lost in the middle of a message, from which gloo cannot recover")
 
     def _is_stuck(self) -> bool:
         """Whether the loop has slept in a collective for a long time although its connections are cut.

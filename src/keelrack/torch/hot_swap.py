@@ -108,7 +108,7 @@ class HotSwap:
         self._given: Any = None
         self._loop = 0
         self._copied: Version | None = None  # this worker's newest snapshot
-        self._is_joined = self._is_looping = self._attempted = False
+        self._is_joined = self._is_looping = self._attempted = self._is_cut_short = False
         self._verdict: Verdict | None = None
 
     @property
@@ -165,6 +165,7 @@ class HotSwap:
             is_unsafe = not sending.done() or sending.exception() is not None
             own = Verdict(node.must_hand_over(), not self._parts.are_settled(), is_unsafe)
             self._verdict = Verdict(*map(bool, self._group.vote(*own)))
+        self._is_cut_short = self._verdict is None
         self._group.time_step(starts=False)
 
     def _count(self, total: int) -> Iterator[int]:
@@ -181,7 +182,7 @@ class HotSwap:
                     self._group.vote()  # or a worker might leave while another still needs it
                     return
                 continue
-            self._attempted, self._verdict = False, None
+            self._attempted, self._is_cut_short, self._verdict = False, False, None
             try:
                 yield self._step
             except GeneratorExit:  # perhaps the program has seen the stop file itself
@@ -189,6 +190,8 @@ class HotSwap:
                     with suppress(Broken, PeerLost):
                         self._commit(self._verdict, total)
                         self._wait_for_keepers()
+                elif self._is_cut_short and not node.must_hand_over():
+                    node.restart_at_once("the loop was left at a step that a swap had interrupted")
                 raise
             if not self._attempted:
                 raise RuntimeError("put the whole of each step inside `with swap.attempt():`")

@@ -71,6 +71,13 @@ def ask_for_restart(reason: str) -> NoReturn:
     raise SystemExit(1)
 
 
+def restart_at_once(reason: str) -> NoReturn:
+    """For where an exception would not end the process: on a thread, or in a generator that is closed."""
+    with suppress(SystemExit):
+        ask_for_restart(reason)
+    os._exit(1)
+
+
 def must_hand_over() -> bool:
     """Whether this node is being taken out of a job that goes on."""
     return bool((rank._read("KEELRACK_STOP_FILE") or {}).get("hands_over"))

@@ -6,6 +6,7 @@ gradients, buffers that are not persistent, which layers are frozen or in traini
 
 import random
 import sys
+from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from types import SimpleNamespace
@@ -139,7 +140,31 @@ class Parts:
                 found += part.parameters()
             elif isinstance(part, Optimizer):
                 found += _optimized(part)
+            elif isinstance(part, torch.Tensor) and part.is_leaf:
+                found.append(part)
         return list({id(each): each for each in found}.values())
+
+
+class _Entries:
+    """What a loop keeps beside the parts in a dict or a namespace, such as a count of tokens.
+
+    That is its numbers, and whatever has been put there since `build`, which makes all else again.
+    """
+
+    def __init__(self, entries: dict[Any, Any]) -> None:
+        self._entries = entries
+        self._built = {key: each for key, each in entries.items() if not isinstance(each, int | float)}
+
+    def state_dict(self) -> tuple[list[Any], dict[Any, Any]]:
+        built, entries = self._built, self._entries
+        own = {key: each for key, each in entries.items() if key not in built or each is not built[key]}
+        return list(entries), own
+
+    def load_state_dict(self, state: tuple[list[Any], dict[Any, Any]]) -> None:
+        keys, values = state[0], self._built | state[1]
+        self._entries.clear()
+        for key in keys:
+            self._entries[key] = values[key]
 
 
 class _Pipeline:
@@ -204,12 +229,19 @@ def write_random(state: Mapping[str, Any], device: torch.device) -> None:
 def _with_state(given: Any) -> Iterator[Any]:
     if is_a(given, "ZeroRedundancyOptimizer"):
         yield from (given, given.optim)
-    elif hasattr(given, "load_state_dict") or isinstance(given, torch.Tensor | torch.Generator):
+    elif hasattr(given, "load_state_dict") or isinstance(given, torch.Tensor) or _is_generator(given):
         yield given
-    elif isinstance(given, list | tuple | dict):
-        for each in given.values() if isinstance(given, dict) else given:
+    elif is_a(given, "ndarray"):
+        if given.flags.writeable and not is_a(given, "memmap"):  # those are data to read
+            yield given
+    elif isinstance(given, list | deque) and all(isinstance(each, int | float) for each in given):
+        yield given
+    elif isinstance(given, list | tuple):
+        for each in given:
             yield from _with_state(each)
-    elif isinstance(given, SimpleNamespace):
+    elif isinstance(given, dict):
+        yield from _with_state((*given.values(), _Entries(given)))
+    elif isinstance(given, SimpleNamespace) or (is_dataclass(given) and hasattr(given, "__dict__")):
         yield from _with_state(vars(given))
     elif is_dataclass(given):
         yield from _with_state([getattr(given, field.name, None) for field in fields(given)])
@@ -217,18 +249,31 @@ def _with_state(given: Any) -> Iterator[Any]:
         yield from _with_state([_Pipeline(given), getattr(given, "_stages", None) or given._stage])
     elif is_a(given, "_PipelineStageBase"):
         yield given.submod
-    elif isinstance(given, Iterator):
+    elif hasattr(given, "__next__"):
         raise ValueError(
             f"HotSwap cannot tell a newcomer where {given!r} stands; give it state_dict and "
             "load_state_dict, or make each batch from the number of the step"
         )
+    else:  # perhaps an object of the user's that holds a model or an optimizer
+        for each in getattr(given, "__dict__", {}).values():
+            if hasattr(type(each), "load_state_dict") or _is_generator(each):
+                yield from _with_state(each)
+
+
+def _is_generator(part: Any) -> bool:
+    return isinstance(part, torch.Generator | random.Random) or _is_numpy_generator(part)
+
+
+def _is_numpy_generator(part: Any) -> bool:
+    numpy = sys.modules.get("numpy.random")
+    return numpy is not None and isinstance(part, numpy.Generator | numpy.RandomState)
 
 
 def _read(part: Any) -> Any:
-    if isinstance(part, torch.Tensor):
-        return part
     if isinstance(part, torch.Generator):
         return part.get_state()
+    if not hasattr(part, "load_state_dict"):
+        return part
     if is_a(part, "ZeroRedundancyOptimizer"):  # its own state_dict wants every worker's shard
         return Optimizer.state_dict(part)
     return part.state_dict()
@@ -241,8 +286,19 @@ def _write(part: Any, state: Any) -> None:
         part.set_state(state)
     elif is_a(part, "ZeroRedundancyOptimizer"):
         Optimizer.load_state_dict(part, state)
-    else:
+    elif hasattr(part, "load_state_dict"):
         part.load_state_dict(state)
+    elif isinstance(part, random.Random):
+        part.setstate(state.getstate())
+    elif is_a(part, "RandomState"):
+        part.set_state(state.get_state(legacy=False))
+    elif _is_numpy_generator(part):
+        part.bit_generator.state = state.bit_generator.state
+    elif is_a(part, "ndarray"):
+        part[...] = state
+    else:
+        part.clear()
+        part.extend(state)
     if isinstance(part, torch.amp.GradScaler) and part.is_enabled():
         part._per_optimizer_states.clear()  # whether it has unscaled in the step that was given up
     if isinstance(part, Optimizer) and type(part).load_state_dict is Optimizer.load_state_dict:
