@@ -66,6 +66,19 @@ def in_epochs():
     finish(swap, weight.item())
 
 
+def accumulating_across_epochs():
+    swap, update, weight = counter(find_unused_parameters=True)
+    for _ in swap.steps(1):
+        with swap.attempt(), swap.model.no_sync():
+            swap.model(torch.tensor([-1.0])).backward()
+    for _ in swap.steps(1):
+        with swap.attempt():
+            if me() == 1 and first_time("fault"):
+                be_lost()
+            update()
+    finish(swap, weight.item())
+
+
 def breaking_out():
     swap, update, weight = counter()
     for step in swap.steps(100):

@@ -81,6 +81,12 @@ def test_a_loop_that_breaks_at_an_interrupted_step_does_not_end_with_those_weigh
         assert job.restarts == ["the loop was left at a step that a swap had interrupted"]
 
 
+def test_a_copy_that_lacks_held_back_gradients_is_not_gone_on_from(tmp_path):
+    with Job(tmp_path, "scenes.accumulating_across_epochs") as job:
+        assert job.run() == [2, 2]
+        assert job.restarts == ["gradients that were held back from one loop to the next are lost"]
+
+
 def test_a_rank_that_crashed_rejoins_on_its_own_node(tmp_path):
     with Job(tmp_path, "scenes.counting") as job:
         wait_at_step_3(job)

@@ -160,6 +160,13 @@ def test_a_loader_that_cannot_tell_its_place_is_refused():
         Parts((torch.nn.Tanh(), Loader()), torch.device("cpu"))
 
 
+def test_an_optimizer_that_is_made_after_the_build_is_refused():
+    parts = Parts(given := {"net": torch.nn.Linear(1, 1)}, torch.device("cpu"))
+    given["late"] = torch.optim.SGD(given["net"].parameters())
+    with pytest.raises(ValueError, match="'late'; make it inside build"):
+        parts.read()
+
+
 def test_every_placement_of_a_shard_can_be_copied():
     from torch.distributed.tensor import Partial, Replicate, Shard
 

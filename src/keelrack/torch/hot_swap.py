@@ -370,7 +370,10 @@ class HotSwap:
                 part.register_step_pre_hook(lambda *_: self._group.check())
 
     def _restore(self, version: Version) -> None:
-        self._parts.write(self._copies.own(version).state(self._parts))
+        state = self._copies.own(version).state(self._parts)
+        if not state["settled"]:  # only a loop's first copy is made whatever the state
+            node.ask_for_restart("gradients that were held back from one loop to the next are lost")
+        self._parts.write(state)
         self._copied, self._step = version, version.step
 
     def _watch_keepers(self) -> None:

@@ -97,6 +97,7 @@ class Parts:
             ],
             "syncs": [each.require_forward_param_sync for each in _wrappers(modules)],
             "random": read_random(self._device),
+            "settled": self.are_settled(),
         }
 
     def write(self, state: Mapping[str, Any]) -> None:
@@ -158,6 +159,8 @@ class _Entries:
     def state_dict(self) -> tuple[list[Any], dict[Any, Any]]:
         built, entries = self._built, self._entries
         own = {key: each for key, each in entries.items() if key not in built or each is not built[key]}
+        if late := [key for key, each in own.items() if hasattr(each, "load_state_dict")]:
+            raise ValueError(f"a newcomer would lack the part {late[0]!r}; make it inside build")
         return list(entries), own
 
     def load_state_dict(self, state: tuple[list[Any], dict[Any, Any]]) -> None:
