@@ -230,6 +230,7 @@ def _count_in_group(draft: Draft, old: Job | None, new: Job | None) -> None:
     placed = [bool(each and (each.layout or each.unconfirmed or each.claim)) for each in (old, new)]
     if placed[0] != placed[1]:
         draft.group_placed = _added(draft.group_placed, job.group, placed[1] - placed[0])
+    if placed[0] != placed[1] or (old and old.hold):
         draft.changed_teams.update(team for team, _ in draft.group_heads.get(job.group, ()))
     was, now = (job.name if each and each.down else None for each in (old, new))
     if was != now:

@@ -36,10 +36,8 @@ def troubled_job(draft: Draft, job: Job) -> bool:
         or draft.opened == EVERYWHERE
     ):
         return bool(draft.opened)
-    if draft.opened & racks_under(job):
-        return True
-    # It only drains, and a node that is being drained too is no place to move to.
-    return any((rack := draft.racks[n]).usable & ~rack.to_drain() for n in members(draft.opened))
+    # It only drains, so it needs usable nodes, or a change on its own racks.
+    return bool(draft.opened & (racks_under(job) | at_least(draft.by_usable, 1)))
 
 
 def claim(draft: Draft, job: Job) -> bool:

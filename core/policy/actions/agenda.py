@@ -315,7 +315,12 @@ class Agenda:
                 self._fresh |= {t: None for t in heads[0] if beyond + t.line.size.nodes * most_gpus > 0}
         led = [each for each in self.leaders if each.team == name]
         draft.elect |= any(teams.standings(draft, new, t) != teams.standings(before, old, t) for t in led)
-        if draft.group_placed is before.group_placed and teams.no_better(old, new, wake.reviewed(draft)):
+        same_leaders = draft.reservers is before.reservers or not draft.group_heads
+        if (
+            same_leaders
+            and draft.group_placed is before.group_placed
+            and teams.no_better(old, new, wake.reviewed(draft))
+        ):
             return
         most_nodes = limits.JOB_NODES
         if new is not None and new.quota is not None and draft.by_kind:

@@ -103,7 +103,7 @@ def _of_priority(books: Books, job: Job, priority: int | None) -> str | None:
                 and not held.claim
                 and job.spec.priority <= books.jobs[held.job].spec.priority <= priority
             ):
-                return f"that priority for {job.name!r} would delay {held.job!r}, for which its nodes are reserved"
+                return f"that priority for {job.name!r} would delay the reservation of {held.job!r}"
     return None
 
 

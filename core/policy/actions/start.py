@@ -85,7 +85,7 @@ def request_on(
 
 def find_start(books: Books, job: Job, requests: list[Request], moves: bool) -> Plan | Refusal:
     if job.spec.on_node is not None:
-        return _on_named_node(books, job.spec.on_node)
+        return _on_named_node(books, requests[0], job.spec.on_node)
     if moves:
         requests = [replace(request, moves=True) for request in requests]
     if books.windows and job.spec.preemptible:  # on nodes that close soon it would only have to move again
@@ -116,10 +116,11 @@ def _avoiding(books: Books, job: Job, requests: list[Request]) -> list[Request]:
     return [replace(each, barred=each.barred + by_rack(books, job.wait.avoids)) for each in requests]
 
 
-def _on_named_node(books: Books, name: str) -> Plan | Refusal:
+def _on_named_node(books: Books, request: Request, name: str) -> Plan | Refusal:
     """An operator's test of one node, which may be closed to everybody else."""
     rack = books.racks[books.nodes[name].rack]
-    claimed = union([held.nodes for held in rack.holds if held.claim])
+    kept_off = request.behind - request.backfills
+    claimed = union([held.nodes for held in rack.holds if held.claim or held.job in kept_off])
     taken = rack.bits[name] & (rack.down | rack.occupied | claimed)
     return Refusal() if taken else Plan((Slice(rack.name, (name,)),))
 

@@ -122,9 +122,12 @@ def _saving(team: Allowance, limit: Limit) -> Saving | None:
 
 
 def throttled(books: Books, ticket: Ticket) -> bool:
-    """Whether its group already has as many jobs placed as its `max_running`."""
-    throttle = ticket.line.throttle
-    return throttle is not None and books.group_placed.get(throttle[0], 0) >= throttle[1]
+    """Whether its group has its `max_running` placed, counting earlier jobs for which racks are reserved."""
+    if ticket.line.throttle is None:
+        return False
+    group, most = ticket.line.throttle
+    earlier = (rank[2] for rank in books.reservers if rank[:2] < (ticket.urgency, ticket.number))
+    return books.group_placed.get(group, 0) + sum(books.jobs[name].group == group for name in earlier) >= most
 
 
 def standing(books: Books, team: Allowance | None, ticket: Ticket, gpus: int) -> Standing:
@@ -220,7 +223,7 @@ def refusal(books: Books, ticket: Ticket) -> Refusal | None:
     """Why the limits of its group or its team keep a queued job waiting, if they do."""
     demand, throttle = ticket.line.demand, ticket.line.throttle
     if throttle is not None and throttled(books, ticket):
-        return Refusal("group", f"its group {throttle[0][2]} already runs its `max_running` of {throttle[1]}")
+        return Refusal("group", f"its group {throttle[0][2]} is at its `max_running` of {throttle[1]}")
     if (team := allowance(books, demand.team)) is None:
         return None
     gpus, limit = least_gpus(books, demand), "cap" if team.quota is None or demand.preemptible else "quota"
