@@ -14,7 +14,7 @@ import pytest
 np = pytest.importorskip("numpy")
 torch = pytest.importorskip("torch")
 
-from keelrack.torch.copies import keeper_nodes, latest_complete  # noqa: E402
+from keelrack.torch.copies import Version, keeper_nodes, latest_complete  # noqa: E402
 from keelrack.torch.encoding import Encoder, decode  # noqa: E402
 from keelrack.torch.parts import Parts  # noqa: E402
 
@@ -84,6 +84,26 @@ def test_an_outline_cannot_ask_for_a_call(name):
     assert subprocess.Popen
     with pytest.raises(TypeError, match="asks for a call"):
         decode(["object", ["name", *name], ["tuple", "true"], None, ["list"], ["list"]], [], None)
+
+
+@pytest.mark.parametrize("way", ["constructor", "attribute"])
+def test_an_outline_cannot_have_a_function_that_it_names_called(capsys, way):
+    def made(make, *arguments, state=None, items=()):
+        return ["object", make, ["tuple", *arguments], state, ["list", *items], ["list"]]
+
+    new, say = ["name", "copyreg", "__newobj__"], ["name", "builtins", "print"]
+    lazy = made(new, ["name", "builtins", "map"], say, ["list", 1])
+    outlines = {
+        "constructor": made(["name", "collections", "deque"], lazy),
+        "attribute": made(new, ["name", __name__, "Tally"], state=["dict", ["append"], [say]], items=[1]),
+    }
+    with pytest.raises((TypeError, AttributeError)):
+        decode(outlines[way], [], None)
+    assert not capsys.readouterr().out
+
+
+def test_a_named_tuple_keeps_its_type():
+    assert repr(copied(Version(1, 2))) == "Version(loop=1, step=2)"
 
 
 def test_what_state_dict_leaves_out_is_carried_too():

@@ -2,7 +2,8 @@
 
 In the outline, None, numbers and text stand for themselves. All else is a list that starts with its kind, so
 `(1, tensor)` becomes `["tuple", 1, ["tensor", 0, "float32", [3], None, False]]`. Decoding imports nothing
-and calls only the constructors of plain data. Any other object is made bare and given its attributes.
+and calls only the constructors of plain data. Any other object is made bare and given its attributes,
+through its class's `__setstate__` if it has one. That is code, so it is the job's key that keeps others out.
 """
 
 import copyreg
@@ -95,7 +96,7 @@ class Encoder:
 
     def _object(self, value: Any) -> list[Any]:
         recipe = None if _is_code(value) else value.__reduce_ex__(4)
-        if not isinstance(recipe, tuple) or not _makes_data(recipe[0]):
+        if not isinstance(recipe, tuple) or not _makes_data(*recipe[:2]):
             raise TypeError(f"HotSwap cannot copy {value!r}; let its part's state_dict() give plain data")
         make, arguments, state, items, pairs = (*recipe, None, None, None)[:5]
         return ["object", *self._each((make, arguments, state, list(items or ()), list(pairs or ())))]
@@ -149,8 +150,12 @@ def _is_code(value: object) -> bool:
     return isinstance(value, type) or inspect.isroutine(value)
 
 
-def _makes_data(make: Any) -> bool:
-    if make is vars(copyreg)["__newobj__"] or isinstance(make, enum.EnumType):
+def _makes_data(make: Any, arguments: tuple[Any, ...]) -> bool:
+    if (
+        make is vars(copyreg)["__newobj__"]
+    ):  # given arguments, `__new__` can do anything, as that of `map` does
+        return len(arguments) == 1 or issubclass(arguments[0], tuple | int | float | complex | str | bytes)
+    if isinstance(make, enum.EnumType):
         return True
     package, name = str(make.__module__).partition(".")[0], make.__name__
     if package == "numpy":
@@ -162,7 +167,7 @@ def _makes_data(make: Any) -> bool:
 
 def _make(make: Any, arguments: tuple[Any, ...], state: Any, items: list[Any], pairs: list[Any]) -> Any:
     """Follows the protocol of `object.__reduce__`."""
-    if not _makes_data(make):
+    if not _makes_data(make, arguments):
         raise TypeError(f"a copy of the state asks for a call of {make!r}")
     value = make(*arguments)
     if state is not None and hasattr(value, "__setstate__"):
@@ -172,7 +177,7 @@ def _make(make: Any, arguments: tuple[Any, ...], state: Any, items: list[Any], p
             for name, attribute in (attributes or {}).items():
                 object.__setattr__(value, name, attribute)
     for item in items:
-        value.append(item)
+        type(value).append(value, item)  # not an attribute that has just been set
     for key, item in pairs:
         value[key] = item
     return value
