@@ -235,7 +235,7 @@ def _count_in_group(draft: Draft, old: Job | None, new: Job | None) -> None:
     was, now = (job.name if each and each.down else None for each in (old, new))
     if was != now:
         draft.group_down = refiled(draft.group_down, job.group, was, now)
-        if now is None and job.spec.max_disrupted is not None:
+        if now is None and job.group in draft.group_budgets:
             draft.open(EVERYWHERE)  # another of its group may be disturbed now
 
 
@@ -243,6 +243,8 @@ def count_job(draft: Draft, job: Job, more: int) -> None:
     """For when a job is submitted, and when it ends."""
     if job.spec.user is not None:
         draft.user_jobs = _added(draft.user_jobs, job.spec.user, more)
+    if job.spec.max_disrupted is not None and job.group is not None:
+        draft.group_budgets = _added(draft.group_budgets, job.group, more)
     if job.spec.gpus is not None:
         draft.elect |= not draft.small_jobs or not draft.small_jobs + more
         draft.small_jobs += more

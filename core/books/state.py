@@ -164,6 +164,7 @@ class Books(Struct):
     user_jobs: Map[str, int] = Map()  # waiting or placed
     group_placed: Map[Group, int] = Map()  # also those with a claim, and those that are being stopped
     group_down: Map[Group, Ordered[str]] = Map()
+    group_budgets: Map[Group, int] = Map()  # how many of its jobs have a `max_disrupted`
     placed_jobs: int = 0
     movable_jobs: int = 0  # that are placed
     small_jobs: int = 0  # of less than a node, waiting or placed
