@@ -85,6 +85,7 @@ class Outage(Struct, frozen=True):
     end_ms: int | None
     fault: str = "default"
     reason: str = ""
+    kind: str | None = None  # if the fault's name does not tell it
 
 
 def assemble(
@@ -93,7 +94,7 @@ def assemble(
     """Put it all in order of time. The sort is stable, so a fault of no length opens before it closes."""
     events: list[Timed] = [(start_ms, rack) for rack in fleet.registrations()]
     for outage in sorted(outages, key=lambda each: each.start_ms):
-        failed = NodeFailed(node=outage.node, fault=outage.fault, reason=outage.reason)
+        failed = NodeFailed(node=outage.node, fault=outage.fault, reason=outage.reason, kind=outage.kind)
         events.append((start_ms + max(0, outage.start_ms), failed))
         if outage.end_ms is not None:
             events.append((start_ms + outage.end_ms, NodeRecovered(node=outage.node, fault=outage.fault)))

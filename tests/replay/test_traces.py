@@ -6,8 +6,9 @@ from collections import Counter
 import pytest
 
 from keelrack.events.errors import BadInput
-from keelrack.events.schema import format_time
-from keelrack.replay.workloads.scenario import DAY_MS, START_MS, Fleet
+from keelrack.events.faults import kind_of_fault
+from keelrack.events.schema import NodeFailed, format_time
+from keelrack.replay.workloads.scenario import DAY_MS, START_MS, Fleet, assemble
 from keelrack.replay.workloads.traces.faults import read_faults
 from keelrack.replay.workloads.traces.jobs import read_jobs
 
@@ -180,6 +181,14 @@ def test_faults_may_overlap_have_no_length_or_never_end(faults):
         (6, None),
     ]
     assert outages[0].fault != outages[1].fault
+
+
+def test_faults_of_one_type_that_overlap_are_of_one_kind(faults):
+    trace = faults([report("a", *each) for each in [(1, "start"), (2, "start"), (3, "end"), (4, "end")]])
+    scenario = assemble(fleet := Fleet(1), [], trace.deal(fleet.nodes(), 1))
+    opened = [event for _, event in scenario.events if isinstance(event, NodeFailed)]
+    assert len({event.fault for event in opened}) == 2
+    assert len(set(map(kind_of_fault, opened))) == 1
 
 
 def test_servers_are_dealt_to_nodes_by_seed(faults):

@@ -73,6 +73,7 @@ def _shifted(outages: list[Outage], node: str, by_ms: int) -> list[Outage]:
             None if each.end_ms is None else each.end_ms + by_ms,
             each.fault,
             each.reason,
+            each.kind,
         )
         for each in outages
         if each.end_ms is None or each.end_ms + by_ms >= 0
@@ -93,9 +94,10 @@ def read_faults(path: FilePath, servers: int | None = None) -> FaultTrace:
         fault, reason = _describe(report.fault_type)
         still_open = [index for index, each in enumerate(outages) if each.end_ms is None]
         if report.event_type == "fault_start":
+            kind = None
             if any(outages[index].fault == fault for index in still_open):
-                fault = f"{fault} {len(outages) + 1}"  # or the first repair would close both
-            outages.append(Outage(str(report.node_id), at_ms, None, fault, reason))
+                fault, kind = f"{fault} {len(outages) + 1}", fault  # or the first repair would close both
+            outages.append(Outage(str(report.node_id), at_ms, None, fault, reason, kind))
         elif still_open:
             index = next((index for index in still_open if outages[index].reason == reason), still_open[0])
             outages[index] = msgspec.structs.replace(outages[index], end_ms=at_ms)
