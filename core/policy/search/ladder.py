@@ -10,7 +10,7 @@ from keelrack.core.books.racks import is_large
 from keelrack.core.books.state import Books
 from keelrack.core.policy.budget import SEARCH_WORK
 from keelrack.core.policy.plan import Plan, Refusal, Request
-from keelrack.core.policy.rules import teams
+from keelrack.core.policy.rules import gate, teams
 from keelrack.core.policy.search import defrag, placement, preemption
 
 _HEADS_LOOKED_AT = 16
@@ -23,7 +23,11 @@ def find_room(books: Books, requests: Sequence[Request]) -> Plan | Refusal:
         for request in requests:
             found = rung(books, request)
             work += found.work
-            if isinstance(found, Plan) and _fair_to_teams(books, request, found):
+            if (
+                isinstance(found, Plan)
+                and _fair_to_teams(books, request, found)
+                and _can_finish(books, found)
+            ):
                 return replace(found, work=work)
             if work > 2 * SEARCH_WORK:
                 break
@@ -81,3 +85,12 @@ def _fair_to_teams(books: Books, request: Request, plan: Plan) -> bool:
     """Racks are looked at one by one, and together they may take too much from one team."""
     victims = map(books.jobs.__getitem__, plan.stops)
     return not plan.stops or request.recalls or not teams.overreaches(books, request, victims)
+
+
+def _can_finish(books: Books, plan: Plan) -> bool:
+    """The jobs that a plan stops stay down, which must not keep others of their group from their moves."""
+    stopped = [books.jobs[name].group for name in plan.stops] if plan.moves else []
+    movers = (books.jobs[move.job] for move in plan.moves)
+    return all(
+        gate.may_disturb(books, job, "defrag", stopped.count(job.group), at_once=True) for job in movers
+    )
