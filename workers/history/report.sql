@@ -89,7 +89,7 @@ CREATE VIEW losses (
     began,  -- It began in this month.
     lost_gpu_hours,  -- Its waste in this month.
     redone_gpu_hours,  -- The part of that which was unsaved work. For the rest the job stood still.
-    queued_s  -- Its delay in this month.
+    queued_s  -- Its delay in this month, less the time for which the job was held.
 ) AS
     WITH stalls AS (
         SELECT
@@ -100,6 +100,11 @@ CREATE VIEW losses (
     ), queued AS (
         SELECT month, job_id, seq, sum(ms) AS queued_ms
         FROM (FROM <job_history within the months> WHERE state = 'waiting')
+        ASOF JOIN (SELECT job_id, seq, seq AS from_seq FROM disruptions) USING (job_id, from_seq)
+        GROUP BY ALL
+    ), held AS (
+        SELECT month, job_id, seq, sum(ms) AS held_ms
+        FROM (FROM <wait_history within the months> WHERE cause = 'held')
         ASOF JOIN (SELECT job_id, seq, seq AS from_seq FROM disruptions) USING (job_id, from_seq)
         GROUP BY ALL
     ), clocks AS (
@@ -117,7 +122,7 @@ CREATE VIEW losses (
     SELECT
         month, job_id, seq, cause, began,
         stalled_gpus * (stalled_ms - coalesce(queued_ms, 0) + work_ms) / 3600000, stalled_gpus * work_ms / 3600000,
-        coalesce(queued_ms, 0) / 1000
+        (coalesce(queued_ms, 0) - coalesce(held_ms, 0)) / 1000
     FROM (
         SELECT
             *,
@@ -128,6 +133,7 @@ CREATE VIEW losses (
         FROM clocks
     )
     LEFT JOIN queued USING (month, job_id, seq)
+    LEFT JOIN held USING (month, job_id, seq)
     WHERE began OR stalled_ms > 0 OR work_ms > 0;
 
 -- Use and waste by month of the period, and by team.
@@ -333,7 +339,7 @@ CREATE VIEW waste_by_cause (
     disruptions,  -- Those that began in the period.
     lost_gpu_hours,  -- The waste in the period.
     redone_gpu_hours,  -- The part of it that was unsaved work. For the rest the jobs stood still.
-    queued_hours,  -- The delay: hours that jobs spent back in the queue.
+    queued_hours,  -- The delay: hours that jobs spent back in the queue and were not held.
     cost  -- lost_gpu_hours times the variable price. Null if that is not set.
 ) AS
     SELECT cause, count(*) FILTER (began), sum(lost_gpu_hours) AS lost, sum(redone_gpu_hours), sum(queued_s) / 3600, priced(lost)

@@ -80,11 +80,12 @@ def test_waits_leave_out_holds_and_dependencies(paper, tmp_path):
     paper.at(90, "job.updated", job="held", held=False)
     paper.at(97, "clock.ticked")
     waits = "SELECT job, wait_s / 60, requeued_s / 60, blocked_s / 60 FROM waits ORDER BY job_id"
-    assert rows(paper.build(tmp_path), waits) == [
+    assert rows(database := paper.build(tmp_path), waits) == [
         ("first", 0, 0, 0),
         ("held", 20, 7, 60),
         ("after", 5, 0, 60),
     ]
+    assert rows(database, "SELECT cause, queued_hours * 60 FROM waste_by_cause") == [("preempted", approx(7))]
 
 
 def test_reboots_during_maintenance_are_no_failures(paper, tmp_path):
