@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from keelrack.cli.services.agent import _default_folder
 from keelrack.events.schema import Place, Run, Stop
 from keelrack.workers.agent.environment import Host, MissingSecret
 from tests.support.accounts import SYSTEM_PATH
@@ -137,3 +138,16 @@ def test_a_root_agent_does_not_start_on_folders_that_are_open_to_users(bench, pr
     secret.write_text("value")
     refusal = processes.run(*agent, "agent", "--secrets-dir", secret.parents[2], code=2).stderr
     assert "chmod o-rwx" in refusal
+
+
+def test_roots_default_folder_is_outside_its_home_unless_one_there_is_in_use(tmp_path, monkeypatch):
+    expand = os.path.expanduser
+    monkeypatch.setattr(os.path, "expanduser", lambda path: tmp_path if path == "~root" else expand(path))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    at_home = _default_folder("c", "n1")
+    assert at_home.is_relative_to(tmp_path)
+    monkeypatch.setattr(os, "geteuid", lambda: 0)
+    assert _default_folder("c", "n1") == Path("/var/lib/keelrack-agents/c", at_home.name)
+    at_home.mkdir(parents=True)
+    assert _default_folder("c", "n1") == at_home

@@ -65,7 +65,8 @@ def open_executor(
     "folder",
     type=click.Path(file_okay=False, path_type=Path),
     envvar="KEELRACK_AGENT_DIR",
-    help="Where ranks' state and output are kept.  [default: under ~/.local/state/keelrack/agents]",
+    help="Where ranks' state and output are kept.  "
+    "[default: under ~/.local/state/keelrack/agents, or for root /var/lib/keelrack-agents]",
 )
 @click.option(
     "--address",
@@ -229,7 +230,11 @@ def _default_folder(cluster: str, node: str) -> Path:
     """Not under the working directory: an agent that is restarted from elsewhere must find its ranks."""
     from keelrack.workers.agent.node import folder_name
 
-    return state_folder() / "agents" / cluster / folder_name(node)
+    folder = state_folder() / "agents" / cluster / folder_name(node)
+    # Owners cannot pass through root's home to their ranks' files. A folder that is in use may hold ranks.
+    if os.geteuid() == 0 and folder.is_relative_to(os.path.expanduser("~root")) and not folder.exists():
+        return Path("/var/lib/keelrack-agents", cluster, folder.name)
+    return folder
 
 
 def _apptainer_command(folder: Path) -> Path | None:
