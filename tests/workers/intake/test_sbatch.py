@@ -129,3 +129,15 @@ def test_the_example_in_the_manual_is_accepted():
     page = (Path(__file__).parents[3] / "docs/task-files.md").read_text()
     task = read_script(page[page.index("#!/bin/bash") :].split("```")[0], "example")
     assert (task.nodes, task.gpus_per_node, task.obstacles, task.ignored) == (16, 4, (), ())
+
+
+@pytest.mark.parametrize("option", ["container=/bundle", "container-name=c", "container-save=x.sqsh"])
+def test_a_container_that_cannot_be_had_is_refused_and_not_left_out(option):
+    assert [each.part for each in read(f"--{option}").obstacles] == [option.partition("=")[0]]
+    assert read(f"--{option}", ignore=["container"]).obstacles == ()
+
+
+def test_a_script_that_counts_on_running_on_every_node_is_refused():
+    with pytest.raises(BadInput, match="first node only"):
+        read("-N 2", "# no srun\ntorchrun train.py", ignore=["srun"])
+    assert read("-N 2", "srun a; srun b", ignore=["srun"]).nodes == 2

@@ -136,6 +136,9 @@ def test_where_tasks_run(job, options, steps):
         ("--gres=gpu:8", "asks for 8 GPUs"),
         ("-n x", "not a number"),
         ("--multi-prog", "--ignore multi-prog"),
+        ("--container-name=c", "no step has made a container called c"),
+        ("--container=/bundle", "--container has no counterpart"),
+        ("--container-save=x.sqsh", "--ignore container-save"),
     ],
 )
 def test_a_step_that_cannot_be_had_fails_and_says_why(job, step, complaint):
@@ -145,7 +148,7 @@ def test_a_step_that_cannot_be_had_fails_and_says_why(job, step, complaint):
 
 def test_a_step_with_an_image_never_runs_on_the_host(job):
     code, lines = job.start("-N 1", "srun --container-image=x touch ran").end()
-    assert code == 1 and "n1 has no container runtime" in lines[0] and not (job.folder / "ran").exists()
+    assert code == 1 and "n1 has no container runtime" in str(lines) and not (job.folder / "ran").exists()
 
 
 def test_exit_codes(job):
@@ -204,6 +207,34 @@ def test_a_step_with_an_image_runs_through_the_nodes_container_command(job):
     said = job.says("-N 2", body, env={"KEELRACK_CONTAINER_COMMAND": str(runtime)})
     here = f"{job.folder}:{job.folder} {job.folder}/.rank:{job.folder}/.rank"
     assert said == [f"n2 nvcr.io/x/y /a:/a /b:/c:ro {here}", "/"]
+
+
+def test_a_step_that_names_an_earlier_steps_container_runs_in_its_image(job):
+    (runtime := job.folder / "a runtime").write_text("#!/bin/sh\necho in $1")
+    runtime.chmod(0o755)
+    body = "srun --container-image=x/y:1 --container-name=c true; srun --container-name=c:exec echo host"
+    assert job.says("-N 1", body, env={"KEELRACK_CONTAINER_COMMAND": str(runtime)}) == ["in x/y:1"] * 2
+
+
+def test_a_step_in_the_jobs_container_does_not_run_without_its_mounts(job):
+    body = "srun --container-mounts=/a:$PWD echo mounted; srun --container-mounts=/a:$PWD/no touch ran"
+    code, (mounted, refused) = job.start("--container-image=x", body).end()
+    assert (code, mounted) == (1, "mounted") and "#SBATCH --container-mounts" in refused
+
+
+def test_a_flag_that_is_cut_short_does_not_swallow_the_command(job):
+    assert job.says("-N 1", "srun --kill-on-bad echo true; srun --unbuf echo true") == ["true", "true"]
+
+
+def test_steps_wait_for_the_gpus_that_the_job_gives_each_task(job):
+    step = "srun -n1 sh -c 'd=$CUDA_VISIBLE_DEVICES; mkdir $d && sleep 1 && rmdir $d && echo alone' &"
+    assert job.says("-n 2 --gpus-per-task=2", f"{step * 3} wait") == ["alone"] * 3
+
+
+def test_a_running_script_is_in_no_command_line_for_other_users_to_read(job):
+    body = "TOKEN=hunter2; cat /proc/$PPID/cmdline; echo; srun -n1 -w n2 sh -c 'cat /proc/$PPID/cmdline'"
+    lines = job.says("-N 2", body)
+    assert len(lines) == 2 and all("/program" in line and "hunter2" not in line for line in lines)
 
 
 def test_gpus_are_dealt_to_tasks_and_steps_wait_for_those_that_they_name(job):

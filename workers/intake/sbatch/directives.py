@@ -22,7 +22,7 @@ _MEANINGFUL = HARMLESS | word_set(
     "array begin chdir constraint container-image cpus-per-task dependency error exclude exclusive export "
     "gpus gpus-per-node gpus-per-socket gpus-per-task gres hold job-name no-requeue nodefile nodelist nodes "
     "ntasks ntasks-per-gpu ntasks-per-node open-mode output qos requeue reservation segment signal "
-    "test-only time"
+    "test-only time container"
 )
 
 

@@ -43,7 +43,12 @@ HARMLESS = word_set(
 SRUN_HARMLESS = HARMLESS | word_set(
     "accel-bind constraint cpu-bind jobid preserve-env pty qos quit-on-interrupt"
 )
+CONTAINER_HARMLESS = word_set(
+    "container-env container-mount-home container-readonly container-remap-root container-writable "
+    "no-container-entrypoint no-container-mount-home no-container-remap-root"
+)
 SRUN_READ = word_set(
+    "container-image container-mounts container-name container-workdir "
     "chdir cpus-per-task distribution error exact exclude exclusive export gpu-bind gpus gpus-per-node "
     "gpus-per-task gres input job-name kill-on-bad-exit label nodelist nodes ntasks ntasks-per-node "
     "open-mode output overlap relative time unbuffered wait"
@@ -64,6 +69,8 @@ def take_options(words: list[str], short: dict[str, str], flags: frozenset[str])
         if word.startswith("--"):
             name, attached, value = word[2:].partition("=")
             name = name.replace("_", "-")
+            if not attached:  # a flag that is cut short must not take the command for its value
+                name = full_name(name, flags)
         else:
             name, attached, value = short.get(word[1], word[1]), word[2:], word[2:].removeprefix("=")
             if name in flags and value[:1].isalpha():  # as in -ul

@@ -14,7 +14,7 @@ from keelrack.events.schema import Run, Settings, limits
 from keelrack.events.times import slurm_seconds
 from keelrack.workers.intake.sbatch.directives import Directives
 from keelrack.workers.intake.sbatch.launch import launch_command
-from keelrack.workers.intake.sbatch.options import HARMLESS, image_name
+from keelrack.workers.intake.sbatch.options import CONTAINER_HARMLESS, HARMLESS, image_name
 from keelrack.workers.intake.task import Accelerator, Obstacle, Task
 
 # Each option, why it cannot be honoured, and the job field that takes its place.
@@ -62,6 +62,11 @@ def read_script(
     ]
     ignored: list[str] = []
     size = _size(given, nodes, name, obstacles, ignored)
+    if "srun" in ignore and size.nodes > 1 and not re.search(r"(?m)^[^#\n]*\bsrun\b", text):
+        raise BadInput(  # it was written for every node to run, and would train on the first alone
+            f"{name}: a script runs on its first node only; leave out --ignore srun, "
+            "and have srun start what every node is to run"
+        )
     variables = {"SLURM_GPUS_PER_TASK": str(size.gpus_per_task)} if size.gpus_per_task else {}
     for option, variable in _PASSED_ON.items():
         if value := given.take(option):
@@ -117,8 +122,10 @@ def read_script(
         grace_s = min(warning.before_s, Settings().max_stop_grace_s)
         run = replace(run, warn_signal=warning.signal, warn_before_s=warning.before_s, stop_grace_s=grace_s)
     exclusive, array, dry_run = (given.take(option) for option in ("exclusive", "array", "test-only"))
+    harmless = HARMLESS | CONTAINER_HARMLESS | {"get-user-env", "wait"}
+    harmless |= {"container-name", "container-workdir"} if image else set()
     for option in given.rest():
-        if option in HARMLESS or option in ("get-user-env", "wait") or "container" in option:
+        if option in harmless or ("container" in option and "container" in ignore):
             ignored.append(f"--{option}")
         else:
             obstacles.append(Obstacle(option, f"--{option} has no counterpart here"))

@@ -1,6 +1,10 @@
 """`srun --container-image`, which under Slurm is Pyxis's."""
 
+import os
+import sys
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 
 from keelrack.workers.intake.sbatch.inside.link import Message
 from keelrack.workers.intake.sbatch.inside.spelling import Refusal
@@ -14,7 +18,7 @@ _IN_IMAGE = """\
 files=${KEELRACK_MEMBERS_FILE%/*}
 export KEELRACK_MOUNTS="$1$PWD:$PWD
 $files:$files"
-shift; exec $KEELRACK_CONTAINER_COMMAND "$@"
+shift; exec "$KEELRACK_CONTAINER_COMMAND" "$@"
 """
 
 
@@ -22,14 +26,33 @@ def contained(argv: list[str], options: Mapping[str, str], settings: Message) ->
     """The command that runs `argv` in the step's image. A job that has an image is in it already."""
     if workdir := options.get("container-workdir"):
         argv = ["sh", "-c", 'cd "$0" && exec "$@"', workdir, *argv]
-    image = image_name(options.get("container-image", ""))
-    if not image or "container" in settings["ignore"] or image == settings["image"]:
+    if "container" in settings["ignore"]:
         return argv
-    if settings["image"]:
-        raise Refusal(f"the job runs in {settings['image']}, so no step can have the image {image}")
+    image = _image_of(options, settings["image"])
     mounts = [
         each if ":" in each else f"{each}:{each}"
         for each in options.get("container-mounts", "").split(",")
         if each
     ]
+    if image == settings["image"]:
+        if image and (absent := [each for each in mounts if not os.path.exists(each.split(":")[1])]):
+            raise Refusal(f"the job's container has begun; add {absent[0]} to #SBATCH --container-mounts")
+        return argv
+    if settings["image"]:
+        raise Refusal(f"the job runs in {settings['image']}, so no step can have the image {image}")
     return ["sh", "-c", _IN_IMAGE, "srun", "".join(f"{each}\n" for each in mounts), image, *argv]
+
+
+def _image_of(options: Mapping[str, str], of_the_job: str) -> str:
+    """Later steps may give a container's name alone. They get a new container of the same image."""
+    image = image_name(options.get("container-image", ""))
+    if name := options.get("container-name", "").partition(":")[0]:
+        note = Path(sys.argv[0]).with_name(f"container-{name.encode().hex()}")
+        if note.is_symlink():
+            return os.readlink(note)
+        if image:
+            with suppress(FileExistsError):
+                note.symlink_to(image)  # which steps that run side by side never see half written
+        elif not of_the_job:
+            raise Refusal(f"no step has made a container called {name}; give --container-image")
+    return image or of_the_job

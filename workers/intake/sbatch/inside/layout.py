@@ -81,8 +81,8 @@ def lay_out(
 ) -> "list[Share] | None":
     """None while the step has to wait for others, whose shares are `busy`.
 
-    Steps run side by side, on the least busy nodes. One waits only for GPUs that it names, or with
-    `--exclusive` or `--exact` also for the job's slots.
+    Steps run side by side, on the least busy nodes. One waits only for the GPUs that it or the job's
+    `--gpus-per-task` asks for, or with `--exclusive` or `--exact` also for the job's slots.
     """
     nodes, tasks = _size(job, options, env)
     wanted = _ranks(job, options.get("nodelist", ""))[:nodes]
@@ -100,16 +100,13 @@ def lay_out(
     if "relative" not in options:
         others.sort(key=lambda rank: (len(taken[rank]), load[rank]))
     alone = "overlap" not in options and bool(options.keys() & {"exclusive", "exact"})
-    names_gpus = "overlap" not in options and bool(
-        options.keys() & {"gres", "gpus", "gpus-per-node", "gpus-per-task"}
-    )
     shares = []
     for index, rank in enumerate(sorted([*wanted, *others][:nodes])):
         count = spread(tasks, nodes)[index]
         gpus = sorted(range(job.gpus), key=taken[rank].__contains__)[
             : _gpus_wanted(job, options, env, nodes, count)
         ]
-        if (alone or names_gpus) and taken[rank].intersection(gpus):
+        if "overlap" not in options and taken[rank].intersection(gpus):
             return None
         if alone and job.slots and load[rank] and load[rank] + count > job.slots[rank]:
             return None

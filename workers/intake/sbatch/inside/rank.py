@@ -5,6 +5,7 @@ import json
 import os
 import queue
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -51,24 +52,29 @@ if [ -n "$BASH_ENV" ]; then . "$BASH_ENV"; else unset BASH_ENV; fi
 
 
 def main(program: str) -> int:
-    """`program` is this program's own text. Under the name of one of Slurm's commands, it is that command."""
+    """`program` is its own text, until it runs from a file. Under a name of Slurm's, it is that command."""
     if (command := os.path.basename(sys.argv[0])) in _COMMANDS:
         return _stand_in(command, sys.argv[1:])
-    settings, script, *arguments = sys.argv[1:]
-    with tempfile.TemporaryDirectory(prefix="keelrack-") as tools:
+    if program:  # every user of the node can read a command line, so the script does not stay in this one
+        tools = tempfile.mkdtemp(prefix="keelrack-")
         Path(tools, "program").write_text(f"#!{sys.executable} -IS\n{program}", "utf-8")
         Path(tools, "program").chmod(0o700)
+        Path(tools, "words").write_text(json.dumps(sys.argv[1:]))
         for command in _COMMANDS:
             Path(tools, command).symlink_to("program")
-        try:
-            return _Rank(json.loads(settings), tools).run(script, arguments)
-        except (Refusal, OSError) as error:
-            print(f"keelrack: {error}", file=sys.stderr)
-            return 1
-        finally:  # as Python exits it puts back the default, and a late warning would fail the job
-            for number in signal.valid_signals():
-                if callable(signal.getsignal(number)):
-                    signal.signal(number, signal.SIG_IGN)
+        os.execv(sys.executable, [sys.executable, "-IS", f"{tools}/program"])
+    tools = os.path.dirname(sys.argv[0])
+    settings, script, *arguments = json.loads(Path(tools, "words").read_text())
+    try:
+        return _Rank(json.loads(settings), tools).run(script, arguments)
+    except (Refusal, OSError) as error:
+        print(f"keelrack: {error}", file=sys.stderr)
+        return 1
+    finally:  # as Python exits it puts back the default, and a late warning would fail the job
+        for number in signal.valid_signals():
+            if callable(signal.getsignal(number)):
+                signal.signal(number, signal.SIG_IGN)
+        shutil.rmtree(tools, ignore_errors=True)
 
 
 def _stand_in(command: str, words: list[str]) -> int:

@@ -23,6 +23,7 @@ from keelrack.workers.intake.sbatch.inside.node import is_per_task
 from keelrack.workers.intake.sbatch.inside.spelling import Refusal, open_output
 from keelrack.workers.intake.sbatch.options import (
     ALIASES,
+    CONTAINER_HARMLESS,
     SRUN_FLAGS,
     SRUN_HARMLESS,
     SRUN_READ,
@@ -62,8 +63,9 @@ def _srun_options(words: list[str], ignore: list[str]) -> dict[str, str]:
     options = {name: os.environ[each] for name, each in _FROM_VARIABLES.items() if each in os.environ}
     for typed, value in take_options(words, SRUN_SHORT, SRUN_FLAGS):
         name = full_name(ALIASES.get(typed, typed), SRUN_READ | SRUN_HARMLESS)
-        harmless = name in SRUN_HARMLESS or (name, value) == ("mpi", "none")
-        if name in SRUN_READ or "container" in name:
+        harmless = name in SRUN_HARMLESS | CONTAINER_HARMLESS or (name, value) == ("mpi", "none")
+        harmless |= "container" in name and "container" in ignore
+        if name in SRUN_READ:
             options[name] = value
         elif not (harmless or name in ignore):
             raise Refusal(f"--{name} has no counterpart here; to do without, submit with --ignore {name}")
