@@ -8,7 +8,9 @@ _SOURCES = ("alert", "nvsentinel", "xid", "sxid")
 
 def kind_in_name(fault: str) -> str:
     """The name without its device, error code or fingerprint. Other people's names stay whole."""
-    parts = fault.split("/", 2)
+    parts = fault.split("/")
+    if parts[0] == "alert" and parts[2:]:  # a site's name for an alert may hold slashes
+        return "/".join(parts[:-1])
     return "/".join(parts[:2]) if parts[0] in _SOURCES else fault
 
 
