@@ -360,26 +360,27 @@ CREATE VIEW trade_offs (
     FROM disruptions WHERE cause = 'failure' AND remedy = 'swap' AND in_period(began_at)
     UNION ALL
     SELECT
-        'loans', count(*), coalesce(sum(lost_gpu_hours), 0),
+        'loans', count(*) FILTER (began), coalesce(sum(lost_gpu_hours), 0),
         coalesce((SELECT gpu_hours FROM idle WHERE state = 'lent'), 0), 'measured'
-    FROM disruption_costs
+    FROM losses
     SEMI JOIN (
         SELECT job_id, seq
         FROM (
-            SELECT job_id, seq, unnest(leaving) AS node FROM commands
-            WHERE reason = 'preempted' AND type = 'stop' AND in_period(issued_at)
+            SELECT job_id, seq, unnest(leaving) AS node FROM commands WHERE reason = 'preempted' AND type = 'stop'
         ) AS stop
         ASOF JOIN (SELECT node, from_seq, to_seq FROM node_history WHERE state = 'lent') AS loan
             ON stop.node = loan.node AND seq > from_seq
         WHERE seq <= coalesce(to_seq, seq)
     ) USING (job_id, seq)
-    WHERE in_period(began_at)
     UNION ALL
-    SELECT 'defrag', coalesce(sum(moves), 0)::BIGINT, coalesce(sum(lost), 0), coalesce(sum(sooner), 0), 'an upper bound'
+    SELECT
+        'defrag', coalesce(sum(moves), 0)::BIGINT,
+        (SELECT coalesce(sum(lost_gpu_hours), 0) FROM losses WHERE cause = 'defrag'),
+        coalesce(sum(sooner), 0), 'an upper bound'
     FROM (
         -- With no move, the job would have had these nodes when the last of the moved jobs ended.
         SELECT
-            count(*) AS moves, sum(lost_gpu_hours) AS lost,
+            count(*) AS moves,
             any_value(helped.gpus) / 3600 * greatest(0, least(
                 max(span_s(for_job_placed_at, moved.ended_at)), any_value(span_s(for_job_placed_at, helped.ended_at))
             )) AS sooner
@@ -390,7 +391,7 @@ CREATE VIEW trade_offs (
         GROUP BY for_job_id, for_job_placed_at
     );
 
--- The faults that opened in the period, by kind.
+-- The period's failures, and the waste in it that faults caused, by kind.
 CREATE VIEW failures_by_kind (
     fault,  -- The faults' kind.
     failures,  -- Times that it opened.
@@ -398,12 +399,25 @@ CREATE VIEW failures_by_kind (
     nodes,  -- Different nodes that had it.
     jobs_hit,  -- Times that it took a node from a job.
     mttr_hours,  -- Mean time to repair, of those that are closed.
-    lost_gpu_hours  -- The waste that they caused.
+    lost_gpu_hours  -- The waste in the period that faults of this kind caused, whenever they opened.
 ) AS
     SELECT
-        kind, count(*) AS times, count(*) FILTER (NOT repeats), count(DISTINCT node), sum(len(jobs))::BIGINT,
-        avg(repair_hours), sum(lost_gpu_hours)
-    FROM failures WHERE in_period(time) GROUP BY kind ORDER BY times DESC, kind;
+        kind, coalesce(times, 0), coalesce(interruptions, 0), coalesce(nodes, 0), coalesce(jobs_hit, 0),
+        mttr_hours, coalesce(lost, 0)
+    FROM (
+        SELECT
+            kind, count(*) AS times, count(*) FILTER (NOT repeats) AS interruptions, count(DISTINCT node) AS nodes,
+            sum(len(jobs))::BIGINT AS jobs_hit, avg(repair_hours) AS mttr_hours
+        FROM failures WHERE in_period(time) GROUP BY kind
+    )
+    FULL JOIN (
+        SELECT kind, sum(lost_gpu_hours) AS lost
+        FROM losses
+        JOIN (SELECT job_id, seq, node FROM disruptions WHERE cause = 'failure') USING (job_id, seq)
+        JOIN (SELECT from_seq AS seq, node, kind FROM faults) USING (seq, node)
+        GROUP BY kind HAVING lost > 0
+    ) USING (kind)
+    ORDER BY times DESC NULLS LAST, kind;
 
 -- Nodes that went down by themselves in the period more often than chance explains.
 CREATE VIEW suspect_nodes (

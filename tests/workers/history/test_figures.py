@@ -201,3 +201,24 @@ def test_the_first_estimate_stands_beside_the_real_run_time(paper, tmp_path):
     paper.confirm(30, "x")
     paper.at(40, "job.completed", job="x")
     assert rows(paper.build(tmp_path), "SELECT job, estimate_s, run_s FROM run_times") == [("x", 900, 1200)]
+
+
+def test_faults_loans_and_moves_cost_a_month_only_its_own_work(paper, tmp_path):
+    paper.at(0, "policy.changed", settings={"slice_size": 4})
+    paper.start(0, "x", "a1 a2 a3 a4")
+    paper.start(0, "borrower", "a6", priority=-1, preemptible=True)
+    paper.start(0, "moved", "b1")
+    for job in "x", "borrower", "moved":
+        paper.at(APRIL - 10 * HOUR, "job.checkpointed", job=job)
+    stop = paper.command("stop", "borrower", reason="preempted", leaving=["a6"])
+    paper.at(APRIL + HOUR, "clock.ticked", stop, paper.command("defrag", "moved", "b2"))
+    paper.at(APRIL + HOUR, "node.failed", paper.command("stop", "x", reason="no_capacity"), node="a1")
+    for job in "borrower", "moved", "x":
+        paper.confirm(APRIL + HOUR, job)
+    database = paper.build(tmp_path)
+    for name, times, hours in ("2026-03", 0, 10), ("2026-04", 1, 1):
+        figures = month(database, name)
+        kinds = [(row["failures"], row["lost_gpu_hours"]) for row in figures["failures_by_kind"]]
+        assert kinds == [(times, 16 * hours)]
+        costs = {row["mechanism"]: (row["times"], row["cost_gpu_hours"]) for row in figures["trade_offs"]}
+        assert costs["loans"] == costs["defrag"] == (times, 4 * hours)
