@@ -278,7 +278,9 @@ def ends_unsaved(stop: Stop, job: Job) -> str | None:
 
     A job that never saves may be meant to run until its time limit, as a service or a notebook is.
     """
-    if stop.reason == "failed" and not stop.requeued:
+    if requeues(stop) or stop.reason == "completed":
+        return None
+    if stop.reason == "failed" or job.trouble.failing_ms is not None:  # whatever then ends it
         return "crash"
     saves = job.spec.checkpoint_interval_s or job.stint.checkpointed_ms is not None
     return "time_limit" if stop.reason == "time_limit" and saves else None

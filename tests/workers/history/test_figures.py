@@ -6,11 +6,16 @@ from datetime import date
 import pytest
 from pytest import approx
 
+from keelrack.core import apply
+from keelrack.replay.simulator.figures import measure
+from keelrack.replay.simulator.ledger import Ledger
+from keelrack.replay.workloads.scenario import Costs
 from keelrack.workers.history.period import Period, days_of_month
 from keelrack.workers.history.report import gather
 from tests.support.command_line import CommandLine
 from tests.support.journals import event, rack, write_lines
 from tests.workers.history.paper import Paper, minute, rows
+from tests.workers.history.test_recovery import as_of_version
 
 keelrack = CommandLine()
 HOUR = 60
@@ -27,6 +32,14 @@ def paper():
 
 def month(database, name, **variables):
     return gather(database, Period("UTC", *days_of_month(name), **variables))
+
+
+def simulated(paper):
+    ledger = Ledger(Costs())
+    for record in paper.records:
+        ledger.observe(record, record.time_ms, apply(ledger.state, record))
+    ledger.close(ledger.now_ms)
+    return measure(ledger)
 
 
 def test_a_racks_outage_goes_from_alertmanager_to_the_report_as_one_interruption(tmp_path):
@@ -222,3 +235,21 @@ def test_faults_loans_and_moves_cost_a_month_only_its_own_work(paper, tmp_path):
         assert kinds == [(times, 16 * hours)]
         costs = {row["mechanism"]: (row["times"], row["cost_gpu_hours"]) for row in figures["trade_offs"]}
         assert costs["loans"] == costs["defrag"] == (times, 4 * hours)
+
+
+@pytest.mark.parametrize("reason", ["cancelled", "time_limit"])
+def test_a_crash_loses_its_work_whatever_then_ends_the_job(paper, tmp_path, reason):
+    paper.start(0, "x", "a1 a2 a3 a4")
+    paper.at(20 * HOUR, "job.completed", job="x", outcome="failed")
+    stop = paper.command("stop", "x", reason=reason)
+    if reason == "cancelled":
+        paper.at(20 * HOUR, "job.cancelled", stop, job="x")
+    else:
+        paper.at(20 * HOUR, "clock.ticked", stop)
+    paper.confirm(20 * HOUR, "x")
+    database = paper.build(tmp_path)
+    for each in database, as_of_version(2, database, tmp_path / "old.duckdb"):
+        figures = month(each, "2026-03")
+        assert [[*row.values()][:3] for row in figures["waste_by_cause"]] == [["crash", 1, 16 * 20]]
+        assert figures["training_time"][0]["ettr"] == 0
+    assert (simulated(paper).gpu_hours_lost, simulated(paper).gpu_hours_useful) == (16 * 20, 0)
