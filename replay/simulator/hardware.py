@@ -40,6 +40,9 @@ class Hardware:
     def is_up(self, node: str) -> bool:
         return node in self._rack_of and node not in self._faults
 
+    def gpus_of(self, node: str) -> int:
+        return self._rack_of[node].gpus_per_node
+
     def usual_rack(self) -> RackRegistered | None:
         """The first rack of the commonest size and GPU count."""
         racks = [rack for rack in self.racks.values() if rack.nodes]

@@ -140,6 +140,7 @@ class Ledger:
         self._slowdown = slowdown
         self._disruptions = Disruptions(self._keep, attrgetter("number"))
         self._tenants: defaultdict[str, dict[str, Progress]] = defaultdict(dict)
+        self._leavers: dict[str, Progress] = {}  # yet to be confirmed off some nodes
 
     def adopt(self, state: State) -> None:
         """Start from a cluster that is under way. Only work and waiting from now on are counted."""
@@ -172,6 +173,7 @@ class Ledger:
             if each.slices and each.state != "starting":
                 self._observe(CommandSucceeded(job=each.job, generation=each.generation))
             self._note_block(self.live[each.job], state.jobs[each.job])
+            self._count_held(self.live[each.job])
 
     def observe(self, record: Record, now_ms: int, after: State) -> None:
         """`after` is the state after the record."""
@@ -227,13 +229,17 @@ class Ledger:
             self.live[event.job] = Progress(event, self.now_ms)
             self.jobs.append(self.live[event.job])
             return
-        for node in self.hardware.observe(event, self.now_ms, self.state):
+        for node in (changed := self.hardware.observe(event, self.now_ms, self.state)):
             for tenant in self._tenants[node].values():
                 if not self.hardware.is_up(node):
                     self._hit(tenant, node)
                 self._count_held(tenant)
+        for leaver in list(self._leavers.values()) if changed else ():
+            self._count_held(leaver)
         if (job := self.live.get(getattr(event, "job", ""))) is None:
             return
+        if job.spec.job in self._leavers:
+            self._count_held(job)
         match event:
             case CommandSucceeded() if not job.confirmed:
                 if job.repairing is not None and event.restarted:
@@ -332,7 +338,19 @@ class Ledger:
         job.ended_ms, job.outcome = self.now_ms, notice.outcome
 
     def _count_held(self, job: Progress) -> None:
-        held = sum(gpus for node, gpus in job.nodes.items() if self.hardware.is_up(node))
+        """A job has the nodes that it is leaving until a worker confirms that it is off them."""
+        booked, is_up = self.state.jobs.get(job.spec.job), self.hardware.is_up
+        leaving = {
+            node: len(part.gpus) if part.gpus else self.hardware.gpus_of(node)
+            for each in (booked.leaving if booked else ())
+            for part in each.slices
+            for node in filter(is_up, part.nodes)
+        }
+        if booked and booked.leaving:
+            self._leavers[job.spec.job] = job
+        else:
+            self._leavers.pop(job.spec.job, None)
+        held = sum(gpus for node, gpus in (leaving | job.nodes).items() if is_up(node))
         self.held.change(self.now_ms, held - job.held_gpus)
         job.held_gpus = held
 

@@ -253,3 +253,15 @@ def test_a_crash_loses_its_work_whatever_then_ends_the_job(paper, tmp_path, reas
         assert [[*row.values()][:3] for row in figures["waste_by_cause"]] == [["crash", 1, 16 * 20]]
         assert figures["training_time"][0]["ettr"] == 0
     assert (simulated(paper).gpu_hours_lost, simulated(paper).gpu_hours_useful) == (16 * 20, 0)
+
+
+def test_a_job_holds_its_nodes_until_it_is_confirmed_off_them(paper, tmp_path):
+    paper.start(0, "x", "a1")
+    paper.at(HOUR, "clock.ticked", paper.command("defrag", "x", "b1"))
+    paper.confirm(2 * HOUR, "x")
+    paper.at(3 * HOUR, "clock.ticked", paper.command("stop", "x", reason="preempted"))
+    paper.confirm(5 * HOUR, "x")
+    paper.at(9 * HOUR, "clock.ticked")
+    figures = simulated(paper)
+    assert (figures.gpu_hours_held, figures.gpu_hours_lost) == (4 * (2 + 4), 4 * 5)
+    assert rows(paper.build(tmp_path), "SELECT gpu_hours, lost_gpu_hours FROM job_use") == [(24, 20)]
