@@ -1,6 +1,7 @@
 """Follows which nodes exist and which are down, and adds up their time."""
 
 from collections import Counter
+from math import inf
 
 from keelrack.core import State
 from keelrack.core.books.windows import begun_on
@@ -25,17 +26,34 @@ class Area:
         return sum(amount * (end_ms - max(at, start_ms)) for at, amount in self._changes if at < end_ms)
 
 
-class Hardware:
-    """`outages` counts the times that a healthy node went down, other than during its maintenance."""
+def _maintained_until(state: State, node: str, until_ms: float, now_ms: int) -> float:
+    """Maintenance that was to last until `until_ms` may have been called off, or run into another."""
+    windows = (state.windows[name] for name in (state.nodes[node].windows if node in state.nodes else ()))
+    ends = (each.ends_ms or inf for each in windows if each.starts_ms <= min(until_ms, now_ms))
+    return max(ends, default=min(until_ms, now_ms))
 
+
+class Hardware:
     def __init__(self) -> None:
         self.racks: dict[str, RackRegistered] = {}
-        self.outages = 0
         self.nodes = Area()
         self.healthy_nodes = Area()
         self.healthy_gpus = Area()
         self._rack_of: dict[str, RackRegistered] = {}
         self._faults: dict[str, set[str]] = {}
+        self._outages = 0
+        self._excused: dict[str, float] = {}  # nodes that went down in maintenance, with the end of that
+        self._windows: object = None
+        self._now_ms = 0
+
+    @property
+    def outages(self) -> int:
+        """The times that a healthy node went down, unless it was up again by the end of its maintenance."""
+        return self._outages + sum(until_ms <= self._now_ms for until_ms in self._excused.values())
+
+    def forget_outages(self) -> None:
+        self._outages = 0
+        self._excused.clear()
 
     def is_up(self, node: str) -> bool:
         return node in self._rack_of and node not in self._faults
@@ -51,6 +69,11 @@ class Hardware:
 
     def observe(self, event: Event, now_ms: int, after: State) -> list[str]:
         """Take an accepted event and the state after it; return the nodes that went down, up or away."""
+        self._now_ms = now_ms
+        if after.windows is not self._windows:
+            self._windows = after.windows
+            for each, until_ms in self._excused.items():
+                self._excused[each] = _maintained_until(after, each, until_ms, now_ms)
         match event:
             case RackRegistered():
                 return self._register(event, now_ms)
@@ -61,7 +84,7 @@ class Hardware:
             case NodeRecovered(node=node, fault=fault) if node in self._faults:
                 self._faults[node] -= set(self._faults[node]) if fault == "*" else {fault}
                 if not self._faults[node]:
-                    del self._faults[node]
+                    self._mend(node)
                     self._count_healthy(node, now_ms, +1)
                     return [node]
         return []
@@ -73,9 +96,16 @@ class Hardware:
         self._faults.setdefault(node, set()).add(fault)
         if not was_up:
             return []
-        self.outages += begun_on(after, node) is None
+        if begun_on(after, node) is None:
+            self._outages += 1
+        else:
+            self._excused[node] = _maintained_until(after, node, now_ms, now_ms)
         self._count_healthy(node, now_ms, -1)
         return [node]
+
+    def _mend(self, node: str) -> None:
+        self._faults.pop(node, None)
+        self._outages += self._excused.pop(node, inf) < self._now_ms
 
     def _register(self, rack: RackRegistered, now_ms: int) -> list[str]:
         before = self.racks[rack.rack].nodes if rack.rack in self.racks else ()
@@ -84,7 +114,7 @@ class Hardware:
         for node in gone:
             self._count(node, now_ms, -1)
             del self._rack_of[node]
-            self._faults.pop(node, None)
+            self._mend(node)
         for node in rack.nodes:
             if node in self._rack_of:
                 self._count(node, now_ms, -1)

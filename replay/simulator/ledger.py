@@ -156,7 +156,7 @@ class Ledger:
             for node in rack.nodes:
                 for fault in node.faults:
                     self._observe(NodeFailed(node=node.node, fault=fault))
-        self.hardware.outages = 0
+        self.hardware.forget_outages()
         for each in status.jobs:
             self._observe(
                 JobSubmitted(

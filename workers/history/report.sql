@@ -161,7 +161,7 @@ CREATE VIEW monthly_fleet (
     gpu_hours,  -- GPU-hours in the fleet.
     in_use,  -- The part of them on nodes with a job, from 0 to 1.
     down,  -- The part of them on nodes that were down.
-    outages,  -- Times that a node went down, other than in maintenance.
+    outages,  -- Times that a node went down, unless only during maintenance.
     interruptions,  -- The same, with those in one rack within a minute of one another counted as one.
     node_mtbf_hours,  -- One node's mean time between failures: the nodes' hours up for each outage.
     mtbf_hours,  -- The whole cluster's: the month's hours for each interruption.

@@ -50,6 +50,39 @@ _HOURS = """(
     )
 )"""
 
+# The faults that opened in maintenance, each with the time at which no plan had its node any longer.
+_EXCUSED = """(
+    WITH excused AS (SELECT node, rack, from_seq, valid_from FROM faults WHERE in_maintenance),
+    -- A rack can be renamed meanwhile, and then its plans and its outages take the new name.
+    places AS (FROM excused UNION SELECT node, down.rack, excused.from_seq, excused.valid_from
+        FROM excused JOIN node_history AS down USING (node)
+        WHERE excused.from_seq >= down.from_seq AND excused.from_seq < coalesce(to_seq, excused.from_seq + 1)
+    ), plans AS (
+        SELECT places.node, from_seq, valid_from, began_at, coalesce(ended_at, 'infinity') AS ended_at
+        FROM places JOIN maintenance ON maintenance.node = places.node
+        UNION
+        SELECT places.node, from_seq, valid_from, began_at, coalesce(ended_at, 'infinity')
+        FROM places JOIN maintenance USING (rack)
+    )
+    SELECT node, from_seq, coalesce(until, 'infinity') AS excused_until
+    FROM (SELECT DISTINCT node, from_seq FROM excused)
+    LEFT JOIN (
+        SELECT node, from_seq, min(ended_at) AS until FROM plans
+        WHERE began_at IS NOT NULL AND ended_at >= valid_from AND NOT EXISTS (
+            FROM plans AS next WHERE next.node = plans.node AND next.from_seq = plans.from_seq
+                AND next.began_at <= plans.ended_at AND next.ended_at > plans.ended_at
+        )
+        GROUP BY ALL
+    ) USING (node, from_seq)
+)"""
+
+# A table's rows, where one that began in maintenance begins at the end of that, if it lasts so long.
+_PAST_MAINTENANCE = """(
+    SELECT * REPLACE (coalesce(excused_until, valid_from) AS valid_from)
+    FROM {} LEFT JOIN <faults in maintenance> USING (node, from_seq)
+    WHERE excused_until IS NULL OR excused_until < coalesce(valid_to, 'infinity')
+)"""
+
 _STRETCH = """valid_from TIMESTAMPTZ,  -- When the row began to hold.
     valid_to TIMESTAMPTZ,  -- When it ceased to. Null while it still holds.
     from_seq BIGINT,  -- The record with which it began. Orders rows of the same millisecond.
@@ -72,6 +105,9 @@ _PHRASES = {
     "<holds at instant>": (
         "valid_from <= instant::TIMESTAMPTZ AND (valid_to IS NULL OR valid_to > instant::TIMESTAMPTZ)"
     ),
+    "<faults past maintenance>": _PAST_MAINTENANCE.format("faults"),
+    "<down past maintenance>": _PAST_MAINTENANCE.format("down"),
+    "<faults in maintenance>": _EXCUSED,
     "<a minute>": f"INTERVAL {SAME_INTERRUPTION_MS} MILLISECONDS",
     "<capacity_history cut into hours>": _HOURS.format("capacity_history"),
     "<team_history cut into hours>": _HOURS.format("team_history"),

@@ -183,7 +183,7 @@ CREATE TABLE faults (
     reason VARCHAR,  -- What the report said.
     <stretch, and more>
     kind VARCHAR,  -- What it has in common with faults on other nodes: its name without a device or fingerprint.
-    in_maintenance BOOLEAN  -- It opened during the node's planned maintenance, as at a reboot, and is no failure.
+    in_maintenance BOOLEAN  -- It opened during the node's planned maintenance, as at a reboot. It is a failure only if it outlasts that.
 );
 
 -- One row per plan for maintenance.

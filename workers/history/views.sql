@@ -178,15 +178,15 @@ CREATE VIEW disruption_costs (
         FROM disruptions WHERE in_scope(began_at)
     );
 
--- One row per fault that opened within the history, other than in maintenance, with what it cost the jobs that it hit.
+-- One row per fault that opened within the history, unless it came and went in maintenance, with what it cost the jobs that it hit.
 CREATE VIEW failures (
     seq,  -- The record that opened the fault.
-    time,  -- When it opened.
+    time,  -- When it opened, or when the maintenance ended in which it did.
     node,  -- The node.
     rack,  -- Its rack.
     fault,  -- The fault's name.
     reason,  -- What the report said.
-    repair_hours,  -- Hours until it closed. Null while it is open.
+    repair_hours,  -- Hours from then until it closed. Null while it is open.
     jobs,  -- Names of the jobs that it hit, the costliest first.
     remedy,  -- What was done for the first of them.
     lost_gpu_hours,  -- The waste that it caused them all.
@@ -199,8 +199,8 @@ CREATE VIEW failures (
         coalesce(jobs, []), remedy, coalesce(lost, 0),
         coalesce(gap <= <a minute>, false), kind
     FROM (
-        SELECT *, valid_from - lag(valid_from) OVER (PARTITION BY rack, kind ORDER BY from_seq) AS gap
-        FROM faults WHERE NOT in_maintenance AND from_seq >= (SELECT first_seq FROM coverage)
+        SELECT *, valid_from - lag(valid_from) OVER (PARTITION BY rack, kind ORDER BY valid_from, from_seq) AS gap
+        FROM <faults past maintenance> WHERE from_seq >= (SELECT first_seq FROM coverage)
     )
     LEFT JOIN (
         SELECT
@@ -213,10 +213,10 @@ CREATE VIEW failures (
     ) USING (from_seq, node)
     WHERE in_scope(valid_from);
 
--- One row per time that a node went down within the history, other than in maintenance. Faults that overlap are one outage.
+-- One row per time that a node went down within the history, unless only during maintenance. Faults that overlap are one outage.
 CREATE VIEW outages (
     seq,  -- The record with which it began.
-    time,  -- When it began.
+    time,  -- When it began, or when the maintenance ended in which it did.
     node,  -- The node.
     rack,  -- Its rack.
     repair_hours,  -- Hours until the node was up again. Null while it is down.
@@ -225,13 +225,13 @@ CREATE VIEW outages (
     WITH down AS (FROM node_history WHERE state = 'down')
     SELECT
         from_seq, valid_from, node, rack, (epoch_ms(valid_to) - epoch_ms(valid_from)) / 3600000,
-        max(from_seq) FILTER (gap IS NULL OR gap > <a minute>) OVER (PARTITION BY rack ORDER BY from_seq)
+        last_value(CASE WHEN gap IS NULL OR gap > <a minute> THEN from_seq END IGNORE NULLS)
+            OVER (PARTITION BY rack ORDER BY valid_from, from_seq)
     FROM (
-        SELECT *, valid_from - lag(valid_from) OVER (PARTITION BY rack ORDER BY from_seq) AS gap
-        FROM down
+        SELECT *, valid_from - lag(valid_from) OVER (PARTITION BY rack ORDER BY valid_from, from_seq) AS gap
+        FROM <down past maintenance>
         -- A node that is registered anew while it is down gets a new stretch, but did not fail again.
         ANTI JOIN (SELECT node, to_seq AS from_seq FROM down) USING (node, from_seq)
-        ANTI JOIN (FROM faults WHERE in_maintenance) USING (node, from_seq)
         WHERE from_seq >= (SELECT first_seq FROM coverage)
     )
     QUALIFY in_scope(valid_from);

@@ -265,3 +265,24 @@ def test_a_job_holds_its_nodes_until_it_is_confirmed_off_them(paper, tmp_path):
     figures = simulated(paper)
     assert (figures.gpu_hours_held, figures.gpu_hours_lost) == (4 * (2 + 4), 4 * 5)
     assert rows(paper.build(tmp_path), "SELECT gpu_hours, lost_gpu_hours FROM job_use") == [(24, 20)]
+
+
+def test_a_fault_that_outlasts_maintenance_counts_from_its_end(paper, tmp_path):
+    paper.at(0, "maintenance.planned", name="m", rack="a", starts=minute(10), ends=minute(40))
+    paper.at(0, "maintenance.planned", name="more", node="a3", starts=minute(40), ends=minute(70))
+    paper.at(0, "maintenance.planned", name="short", node="b1", starts=minute(10))
+    paper.at(0, "maintenance.planned", name="endless", node="b2", starts=minute(10))
+    for node in "b1", "b2", "a1", "a2", "a3", "a4":
+        paper.at(15, "node.failed", node=node)
+    paper.at(40, "node.recovered", node="a4")
+    paper.at(55, "node.recovered", node="a1")
+    paper.at(60, "node.recovered", node="a3")
+    paper.at(80, "maintenance.cancelled", name="short")
+    paper.at(90, "clock.ticked")
+    database = paper.build(tmp_path)
+    counted = [("a1", minute(40), 0.25), ("a2", minute(40), None), ("b1", minute(80), None)]
+    for each in database, as_of_version(2, database, tmp_path / "old.duckdb"):
+        for view in "failures", "outages":
+            assert rows(each, f"SELECT node, time, repair_hours FROM {view} ORDER BY node") == counted
+    assert rows(database, "SELECT outages, interruptions FROM monthly_fleet") == [(3, 2)]
+    assert simulated(paper).faults == 3
