@@ -286,3 +286,18 @@ def test_a_fault_that_outlasts_maintenance_counts_from_its_end(paper, tmp_path):
             assert rows(each, f"SELECT node, time, repair_hours FROM {view} ORDER BY node") == counted
     assert rows(database, "SELECT outages, interruptions FROM monthly_fleet") == [(3, 2)]
     assert simulated(paper).faults == 3
+
+
+def test_time_behind_max_running_is_no_wait(paper, tmp_path):
+    limit = {"group": "sweep", "max_running": 1}
+    paper.start(0, "first", "a1", **limit)
+    paper.start(0, "other", "b1")
+    paper.at(0, "job.submitted", job="second", **limit)
+    paper.at(0, "job.submitted", job="third", after=["other"], **limit)
+    paper.at(100, "job.completed", {"type": "job_ended", "job": "other", "outcome": "succeeded"}, job="other")
+    paper.at(601, "job.completed", {"type": "job_ended", "job": "first", "outcome": "succeeded"}, job="first")
+    paper.at(603, "clock.ticked", paper.command("place", "second", "a1"))
+    paper.at(700, "clock.ticked")
+    waits = "SELECT job, wait_s / 60, blocked_s / 60 FROM waits WHERE blocked_s > 0 ORDER BY job_id"
+    assert rows(paper.build(tmp_path), waits) == [("second", 2, 601), ("third", 2, 698)]
+    assert (simulated(paper).wait_mean_s, simulated(paper).wait_max_s) == (60, 120)
