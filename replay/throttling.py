@@ -14,7 +14,8 @@ def is_throttled(state: State, job: Job) -> bool:
 
 def may_change_throttles(before: State, after: State) -> bool:
     return any(
-        getattr(before, part) is not getattr(after, part) for part in ("group_placed", "reservers", "settings")
+        getattr(before, part) is not getattr(after, part)
+        for part in ("group_placed", "reservers", "settings")
     )
 
 

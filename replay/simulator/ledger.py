@@ -22,6 +22,7 @@ from keelrack.events.schema import (
     CommandSucceeded,
     Decision,
     Event,
+    Hold,
     JobCheckpointed,
     JobCompleted,
     JobEnded,
@@ -32,6 +33,7 @@ from keelrack.events.schema import (
     RackRegistered,
     RackRenamed,
     Record,
+    Release,
     Slice,
     Stop,
     Swap,
@@ -200,6 +202,9 @@ class Ledger:
                 if job := self.live.get(name):
                     self._note_block(job, before.jobs.get(name))
                     self._note_block(job, after.jobs.get(name))
+                    self._note_throttle(job, before)
+            for each in record.decisions:
+                if isinstance(each, Hold | Release) and (job := self.live.get(each.job)):
                     self._note_throttle(job, before)
             for jobs in list(self._limited.values()) if may_change_throttles(before, after) else ():
                 if throttle_changed(before, after, after.jobs[next(iter(jobs))]):

@@ -35,7 +35,7 @@ DAY_MINUTES = 24 * 60
 IN_SQL = """
     SELECT
         sum(lost_gpu_hours), sum(stalled_gpus * lost_work_s) / 3600,
-        sum(queued_s) / (SELECT count(*) FROM jobs)
+        (SELECT sum(queued_s) FROM losses) / (SELECT count(*) FROM jobs)
     FROM disruption_costs
 """
 
@@ -77,12 +77,18 @@ def bad_day(seed):
     return replace(scenario, events=events, drain=seed % 2 == 0, end_ms=START_MS + 20 * HOUR_MS * (seed % 2))
 
 
+def followed(ledger, records):
+    for record in records:
+        ledger.observe(record, record.time_ms, apply(ledger.state, record))
+    ledger.close(records[-1].time_ms)  # a history ends with its last record
+    return ledger
+
+
 @pytest.fixture(scope="module", params=[0, 1, 2, 5])
 def day(request, tmp_path_factory):
     records, settings = [], SettingsChange(slice_size=4, spares=1, min_run_s=0)
-    ledger = run(bad_day(request.param), settings=settings, watch=lambda record, _: records.append(record))
-    ledger.now_ms = records[-1].time_ms  # a history ends with its last record
-    return records, ledger, database_of(records, tmp_path_factory.mktemp("day"))
+    run(bad_day(request.param), settings=settings, watch=lambda record, _: records.append(record))
+    return records, followed(Ledger(Costs()), records), database_of(records, tmp_path_factory.mktemp("day"))
 
 
 def assert_same_waste(ledger, database):
@@ -108,8 +114,7 @@ def test_they_are_the_same_in_an_excerpt(day, tmp_path):
     for record in records[:cut]:
         state = apply(state, record)
     ledger.adopt(state)
-    for record in records[cut:]:
-        ledger.observe(record, record.time_ms, apply(ledger.state, record))
+    followed(ledger, records[cut:])
     database = database_of(records[cut:], tmp_path, after_seq=cut, snapshot=snapshot.dump(state))
     assert_same_waste(ledger, database)
     assert rows(database, "SELECT count(*) FROM outages") == [(measure(ledger).faults,)]

@@ -12,6 +12,7 @@ from keelrack.replay.simulator.ledger import Ledger
 from keelrack.replay.workloads.scenario import Costs
 from keelrack.workers.history.period import Period, days_of_month
 from keelrack.workers.history.report import gather
+from keelrack.workers.history.store import open_store
 from tests.support.command_line import CommandLine
 from tests.support.journals import event, rack, write_lines
 from tests.workers.history.paper import Paper, minute, rows
@@ -32,6 +33,12 @@ def paper():
 
 def month(database, name, **variables):
     return gather(database, Period("UTC", *days_of_month(name), **variables))
+
+
+def upgraded(database):
+    with open_store(old := as_of_version(2, database, database.with_name("old.duckdb"))) as store:
+        store.stored()
+    return old
 
 
 def simulated(paper):
@@ -246,9 +253,9 @@ def test_a_crash_loses_its_work_whatever_then_ends_the_job(paper, tmp_path, reas
         paper.at(20 * HOUR, "job.cancelled", stop, job="x")
     else:
         paper.at(20 * HOUR, "clock.ticked", stop)
-    paper.confirm(20 * HOUR, "x")
+    paper.confirm(20 * HOUR, "x", {"type": "job_ended", "job": "x", "outcome": reason})
     database = paper.build(tmp_path)
-    for each in database, as_of_version(2, database, tmp_path / "old.duckdb"):
+    for each in database, upgraded(database):
         figures = month(each, "2026-03")
         assert [[*row.values()][:3] for row in figures["waste_by_cause"]] == [["crash", 1, 16 * 20]]
         assert figures["training_time"][0]["ettr"] == 0
@@ -281,7 +288,7 @@ def test_a_fault_that_outlasts_maintenance_counts_from_its_end(paper, tmp_path):
     paper.at(90, "clock.ticked")
     database = paper.build(tmp_path)
     counted = [("a1", minute(40), 0.25), ("a2", minute(40), None), ("b1", minute(80), None)]
-    for each in database, as_of_version(2, database, tmp_path / "old.duckdb"):
+    for each in database, upgraded(database):
         for view in "failures", "outages":
             assert rows(each, f"SELECT node, time, repair_hours FROM {view} ORDER BY node") == counted
     assert rows(database, "SELECT outages, interruptions FROM monthly_fleet") == [(3, 2)]
@@ -301,3 +308,15 @@ def test_time_behind_max_running_is_no_wait(paper, tmp_path):
     waits = "SELECT job, wait_s / 60, blocked_s / 60 FROM waits WHERE blocked_s > 0 ORDER BY job_id"
     assert rows(paper.build(tmp_path), waits) == [("second", 2, 601), ("third", 2, 698)]
     assert (simulated(paper).wait_mean_s, simulated(paper).wait_max_s) == (60, 120)
+
+
+def test_alerts_whose_names_hold_a_slash_keep_their_kinds(tmp_path):
+    names = ["gpu/FellOff", "gpu/TooHot"]
+    labels = [{"alertname": name, "node": f"r1-n{n}", "keelrack": "fail"} for n, name in enumerate(names)]
+    (tmp_path / "alerts.json").write_text(json.dumps({"alerts": [{"labels": each} for each in labels]}))
+    reported = map(json.loads, keelrack("health", tmp_path / "alerts.json").stdout.splitlines())
+    failures = [each | event(60, each["type"]) for each in reported]
+    for events in failures, [each | {"kind": None} for each in failures]:
+        path = write_lines(tmp_path / "events.jsonl", [rack("r1"), *events, event(3600, "clock.ticked")])
+        figures = json.loads(keelrack("report", "--journal", path, "--json").stdout)
+        assert [row["fault"] for row in figures["failures_by_kind"]] == [f"alert/{name}" for name in names]
