@@ -49,11 +49,13 @@ from keelrack.replay.disruptions import (
     commands_by_job,
     counts_late_saves,
     ends_unsaved,
+    is_throttled,
+    may_change_throttles,
     restarted_slices,
+    throttle_changed,
 )
 from keelrack.replay.journal.decide import is_accepted
 from keelrack.replay.simulator.hardware import Area, Hardware
-from keelrack.replay.throttling import is_throttled, may_change_throttles, throttle_changed
 from keelrack.replay.workloads.scenario import SECOND_MS, Costs
 
 # How much longer a step takes on a layout than on one that is rack-local.

@@ -18,7 +18,7 @@ from keelrack.core.books.jobs import Job
 from keelrack.core.queries import views
 from keelrack.core.queries.reasons import why_waiting
 from keelrack.events.codec import encode
-from keelrack.replay.throttling import may_change_throttles, throttle_changed
+from keelrack.replay.disruptions import may_change_throttles, throttle_changed
 from keelrack.workers.history.changes import Changes, OpenRows, Timeline
 from keelrack.workers.history.rows import WaitStretch
 
