@@ -20,9 +20,7 @@ from msgspec.structs import replace
 from keelrack.core import State
 from keelrack.core.books.decisions import requeues
 from keelrack.core.books.jobs import Job
-from keelrack.core.books.lifecycle import phase_of
 from keelrack.core.books.tenancy import gpus_in
-from keelrack.core.queries.reasons import why_waiting
 from keelrack.events.schema import (
     BaseCommand,
     CommandFailed,
@@ -294,33 +292,6 @@ def counts_late_saves(record: Record) -> bool:
     The first release did not count it so, and its records, those of policy 1, keep their meaning.
     """
     return record.policy != 1
-
-
-def is_throttled(state: State, job: Job) -> bool:
-    """It stands behind its group's `max_running`. Like a hold, that is neither a wait nor a delay."""
-    if not job.spec.max_running or phase_of(job) != "queued":
-        return False
-    return why_waiting(state, job).cause == "group"
-
-
-def may_change_throttles(before: State, after: State) -> bool:
-    return any(
-        getattr(before, part) is not getattr(after, part)
-        for part in ("group_placed", "reservers", "settings")
-    )
-
-
-def throttle_changed(before: State, after: State, job: Job) -> bool:
-    """Whether a record may have changed `is_throttled` for the jobs with this one's group and limit."""
-    return _throttle(before, job) != _throttle(after, job)
-
-
-def _throttle(state: State, job: Job) -> object:
-    if state.settings.paused or job.group is None:
-        return None
-    room = (job.spec.max_running or 0) - state.group_placed.get(job.group, 0)
-    reserved = [rank for rank in state.reservers if state.jobs[rank[2]].group == job.group]
-    return room <= 0 or (room <= len(reserved) and (room, reserved))
 
 
 def _nodes_lost(before: State, record: Record) -> dict[str, str]:

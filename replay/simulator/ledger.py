@@ -22,7 +22,6 @@ from keelrack.events.schema import (
     CommandSucceeded,
     Decision,
     Event,
-    Hold,
     JobCheckpointed,
     JobCompleted,
     JobEnded,
@@ -33,7 +32,6 @@ from keelrack.events.schema import (
     RackRegistered,
     RackRenamed,
     Record,
-    Release,
     Slice,
     Stop,
     Swap,
@@ -49,10 +47,7 @@ from keelrack.replay.disruptions import (
     commands_by_job,
     counts_late_saves,
     ends_unsaved,
-    is_throttled,
-    may_change_throttles,
     restarted_slices,
-    throttle_changed,
 )
 from keelrack.replay.journal.decide import is_accepted
 from keelrack.replay.simulator.hardware import Area, Hardware
@@ -72,8 +67,7 @@ class Progress:
     ended_ms: int | None = None
     outcome: Outcome | None = None
     blocked_since_ms: int | None = None  # it is held, or awaits another job
-    unseen_from_ms: int = 0  # from when time behind its group's `max_running` is yet to be counted
-    blocked_ms: int = 0  # all of these, before it was first placed
+    blocked_ms: int = 0  # before it was first placed
     blocked_again_ms: int = 0
     ends_unsaved: bool = False
     generation: int = 0
@@ -104,12 +98,6 @@ class Progress:
         if self.running_from_ms is None:
             return self.done_ms
         return self.done_ms + round(max(0, now_ms - self.running_from_ms) / self.slowdown)
-
-    def add_blocked(self, ms: int) -> None:
-        if self.first_placed_ms is None:
-            self.blocked_ms += ms
-        else:
-            self.blocked_again_ms += ms
 
     def unsaved_ms(self) -> int:
         """The work since its last checkpoint, and all of it if the job makes none."""
@@ -152,8 +140,6 @@ class Ledger:
         self._slowdown = slowdown
         self._disruptions = Disruptions(self._keep, attrgetter("number"))
         self._tenants: defaultdict[str, dict[str, Progress]] = defaultdict(dict)
-        # The live jobs with a `max_running`, by group and limit.
-        self._limited: dict[tuple[object, int], dict[str, Progress]] = {}
         self._leavers: dict[str, Progress] = {}  # yet to be confirmed off some nodes
 
     def adopt(self, state: State) -> None:
@@ -188,7 +174,6 @@ class Ledger:
                 self._observe(CommandSucceeded(job=each.job, generation=each.generation))
             self._note_block(self.live[each.job], state.jobs[each.job])
             self._count_held(self.live[each.job])
-            self._note_throttle(self.live[each.job], initial_state())
 
     def observe(self, record: Record, now_ms: int, after: State) -> None:
         """`after` is the state after the record."""
@@ -204,14 +189,6 @@ class Ledger:
                 if job := self.live.get(name):
                     self._note_block(job, before.jobs.get(name))
                     self._note_block(job, after.jobs.get(name))
-                    self._note_throttle(job, before)
-            for each in record.decisions:
-                if isinstance(each, Hold | Release) and (job := self.live.get(each.job)):
-                    self._note_throttle(job, before)
-            for jobs in list(self._limited.values()) if may_change_throttles(before, after) else ():
-                if throttle_changed(before, after, after.jobs[next(iter(jobs))]):
-                    for job in jobs.values():
-                        self._note_throttle(job, before)
         for decision in record.decisions:
             self.counts[_kind(decision)] += 1
             if isinstance(decision, BaseCommand):
@@ -232,7 +209,6 @@ class Ledger:
             self._pause(job)
             self._settle_hit(job, self.now_ms)
             self._note_block(job, self.state.jobs.get(job.spec.job))
-            self._note_throttle(job, self.state)
 
     def _keep(self, row: Disruption) -> None:
         self.disruptions[row.job_id, row.seq] = row
@@ -242,24 +218,11 @@ class Ledger:
         blocked = job is not None and is_blocked(job)
         if progress.blocked_since_ms is not None:
             until_ms = self.now_ms if blocked or job is None else job.wait.since_ms
-            progress.add_blocked(until_ms - progress.blocked_since_ms)
+            if progress.first_placed_ms is None:
+                progress.blocked_ms += until_ms - progress.blocked_since_ms
+            else:
+                progress.blocked_again_ms += until_ms - progress.blocked_since_ms
         progress.blocked_since_ms = self.now_ms if blocked else None
-
-    def _note_throttle(self, progress: Progress, before: State) -> None:
-        """Its group has stood as in `before` since the last call, but it may have joined the queue later."""
-        name = progress.spec.job
-        old, new = before.jobs.get(name), self.state.jobs.get(name)
-        if (job := new or old) is None or not job.spec.max_running:
-            return
-        if old and is_throttled(before, old):
-            progress.add_blocked(self.now_ms - max(progress.unseen_from_ms, old.wait.since_ms))
-        progress.unseen_from_ms = max(self.now_ms, job.retry_ms or 0)
-        jobs = self._limited.setdefault(key := (job.group, job.spec.max_running), {})
-        jobs[name] = progress
-        if new is None:
-            del jobs[name]
-            if not jobs:
-                del self._limited[key]
 
     def _observe(self, event: Event) -> None:
         if isinstance(event, JobSubmitted):

@@ -123,7 +123,6 @@ class Projection:
                 workload.follow(before, after, old, new, reshaped=isinstance(event, RackRegistered))
             elif old is not None and (ended := after.ended.get(name)):
                 workload.end(before, after, old, ended.outcome)
-        self._waiting.follow_groups(before, after)
         if isinstance(event, TeamConfigured):
             workload.follow_team(after, event.team)
 

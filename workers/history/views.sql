@@ -102,9 +102,9 @@ CREATE VIEW waits (
     gpus,  -- Its GPUs.
     submitted_at,  -- When it was submitted.
     placed,  -- It got nodes. If not, wait_s runs to its cancellation or the end of the history.
-    wait_s,  -- Seconds until it first got nodes, less those in which it was blocked.
+    wait_s,  -- Seconds until it first got nodes, less those in which it was held or awaited another job.
     requeued_s,  -- Seconds in the queue after that, less the same.
-    blocked_s  -- Seconds in which it was held, awaited another job or stood behind its group's max_running.
+    blocked_s  -- Seconds in which it was held or awaited another job.
 ) AS
     SELECT
         job_id, job, team, priority, nodes, gpus, submitted_at,
@@ -119,7 +119,7 @@ CREATE VIEW waits (
             sum(s * blocked * again) AS blocked_again_s
         FROM (
             SELECT
-                job_id, span_s(valid_from, valid_to) AS s, (cause IN ('held', 'dependency', 'group'))::INTEGER AS blocked,
+                job_id, span_s(valid_from, valid_to) AS s, (cause IN ('held', 'dependency'))::INTEGER AS blocked,
                 coalesce(coalesce(valid_to, 'infinity') > placed_at, false)::INTEGER AS again
             FROM wait_history JOIN (SELECT job_id, placed_at FROM jobs) USING (job_id)
         )

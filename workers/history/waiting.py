@@ -3,8 +3,7 @@
 Asking about every waiting job at every record would cost more than all the rest of the projection. So a
 job is asked about whenever a record concerns it. Otherwise one job is asked for all that are like it, at
 intervals that grow with the wait of the newest of them. Those times follow from the jobs and the clock
-alone, so a projector that starts again looks at the same ones. Time behind a group's `max_running` is no
-wait and has to be exact, so such jobs are also asked about when their group fills up or has room again.
+alone, so a projector that starts again looks at the same ones.
 """
 
 from collections.abc import Hashable, Iterable
@@ -18,7 +17,6 @@ from keelrack.core.books.jobs import Job
 from keelrack.core.queries import views
 from keelrack.core.queries.reasons import why_waiting
 from keelrack.events.codec import encode
-from keelrack.replay.disruptions import may_change_throttles, throttle_changed
 from keelrack.workers.history.changes import Changes, OpenRows, Timeline
 from keelrack.workers.history.rows import WaitStretch
 
@@ -40,7 +38,6 @@ class Waiting:
         self._changes = changes
         self._causes = Timeline(changes, open_rows, "wait_history", WaitStretch, attrgetter("job_id"))
         self._sets: dict[Hashable, _Alike] = {}
-        self._limited: dict[Hashable, _Alike] = {}  # the sets with a `max_running`
         self._set_of: dict[tuple[int, str], _Alike] = {}
 
     def follow(self, state: State, job_id: int, name: str) -> None:
@@ -48,7 +45,6 @@ class Waiting:
             del alike.queued_ms[job_id, name]
             if not alike.queued_ms:
                 del self._sets[alike.key]
-                self._limited.pop(alike.key, None)
         if (job := state.jobs.get(name)) is None or views.job_state(job) != "waiting":
             self._causes.end(job_id)
         else:
@@ -74,12 +70,6 @@ class Waiting:
             if until_ms // step_ms > since_ms // step_ms:
                 self._look(state, alike)
 
-    def follow_groups(self, before: State, after: State) -> None:
-        """Call it once the jobs that the record concerns have been followed."""
-        for alike in self._limited.values() if may_change_throttles(before, after) else ():
-            if throttle_changed(before, after, after.jobs[next(iter(alike.queued_ms))[1]]):
-                self._look(after, alike)
-
     def _look(self, state: State, alike: _Alike) -> None:
         if state.windows:  # then each job's time limit counts
             alike.cause, causes = None, dict[int | None, str]()
@@ -104,7 +94,5 @@ class Waiting:
             key = encode(request), job.wait.avoids
         alike = self._set_of[job_id, job.name] = self._sets.setdefault(key, _Alike(key, cause=cause))
         alike.queued_ms[job_id, job.name] = job.wait.queued_ms
-        if job.spec.max_running:
-            self._limited[key] = alike
         if alike.cause != cause:
             alike.cause = None

@@ -52,7 +52,6 @@ def any_job(rng, number):
         checkpoint_interval_s=rng.choice([None, 600, 1800]),
         time_limit_s=rng.choice([None, 4 * 3600]),
         **size,
-        **({"group": "sweep", "max_running": 2} if number % 4 == 0 else {}),
     )
     minutes = rng.randrange(20, 300)
     saves = range(17 * MINUTE_MS, minutes * MINUTE_MS, 47 * MINUTE_MS) if rng.random() < 0.3 else ()

@@ -198,21 +198,6 @@ def test_a_table_that_the_month_does_not_cut_is_named(two_months):
     assert "only views are cut to April 2026, and faults has all its rows" in said
 
 
-def test_groups_limits_and_causes_have_columns(paper, tmp_path):
-    paper.at(0, "team.configured", team="t", max_time_limit_s=600)
-    paper.start(0, "x", "a1", group="web", max_running=3, max_disrupted=1, exclude=["b1"], warm_spares=True)
-    paper.at(0, "job.submitted", job="y", after_any=["x"])
-    paper.at(5, "clock.ticked", paper.command("stop", "x", reason="no_capacity", cause="maintenance"))
-    database = paper.build(tmp_path)
-    columns = "jobs.group, max_running, max_disrupted, after_any, exclude, warm_spares"
-    assert rows(database, f"SELECT {columns} FROM jobs ORDER BY job_id") == [
-        ("web", 3, 1, [], ["b1"], True),
-        (None, None, None, ["x"], [], False),
-    ]
-    assert rows(database, "SELECT cause FROM commands ORDER BY seq") == [(None,), ("maintenance",)]
-    assert rows(database, "SELECT max_time_limit_s FROM team_history WHERE team = 't'") == [(600,)]
-
-
 def test_the_first_estimate_stands_beside_the_real_run_time(paper, tmp_path):
     paper.at(0, "job.submitted", paper.command("place", "x", "a1", estimate_s=900), job="x")
     paper.at(10, "clock.ticked", paper.command("stop", "x", reason="preempted"))
@@ -293,21 +278,6 @@ def test_a_fault_that_outlasts_maintenance_counts_from_its_end(paper, tmp_path):
             assert rows(each, f"SELECT node, time, repair_hours FROM {view} ORDER BY node") == counted
     assert rows(database, "SELECT outages, interruptions FROM monthly_fleet") == [(3, 2)]
     assert simulated(paper).faults == 3
-
-
-def test_time_behind_max_running_is_no_wait(paper, tmp_path):
-    limit = {"group": "sweep", "max_running": 1}
-    paper.start(0, "first", "a1", **limit)
-    paper.start(0, "other", "b1")
-    paper.at(0, "job.submitted", job="second", **limit)
-    paper.at(0, "job.submitted", job="third", after=["other"], **limit)
-    paper.at(100, "job.completed", {"type": "job_ended", "job": "other", "outcome": "succeeded"}, job="other")
-    paper.at(601, "job.completed", {"type": "job_ended", "job": "first", "outcome": "succeeded"}, job="first")
-    paper.at(603, "clock.ticked", paper.command("place", "second", "a1"))
-    paper.at(700, "clock.ticked")
-    waits = "SELECT job, wait_s / 60, blocked_s / 60 FROM waits WHERE blocked_s > 0 ORDER BY job_id"
-    assert rows(paper.build(tmp_path), waits) == [("second", 2, 601), ("third", 2, 698)]
-    assert (simulated(paper).wait_mean_s, simulated(paper).wait_max_s) == (60, 120)
 
 
 def test_alerts_whose_names_hold_a_slash_keep_their_kinds(tmp_path):
