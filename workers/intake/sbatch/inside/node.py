@@ -38,6 +38,7 @@ class Node:
     def __init__(self, link: Link, tools: str) -> None:
         self.link, self._tools = link, tools
         self.steps: dict[int, _Tasks] = {}
+        self._starting = threading.Lock()  # a task runs before its step is listed, and must miss no signal
 
     def serve(self) -> bool:
         """True once the head says that the job is over, and False if it falls silent."""
@@ -45,14 +46,17 @@ class Node:
             if message["do"] == "leave":
                 return True
             if message["do"] == "start":
-                self.steps[message["step"]] = tasks = _Tasks(self.link, message, self._tools)
+                with self._starting:
+                    self.steps[message["step"]] = tasks = _Tasks(self.link, message, self._tools)
                 in_background(self._see_out, tasks)
             elif running := self.steps.get(message["step"]):
                 running.take(message, data)
         return False
 
     def signal_all(self, number: int) -> None:
-        for tasks in list(self.steps.values()):
+        with self._starting:
+            steps = list(self.steps.values())
+        for tasks in steps:
             tasks.send_signal(number)
 
     def _see_out(self, tasks: "_Tasks") -> None:
