@@ -65,7 +65,8 @@ def demo(directory: Path, with_torch: bool, as_json: bool) -> None:
     directory.mkdir(parents=True, exist_ok=True)
     # The server's data starts empty each time, so that the story does too.
     with tempfile.TemporaryDirectory(prefix="keelrack-demo-") as scratch:
-        commands = anyio.run(_perform, Path(scratch), journal, narrator)
+        commands = anyio.run(_perform, Path(scratch), Path(scratch, journal.name), narrator)
+        shutil.move(Path(scratch, journal.name), journal)  # an export would not replace another demo's
         shutil.copyfile(Path(scratch, _DATABASE), database)
     rows = _query(database, narrator)
     verified = _verify(journal, narrator)
