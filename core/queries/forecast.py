@@ -94,10 +94,14 @@ class Future:
         return ClockTicked()
 
 
-def starts(state: State, now_ms: int) -> Iterator[tuple[str, int]]:
+def starts(state: State, now_ms: int) -> Iterator[tuple[str, Start]]:
     """The jobs that would be placed, and when, in order."""
     future = Future(state, now_ms)
-    return ((each.job, future.now_ms) for each in future.commands(MOST_STEPS) if isinstance(each, Place))
+    return (
+        (each.job, Start(future.now_ms, future.estimated))
+        for each in future.commands(MOST_STEPS)
+        if isinstance(each, Place)
+    )
 
 
 class Forecast:

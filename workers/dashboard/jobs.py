@@ -29,7 +29,7 @@ class Starts(Struct, frozen=True):
     """Times by job id. The forecast knows nothing of a job that was submitted after record `seq`."""
 
     seq: int
-    times: dict[int, int]
+    times: dict[int, forecast.Start]
 
 
 class Advice(Struct, frozen=True):
@@ -98,11 +98,11 @@ def starts(moment: Moment) -> Starts:
     waiting = {name for name, job in jobs.items() if not job.layout}
     coming = forecast.starts(moment.state, moment.time_ms)
     times = {}
-    while waiting and (start := next(coming, None)):
-        name, at_ms = start
+    while waiting and (placed := next(coming, None)):
+        name, start = placed
         if name in waiting:  # a job that is preempted on the way starts a second time
             waiting.remove(name)
-            times[jobs[name].number] = at_ms
+            times[jobs[name].number] = start
     return Starts(moment.seq, times)
 
 

@@ -22,7 +22,8 @@ def crowded():
     script.at(
         2, "job.submitted", job="pretrain", nodes=4, team="vision", user="Alice", time_limit_s=HOUR, run=RUN
     )
-    script.at(2, "job.submitted", job="forever", nodes=8, slice_size=4, team="speech", user="carol", run=RUN)
+    large = {"nodes": 8, "slice_size": 4, "time_limit_s": 24 * HOUR * 1000}
+    script.at(2, "job.submitted", job="forever", **large, team="speech", user="carol", run=RUN)
     script.at(4, "node.cordoned", node="r2-n01", reason="firmware")
     script.at(4, "node.cordoned", node="r3-n02", reason="loose cable", drain=True)
     script.at(

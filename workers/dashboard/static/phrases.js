@@ -20,8 +20,11 @@ export function when(ms, nowMs) {
 export function expectedStart(job, starts, nowMs) {
   if (job.state !== "waiting") return "";
   if (!starts || job.job_id > starts.seq) return "being worked out";
-  const ms = starts.times[job.job_id];
-  return ms === undefined ? "unknown" : ms <= nowMs ? "any moment" : when(ms, nowMs);
+  const [ms, estimated] = starts.times[job.job_id] ?? [];
+  if (ms === undefined) return "unknown";
+  if (ms <= nowMs) return "any moment";
+  const [relative, date] = when(ms, nowMs);
+  return [estimated ? relative.replace("in ", "in about ") : relative, date];
 }
 
 export function cause([condition, reason, untilMs], nowMs) {
