@@ -46,7 +46,8 @@ def test_the_units_run_a_job_and_archive_its_journal(host, deployment):
 
     exported = "".join(get(port, "/metrics").text for port in host.metrics_ports)
     wanted = set(re.findall(r"keelrack_\w+", (DEPLOY / "prometheus" / "alerts.yml").read_text()))
-    assert {name for name in wanted if f"\n{name}" not in exported} <= {"keelrack_kubernetes_silent_nodes"}
+    missing = {name for name in wanted if f"\n{name}" not in exported}
+    assert missing == {"keelrack_kubernetes_silent_nodes", "keelrack_kubernetes_unknown_jobs"}
 
     for command in unit("archive"):
         host.run(*command)

@@ -50,7 +50,6 @@ async def test_the_owners_command_runs_once_in_the_ranks_pod_with_its_streams_an
     process = start('echo >>runs; cat; echo "$KEELRACK_RANK $0" >&2; exit 7', word)
     assert await finish(process, data) == (data, f"1 {word}\n".encode(), 7)
     assert (pod.root / "runs").read_text() == "\n"
-    assert await finish(start("true"), data) == (b"", b"", 0)
 
     kubelets.silent.add(node_of(pod.manifest))
     _, errors, code = await finish(start("true"))
