@@ -1,5 +1,7 @@
 """The queue's view of a waiting job. Jobs of one user that ask for the same wait in one line."""
 
+from functools import lru_cache
+
 from msgspec import Struct
 
 from keelrack.core.books.jobs import Group, Job
@@ -68,10 +70,13 @@ class Ticket(Struct, frozen=True, order=True, gc=False, cache_hash=True):
     since_ms: int
 
 
+_size = lru_cache(maxsize=1024)(Size)  # a pass looks up every head's size, which is quickest by identity
+
+
 def ticket_of(job: Job) -> Ticket:
     spec, demand = job.spec, demand_of(job)
     privileged = demand.interrupted or spec.on_node is not None
-    size = Size(spec.nodes, spec.gpus, spec.slice_size, spec.preemptible, privileged)
+    size = _size(spec.nodes, spec.gpus, spec.slice_size, spec.preemptible, privileged)
     throttle = (group, spec.max_running) if spec.max_running and (group := job.group) else None
     line = Line(demand, size, spec.user, throttle, job.wait.unplaceable)
     length_ms = NEVER_MS if spec.time_limit_s is None else 1000 * spec.time_limit_s + job.grace_ms

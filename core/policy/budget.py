@@ -7,7 +7,7 @@ an immediate tick, so that other events, such as a failed node, get their turn i
 from keelrack.core.books.state import Draft
 
 STEP_WORK = 1500
-FRONT_WORK = 1000  # on top of that, for the jobs at the front of the queue
+FRONT_WORK = 900  # on top of that, for the jobs at the front of the queue
 SEARCH_WORK = 400  # a search that has done this much settles for the best that it has found
 MOST_DECISIONS = 192  # notices too
 

@@ -74,6 +74,7 @@ class Agenda:
     def __init__(self, draft: Draft, first_borrower: int | None) -> None:
         self._draft = draft
         self.leaders = [ticket_of(draft.jobs[rank[2]]) for rank in draft.reservers]
+        self._leading = set(self.leaders)
         self._everyone = draft.opened == EVERYWHERE
         self._fresh: dict[Ticket, None] = {}
         self._known = 0  # of the newcomers
@@ -109,7 +110,8 @@ class Agenda:
         self._known = len(draft.newcomers)
         self._most = {key: most for key, most in self._most.items() if key[4]}  # dear, and still a bound
         owners = draft.by_victim_team.items() if draft.teams else ()
-        self._owners = [None, *(team for team, racks in owners if racks & self._racks)]  # None is any other
+        near = (team for team, racks in owners if racks & self._racks)
+        self._owners = dict.fromkeys((None, *near))  # None is any other
         self._named = {*self.leaders, *self._fresh}
         self._quota_left: tuple[dict[str, int], dict[str, int]] | None = None
 
@@ -152,8 +154,8 @@ class Agenda:
         for turn in turns:
             ticket, size = turn.ticket, turn.ticket.line.size
             if ticket in named or (
-                size in wanted
-                and ticket.team not in wanted[size]
+                (skipped := wanted.get(size)) is not None
+                and ticket.team not in skipped
                 and (size in ahead or self._may_be_unplaceable(turn) or self.racks_for(turn))
             ):
                 kept.append(turn)
@@ -205,7 +207,7 @@ class Agenda:
         """The racks that might give the job a slice, and that it has not been tried on as they are now."""
         draft, ticket, size = self._draft, turn.ticket, turn.ticket.line.size
         fresh = self.is_fresh(ticket)
-        if size.privileged or ticket in self.leaders:
+        if size.privileged or ticket in self._leading:
             return (
                 EVERYWHERE
                 if fresh

@@ -35,7 +35,7 @@ _MOST_MOVE_SEARCHES = 2
 _FRONT_DEPTH = 16  # demands that cannot start, among which jobs are looked for that moves would help
 _LONG_QUEUE = 500  # so many jobs fill most holes by themselves, and moves are looked for only now and then
 _LOOK_AGAIN_MS = 1_800_000  # with no event, jobs still ripen and estimates still grow
-_READ_IN_A_UNIT, _TURNS_IN_A_UNIT = 6, 3  # of the budget
+_READ_IN_A_UNIT, _TURNS_IN_A_UNIT = 10, 3  # of the budget
 
 
 def start_at_once(draft: Draft) -> None:

@@ -55,6 +55,7 @@ class Order(dict[Ticket, Turn]):
         self._for_use: dict[Owner, int] = {}
         self._estimates: dict[tuple[str | None, int, int | None, int | None], int] = {}
         self._demands: dict[Demand, tuple[RackMask, Demand]] = {}
+        self._alike: dict[Demand, Demand] = {}  # one object for each, since it is compared for every job
 
     def __missing__(self, ticket: Ticket) -> Turn:
         line, size = ticket.line, ticket.line.size
@@ -81,7 +82,7 @@ class Order(dict[Ticket, Turn]):
         books, pool = self._books, pool_of(self._books, demand)
         odd_slices = (demand.slice_size or books.settings.slice_size) < demand.nodes < len(books.by_size)
         alike = replace(demand, priority=0, team="", nodes=demand.nodes * (demand.interrupted or odd_slices))
-        return pool, alike if pool_of(books, alike) == pool else demand
+        return pool, self._alike.setdefault(alike, alike) if pool_of(books, alike) == pool else demand
 
     def _handicap_for_use(self, owner: Owner) -> int:
         if (known := self._for_use.get(owner)) is None:
