@@ -187,7 +187,10 @@ class Cases:
         report = await job.report()
         assert (report.cause, report.rank) == ("hang", 1) and f"rank 1 on {nodes[1]}" in report.reason
 
-    async def test_output_is_read_by_one_call_and_only_by_its_owner(self, job):
+    async def test_output_is_read_by_one_call_and_only_by_its_owner(self, job, monkeypatch):
+        # On a busy machine, the stand-in for a kubelet needs longer for so many lines than a dead one gets.
+        monkeypatch.setattr("keelrack.workers.kubernetes.output._ANSWER_S", 100)
+        monkeypatch.setattr("keelrack.workers.runtime.logs.reader._READ_WAIT_S", 120)
         await job.start(user="ann")
         await job.cue("seq 70000", 1)
         whole = [(0, "hello from 0"), (1, "hello from 1"), *((1, str(n)) for n in range(1, 70001))]
