@@ -105,7 +105,7 @@ def _accepted(record: Record) -> Event | None:
 
 
 def _enter(draft: Draft, event: Event, record: Record) -> None:
-    draft.policy = record.policy
+    draft.before_policy_3 = record.policy in (1, 2)
     if job_id := recorded_id(record):
         draft.submissions = job_id - 1
     try:

@@ -50,7 +50,7 @@ def _restarted_whole(job: Job) -> bool:
 
 def _confirm_stop(draft: Draft, job: Job, stop: Stop) -> None:
     if job.outcome is not None:
-        overtaken = job.outcome == "cancelled" and stop.reason != "cancelled" and draft.policy not in (1, 2)
+        overtaken = job.outcome == "cancelled" and stop.reason != "cancelled" and not draft.before_policy_3
         reason = "cancelled while it was being stopped" if overtaken else stop.detail or stop.reason
         end(draft, job, job.outcome, reason)
         return

@@ -45,7 +45,7 @@ def enter_event(draft: Draft, event: Event, renames: str | None = None) -> None:
     draft.unfinished, draft.resume_at = draft.resume_at, None  # the policy notes again what it leaves over
     if draft.window_times:
         windows.follow_time(draft)
-    if draft.woken and (draft.policy not in (1, 2) or isinstance(event, ClockTicked)):
+    if draft.woken and (not draft.before_policy_3 or isinstance(event, ClockTicked)):
         _pay_recheck(draft)
     _enter(draft, event, renames)
     _review_after(draft, event)
@@ -55,7 +55,7 @@ def enter_event(draft: Draft, event: Event, renames: str | None = None) -> None:
 
 def _review_after(draft: Draft, event: Event) -> None:
     """Racks and teams bear on the order, so they always bring a review. Settings never do."""
-    if draft.policy in (1, 2):
+    if draft.before_policy_3:
         if isinstance(event, NodeRecovered | NodeUncordoned | RackRegistered | TeamConfigured):
             use.review(draft)
     elif draft.woken or isinstance(event, _ALWAYS_REVIEWED):

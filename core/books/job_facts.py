@@ -43,7 +43,7 @@ def update(draft: Draft, job: Job, event: JobUpdated) -> None:
         held=job.spec.held if event.held is None else event.held,
     )
     imposed = job.imposed
-    if event.user is None and draft.policy not in (1, 2):  # under those, the owner had the last word
+    if event.user is None and not draft.before_policy_3:  # back then, the owner had the last word
         imposed = Imposed(
             imposed.held if event.held is None else event.held,
             imposed.priority if event.priority is None else event.priority,

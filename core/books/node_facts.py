@@ -164,7 +164,7 @@ def _closure(
         return None, "", None
     reason = event.reason[: limits.REASON_CHARS]
     by_ms = None if event.deadline_s is None else draft.now_ms + 1000 * event.deadline_s
-    if old.cordon != "drain" or draft.policy in (1, 2):  # under those, the latest event counted
+    if old.cordon != "drain" or draft.before_policy_3:  # back then, the latest event counted
         return "drain" if event.drain else "cordon", reason, by_ms
     deadlines = [each for each in (old.drain_by_ms, by_ms) if each is not None]
     return "drain", (event.drain and reason) or old.cordon_reason, min(deadlines, default=None)

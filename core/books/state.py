@@ -192,7 +192,7 @@ class Draft(Books):
     """A state under change, with notes on what this step has done so far."""
 
     previous: State = State()
-    policy: int | None = None  # the version that decided, while a journal is followed
+    before_policy_3: bool = False  # the record being followed is that old, and keeps the meaning it had
     decisions: list[Decision] = []
 
     # What has changed. The books record it, and `policy/wake.py` reads it.

@@ -42,7 +42,7 @@ def charge(draft: Draft, job: Job, gpus: int, runs: int = 0, ended: bool = False
             runs_so_far = use.run_s, use.running + runs, use.ended + ended, least_s
             accounts[account] = Use(use.gpu_s, use.gpus + gpus, now_ms, *runs_so_far)
         draft.use = accounts.finish()
-    if draft.policy in (1, 2):
+    if draft.before_policy_3:
         draft.review = Review(now_ms, draft.use)
 
 
@@ -81,7 +81,7 @@ def review_if_due(draft: Draft) -> None:
 
 def review(draft: Draft) -> None:
     new_day = draft.now_ms // _DAY_MS != draft.review.at_ms // _DAY_MS
-    if (new_day or len(draft.use) > MOST_ACCOUNTS) and draft.policy not in (1, 2):
+    if (new_day or len(draft.use) > MOST_ACCOUNTS) and not draft.before_policy_3:
         _forget(draft)
     draft.review = Review(draft.now_ms, draft.use)
     draft.elect = True
