@@ -12,6 +12,8 @@ from typing import Any, Literal, TypeVar
 
 import anyio
 import nats.errors
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
 from nats.js.api import RawStreamMsg, StreamInfo
 from nats.js.errors import APIError, NoStreamResponseError, NotFoundError
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, stop_after_delay, wait_exponential
@@ -22,6 +24,7 @@ from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.jetstream.errors import Denied, NoCluster, Unavailable
 from keelrack.events.jetstream.pipeline import Pipeline
 from keelrack.events.jetstream.tolerant import TolerantClient
+from keelrack.events.tasks import last_words
 
 Stream = Literal["EVENTS", "JOURNAL", "COMMANDS", "NOTICES", "LEASES"]
 T = TypeVar("T")
@@ -98,6 +101,18 @@ class Cluster:
         """Have a service's connection probe a stream that it may look at, from now on. The first stands."""
         if self._probing is None and self.patience_s == math.inf:
             self._probing = asyncio.create_task(self._probe(kind))
+
+    @asynccontextmanager
+    async def listening(
+        self, subject: str, hear: Callable[[Msg], Awaitable[None]] | None = None, **options: Any
+    ) -> AsyncIterator[Subscription]:
+        """A subscription for the length of the block. The `options` are those of nats-py's `subscribe`."""
+        subscription = await self.nc.subscribe(subject, cb=hear, **options)
+        try:
+            yield subscription
+        finally:
+            with last_words():
+                await subscription.unsubscribe()
 
     async def leave_if_silent(
         self, since: float, limit_s: float = _LEAVE_AFTER_S, stay_s: float = _LEAST_STAY_S

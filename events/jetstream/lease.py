@@ -11,19 +11,17 @@ import socket
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 import anyio
 from nats.js.api import RawStreamMsg
-from nats.js.errors import NotFoundError
 
 from keelrack.events import clock
-from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.errors import Fenced
-from keelrack.events.jetstream.pipeline import Outgoing
-from keelrack.events.jetstream.publishing import check_refusal, store_after
+from keelrack.events.jetstream.notes import read_note, replace_note
+from keelrack.events.tasks import beside, last_words
 
 LEASE_S = 2.5
 _RENEW_S = 0.5
@@ -52,7 +50,6 @@ class Lease:
         self.write_note: Callable[[], str] | None = None
         self._cluster = cluster
         self._name = name
-        self._subject = cluster.subject("leases", name)
         self._me = f"{socket.gethostname()} {os.getpid()} {uuid.uuid4().hex}".encode()
         self._revision = 0
         self._written_between_s = (-math.inf, math.inf)  # on the steady clock
@@ -107,14 +104,8 @@ class Lease:
         """Acquire the lease and keep it. If it is lost, the block is cancelled and Fenced is raised."""
         await self.acquire(seize=seize)
         try:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._keep)
+            async with beside(self._keep):
                 yield
-                tasks.cancel_scope.cancel()
-        except ExceptionGroup as group:
-            if len(group.exceptions) == 1:
-                raise group.exceptions[0] from group.exceptions[0].__cause__
-            raise
         finally:
             await self._release()
             self.write_note = None
@@ -133,7 +124,7 @@ class Lease:
     async def _release(self) -> None:
         """Spare the next holder its wait."""
         self._valid_until = -math.inf
-        with anyio.move_on_after(_WRITE_TIMEOUT_S, shield=True), suppress(KeelrackError):
+        with last_words(_WRITE_TIMEOUT_S):
             if self._cluster.nc.is_connected:
                 revision, holder, _ = await self._read()
                 if holder == self._me:
@@ -146,32 +137,21 @@ class Lease:
         return last.seq or 0, last.data or _FREE, (last.headers or {}).get(_NOTE_HEADER, "")
 
     async def _last(self) -> RawStreamMsg | None:
-        async def attempt() -> RawStreamMsg | None:
-            try:
-                return await self._cluster.js.get_last_msg(self._cluster.stream("LEASES"), self._subject)
-            except NotFoundError:
-                await self._cluster.look("LEASES")
-                return None
-
-        return await self._cluster.retry("read the lease", attempt)
+        return await self._cluster.retry("read the lease", lambda: read_note(self._cluster, self._name))
 
     async def _write(self, revision: int, holder: bytes) -> bool:
         async def attempt() -> bool:
             sent_at, sent_s = time.monotonic(), clock.steady_s()
             note = self.write_note() if self.write_note else self.found.note
-            message = Outgoing(self._subject, holder, {_NOTE_HEADER: note} if note else None)
-            ack = await store_after(self._cluster, revision, message, _WRITE_TIMEOUT_S, on_subject=True)
-            if not (ack.seq or ack.error):
-                raise TimeoutError
-            if not ack.seq:
-                check_refusal(self._cluster, "LEASES", ack.error)
-                self._cluster.check_access(sent_at)
-                return False
-            if holder == self._me:
+            headers = {_NOTE_HEADER: note} if note else None
+            written = await replace_note(
+                self._cluster, self._name, revision, holder, headers, _WRITE_TIMEOUT_S
+            )
+            if written and holder == self._me:
                 self.lapses += not self.held
-                self._revision, self._valid_until = ack.seq, sent_at + LEASE_S
+                self._revision, self._valid_until = written, sent_at + LEASE_S
                 self._written_between_s = (sent_s, clock.steady_s())
                 self._renewed.set()
-            return True
+            return bool(written)
 
         return await self._cluster.retry("write the lease", attempt)

@@ -10,8 +10,10 @@ import msgspec
 from keelrack.events.codec import encode
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.overflow import stubs, unspill
+from keelrack.events.jetstream.pipeline import Outgoing
+from keelrack.events.jetstream.publishing import store
 from keelrack.events.jetstream.reader import Stored, StreamReader, read_stream
-from keelrack.events.schema import Notice, type_of
+from keelrack.events.schema import Alarm, Notice, type_of
 
 _KNOWN = frozenset(type_of(kind) for kind in get_args(Notice))
 _notices: msgspec.json.Decoder[Notice] = msgspec.json.Decoder(Notice)
@@ -28,6 +30,12 @@ class Heard(NamedTuple):
 
 def notice_body(notice: Notice, seq: int, source: str | None, event_id: str | None) -> bytes:
     return encode(notice)[:-1] + b"," + encode({"seq": seq, "source": source, "id": event_id})[1:]
+
+
+async def publish_alarm(cluster: Cluster, reason: str, source: str, seq: int = 0) -> None:
+    """For trouble that is no part of the journal. `seq` is the journal's last record, if that is known."""
+    body = notice_body(Alarm(reason=reason), seq, source, None)
+    await store(cluster, "NOTICES", [Outgoing(cluster.subject("notices", "alarm"), body)])
 
 
 async def decode_notice(cluster: Cluster, message: Stored, *, spilled: bool = True) -> Heard | None:
