@@ -1,66 +1,43 @@
 """The options with which every command chooses its cluster and gets in."""
 
-import functools
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
+from keelrack.cli.common.options import passed_as
 from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.jetstream.local import DEFAULT_URL
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_ACCESS: dict[str, tuple[Any, str]] = {
-    "user": (click.STRING, "NATS user."),
-    "password": (click.STRING, "That user's password; safer in the environment."),
-    "token": (click.STRING, "NATS token; safer in the environment."),
-    "creds": (_FILE, "NATS credentials file."),
-    "nkey": (_FILE, "File with a NATS user seed."),
-    "tls_ca": (_FILE, "CA certificate to check the server against."),
-    "tls_cert": (_FILE, "Client certificate."),
-    "tls_key": (_FILE, "The client certificate's key."),
-}
-
-cluster_option = click.option(
-    "--cluster", envvar="KEELRACK_CLUSTER", default="default", show_envvar=True, help="The cluster's name."
-)
 
 
-def access_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Add the options for credentials and TLS, which the command receives as the dict `access`."""
-
-    @functools.wraps(command)
-    def with_access(*args: Any, **values: Any) -> Any:
-        access = {name: values.pop(f"nats_{name}") for name in _ACCESS}
-        return command(*args, access=access, **values)
-
-    for name, (kind, text) in reversed(_ACCESS.items()):
-        flag, variable = f"--{name.replace('_', '-')}", f"KEELRACK_{name.upper()}"
-        click.option(flag, f"nats_{name}", type=kind, envvar=variable, show_envvar=True, help=text)(
-            with_access
-        )
-    return with_access
+def _setting(name: str, meaning: str, **how: Any) -> Any:
+    flag, variable = f"--{name.replace('_', '-')}", f"KEELRACK_{name.upper()}"
+    return click.option(flag, envvar=variable, show_envvar=True, show_default=True, help=meaning, **how)
 
 
-def connection_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Add --url, --cluster, credentials and TLS, which the command receives as `endpoint`."""
+cluster_option = _setting("cluster", "The cluster's name.", default="default")
 
-    @click.option(
-        "--url",
-        envvar="KEELRACK_URL",
-        default=DEFAULT_URL,
-        show_default=True,
-        show_envvar=True,
-        help="NATS server, or several with commas.",
-    )
-    @cluster_option
-    @access_options
-    @functools.wraps(command)
-    def with_endpoint(*args: Any, url: str, cluster: str, access: dict[str, Any], **values: Any) -> Any:
-        # It comes with a user's credentials and is not theirs to choose, so it has no option.
-        owner = os.environ.get("KEELRACK_OWNER") or None
-        return command(*args, endpoint=Endpoint(url, cluster, owner=owner, **access), **values)
 
-    return with_endpoint
+@passed_as("access")
+@_setting("user", "NATS user.")
+@_setting("password", "That user's password; safer in the environment.")
+@_setting("token", "NATS token; safer in the environment.")
+@_setting("creds", "NATS credentials file.", type=_FILE)
+@_setting("nkey", "File with a NATS user seed.", type=_FILE)
+@_setting("tls_ca", "CA certificate to check the server against.", type=_FILE)
+@_setting("tls_cert", "Client certificate.", type=_FILE)
+@_setting("tls_key", "The client certificate's key.", type=_FILE)
+def access_options(**access: Any) -> dict[str, Any]:
+    return access
+
+
+@passed_as("endpoint")
+@_setting("url", "NATS server, or several with commas.", default=DEFAULT_URL)
+@cluster_option
+@access_options
+def connection_options(url: str, cluster: str, access: dict[str, Any]) -> Endpoint:
+    # The owner comes with a user's credentials and is not theirs to choose, so it has no option.
+    return Endpoint(url, cluster, owner=os.environ.get("KEELRACK_OWNER") or None, **access)

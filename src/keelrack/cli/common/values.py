@@ -1,8 +1,9 @@
-"""Values as people type them on a command line: KEY=VALUE pairs and policy settings."""
+"""Values as people type them on a command line: numbers, KEY=VALUE pairs and policy settings."""
 
 import difflib
 import re
 from collections.abc import Iterable
+from math import isfinite
 from typing import Any, get_args
 
 import click
@@ -12,16 +13,40 @@ from keelrack.events.errors import BadInput
 from keelrack.events.schema import Settings, SettingsChange
 from keelrack.events.times import parse_duration
 
-_TRUTH = {
-    "true": True,
-    "yes": True,
-    "on": True,
-    "1": True,
-    "false": False,
-    "no": False,
-    "off": False,
-    "0": False,
-}
+_TRUE = ("true", "yes", "on", "1")
+_FALSE = ("false", "no", "off", "0")
+
+
+class Number(click.FloatRange):
+    """A range that also refuses nan, which compares as being inside any."""
+
+    name = "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        if not isfinite(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return float(number)
+
+
+class Seconds(Number):
+    name = "seconds"
+
+
+def share(given: str | float) -> float:
+    """An option's type: 0.02 or 2%."""
+    text = str(given).strip()
+    try:
+        value = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    except ValueError:
+        value = -1
+    if not 0 <= value <= 1:
+        raise click.BadParameter(f"{text!r} is not a share from 0 to 1; write two percent as 0.02 or 2%.")
+    return value
+
+
+def listed(values: Iterable[str]) -> tuple[str, ...]:
+    """The items of an option that may be repeated, and may have several with commas."""
+    return tuple(part.strip() for value in values for part in value.split(","))
 
 
 def parse_pairs(pairs: Iterable[str], what: str) -> dict[str, str]:
@@ -63,9 +88,9 @@ set_option = click.option(
 
 def _setting(name: str, text: str, default: object) -> Any:
     if isinstance(default, bool):
-        if text.lower() not in _TRUTH:
+        if text.lower() not in _TRUE + _FALSE:
             raise BadInput(f"{name} is true or false, not {text!r}")
-        return _TRUTH[text.lower()]
+        return text.lower() in _TRUE
     if isinstance(default, str):
         if not (choices := get_args(Settings.__annotations__[name])):
             return text
@@ -74,8 +99,8 @@ def _setting(name: str, text: str, default: object) -> Any:
             raise BadInput(f"{name} is {', '.join(others)} or {last}, not {text!r}")
         return text.lower()
     if isinstance(default, tuple):
-        listed = text[1:-1] if text.startswith("[") and text.endswith("]") else text
-        return [item.strip(" \"'") for item in listed.split(",") if item.strip()]
+        items = text[1:-1] if text.startswith("[") and text.endswith("]") else text
+        return [item.strip(" \"'") for item in listed([items]) if item]
     if re.fullmatch(r"-?\d{1,18}", text):
         return int(text)
     if not name.endswith("_s"):
