@@ -9,6 +9,7 @@ from keelrack.core.bits import NO_NODES, at_least, descending, members, select
 from keelrack.core.books.estimates import estimate_s
 from keelrack.core.books.job_ledger import mature
 from keelrack.core.books.jobs import Job
+from keelrack.core.books.lifecycle import phase_of
 from keelrack.core.books.racks import NEVER_MS, Rack
 from keelrack.core.books.state import Books, Draft, State, draft_of
 from keelrack.core.books.tickets import demand_of
@@ -40,21 +41,13 @@ def explain(state: State, name: str, now_ms: int, forecasts: Forecasts | None = 
     if status is None or status.state != "waiting":
         return None if status is None else Explanation(job=status)
     job, now_ms = books.jobs[name], books.now_ms
-    pool = pool_of(books, demand := demand_of(job))
-    sketch = Sketch(
-        books, start.request_on(books, job, demand, pool, False, holds.place_by_priority(books, job))
-    )
-    size = sketch.request.sizes[0][0]
-    cause = why_waiting(books, job).cause
-    plan = None if cause in ("held", "dependency", "back-off", "group") else _plan_for(books, job)
-    nearest = islice(descending(books.by_idle, pool & at_least(books.by_size, size)), _NEAREST)
+    cause, blocked = why_waiting(books, job).cause, phase_of(job) == "blocked"
+    plan = None if blocked or cause == "group" else _plan_for(books, job)
     ahead = list(takewhile(name.__ne__, in_queue_order(books, now_ms)))
     when = _NO_START.get(cause) or (forecasts or Forecasts()).about(state, name, now_ms).start_of(name)
-    return Explanation(
+    answer = Explanation(
         job=status,
         ahead=len(ahead),
-        racks=_ruled_out(sketch, size),
-        nearest=tuple(_near(sketch, books.racks[number], size) for number in nearest),
         remedy=remedy(state, job, cause, plan, ahead, now_ms),
         plan=plan,
         estimate_s=estimate_s(books, job),
@@ -62,6 +55,7 @@ def explain(state: State, name: str, now_ms: int, forecasts: Forecasts | None = 
         start_is_estimated=not isinstance(when, str) and when.estimated,
         start_unknown=when if isinstance(when, str) else None,
     )
+    return answer if blocked else _with_racks(answer, books, job)
 
 
 def dry_run(state: State, event: JobSubmitted, now_ms: int) -> Explanation:
@@ -127,18 +121,19 @@ def _priced(
     return Plan(for_job=name, frees=frees, moves=moves, stops=tuple(stops), cost_gpu_s=cost)
 
 
-def _ruled_out(sketch: Sketch, size: int) -> dict[str, int]:
+def _with_racks(answer: Explanation, books: Books, job: Job) -> Explanation:
     """Each rack is counted under the first constraint that it fails."""
-    books = sketch.books
-    counts: Counter[str] = Counter()
-    left = at_least(books.by_size, 1)
-    tests = [(label, passing) for _, label, passing in constraints(books, sketch.demand)]
-    tests.append(("too small", at_least(books.by_size, size)))
-    for label, passing in tests:
+    pool = pool_of(books, demand := demand_of(job))
+    request = start.request_on(books, job, demand, pool, False, holds.place_by_priority(books, job))
+    sketch, size = Sketch(books, request), request.sizes[0][0]
+    counts, left = Counter[str](), at_least(books.by_size, 1)
+    tests = [(label, passing) for _, label, passing in constraints(books, demand)]
+    for label, passing in (*tests, ("too small", at_least(books.by_size, size))):
         counts[label], left = (left & ~passing).bit_count(), left & passing
-    for number in members(left):
-        counts[_obstacle(sketch, books.racks[number], size)] += 1
-    return dict(+counts)
+    counts.update(_obstacle(sketch, books.racks[number], size) for number in members(left))
+    with_room = counts.pop("", 0)
+    nearest = [_near(sketch, books.racks[n], size) for n in islice(descending(books.by_idle, left), _NEAREST)]
+    return replace(answer, racks=dict(+counts), racks_with_room=with_room, nearest=tuple(nearest))
 
 
 def _obstacle(sketch: Sketch, rack: Rack, size: int) -> str:
@@ -157,7 +152,7 @@ def _obstacle(sketch: Sketch, rack: Rack, size: int) -> str:
         return "the idle nodes are excluded"
     if idle.bit_count() < size:
         return "held for another job"
-    return "kept as spares" if takeable < size else "has room"
+    return "kept as spares" if takeable < size else ""
 
 
 def _near(sketch: Sketch, rack: Rack, size: int) -> NearRack:

@@ -22,6 +22,8 @@ from keelrack.core.policy.rules.order import order_of, weights
 from keelrack.core.queries.reasons import reason_for
 from keelrack.events.schema import Command
 from keelrack.events.schema.reports import (
+    Closure,
+    Condition,
     JobState,
     JobStatus,
     MaintenanceStatus,
@@ -34,6 +36,7 @@ from keelrack.events.schema.reports import (
 )
 
 NODE_STATES: tuple[NodeState, ...] = get_args(NodeState)
+CONDITIONS: tuple[Condition, ...] = get_args(Condition)
 
 
 class Gauges(Struct, frozen=True):
@@ -104,10 +107,40 @@ def _rack_status(state: Books, rack: Rack) -> RackStatus:
             node.fault_reason,
             node.since_ms,
             node.suspicions,
+            closures(state, rack, name),
         )
         nodes.append(NodeStatus(name, states[at], jobs.get(at, ()), min(gpus[at], rack.gpus), *marks))
     closed = rack.cordon is not None
     return RackStatus(rack.name, rack.gpus, dict(rack.labels), closed, tuple(nodes), rack.cordon_reason)
+
+
+def closures(state: Books, rack: Rack, name: str) -> tuple[Closure, ...]:
+    """Why that node of the rack is out of service or is being emptied, worst first."""
+    if rack.bits[name] & rack.usable & ~rack.draining:
+        return ()
+    node, occupied, found = state.nodes[name], rack.occupied & rack.bits[name], []
+    if node.faults:
+        named = ", ".join(fault for fault in node.faults if fault != "default")
+        found.append(Closure("down", _joined(named and f"fault {named}", node.fault_reason)))
+    for whose, closed in (("", node), ("the whole rack", rack)):
+        reason = _joined(whose, closed.cordon_reason)
+        if closed.cordon == "drain" and occupied:  # once it is empty, a drain is a cordon
+            found.append(Closure("draining", reason, closed.drain_by_ms))
+        elif closed.cordon:
+            found.append(Closure("cordoned", reason))
+    found += [Closure("cordoned", f"the breaker holds a report of {each.fault}") for each in node.suspicions]
+    if node.quarantined_until_ms is not None:
+        found.append(Closure("quarantined", "it fails too often", node.quarantined_until_ms))
+    for title in node.windows:
+        if (window := state.windows[title]).stage == "begun":
+            found.append(Closure("maintenance", title, window.ends_ms))
+        elif window.stage == "near" and occupied:
+            found.append(Closure("draining", f"maintenance {title} is near", window.starts_ms))
+    return tuple(sorted(found, key=lambda each: CONDITIONS.index(each.condition)))
+
+
+def _joined(*parts: str) -> str:
+    return ": ".join(filter(None, parts))
 
 
 def job_state(job: Job) -> JobState:

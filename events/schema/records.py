@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 from msgspec import Struct
 
-from keelrack.events.schema.decisions import Decision
+from keelrack.events.schema.decisions import Decision, Duplicate, Reject
 from keelrack.events.schema.events import Event
 
 FORMAT_VERSION = 3
@@ -43,3 +43,8 @@ class Record(Struct, frozen=True, omit_defaults=True):
     @property
     def time_ms(self) -> int:
         return to_ms(datetime.fromisoformat(self.time))
+
+    @property
+    def accepted(self) -> bool:
+        """Whether its event took effect."""
+        return not (self.decisions and isinstance(self.decisions[0], (Reject, Duplicate)))

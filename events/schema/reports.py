@@ -9,6 +9,7 @@ from keelrack.events.schema.fields import Recovery
 from keelrack.events.schema.settings import Settings
 
 NodeState = Literal["down", "busy", "lent", "cordoned", "quarantined", "held", "spare", "free"]
+Condition = Literal["down", "draining", "cordoned", "quarantined", "maintenance"]  # worst first
 # starting: placed, not yet confirmed. repairing: it has lost a node. stopping: its stop is unconfirmed.
 JobState = Literal["waiting", "starting", "running", "repairing", "stopping", "ended"]
 
@@ -22,6 +23,14 @@ class Suspicion(Struct, frozen=True, omit_defaults=True):
     kind: str | None = None
     source: str | None = None
     report_id: str | None = None
+
+
+class Closure(Struct, frozen=True):
+    """One reason why a node takes no work. `until_ms` is a drain's deadline, or when the closure ends."""
+
+    condition: Condition
+    reason: str
+    until_ms: int | None = None
 
 
 class NodeStatus(Struct, frozen=True, omit_defaults=True):
@@ -38,6 +47,7 @@ class NodeStatus(Struct, frozen=True, omit_defaults=True):
     fault_reason: str = ""
     since_ms: int | None = None  # when it last failed, recovered, or was closed or opened
     suspicions: tuple[Suspicion, ...] = ()
+    closures: tuple[Closure, ...] = ()  # worst first
 
 
 class RackStatus(Struct, frozen=True):
@@ -150,7 +160,10 @@ class Plan(Struct, frozen=True, kw_only=True):
 
 
 class Explanation(Struct, frozen=True, kw_only=True):
-    """Why a job is where it is. `racks` counts the racks that each constraint rules out, in order."""
+    """Why a job is where it is. `racks` counts the racks that each constraint rules out, in order.
+
+    A job that is held, awaits others or backs off is not in the queue, so nothing is said of racks for it.
+    """
 
     job: JobStatus
     ahead: int = 0
@@ -162,3 +175,4 @@ class Explanation(Struct, frozen=True, kw_only=True):
     start_is_estimated: bool = False  # it rests on guesses at how long jobs with no limit will run
     start_unknown: str | None = None  # why there is no expected start
     estimate_s: int | None = None  # how long the job is expected to run
+    racks_with_room: int = 0  # for one slice

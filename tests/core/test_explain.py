@@ -1,8 +1,10 @@
 """Why a job waits and what would help; dry runs of a submission and of defrag."""
 
 import pytest
+from msgspec.structs import astuple
 
 from keelrack.core.queries.explain import defrag_plans, dry_run, explain
+from keelrack.core.queries.views import rack_status
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import JobSubmitted
 from tests.support.reducer import Bench, commands
@@ -160,3 +162,24 @@ def test_there_is_no_plan_where_nothing_may_move():
     bench = fragmented()
     bench.run("a", 4)
     assert defrag_plans(bench.state, bench.now_ms) == []
+
+
+def test_racks_with_room_are_counted_apart_and_none_is_blamed_for_a_held_job():
+    bench = Bench(4, 4)
+    bench.run("tenant", 3, movable=False)
+    bench.run("two", 8, slice_size=4), bench.run("held", 4, held=True)
+    answer, held = why(bench, "two"), why(bench, "held")
+    assert (answer.racks, answer.racks_with_room) == ({"busy": 1}, 1)
+    assert (held.racks, held.nearest, held.remedy) == ({}, (), "release it")
+
+
+def test_a_node_has_every_reason_why_it_is_closed_worst_first():
+    bench = Bench(2)
+    bench.run("tenant", 2)
+    bench.send("node.cordoned", node="r0n0", drain=True, reason="fans", deadline_s=60)
+    bench.send("node.cordoned", rack="r0"), bench.send("node.failed", node="r0n0", fault="xid", reason="79")
+    assert [astuple(each) for each in rack_status(bench.state, "r0").nodes[0].closures] == [
+        ("down", "fault xid: 79", None),
+        ("draining", "fans", bench.now_ms + 60_000),
+        ("cordoned", "the whole rack", None),
+    ]
