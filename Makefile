@@ -11,7 +11,7 @@ TORCH := torch==2.13.0
 TORCHFT := torchft==0.2.0 opentelemetry-sdk==1.39.1
 LIGHTNING := lightning==2.6.6
 
-.PHONY: demo demo-torch test-torch test-slurm bench-recovery quick test check chaos fuzz fuzz-torch bench constraints clean
+.PHONY: demo demo-torch test-torch test-slurm bench-recovery quick test check chaos fuzz fuzz-torch bench pictures constraints clean
 
 demo: .venv/installed
 	$(BIN)/keelrack demo
@@ -53,6 +53,12 @@ bench: .venv/installed
 
 bench-recovery: .venv/installed-torch
 	$(BIN)/keelrack bench recovery $(ARGS)
+
+# Redraws the pictures of the README and the manual. The dashboard's needs Chromium.
+pictures: .venv/installed
+	$(BIN)/python docs/pictures/swap.py > docs/pictures/swap.svg
+	$(BIN)/keelrack capacity --chart docs/pictures/capacity.svg
+	PATH=$(BIN):$$PATH docs/pictures/dashboard.sh docs/pictures/dashboard.png
 
 # Pins the newest versions that pyproject.toml allows.
 constraints:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tenacity import Retrying, stop_after_attempt, stop_after_delay, wait_fixed
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "tutorial.md"
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "start" / "tutorial.md"
 STEP = re.compile(r"```sh\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
 # A reader is slower than the services, and a test is not, so it may ask these again.
 QUESTIONS = ("keelrack status", "keelrack explain", "keelrack sql")

@@ -32,23 +32,24 @@ def drawing():
 
 
 def test_the_lifecycle_is_drawn_from_its_tables():
-    written = page("lifecycle.md")
+    written = page("developing/architecture.md")
     before, _, after = re.fullmatch(r"(?s)(.*<!-- Drawn .*?\n)(.*)(<!-- End .*)", written).groups()
     drawn = before + drawing() + after
     if os.environ.get("KEELRACK_REWRITE") and written != drawn:
-        (ROOT / "docs" / "lifecycle.md").write_text(drawn, encoding="utf-8")
+        (ROOT / "docs/developing/architecture.md").write_text(drawn, encoding="utf-8")
         pytest.skip("rewritten")
     assert written == drawn
 
 
 def test_every_setting_is_listed_with_its_default():
-    listed = dict(re.findall(r"(?m)^\| `(\w+)` \| (\S*) ?\|", page("policy.md")))
+    settings = page("reference/events.md").partition("## Settings")[2].partition("## Limits")[0]
+    listed = dict(re.findall(r"(?m)^\| `(\w+)` \| (\S*) ?\|", settings))
     defaults = structs.asdict(Settings())
     assert listed == {name: json.dumps(value).strip('"') for name, value in defaults.items()}
 
 
 def test_every_event_and_decision_is_described_with_its_fields():
-    words = set(re.findall(r"`([\w.]+)`", page("events.md")))
+    words = set(re.findall(r"`([\w.]+)`", page("reference/events.md")))
     kinds = (*get_args(Event), *get_args(Decision))
     names = {kind.__struct_config__.tag for kind in kinds}
     names |= {field for kind in (*kinds, Run) for field in kind.__struct_fields__}
@@ -56,14 +57,14 @@ def test_every_event_and_decision_is_described_with_its_fields():
 
 
 def test_the_tour_names_code_that_exists():
-    stops = re.findall(r"`(\w+)`\s+of\s+\[`([\w/.]+)`\]", page("tour.md"))
+    stops = re.findall(r"`(\w+)`\s+of\s+\[`([\w/.]+)`\]", page("developing/tour.md"))
     assert stops
     for name, path in stops:
         assert re.search(rf"(def|class) {name}\b", (ROOT / path).read_text(encoding="utf-8")), (name, path)
-    paths = re.findall(r"`((?:core|events|tests|workers)/[\w/.]+)`", page("tour.md"))
+    paths = re.findall(r"`((?:core|events|tests|workers)/[\w/.]+)`", page("developing/tour.md"))
     assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
 def test_the_tour_opens_with_a_true_transcript():
-    case = re.search(r"(?s)```text\n(.*?)```", page("tour.md"))[1]
+    case = re.search(r"(?s)```text\n(.*?)```", page("developing/tour.md"))[1]
     assert answered(case) == case

@@ -117,5 +117,5 @@ def test_a_trouble_fires_its_alerts_and_no_other(names, tmp_path):
 
 def test_every_alert_is_tried_here_and_has_a_section_in_the_runbook():
     assert {f"Keelrack{name}" for names in TROUBLES for name in names.split()} == set(RULES)
-    runbook = (DEPLOY.parent / "docs" / "runbook.md").read_text()
+    runbook = (DEPLOY.parent / "docs/operating/runbook.md").read_text()
     assert set(re.findall(r"^### (Keelrack\w+)$", runbook, re.MULTILINE)) == set(RULES)

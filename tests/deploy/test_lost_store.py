@@ -15,7 +15,8 @@ from tests.support.ranks import is_alive, kill_ranks_under
 from tests.support.units import unit
 
 NODES = ["n1", "n2", "n3"]
-PROCEDURE = (DEPLOY.parent / "docs" / "runbook.md").read_text().partition("### Restore from the backup")[2]
+RUNBOOK = (DEPLOY.parent / "docs/operating/runbook.md").read_text()
+PROCEDURE = RUNBOOK.partition("### Restore from the backup")[2]
 STEPS = re.findall(r"(?m)^\| \d+ \|[^|]+\| `(.+?)` \|", PROCEDURE)
 # Notes its start, and runs until there is a file of its name.
 JOB = 'echo $$ >> "$0.starts"; until [ -e "$0" ]; do sleep 0.1; done'

@@ -8,8 +8,8 @@ import pytest
 
 from tests.replay.incident.test_walkthrough import Shell
 
-PAGE = (Path(__file__).resolve().parents[2] / "docs" / "comparison.md").read_text()
-COMMANDS = re.search(r"```sh\n(.*?)```", PAGE, re.DOTALL)[1].split("\n\n")
+PAGE = (Path(__file__).resolve().parents[2] / "docs/reference/figures.md").read_text()
+COMMANDS = re.search(r"```sh\n(.*?)```", PAGE.partition("### Real queues")[2], re.DOTALL)[1].split("\n\n")
 # Each has two jobs of an hour on 4 GPUs that count, and those with dates have one more that does not.
 LOGS = {
     "cluster_log.csv": (

@@ -1,4 +1,4 @@
-"""Runs the commands of docs/walkthrough.md as a newcomer would, and checks what the page promises of them."""
+"""Follows the incident of docs/history/replay.md as a newcomer would, and checks what the page promises of them."""
 
 import os
 import re
@@ -15,7 +15,7 @@ import pytest
 
 from tests.core.test_transcripts import answered
 
-PAGE = Path(__file__).resolve().parents[3] / "docs" / "walkthrough.md"
+PAGE = Path(__file__).resolve().parents[3] / "docs" / "history" / "replay.md"
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -54,7 +54,7 @@ def workload(request, tmp_path):
 
 
 def test_the_walkthrough(workload, tmp_path):
-    blocks = re.findall(r"```sh\n(.*?)```", PAGE.read_text(), re.DOTALL)
+    blocks = re.findall(r"```sh\n(.*?)```", PAGE.read_text().partition("## Moments")[0], re.DOTALL)
     synthetic, real, find, keep, job_story, node_story, status, changes, *blocks = blocks
     search, serve, compare, what_if, cut, share = blocks
     shell = Shell(tmp_path)

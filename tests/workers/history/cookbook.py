@@ -4,5 +4,5 @@ import re
 from pathlib import Path
 
 DOCS = Path(__file__).resolve().parents[3] / "docs"
-PAGE = (DOCS / "cookbook.md").read_text()
+PAGE = (DOCS / "history/cookbook.md").read_text()
 QUERIES = dict(re.findall(r"^### (.+)\n\n```sql\n([^`]+)```", PAGE, re.MULTILINE))
