@@ -12,7 +12,7 @@ from tests.support.command_line import CommandLine, rack
 
 def test_every_field_of_a_job_has_an_option():
     options = {each.name for each in submit.params}
-    spelled_otherwise = {"job", "run", "command", "secrets"}
+    spelled_otherwise = {"job", "run", "command"}
     not_the_submitters = {"user", "source", "time", "metadata", "submit_dir", "traceparent"}
     fields = {*JobSubmitted.__struct_fields__, *Run.__struct_fields__}
     assert fields - options == spelled_otherwise | not_the_submitters

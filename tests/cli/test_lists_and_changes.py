@@ -2,7 +2,7 @@ import json
 
 import click
 
-from keelrack.cli.render.job_list import _elapsed
+from keelrack.cli.render.lists import job_cells
 from keelrack.events.owners import login_name
 from keelrack.events.schema import JobCompleted, JobSubmitted, NodeCordoned, NodeFailed
 from tests.support.command_line import rack
@@ -52,7 +52,7 @@ def test_jobs_shows_what_runs_and_what_ended_despite_a_long_queue(keelrack, clie
     assert names("sweep-3[89]") == ["sweep-39", "sweep-38"]
     assert "waiting" in keelrack("jobs", "--state", "PD", code=2).stderr
     crash = client.job("crash")
-    assert _elapsed(crash, crash.ended_ms + 10**9) == _elapsed(crash, crash.ended_ms)
+    assert job_cells(crash, crash.ended_ms + 10**9) == job_cells(crash, crash.ended_ms)
 
 
 def test_an_id_outlasts_the_reuse_of_its_name(keelrack, client, tmp_path):

@@ -15,11 +15,11 @@ COMMANDS = {
     "Jobs": {
         "submit": ("jobs.submit", "Submit a job."),
         "jobs": ("jobs.lists", "List waiting, running and recently ended jobs."),
-        "cancel": ("jobs.cancel", "Cancel jobs."),
+        "cancel": ("jobs.changes", "Cancel jobs."),
         "hold": ("jobs.changes", "Keep jobs from starting."),
         "release": ("jobs.changes", "Let held jobs start."),
         "update": ("jobs.changes", "Give jobs a new priority or time limit."),
-        "status": ("jobs.status", "Show the racks and the queue."),
+        "status": ("jobs.lists", "Show the racks and the queue."),
         "explain": ("jobs.explain", "Say why a job waits, or why it was moved or stopped."),
         "logs": ("jobs.logs", "Show a job's output."),
         "exec": ("jobs.inside", "Run a command or a shell inside a running job."),
@@ -88,7 +88,7 @@ class _LazyGroup(click.Group):
         try:
             return super().invoke(ctx)
         except (KeelrackError, OSError, ExceptionGroup) as raised:
-            from keelrack.cli.render.terminal import printable
+            from keelrack.cli.common.output import printable
 
             error = first_error(raised)
             if isinstance(error, BrokenPipeError):  # the reader, such as `head`, has had enough

@@ -4,17 +4,16 @@ import asyncio
 import re
 import secrets
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from keelrack.cli.common.calls import note
+from keelrack.cli.common.output import note
 from keelrack.cli.jobs.naming import ARRAY_ID, FIRST_ARRAY_ID, look_up
+from keelrack.events.client import AsyncClient
 from keelrack.events.errors import BadInput
+from keelrack.events.jetstream.errors import Denied, NoLeader
 from keelrack.events.schema import limits
 from keelrack.events.words import node_list
 from keelrack.workers.intake.findings import digest
-
-if TYPE_CHECKING:
-    from keelrack.events.client import AsyncClient
 
 _RANGE = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9})(?::(0*[1-9][0-9]{0,8}))?)?")
 _MOST = limits.DEPENDENCIES  # so that a job can come after a whole array
@@ -60,10 +59,8 @@ def members(name: str, indices: Sequence[int], fields: Mapping[str, Any]) -> dic
     return jobs
 
 
-async def dependencies(client: "AsyncClient", typed: Sequence[str]) -> tuple[str, ...]:
+async def dependencies(client: AsyncClient, typed: Sequence[str]) -> tuple[str, ...]:
     """The names for `after`. A group's name stands for all its jobs, and a run's id for its name."""
-    from keelrack.events.jetstream.errors import Denied, NoLeader
-
     try:
         meanings = await asyncio.gather(*(_named_by(client, each) for each in typed))
         return tuple(dict.fromkeys(name for names in meanings for name in names))
@@ -71,7 +68,7 @@ async def dependencies(client: "AsyncClient", typed: Sequence[str]) -> tuple[str
         return tuple(typed)
 
 
-async def _named_by(client: "AsyncClient", text: str) -> list[str]:
+async def _named_by(client: AsyncClient, text: str) -> list[str]:
     runs, group = await look_up(client, text, later_wins=True)
     names = [run.job for run in runs] or [text]
     if group:

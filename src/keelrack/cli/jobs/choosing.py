@@ -1,36 +1,31 @@
 """Which jobs a command is to change: names, groups, ids, or patterns and filters that the user confirms."""
 
 import asyncio
-import functools
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
 import click
 
-from keelrack.cli.common.calls import call, note
+from keelrack.cli.common.cluster import call
 from keelrack.cli.common.completion import complete_jobs
-from keelrack.cli.common.output import console
+from keelrack.cli.common.options import passed_as
+from keelrack.cli.common.output import console, note, say
 from keelrack.cli.jobs.naming import Meant, Wanted, every_job, id_in, look_up
-from keelrack.cli.render.job_list import print_jobs
-from keelrack.cli.render.terminal import say
+from keelrack.cli.render.lists import print_jobs
 from keelrack.events import clock
+from keelrack.events.client import AsyncClient
 from keelrack.events.errors import KeelrackError
-from keelrack.events.jetstream.endpoint import Endpoint
+from keelrack.events.jetstream.errors import Denied, NoLeader
 from keelrack.events.schema.listing import StateFilter
 from keelrack.events.schema.reports import JobStatus
 from keelrack.events.words import count
-
-if TYPE_CHECKING:
-    from keelrack.events.client import AsyncClient
 
 _WILDCARD = re.compile(r"[*?\[]")
 _MOST_SHOWN = 20
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(NamedTuple):
     words: tuple[str, ...]
     filters: Wanted
     everyone: bool
@@ -45,54 +40,32 @@ class Target(NamedTuple):
     named: bool = True
 
 
-def filter_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Add --owner, --team and --state, which the command receives as `filters`. --user is the NATS login."""
-
-    @click.option("--owner", metavar="USER", multiple=True, help="Only this user's jobs. May be repeated.")
-    @click.option("--team", multiple=True, help="Only this team's jobs. May be repeated.")
-    @click.option(
-        "--state", multiple=True, help=f"Any of these, with commas: {', '.join(get_args(StateFilter))}."
-    )
-    @functools.wraps(command)
-    def with_filters(
-        *args: Any, owner: Sequence[str], team: Sequence[str], state: Sequence[str], **values: Any
-    ) -> Any:
-        return command(*args, filters={"user": owner, "team": team, "state": state}, **values)
-
-    return with_filters
+@passed_as("filters")
+@click.option("--owner", metavar="USER", multiple=True, help="Only this user's jobs. May be repeated.")
+@click.option("--team", multiple=True, help="Only this team's jobs. May be repeated.")
+@click.option("--state", multiple=True, help=f"Only these, with commas: {', '.join(get_args(StateFilter))}.")
+def filter_options(owner: Sequence[str], team: Sequence[str], state: Sequence[str]) -> Wanted:
+    return {"user": owner, "team": team, "state": state}  # --user is the login at NATS
 
 
-def choice_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Add JOB..., the filters, --everyone and --yes, which the command receives as `choice`."""
-
-    @click.argument("jobs", metavar="[JOB]...", nargs=-1, shell_complete=complete_jobs)
-    @filter_options
-    @click.option(
-        "--everyone", is_flag=True, help="Let groups, patterns and filters take other users' jobs too."
-    )
-    @click.option("-y", "--yes", is_flag=True, help="Do not ask before acting on a pattern or a filter.")
-    @functools.wraps(command)
-    def with_choice(
-        *args: Any, jobs: Sequence[str], filters: Wanted, everyone: bool, yes: bool, **values: Any
-    ) -> Any:
-        if not jobs and not any(filters.values()):
-            raise click.UsageError(
-                "give a job's or a group's name, an id, a pattern such as 'sweep-*', or a filter"
-            )
-        return command(*args, choice=Choice(tuple(dict.fromkeys(jobs)), filters, everyone, yes), **values)
-
-    return with_choice
+@passed_as("choice")
+@click.argument("jobs", metavar="[JOB]...", nargs=-1, shell_complete=complete_jobs)
+@filter_options
+@click.option("--everyone", is_flag=True, help="Let groups, patterns and filters take other users' jobs too.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask before acting on a pattern or a filter.")
+def choice_options(jobs: Sequence[str], filters: Wanted, everyone: bool, yes: bool) -> Choice:
+    if not jobs and not any(filters.values()):
+        raise click.UsageError(
+            "give a job's or a group's name, an id, a pattern such as 'sweep-*', or a filter"
+        )
+    return Choice(tuple(dict.fromkeys(jobs)), filters, everyone, yes)
 
 
-def choose(
-    endpoint: Endpoint, choice: Choice, verb: str, only: Callable[[JobStatus], bool] = lambda _: True
-) -> list[Target]:
+def choose(choice: Choice, verb: str, only: Callable[[JobStatus], bool] = lambda _: True) -> list[Target]:
     """The jobs to act on, oldest first. `only` narrows what groups, patterns and filters take."""
-    from keelrack.events.jetstream.errors import Denied, NoLeader
-
     filtered = any(choice.filters.values())
 
-    async def look(client: "AsyncClient") -> tuple[list[Target], list[JobStatus]]:
+    async def look(client: AsyncClient) -> tuple[list[Target], list[JobStatus]]:
         targets: list[Target] = []
         patterns: list[str] = []
         meanings = await asyncio.gather(*(look_up(client, word) for word in choice.words))
@@ -107,7 +80,7 @@ def choose(
         return targets, await _matches(client, choice, patterns, only) if filtered or patterns else []
 
     try:
-        targets, matches = call(endpoint, look)
+        targets, matches = call(look)
     except (NoLeader, Denied):  # an order that goes by names can still be stored
         if filtered or any(id_in(word) is not None or _WILDCARD.search(word) for word in choice.words):
             raise
@@ -149,7 +122,7 @@ def _members(group: str, meant: Meant, user: str | None, only: Callable[[JobStat
 
 
 async def _matches(
-    client: "AsyncClient", choice: Choice, patterns: list[str], only: Callable[[JobStatus], bool]
+    client: AsyncClient, choice: Choice, patterns: list[str], only: Callable[[JobStatus], bool]
 ) -> list[JobStatus]:
     own = not (choice.everyone or choice.filters["user"])
     if own and client.user is None:

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from keelrack.events.client import AsyncClient, UnknownJob
+from keelrack.events.client.filters import jobs_query
+from keelrack.events.jetstream.queries import ask_jobs
 from keelrack.events.schema.listing import MOST_PAGE_JOBS
 from keelrack.events.schema.reports import JobStatus
-
-if TYPE_CHECKING:
-    from keelrack.events.client import AsyncClient
 
 ARRAY_ID = "array_id"  # the key in `metadata` that tells an array from others of its name
 FIRST_ARRAY_ID = 10**9  # so that `sbatch` can give it out beside the ids of jobs
@@ -31,10 +31,8 @@ def id_in(text: str) -> int | None:
     return int(found[1]) if (found := _ID.fullmatch(text)) else None
 
 
-async def look_up(client: "AsyncClient", text: str, *, later_wins: bool = False) -> Meant:
+async def look_up(client: AsyncClient, text: str, *, later_wins: bool = False) -> Meant:
     """Raises UnknownJob for an id that no run has. A live job, or one of an array, costs no search."""
-    from keelrack.events.client import UnknownJob
-
     with suppress(UnknownJob):
         job = await client.job(text)
         in_array = job.group not in (None, text) and ARRAY_ID in (job.metadata or {})
@@ -80,11 +78,8 @@ def _present(newest_first: Sequence[JobStatus]) -> list[JobStatus]:
     return [*latest.values()][::-1]
 
 
-async def every_job(client: "AsyncClient", wanted: Wanted) -> list[JobStatus]:
+async def every_job(client: AsyncClient, wanted: Wanted) -> list[JobStatus]:
     """All pages of a listing, newest first."""
-    from keelrack.events.client.filters import jobs_query
-    from keelrack.events.jetstream.queries import ask_jobs
-
     found: list[JobStatus] = []
     before = None
     while True:

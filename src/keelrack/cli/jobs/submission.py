@@ -3,17 +3,21 @@
 import os
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
-from keelrack.cli.common.calls import note
+from keelrack.cli.common.cluster import check_receipts
+from keelrack.cli.common.output import note, show
 from keelrack.cli.jobs import arrays, fitting
 from keelrack.cli.jobs.task_file import refuse_obstacles, task_fields
+from keelrack.cli.render import print_explanation
+from keelrack.events.client import AsyncClient, Receipt
+from keelrack.events.client.arguments import job_event
+from keelrack.events.clock import now_ms
+from keelrack.events.words import count
 from keelrack.replay.capacity.parallelism import Degrees
 from keelrack.workers.intake.racks import NVL72_GPUS_PER_NODE
 from keelrack.workers.intake.task import Task
-
-if TYPE_CHECKING:
-    from keelrack.events.client import AsyncClient
 
 DEPENDENCIES = ("after", "after_any")
 
@@ -33,8 +37,6 @@ class Submission:
         ignore: Collection[str] = (),
         array: str | None = None,
     ) -> None:
-        from keelrack.events.client.arguments import job_event
-
         self.name, self._given, self._task, self._file, self._ignore = name, given, task, file, ignore
         self.fields = task_fields(task, given) if task else dict(given)
         if self.fields.get("command"):
@@ -48,7 +50,7 @@ class Submission:
         if task and not task.accelerators:
             refuse_obstacles(file, task.obstacles, given, ignore)
 
-    async def fit(self, client: "AsyncClient", degrees: Degrees | None = None) -> None:
+    async def fit(self, client: AsyncClient, degrees: Degrees | None = None) -> None:
         """Put GPUs, racks, groups and ids in the terms of this cluster."""
         task, fields = self._task, self.fields
         large = fields.get("gpus", 0) > NVL72_GPUS_PER_NODE  # the commonest jobs are spared the question
@@ -71,3 +73,29 @@ class Submission:
             fields["exclude"] = await fitting.nodes_named(client, fields["exclude"])
         for kind in fields.keys() & DEPENDENCIES:
             fields[kind] = await arrays.dependencies(client, fields[kind])
+
+    def jobs(self) -> dict[str, dict[str, Any]]:
+        """Each job's fields, by its name."""
+        return (
+            arrays.members(self.name, self.indices, self.fields) if self.indices else {self.name: self.fields}
+        )
+
+    async def rehearse(self, client: AsyncClient) -> None:
+        if self.indices:
+            note(f"this is for the first of {count(len(self.indices), 'job')}")
+        name = f"{self.name}_{self.indices[0]}" if self.indices else self.name
+        show(
+            await client.dry_run(name, **self.fields),
+            partial(print_explanation, now_ms=now_ms(), dry_run=True),
+        )
+
+
+async def send_jobs(client: AsyncClient, jobs: Mapping[str, Mapping[str, Any]]) -> list[Receipt]:
+    """Raises unless the scheduler took them all."""
+    first, *rest = [job_event(job, fields) for job, fields in jobs.items()]
+    # What the scheduler has against one, it mostly has against all, so the first goes alone.
+    receipts = await client.send_all([first])
+    if receipts[0].outcome != "rejected":
+        receipts += await client.send_all(rest)
+    check_receipts(receipts)
+    return receipts

@@ -1,32 +1,37 @@
 """`keelrack submit`: a job or an array, from options and a command, a SkyPilot task or an sbatch script."""
 
+import asyncio
 import os
 import re
 import secrets
+from collections.abc import Callable
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, cast
 
 import click
+from msgspec import inspect, to_builtins
 
-from keelrack.cli.common.calls import call
-from keelrack.cli.common.connection import connection_options
+from keelrack.cli.common.cluster import call, cluster_command
 from keelrack.cli.common.degrees import degree_options, degrees_of
-from keelrack.cli.common.output import json_option
-from keelrack.cli.common.values import parse_pairs
-from keelrack.cli.jobs import arrays, sending, slurm_habits
-from keelrack.cli.jobs.submission import DEPENDENCIES, Submission
+from keelrack.cli.common.options import Function
+from keelrack.cli.common.output import note, show, tell
+from keelrack.cli.common.values import listed, parse_pairs
+from keelrack.cli.jobs import slurm_habits
+from keelrack.cli.jobs.submission import DEPENDENCIES, Submission, send_jobs
 from keelrack.cli.jobs.task_file import read_task_file
-from keelrack.events.errors import BadInput
+from keelrack.events.client import AsyncClient, Receipt
+from keelrack.events.errors import BadInput, KeelrackError
 from keelrack.events.hostlist import expand
-from keelrack.events.jetstream.endpoint import Endpoint
-from keelrack.events.schema import Run
-from keelrack.events.schema.fields import Recovery
+from keelrack.events.schema import JobSubmitted, Run
+from keelrack.events.schema.reports import JobStatus
 from keelrack.events.textfile import file_name
 from keelrack.events.times import parse_duration, parse_time_limit
+from keelrack.events.words import count, listing, node_list
 from keelrack.workers.intake.findings import digest
 
-if TYPE_CHECKING:
-    from keelrack.events.client import AsyncClient
+_FIELDS = {
+    field.name: field for kind in (JobSubmitted, Run) for field in cast(Any, inspect.type_info(kind)).fields
+}
 
 
 class _WithCommand(click.Command):
@@ -51,103 +56,81 @@ class _Signal(click.Choice[str]):
         return str(choice).upper().removeprefix("SIG")
 
 
-@click.command(cls=_WithCommand)
+def _field(
+    name: str, meaning: str, *flags: str, metavar: str | None = None
+) -> Callable[[Function], Function]:
+    """The option for a field of a job. Its type and the default in its help come from the schema."""
+    field, how = _FIELDS[name], dict[str, Any]()
+    match field.type.types[0] if isinstance(field.type, inspect.UnionType) else field.type:
+        case inspect.BoolType():
+            how = {"is_flag": True, "default": None}
+        case inspect.IntType():
+            how = {"metavar": "DURATION"} if name.endswith("_s") else {"type": int, "metavar": "N"}
+        case inspect.LiteralType(values=words):
+            how = {"type": (_Signal if name.endswith("_signal") else click.Choice)(words, False)}
+        case inspect.VarTupleType() | inspect.DictType():
+            how, meaning = {"multiple": True}, f"{meaning} May be repeated."
+    if type(field.default) in (int, str):
+        meaning += f"  [default: {field.default}]"
+    return click.option(*flags or [_flag(name)], name, help=meaning, **{"metavar": metavar} | how)
+
+
+def _flag(name: str) -> str:
+    return f"--{name.removesuffix('_s').replace('_', '-')}"
+
+
+@cluster_command(cls=_WithCommand, epilog="A DURATION is written 30s, 90m, 1d12h, or as in Slurm 1-12:00:00.")
 @click.argument(
-    "task_files",
-    metavar="[TASK.yaml | JOB.sbatch] [-- COMMAND...]",
-    nargs=-1,
-    type=click.Path(allow_dash=True),
+    "files", metavar="[TASK.yaml | JOB.sbatch] [-- COMMAND...]", nargs=-1, type=click.Path(allow_dash=True)
 )
-@click.option("--name", "--job", "-n", help="The job's name. Default: the task's, or one made up.")
-@click.option("--nodes", "-N", type=int, help="Whole nodes.  [default: 1]")
-@click.option("--gpus", type=int, help="GPUs, for a job smaller than a node.")
-@click.option("--slice-size", type=int, help="Nodes that must share a rack.")
+@click.option("--name", "--job", "-n", help="The job's name.  [default: the task's, or one made up]")
+@_field("nodes", "Whole nodes.", "--nodes", "-N")
+@_field("gpus", "GPUs, for a job that shares a node with others.  [default: whole nodes]")
+@_field("slice_size", "Nodes that must share a rack.  [default: all if a rack can, else the policy's size]")
 @degree_options
-@click.option("--spares", type=int, help="Spares wanted for each slice.")
-@click.option("--priority", type=int, help="Higher goes first.  [default: 0]")
-@click.option("--team")
-@click.option("--preemptible/--no-preemptible", default=None, help="It may be stopped and requeued.")
-@click.option("--movable/--no-movable", default=None, help="Whether defrag may restart it elsewhere.")
-@click.option("--time-limit", "time_limit_s", metavar="DURATION", help="Such as 90m, 2h or 1-12:00:00.")
-@click.option(
-    "--checkpoint-interval", "checkpoint_interval_s", metavar="DURATION", help="How often it saves."
-)
-@click.option("--after", multiple=True, metavar="JOB,...", help="Start once these jobs or groups succeed.")
-@click.option("--after-any", multiple=True, metavar="JOB,...", help="Start once they end, in whatever way.")
-@click.option("--hold", "held", is_flag=True, default=None, help="Wait for `keelrack release`.")
+@_field("spares", "Spare nodes for each slice.  [default: the policy's for over half a rack, else 0]")
+@_field("priority", "Higher goes first.")
+@_field("team", "The team whose quota and share it uses.")
+@_field("preemptible", "It may be requeued, and may borrow.  [default: no]", "--preemptible/--no-preemptible")
+@_field("movable", "Defrag may restart it elsewhere.  [default: the policy's]", "--movable/--no-movable")
+@_field("time_limit_s", "Stop it so long after it got its nodes.  [default: its team's most, or none]")
+@_field("checkpoint_interval_s", "How often it saves, to judge what a restart loses.  [default: unknown]")
+@_field("after", "Start once these jobs or groups succeed.", metavar="JOB,...")
+@_field("after_any", "Start once these jobs or groups end, in whatever way.", metavar="JOB,...")
+@_field("held", "Wait for `keelrack release`.", "--hold")
 @click.option(
     "--array", metavar="INDICES", help="A job for each of 0-99, 1,5,7 or 0-15:4; %4 runs 4 at once."
 )
-@click.option("--group", metavar="NAME", help="Your jobs that belong with it.  [default: its array]")
-@click.option("--max-running", type=int, metavar="N", help="Start only while fewer of its group are placed.")
-@click.option(
-    "--max-disrupted", type=int, metavar="N", help="Move or drain it only while fewer of its group are down."
-)
-@click.option(
-    "--exclude", multiple=True, metavar="NAMES", help="Nodes or racks that it never gets: n[01-04]."
-)
-@click.option("--selector", multiple=True, metavar="LABEL=VALUE", help="Only racks with this label.")
-@click.option("--same", metavar="LABEL", help="All slices share this label's value.")
-@click.option("--spread", is_flag=True, default=None, help="No two slices on one rack.")
-@click.option("--on-node", metavar="NODE", help="Run on this node, even a cordoned one: for a burn-in.")
-@click.option(
-    "--recovery",
-    type=click.Choice(get_args(Recovery), case_sensitive=False),
-    help="What starts again after a lost node: every rank, only its replacement, or its slice.",
-)
-@click.option(
-    "--warm-spares", is_flag=True, default=None, help="Idle spares start its command ahead of a hot swap."
-)
-@click.option("--retries", type=int, help="How often to run it again if it fails or hangs.  [default: 0]")
-@click.option("--stop-grace", "stop_grace_s", metavar="DURATION", help="Time to save before it is killed.")
-@click.option(
-    "--stop-signal",
-    type=_Signal(get_args(Run.__annotations__["stop_signal"])),
-    help="What tells it to save and end.  [default: TERM]",
-)
-@click.option(
-    "--warn-before", "warn_before_s", metavar="DURATION", help="Signal it so long before its limit."
-)
-@click.option(
-    "--warn-signal", type=_Signal(get_args(Run.__annotations__["warn_signal"])), help="[default: USR1]"
-)
-@click.option(
-    "--hang-after", "hang_after_s", metavar="DURATION", help="It has failed after so long without progress."
-)
-@click.option("--hang-start", "hang_start_s", metavar="DURATION", help="Time for its first progress.")
-@click.option(
-    "--progress",
-    type=click.Choice(get_args(Run.__annotations__["progress"]), case_sensitive=False),
-    help="What counts as progress.  [default: output]",
-)
-@click.option("--progress-pattern", metavar="REGEX", help="Only output that matches counts as progress.")
-@click.option(
-    "--env", "-e", multiple=True, metavar="NAME[=VALUE]", help="Kept in the journal, so not for secrets."
-)
-@click.option(
-    "--secret", "secret_names", multiple=True, metavar="NAME", help="One that the executor looks up."
-)
-@click.option("--image", help="Container image.")
-@click.option(
-    "--mount", "mounts", multiple=True, metavar="SOURCE[:TARGET[:ro]]", help="A path for the image."
-)
-@click.option("--workdir", help="Directory on the nodes.  [default: this one, where a node has it]")
+@_field("group", "A name for your jobs that belong with it.  [default: its array's]", metavar="NAME")
+@_field("max_running", "Start only while fewer jobs of its group are placed.  [default: no limit]")
+@_field("max_disrupted", "Move or drain it only while fewer jobs of its group are down.  [default: no limit]")
+@_field("exclude", "Nodes or racks that it never gets, such as n[01-04].", metavar="NAMES")
+@_field("selector", "Only racks with this label.", metavar="LABEL=VALUE")
+@_field("same", "All its racks have one value of this label.", metavar="LABEL")
+@_field("spread", "No two slices on one rack.")
+@_field("on_node", "Run on this node, even a cordoned one: for a burn-in.", metavar="NODE")
+@_field("recovery", "What a lost node restarts: its rank, all, or its slice.  [default: the policy's]")
+@_field("warm_spares", "Idle spares start its command ahead of a hot swap.")
+@_field("retries", "How often to run it again if it fails or hangs.")
+@_field("stop_grace_s", "Time to save before it is killed.  [default: the executor's]")
+@_field("stop_signal", "What tells it to save and end.")
+@_field("warn_before_s", "Signal it so long before its time limit.  [default: no warning]")
+@_field("warn_signal", "The signal of --warn-before.")
+@_field("hang_after_s", "It has failed after so long without progress.  [default: never]")
+@_field("hang_start_s", "Time for its first progress.  [default: 5 times --hang-after, at least 60s]")
+@_field("progress", "What counts as progress for --hang-after.")
+@_field("progress_pattern", "Only output that matches counts as progress.", metavar="REGEX")
+@_field("env", "A variable; the journal keeps it, so no secret.", "--env", "-e", metavar="NAME[=VALUE]")
+@_field("secrets", "A variable whose value the executor looks up.", "--secret", metavar="NAME")
+@_field("image", "The container image that it runs in.")
+@_field("mounts", "A path of the node that the image gets.", "--mount", metavar="SOURCE[:TARGET[:ro]]")
+@_field("workdir", "Its directory on the nodes.  [default: this one, where a node has it]")
 @click.option("--ignore", multiple=True, metavar="PART,...", help="Submit a file without what was refused.")
-@click.option("--id", help="With the same id, a repeated submission changes nothing.")
+@_field("id", "With the same id, a repeated submission changes nothing.")
 @click.option("--wait", is_flag=True, help="Follow the job to its end, and exit with 1 unless it succeeds.")
 @click.option("--dry-run", is_flag=True, help="Say what would happen, and submit nothing.")
-@json_option
-@connection_options
 def submit(
-    task_files: tuple[str, ...],
-    name: str | None,
-    array: str | None,
-    ignore: tuple[str, ...],
-    wait: bool,
-    dry_run: bool,
-    as_json: bool,
-    endpoint: Endpoint,
-    **options: Any,
+    files: tuple[str, ...], name: str | None, array: str | None, wait: bool, dry_run: bool, **options: Any
 ) -> None:
     """Submit a job: a command after `--`, a SkyPilot task or an sbatch script. Options override the file.
 
@@ -157,45 +140,87 @@ def submit(
       keelrack submit job.sbatch --array 0-9
     """
     degrees = degrees_of(options.pop("tp"), options.pop("ep"), options.pop("pp"))
-    given, ignore = _given(options), _listed(ignore)
-    if not (task_files or given or name or degrees or array):
+    ignore, given = listed(options.pop("ignore")), _given(options)
+    if not (files or given or name or degrees or array):
         raise click.UsageError("give a task file, or options such as --nodes and a command after `--`")
     if degrees and "gpus" in given:
         raise BadInput("--tp, --ep and --pp are for jobs of whole nodes, so leave --gpus out")
-    task = read_task_file(task_files, given, ignore) if task_files else None
+    task = read_task_file(files, given, ignore) if files else None
     if name is None:
-        name = (task and task.name) or _made_up_name(task_files or given.get("command", ()), given.get("id"))
-    job = Submission(name, given, task, file_name(task_files[0]) if task else "", ignore, array)
+        name = (task and task.name) or _made_up_name(files or given.get("command", ()), given.get("id"))
+    job = Submission(name, given, task, file_name(files[0]) if task else "", ignore, array)
 
-    async def work(client: "AsyncClient") -> bool:
+    async def work(client: AsyncClient) -> bool:
         await job.fit(client, degrees)
         if dry_run or (task and task.dry_run):
-            await sending.rehearse(client, name, job.fields, job.indices, as_json)
+            await job.rehearse(client)
             return True
-        if job.indices is None:
-            return await sending.send_job(client, name, job.fields, wait, as_json)
-        members = arrays.members(name, job.indices, job.fields)
-        return await sending.send_array(client, name, members, wait, as_json)
+        ends = await (_send_array if job.indices else _send_job)(client, job, wait)
+        return not wait or all(status and status.outcome == "succeeded" for status in ends)
 
-    if not call(endpoint, work):
+    if not call(work):
         raise SystemExit(1)
 
 
-def _listed(values: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(part.strip() for value in values for part in value.split(","))
+async def _send_job(client: AsyncClient, job: Submission, wait: bool) -> list[JobStatus | None]:
+    receipt = await client.submit(job.name, **job.fields)
+    tell(_submitted(job.name, [receipt]))
+    # By now a later job may have the name of one that was submitted before.
+    status, run = None, (receipt.outcome == "duplicate" and receipt.job_id) or job.name
+    if wait:
+        async for status in client.watch(run):
+            tell(_progress(status))
+    else:
+        try:
+            tell(_progress(status := await client.job(run)))
+        except KeelrackError as error:
+            note(f"the job is submitted, but its state is unknown: {error}")
+    show({"job": job.name, **to_builtins(receipt), "status": status})
+    return [status]
+
+
+async def _send_array(client: AsyncClient, array: Submission, wait: bool) -> list[JobStatus | None]:
+    receipts = await send_jobs(client, jobs := array.jobs())
+    tell(f"{_submitted(array.name, receipts)}: {count(len(jobs), 'job')}, {node_list(jobs)}")
+    rows = [
+        {"job": job, **to_builtins(each), "status": None} for job, each in zip(jobs, receipts, strict=True)
+    ]
+
+    async def await_end(row: dict[str, Any], receipt: Receipt) -> None:
+        row["status"] = await client.wait(receipt.job_id or row["job"])
+        tell(_progress(row["status"]))
+
+    if wait:  # all at once, or the scheduler may have forgotten a job by the time that its turn comes
+        await asyncio.gather(*map(await_end, rows, receipts))
+    show(rows)
+    return [row["status"] for row in rows]
+
+
+def _submitted(name: str, receipts: list[Receipt]) -> str:
+    return f"Submitted {name}" + " before, under that id" * all(
+        each.outcome == "duplicate" for each in receipts
+    )
+
+
+def _progress(job: JobStatus) -> str:
+    if job.state == "ended":
+        why = f": {job.reason}" if job.outcome == "failed" and job.reason else ""
+        return f"{job.job} has ended: {job.outcome}{why}"
+    if job.slices:
+        return f"{job.job} is {job.state} on {listing(list(dict.fromkeys(part.rack for part in job.slices)))}"
+    return f"{job.job} is {job.state}{': ' if job.reason else ''}{job.reason}"
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:
     """The options that were given, under the names of the job's fields."""
-    options["secrets"] = options.pop("secret_names")
     given = {name: value for name, value in options.items() if value is not None and value != ()}
     for name in [name for name in given if name.endswith("_s")]:
         try:
             given[name] = (parse_time_limit if name == "time_limit_s" else parse_duration)(given[name])
         except BadInput as error:
-            raise BadInput(f"--{name.removesuffix('_s').replace('_', '-')}: {error}") from None
+            raise BadInput(f"{_flag(name)}: {error}") from None
     for kind in given.keys() & DEPENDENCIES:
-        given[kind] = _listed(given[kind])
+        given[kind] = listed(given[kind])
     if "exclude" in given:
         given["exclude"] = tuple(dict.fromkeys(node for each in given["exclude"] for node in expand(each)))
     if "selector" in given:

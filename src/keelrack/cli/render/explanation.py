@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from keelrack.cli.render.terminal import print_columns, say
+from keelrack.cli.common.output import print_columns, say
 from keelrack.events.schema.reports import Explanation, JobStatus, NearRack, Plan
 from keelrack.events.words import count, duration, instant, job_size, listing, node_list, slice_words
 

@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from keelrack.cli.render.terminal import print_columns, printable, say
+from keelrack.cli.common.output import print_columns, printable, say
 from keelrack.events.schema.reports import NodeStatus, RackStatus, Status
 from keelrack.events.words import node_list
 

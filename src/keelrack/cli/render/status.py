@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from rich.console import Console
-from rich.text import Text
 
+from keelrack.cli.common.output import say
+from keelrack.cli.render.lists import Cells, elapsed, print_table
 from keelrack.cli.render.rack_map import job_letters, letter_mark, print_problems, print_rack_map
-from keelrack.cli.render.terminal import print_columns, say
 from keelrack.events.hostlist import compress, natural_order
 from keelrack.events.schema.reports import JobStatus, MaintenanceStatus, Status, TeamStatus, Totals
 from keelrack.events.words import count, duration, instant, job_size, listing
@@ -51,95 +51,77 @@ def _print_placed(console: Console, status: Status, most: int | None) -> None:
     placed.sort(
         key=lambda job: (job.state == "running" and job.job not in letters, letters.get(job.job, "~"))
     )
-    shown = placed[:most]
-    extras: dict[str, list[str]] = {
-        "RECOVERY": ["" if job.recovery in (None, "restart") else str(job.recovery) for job in shown],
-        "ATTEMPT": [str(job.attempts) if job.attempts > 1 else "" for job in shown],
-        "RESTARTS": [str(job.restarts or "") for job in shown],
-        "PROGRESS": [
-            "" if job.progress_ms is None else f"{duration((status.time_ms - job.progress_ms) / 1000)} ago"
-            for job in shown
-        ],
-    }
-    # A column that no job has anything to say in would only widen the table.
-    extras = {title: cells for title, cells in extras.items() if any(cells)}
-    rows: list[list[str | Text]] = [
-        [
-            letter_mark(letters[job.job]) if job.job in letters else "",
-            job.job,
-            job.state,
-            *_request(job),
-            duration((status.time_ms - job.placed_ms) / 1000) if job.placed_ms is not None else "",
-            listing(compress(sorted({part.rack for part in job.slices}, key=natural_order)), 4),
-            *(cells[at] or "-" for cells in extras.values()),
-        ]
-        for at, job in enumerate(shown)
+    rows: list[Cells] = [
+        {
+            "": letter_mark(letters[job.job]) if job.job in letters else "",
+            "JOB": job.job,
+            "STATE": job.state,
+            **_request(job),
+            "FOR": elapsed(job.placed_ms, status.time_ms),
+            "RACKS": listing(compress(sorted({part.rack for part in job.slices}, key=natural_order)), 4),
+            "RECOVERY": None if job.recovery == "restart" else job.recovery,
+            "ATTEMPT": job.attempts if job.attempts > 1 else None,
+            "RESTARTS": job.restarts or None,
+            "PROGRESS": job.progress_ms and f"{elapsed(job.progress_ms, status.time_ms)} ago",
+        }
+        for job in placed[:most]
     ]
-    header = ["", "JOB", "STATE", "SIZE", "TEAM", "PRIORITY", "FOR", "RACKS", *extras]
-    _print_jobs(console, header, rows, len(placed))
+    if rows:
+        say(console)
+    print_table(console, rows, len(placed), optional=["RECOVERY", "ATTEMPT", "RESTARTS", "PROGRESS"])
 
 
 def _print_waiting(console: Console, status: Status, most: int | None) -> None:
-    waiting = [job for job in status.jobs if job.state == "waiting"]
     rows = [
-        [job.job, *_request(job), duration((status.time_ms - job.submitted_ms) / 1000), job.reason]
-        for job in waiting[:most]
+        {
+            "WAITING": job.job,
+            **_request(job),
+            "AGE": elapsed(job.submitted_ms, status.time_ms),
+            "WHY": job.reason,
+        }
+        for job in [job for job in status.jobs if job.state == "waiting"][:most]
     ]
-    _print_jobs(
-        console, ["WAITING", "SIZE", "TEAM", "PRIORITY", "AGE", "WHY"], rows, status.totals.waiting_jobs
-    )
-
-
-def _request(job: JobStatus) -> list[str]:
-    return [job_size(job), job.team, f"{job.priority}{' preemptible' if job.preemptible else ''}"]
-
-
-def _print_jobs(
-    console: Console, header: list[str], rows: Sequence[Sequence[str | Text]], total: int
-) -> None:
     if rows:
         say(console)
-        print_columns(console, header, rows)
-    if total > len(rows):
-        say(console, f"and {total - len(rows):,} more; --all lists them", "dim")
+    print_table(console, rows, status.totals.waiting_jobs)
+
+
+def _request(job: JobStatus) -> dict[str, str]:
+    priority = f"{job.priority}{' preemptible' if job.preemptible else ''}"
+    return {"SIZE": job_size(job), "TEAM": job.team, "PRIORITY": priority}
 
 
 def print_teams(console: Console, teams: Sequence[TeamStatus]) -> None:
-    rows = [
-        [
-            team.team,
-            *("-" if n is None else f"{n:,}" for n in (team.gpus_used, team.quota_gpus, team.cap_gpus)),
-            f"{team.recent_use:.1%}",
-            f"{team.share:.1%}",
-        ]
+    restricted = any((team.max_priority, team.members) != (None, None) for team in teams)
+    anyone, no_limit = ("anyone", "-") if restricted else (None, None)
+    rows: list[Cells] = [
+        {
+            "TEAM": team.team,
+            "GPUS USED": f"{team.gpus_used:,}",
+            "QUOTA": None if team.quota_gpus is None else f"{team.quota_gpus:,}",
+            "CAP": None if team.cap_gpus is None else f"{team.cap_gpus:,}",
+            "RECENT USE": f"{team.recent_use:.1%}",
+            "SHARE": f"{team.share:.1%}",
+            "MAX PRIORITY": no_limit if team.max_priority is None else team.max_priority,
+            "MEMBERS": anyone if team.members is None else listing(team.members) or "nobody",
+            "MAX TIME": team.max_time_limit_s and duration(team.max_time_limit_s),
+        }
         for team in teams
     ]
-    header = ["TEAM", "GPUS USED", "QUOTA", "CAP", "RECENT USE", "SHARE"]
-    if any((team.max_priority, team.members) != (None, None) for team in teams):
-        header += ["MAX PRIORITY", "MEMBERS"]
-        for row, team in zip(rows, teams, strict=True):
-            row.append("-" if team.max_priority is None else str(team.max_priority))
-            row.append("anyone" if team.members is None else listing(team.members) or "nobody")
-    if any(team.max_time_limit_s for team in teams):
-        header.append("MAX TIME")
-        for row, team in zip(rows, teams, strict=True):
-            row.append(duration(team.max_time_limit_s) if team.max_time_limit_s else "-")
-    print_columns(console, header, rows)
+    print_table(console, rows, optional=["MAX PRIORITY", "MEMBERS", "MAX TIME"])
 
 
 def print_maintenance(
     console: Console, plans: Sequence[MaintenanceStatus], now_ms: int, most: int | None = None
 ) -> None:
-    rows = [
-        [
-            plan.name,
-            f"node {plan.node}" if plan.rack is None else f"rack {plan.rack}",
-            instant(plan.starts_ms),
-            "-" if plan.ends_ms is None else instant(plan.ends_ms),
-            f"in {duration((plan.starts_ms - now_ms) / 1000)}" if plan.starts_ms > now_ms else "under way",
-        ]
+    rows: list[Cells] = [
+        {
+            "MAINTENANCE": plan.name,
+            "CLOSES": f"node {plan.node}" if plan.rack is None else f"rack {plan.rack}",
+            "STARTS": instant(plan.starts_ms),
+            "ENDS": plan.ends_ms and instant(plan.ends_ms),
+            "WHEN": f"in {elapsed(now_ms, plan.starts_ms)}" if plan.starts_ms > now_ms else "under way",
+        }
         for plan in sorted(plans, key=lambda plan: (plan.starts_ms, natural_order(plan.name)))[:most]
     ]
-    print_columns(console, ["MAINTENANCE", "CLOSES", "STARTS", "ENDS", "WHEN"], rows)
-    if len(plans) > len(rows):
-        say(console, f"and {len(plans) - len(rows):,} more; --all lists them", "dim")
+    print_table(console, rows, len(plans))
