@@ -11,7 +11,7 @@ from tests.support.command_line import CommandLine, rack
 
 
 def test_every_field_of_a_job_has_an_option():
-    options = {each.name for each in submit.params}
+    options = {each.name for each in submit.params} - {"user"}  # --user is the login at NATS
     spelled_otherwise = {"job", "run", "command"}
     not_the_submitters = {"user", "source", "time", "metadata", "submit_dir", "traceparent"}
     fields = {*JobSubmitted.__struct_fields__, *Run.__struct_fields__}

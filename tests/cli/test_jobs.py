@@ -123,7 +123,7 @@ def test_a_dry_run_answers_and_submits_nothing(keelrack, client):
         (["--exclude", "n[1"], "brackets"),
         (["--tp", 2, "--gpus", 2], "leave --gpus out"),
         (["--stop-grace", "soon"], "--stop-grace: 'soon' is not a duration"),
-        (["--stop-signal", "KILL"], "'TERM', 'INT'"),
+        (["--stop-signal", "KILL"], "'QUIT', 'TERM'"),
         (["--hang-start", "1h"], "--hang-after"),
         (["--progress", "heartbeat", "--progress-pattern", "x"], "give one"),
         (["--progress-pattern", "("], "not a regular expression"),

@@ -1,19 +1,20 @@
 """The options with which every command chooses its cluster and gets in."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
-from keelrack.cli.common.options import passed_as
+from keelrack.cli.common.options import Function, passed_as
 from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.jetstream.local import DEFAULT_URL
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
-def _setting(name: str, meaning: str, **how: Any) -> Any:
+def _setting(name: str, meaning: str, **how: Any) -> Callable[[Function], Function]:
     flag, variable = f"--{name.replace('_', '-')}", f"KEELRACK_{name.upper()}"
     return click.option(flag, envvar=variable, show_envvar=True, show_default=True, help=meaning, **how)
 

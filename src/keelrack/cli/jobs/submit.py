@@ -60,19 +60,21 @@ def _field(
     name: str, meaning: str, *flags: str, metavar: str | None = None
 ) -> Callable[[Function], Function]:
     """The option for a field of a job. Its type and the default in its help come from the schema."""
-    field, how = _FIELDS[name], dict[str, Any]()
+    field, how = _FIELDS[name], dict[str, Any](metavar=metavar)
     match field.type.types[0] if isinstance(field.type, inspect.UnionType) else field.type:
         case inspect.BoolType():
-            how = {"is_flag": True, "default": None}
+            how |= {"is_flag": True, "default": None}
         case inspect.IntType():
-            how = {"metavar": "DURATION"} if name.endswith("_s") else {"type": int, "metavar": "N"}
+            how |= {"metavar": "DURATION"} if name.endswith("_s") else {"type": int, "metavar": "N"}
         case inspect.LiteralType(values=words):
-            how = {"type": (_Signal if name.endswith("_signal") else click.Choice)(words, False)}
+            how |= {
+                "type": (_Signal if name.endswith("_signal") else click.Choice)([*map(str, words)], False)
+            }
         case inspect.VarTupleType() | inspect.DictType():
-            how, meaning = {"multiple": True}, f"{meaning} May be repeated."
+            how["multiple"], meaning = True, f"{meaning} May be repeated."
     if type(field.default) in (int, str):
         meaning += f"  [default: {field.default}]"
-    return click.option(*flags or [_flag(name)], name, help=meaning, **{"metavar": metavar} | how)
+    return click.option(*flags or [_flag(name)], name, help=meaning, **how)
 
 
 def _flag(name: str) -> str:

@@ -35,11 +35,10 @@ def print_explanation(
         say(console, f"  {slice_words(part)}")
     if len(job.slices) > _MOST_SLICES:
         say(console, f"  and {count(len(job.slices) - _MOST_SLICES, 'more slice')}")
-    if explanation.racks:
+    verdicts = explanation.racks | {"has room": explanation.racks_with_room}
+    if rows := [[f"{racks:,}", why] for why, racks in verdicts.items() if racks]:
         say(console)
-        print_columns(
-            console, ["RACKS", "FOR THIS JOB"], [[f"{n:,}", why] for why, n in explanation.racks.items()]
-        )
+        print_columns(console, ["RACKS", "FOR THIS JOB"], rows)
     if explanation.nearest:
         say(console)
         rows = [

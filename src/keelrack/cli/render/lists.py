@@ -7,6 +7,7 @@ from rich.text import Text
 
 from keelrack.cli.common.output import print_columns, say
 from keelrack.events.schema.reports import (
+    Closure,
     JobStatus,
     NodeStatus,
     RackStatus,
@@ -64,7 +65,7 @@ def print_nodes(console: Console, nodes: Iterable[tuple[RackStatus, NodeStatus]]
     placed_ms = {job.job: job.placed_ms for job in status.jobs if job.placed_ms is not None}
     rows = []
     for rack, node in nodes:
-        reason, since_ms = _reason(rack, node), node.since_ms
+        reason, since_ms = "; ".join(map(_reason, node.closures)), node.since_ms
         if node.jobs and not reason:
             since_ms = min((placed_ms[job] for job in node.jobs if job in placed_ms), default=None)
         elif not (node.faults or node.cordoned or node.quarantined or node.cordon_reason):
@@ -74,11 +75,7 @@ def print_nodes(console: Console, nodes: Iterable[tuple[RackStatus, NodeStatus]]
     print_columns(console, ("NODE", "RACK", "STATE", "FOR", "GPUS", "JOBS", "REASON"), rows)
 
 
-def _reason(rack: RackStatus, node: NodeStatus) -> str:
-    causes = (
-        (node.faults, f"fault {', '.join(node.faults)}", node.fault_reason),
-        (node.cordoned or node.cordon_reason, "cordoned", node.cordon_reason),
-        (rack.cordoned, "its rack is cordoned", rack.cordon_reason),
-        (node.quarantined, "quarantined", ""),
-    )
-    return "; ".join(f"{what}: {why}" if why else what for holds, what, why in causes if holds)
+def _reason(closure: Closure) -> str:
+    """The column STATE says already that a node is down."""
+    said = closure.condition == "down" and closure.reason
+    return said or ": ".join(filter(None, (closure.condition, closure.reason)))
