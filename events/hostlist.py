@@ -12,7 +12,6 @@ _FILE_HOSTS = limits.CLUSTER_NODES * limits.LEVELS  # `scontrol` names a node ag
 _PATTERN = re.compile(r"(?:[^\s,\[\]]++|\[[^\[\]]*+\])++")
 _BRACKET = re.compile(r"\[([^\[\]]*)\]")
 _RANGE = re.compile(r"\s*+([0-9]{1,18})(?:\s*+-\s*+([0-9]{1,18}))?\s*+")
-_NUMBERED = re.compile(r"(.*?)([0-9]{1,18})", re.DOTALL)
 
 
 def expand(hostlist: str) -> list[str]:
@@ -47,8 +46,8 @@ class HostLists:
     def __init__(self) -> None:
         self._hosts = 0
 
-    def expand(self, hostlist: str) -> tuple[str, ...]:
-        names = tuple(expand(hostlist))
+    def expand(self, lists: str | list[str] | None) -> tuple[str, ...]:
+        names = tuple(expand(",".join(lists) if isinstance(lists, list) else lists or ""))
         self._hosts += len(names)
         if self._hosts > _FILE_HOSTS:
             raise BadInput(f"the file's host lists together name more than {_FILE_HOSTS:,} hosts")
@@ -56,23 +55,24 @@ class HostLists:
 
 
 def compress(names: Iterable[str]) -> list[str]:
-    """Patterns that expand to these names, in their order."""
+    """Patterns that expand to these names, in their order.
+
+    sbatch jobs carry this function to their nodes, so it needs only Python 3.9, `re` and `groupby`.
+    """
     patterns = []
-    for prefix, group in groupby(
-        map(_split_number, names), key=lambda parts: parts[:1] if parts[1] else parts
-    ):
+    split = (re.findall(r"(?s)\A(.*?)([0-9]{0,18})\Z", name)[0] for name in names)
+    for (stem, numbered), group in groupby(split, lambda each: (each[0], bool(each[1]))):
         numbers = [number for _, number in group]
-        if len(numbers) == 1 or not numbers[0]:
-            patterns += [prefix[0] + number for number in numbers]
+        if len(numbers) == 1 or not numbered:
+            patterns += [stem + number for number in numbers]
             continue
-        runs = [[numbers[0], numbers[0]]]
+        runs = [numbers[:1]]  # each has its first number, and its last if that is another
         for number in numbers[1:]:
-            first, last = runs[-1]
-            if number == str(int(last) + 1).zfill(len(first)):
-                runs[-1][1] = number
+            if number == str(int(runs[-1][-1]) + 1).zfill(len(runs[-1][0])):
+                runs[-1][1:] = [number]
             else:
-                runs.append([number, number])
-        patterns.append(f"{prefix[0]}[{','.join(a if a == b else f'{a}-{b}' for a, b in runs)}]")
+                runs.append([number])
+        patterns.append(f"{stem}[{','.join(map('-'.join, runs))}]")
     return patterns
 
 
@@ -81,11 +81,6 @@ def natural_order(name: str) -> tuple[object, str]:
     from natsort import natsort_key  # slow to load, and most commands never sort
 
     return natsort_key(name), name
-
-
-def _split_number(name: str) -> tuple[str, str]:
-    found = _NUMBERED.fullmatch(name)
-    return (found[1], found[2]) if found else (name, "")
 
 
 def _ranges(bracket: str) -> list[tuple[range, int]]:

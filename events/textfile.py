@@ -1,6 +1,9 @@
 """Reads the text files that users hand us. They may be compressed, and `-` is standard input.
 
 Text is UTF-8, or UTF-16 if it starts with a byte order mark. No other encoding is guessed at.
+
+A few hundred KB can unpack to gigabytes, and a parser needs 20 times what it reads. So text is measured
+before it is parsed: a file that is kept whole by its size, and any other by the size of each line.
 """
 
 import io
@@ -9,7 +12,7 @@ import re
 import sys
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import webencodings
@@ -18,8 +21,7 @@ from keelrack.events.errors import BadInput
 
 FilePath = str | os.PathLike[str]
 
-# A few hundred KB can unpack to gigabytes, and a parser needs 20 times what it reads. So text is measured
-# before it is parsed. Kubernetes's JSON has about 25 KB, 700 lines and 500 values for each node.
+# Kubernetes's JSON has about 25 KB, 700 lines and 500 values for each node.
 LINE_BYTES = 2 << 20  # an event has at most 256 KiB
 DOCUMENT_BYTES = 160 << 20  # one emoji makes Python hold it in four times as much
 DOCUMENT_VALUES = 5_000_000
@@ -28,14 +30,21 @@ _FILE_OF_LINES_BYTES = 256 << 20
 _SMALL_FILE_BYTES = 16 << 20
 _CHUNK_BYTES = 1 << 16
 _LINE = re.compile(r".*\n|.+")
-_UNDECODED = re.compile("[\udc80-\udcff]+")
-_NEEDS_CARE = re.compile("[\0\ufeff\udc80-\udcff]")
 _ADVICE = "if it is an archive, unpack it; otherwise save it as UTF-8 text (CSV, for a workbook)"
 
 
 def file_name(path: FilePath) -> str:
     """What a message calls the file."""
     return "standard input" if os.fspath(path) == "-" else os.fspath(path)
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Put a place, such as a file and its line, before the message of any BadInput from within."""
+    try:
+        yield
+    except BadInput as error:
+        raise BadInput(f"{place}: {error}") from None
 
 
 def read_text(path: FilePath, *, strict: bool = True, most_bytes: int = _SMALL_FILE_BYTES) -> str:
@@ -63,34 +72,45 @@ def check_values(text: str, name: str, marks: str = ",[{", most: int = DOCUMENT_
 
 def _passages(path: FilePath, strict: bool, most_bytes: int | None, line_bytes: int) -> Iterator[str]:
     """The text in runs of whole lines. Without `most_bytes`, it may be of any length."""
-    name, number = file_name(path), 1
-    rest: list[str] = []  # of the line that has begun
-    rest_size = 0
+    name, number, size = file_name(path), 1, 0
+    begun = [""]  # the pieces of the line that has not ended, which are `size` long
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     chunks = _within_limits(_unpacked(path), name, most_bytes) if most_bytes else _unpacked(path)
+    # All but plain ASCII goes line by line, so that a complaint comes at its own line, after all before it.
+    pieces = (
+        piece
+        for chunk in chunks
+        for piece in ([chunk] if chunk.isascii() and b"\0" not in chunk else chunk.splitlines(keepends=True))
+    )
     try:
-        for chunk in webencodings.iter_decode(chunks, "utf-8", "surrogateescape")[0]:
-            ends, newline, start = newlines.decode(chunk).rpartition("\n")
+        for text in webencodings.iter_decode(pieces, "utf-8", "strict" if strict else "replace")[0]:
+            ends, newline, start = newlines.decode(text).rpartition("\n")
             if newline:
-                passage, rest, rest_size = "".join([*rest, ends, "\n"]), [], 0
-                if "\0" in passage or (not passage.isascii() and _NEEDS_CARE.search(passage)):
-                    for at, line in enumerate(_LINE.findall(passage), number):
-                        yield _checked(line, strict, name, at)
-                else:
-                    yield passage
+                passage, begun, size = "".join([*begun, ends, "\n"]), [], 0
+                yield _checked(passage, name, number)
                 number += ends.count("\n") + 1
-            rest.append(start)
-            if (rest_size := rest_size + len(start)) > line_bytes:
+            begun.append(start)
+            if (size := size + len(start)) > line_bytes:
                 raise BadInput(f"{name}, line {number}: it is over the limit of {line_bytes >> 20} MiB")
-    except UnicodeError as error:
-        raise BadInput(f"{name}, from line {number}: the text's encoding is damaged ({error})") from None
+    except UnicodeDecodeError as error:
+        if not (error.reason == "unexpected end of data" and "".join(begun).startswith("{")):
+            raise BadInput(f"{name}, line {number}: the text is not UTF-8; {_ADVICE}") from None
+        begun.append("\ufffd")
     except EOFError:
         where = name if most_bytes else f"{name}, line {number}"
         raise BadInput(f"{where}: the compressed file is cut off; copy it again") from None
     except OSError as error:
         raise BadInput(f"{name}: cannot be read: {error.strerror or error}") from None
-    if last := "".join([*rest, newlines.decode("", final=True)]):
-        yield _checked(last, strict, name, number)
+    # A crash can leave a journal's last line cut inside a character, or padded with zeros. The reader of
+    # JSON reports that itself.
+    last = "".join([*begun, newlines.decode("", final=True)])
+    yield last if last.startswith(("{", "\0")) else _checked(last, name, number)
+
+
+def _checked(text: str, name: str, number: int) -> str:
+    if "\0" in text:
+        raise BadInput(f"{name}, line {number}: this is binary data, not text; {_ADVICE}")
+    return text.removeprefix("\ufeff")  # files joined with `cat` keep their marks
 
 
 def _within_limits(chunks: Iterator[bytes], name: str, most_bytes: int) -> Iterator[bytes]:
@@ -124,16 +144,3 @@ def _unpacked(path: FilePath) -> Iterator[bytes]:
             if isinstance(error, EOFError) or getattr(error, "errno", None):
                 raise
             raise OSError(f"the compressed file is damaged ({error})") from None
-
-
-def _checked(line: str, strict: bool, name: str, number: int) -> str:
-    # A crash can leave a file's last line padded with zeros, or cut inside a character. The reader of
-    # JSON reports that itself.
-    cut_off = not line.endswith("\n") and line.startswith(("{", "\0"))
-    if "\0" in line and not cut_off:
-        raise BadInput(f"{name}, line {number}: this is binary data, not text; {_ADVICE}")
-    if line.isascii():
-        return line
-    if strict and (found := _UNDECODED.search(line)) and not (cut_off and found.end() == len(line)):
-        raise BadInput(f"{name}, line {number}: the text is not UTF-8; {_ADVICE}")
-    return _UNDECODED.sub("\ufffd", line).removeprefix("\ufeff")  # files joined with `cat` keep their marks

@@ -3,19 +3,18 @@
 The structs only describe the usual form of each report. The readers in `intake` take other spellings too.
 """
 
-import json
 from typing import Annotated, Any, Literal
 
 import msgspec
 import structlog
+import webencodings
 from msgspec import Meta, Struct
 from prometheus_client import Counter
 
-from keelrack.events.schema import NodeFailed
 from keelrack.events.schema.fields import Name
 from keelrack.workers.gateway.calls import Call
+from keelrack.workers.intake.breaker import HealthResult as HealthResult
 from keelrack.workers.intake.health import read_health
-from keelrack.workers.intake.sending import HealthChange, send_findings
 
 KernelLog = Annotated[str, Meta(pattern=r"NVRM:|kernel:|^\s*$")]
 
@@ -46,26 +45,18 @@ class WebhookParameters(Struct):
     node: Annotated[Name, Meta(description="The node that a report is about if it names none.")] | None = None
 
 
-class HealthResult(Struct):
-    """`ignored` counts the reports that changed no node, by the reason. `held` wait for an operator."""
-
-    changes: list[HealthChange]
-    ignored: dict[str, int]
-    held: list[NodeFailed]
-
-
 async def take_report(call: Call) -> tuple[int, object]:
     """A report about a node that we don't know is no error: its sender would only try it again."""
-    body = await call.body()
+    text, _ = webencodings.decode(await call.body(), "utf-8")
     rules = msgspec.structs.replace(call.health, node=call.request.query_params.get("node"))
-    findings = read_health(body.decode(json.detect_encoding(body), errors="replace"), "the body", rules)
-    sent = await send_findings(call.client, call.breaker, findings)
-    for reason, times in findings.ignored.items():
-        _IGNORED.labels("no" if reason in findings.puzzles else "yes").inc(times)
-        if reason in findings.puzzles:  # Alertmanager shows nobody our answer
+    findings = read_health(text, "the body", rules)
+    sent = await call.breaker.send(findings, call.client)
+    for reason, times in sent.ignored.items():
+        _IGNORED.labels("no" if reason in findings.not_understood else "yes").inc(times)
+        if reason in findings.not_understood:  # Alertmanager shows nobody our answer
             _log.warning("a health report was not understood", reason=reason, reports=times)
     for change in sent.changes:
         if change.receipt.outcome == "rejected":
             _log.warning("a health report was rejected", node=change.event.node, reason=change.receipt.reason)
     stored = sent.held or any(change.receipt.outcome == "stored" for change in sent.changes)
-    return 202 if stored else 200, HealthResult(sent.changes, findings.ignored, sent.held)
+    return 202 if stored else 200, sent

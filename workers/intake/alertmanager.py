@@ -1,24 +1,22 @@
 """Alertmanager's webhook. Most alerts are not about a node's hardware, and those change nothing."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
-from msgspec import Struct
-
 from keelrack.workers.intake.alert_names import topic_of, words_of
-from keelrack.workers.intake.documents import convert, fold_keys
+from keelrack.workers.intake.documents import Folded, convert, fold_keys
 from keelrack.workers.intake.findings import (
-    Finding,
-    Findings,
+    FaultChange,
     HealthRules,
+    Ignored,
+    Reading,
     digest,
     fault_name,
     occurrence_at,
     read_time,
 )
-from keelrack.workers.intake.xid import is_sxid, mentioned_xids, read_xid
-
-SOURCE = "alertmanager"
+from keelrack.workers.intake.xid import is_sxid, mentioned_xids, read_xid, why_no_fault
 
 # dcgm-exporter's `hostname` can be its pod's name, so a label that says "node" comes first.
 _NODE_LABELS = ("node", "nodename", "kubernetesnode", "k8snodename", "hostname", "host", "instance")
@@ -27,111 +25,92 @@ _XID_LABELS = ("xid", "sxid", "xidcode", "xiderror")
 _MILD = ("warning", "warn", "info", "informational", "notice", "none")
 
 
-class _Alert(Struct):
+class _Alert(Folded):
     labels: dict[str, str | int]
     status: str | None = None
     annotations: dict[str, str] | None = None
-    startsat: str | None = None
-    endsat: str | None = None
+    starts_at: str | None = None
+    ends_at: str | None = None
     fingerprint: str | None = None
 
 
-class _Webhook(Struct):
+class _Webhook(Folded):
     alerts: list[dict[str, Any]]
     status: str = "firing"
-    commonlabels: dict[str, str | int] | None = None
-    truncatedalerts: int = 0
+    common_labels: dict[str, str | int] | None = None
+    truncated_alerts: int = 0
 
 
-def is_webhook(document: dict[str, Any]) -> bool:
-    return "alerts" in fold_keys(document)
-
-
-def read_webhook(document: dict[str, Any], rules: HealthRules) -> Findings:
+def read_webhook(document: dict[str, Any], rules: HealthRules) -> Iterator[Reading]:
     """Each alert is a fault of its own, which closes when that alert is resolved."""
-    webhook: _Webhook = convert(fold_keys(document), _Webhook, "an Alertmanager webhook")
-    findings = Findings()
-    if webhook.truncatedalerts > 0:
+    webhook: _Webhook = convert(document, _Webhook, "an Alertmanager webhook")
+    if webhook.truncated_alerts > 0:
         cut = "Alertmanager cut the alert from its webhook; set max_alerts to 0"
-        findings.ignore(cut, understood=False, times=webhook.truncatedalerts)
+        yield Ignored(cut, understood=False, times=webhook.truncated_alerts)
     for index, raw in enumerate(webhook.alerts, 1):
-        alert: _Alert = convert(fold_keys(raw), _Alert, f"alert {index}")
-        labels = {
-            k: str(value) for k, value in fold_keys((webhook.commonlabels or {}) | alert.labels).items()
-        }
+        alert: _Alert = convert(raw, _Alert, f"alert {index}")
+        given = fold_keys((webhook.common_labels or {}) | alert.labels)
+        labels = {key: str(value) for key, value in given.items()}
         name = labels.get("alertname", "an unnamed alert")
         notes = [note for key, note in (alert.annotations or {}).items() if "runbook" not in key.lower()]
         text = " ".join([labels.get("errmsg", ""), *notes]).strip()
         status = (alert.status or webhook.status).lower()
-        node = _node(labels, rules)
-        if not _is_fault(name, labels, text, status, rules, findings):
-            continue
-        if status not in ("firing", "resolved"):
-            findings.ignore(f"{name} is neither firing nor resolved", understood=False)
-        elif not node:
-            findings.ignore(f"{name} has no label that names a node; give --node-label", understood=False)
+        if ignored := _why_ignored(name, labels, text, status, rules):
+            yield ignored
+        elif status not in ("firing", "resolved"):
+            yield Ignored(f"{name} is neither firing nor resolved", understood=False)
+        elif not (node := _node(labels, rules)):
+            yield Ignored(f"{name} has no label that names a node; give --node-label", understood=False)
         else:
             code = _labelled_xid(name, labels)
             reason = f"{name}{'' if code is None else f', Xid {code}'}{': ' if text else ''}{text}"
-            finding = Finding(
-                source=SOURCE,
+            yield FaultChange(
+                source="alertmanager",
                 node=node,
                 fault=fault_name("alert", name, alert.fingerprint or digest(sorted(labels.items()))),
                 reason=reason if status == "firing" else None,
-                occurrence=occurrence_at(alert.startsat),
-                time=read_time(alert.startsat if status == "firing" else alert.endsat),
+                occurrence=occurrence_at(alert.starts_at),
+                time=read_time(alert.starts_at if status == "firing" else alert.ends_at),
             )
-            findings.found.append(finding)
-    return findings
 
 
-def _is_fault(
-    name: str, labels: dict[str, str], text: str, status: str, rules: HealthRules, findings: Findings
-) -> bool:
-    """If it is none, the reason is counted in `findings`."""
-    marked, severity, topic = (
-        labels.get("keelrack", "").lower(),
-        labels.get("severity", "").lower(),
-        topic_of(name),
-    )
-    if marked == "ignore" or name in rules.ignored_alerts:
-        findings.ignore(
-            f"{name} is {'labelled keelrack=ignore' if marked == 'ignore' else 'ignored at this site'}"
-        )
-        return False
+def _why_ignored(
+    name: str, labels: dict[str, str], text: str, status: str, rules: HealthRules
+) -> Ignored | None:
+    """None if the alert is a fault. The first rule that fits decides."""
+    marked, severity = labels.get("keelrack", "").lower(), labels.get("severity", "").lower()
+    if marked == "ignore":
+        return Ignored(f"{name} is labelled keelrack=ignore")
+    if name in rules.ignored_alerts:
+        return Ignored(f"{name} is ignored at this site")
     if marked == "fail" or name in rules.alerts:
-        return True
-    if topic == "monitoring":
-        findings.ignore(f"{name} is about the monitoring, not the node")
-        return False
+        return None
+    if (topic := topic_of(name)) == "monitoring":
+        return Ignored(f"{name} is about the monitoring, not the node")
     labelled, said = _labelled_xid(name, labels), f"{words_of(name)}: {text}"
     xids = [] if labelled is None else [(labelled, said)]
     # A mild alert about something else may only warn of an Xid to come.
     about_xids = "xid" in name.lower() or severity not in _MILD
     if not xids and ((topic != "other" and about_xids) or read_xid(text)):
         xids = mentioned_xids(said)
+    if xids and labelled is None and status == "resolved":
+        return None  # unlike its labels, an alert's text can change while it fires
     if xids:
-        if labelled is None and status == "resolved":
-            return True  # unlike its labels, an alert's text can change while it fires
         # No table lists the SXids, so a site that calls one critical is believed.
         urgent = severity not in _MILD or None
-        verdicts = [
-            (code, rules.xids.verdict(code, about, urgent if is_sxid(code) else None)) for code, about in xids
+        reasons = [
+            why_no_fault(code, about, rules, urgent if is_sxid(code) else None) for code, about in xids
         ]
-        if any(verdict == "fault" for _, verdict in verdicts):
-            return True
-        findings.ignore_xid(*max(verdicts, key=lambda each: each[1] in ("unclear", "unknown")))
-    elif topic == "other":
-        findings.ignore(f"{name} is not about GPU hardware")
-    elif topic == "wear":
-        findings.ignore(f"{name} is about errors that the hardware corrects")
-    elif severity in _MILD:
-        findings.ignore(f"{name} has the severity {severity}")
-    elif topic == "GPUs":
-        findings.ignore(f"{name} names no fault that Keelrack knows; --alert makes it one", understood=False)
-    else:
-        return True
-    return False
+        return min(filter(None, reasons), key=lambda each: each.understood) if all(reasons) else None
+    if topic == "other":
+        return Ignored(f"{name} is not about GPU hardware")
+    if topic == "wear":
+        return Ignored(f"{name} is about errors that the hardware corrects")
+    if severity in _MILD:
+        return Ignored(f"{name} has the severity {severity}")
+    if topic == "GPUs":
+        return Ignored(f"{name} names no fault that Keelrack knows; --alert makes it one", understood=False)
+    return None
 
 
 def _labelled_xid(name: str, labels: dict[str, str]) -> int | None:

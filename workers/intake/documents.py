@@ -128,6 +128,10 @@ def yaml_documents(text: str, name: str) -> list[Any]:
         raise BadInput(f"{name}: the YAML nests too deeply") from None
 
 
+class Folded(msgspec.Struct, rename=lambda name: name.replace("_", "")):
+    """A struct whose keys `convert` takes in any spelling: `check_name`, `checkName` or `CheckName`."""
+
+
 def fold_keys(mapping: dict[Any, Any]) -> dict[str, Any]:
     """The mapping with its keys in lower case and stripped of `_` and `-`, so that spellings agree."""
     return {re.sub(r"[_\s-]", "", str(key)).lower(): value for key, value in mapping.items()}
@@ -135,6 +139,8 @@ def fold_keys(mapping: dict[Any, Any]) -> dict[str, Any]:
 
 def convert(document: Any, kind: Any, what: str) -> Any:
     """Check a document against a type. Numbers and truth values may be written as text."""
+    if isinstance(document, dict) and isinstance(kind, type) and issubclass(kind, Folded):
+        document = fold_keys(document)
     try:
         return msgspec.convert(document, kind, strict=False)
     except msgspec.ValidationError as error:

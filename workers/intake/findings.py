@@ -3,35 +3,35 @@
 import hashlib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
+from typing import Any, NamedTuple
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from keelrack.events.faults import kind_in_name
 from keelrack.events.schema import NodeFailed, NodeRecovered, limits
-from keelrack.workers.intake.xid import Verdict, XidRules, describe
 
 _PART_BYTES = 56  # a source and two parts fit in a name
-_REASON_CHARACTERS = 500
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f]+")
 
 
 class HealthRules(Struct, frozen=True, kw_only=True):
     """What a site knows that its reports don't say.
 
-    `node` is the node that a report is about if it names none, `node_label` the alert label that
-    names it, `alerts` the names of alerts that always take it out, and `ignored_alerts` those that never do.
+    `node` is the node that a report is about if it names none, and `node_label` the alert label that names
+    it. The others are the alerts and Xids that always take a node out, and those that never do.
     """
 
     node: str | None = None
     node_label: str | None = None
-    alerts: frozenset[str] = frozenset()
-    ignored_alerts: frozenset[str] = frozenset()
-    xids: XidRules = XidRules()
+    alerts: Collection[str] = ()
+    ignored_alerts: Collection[str] = ()
+    fatal_xids: Collection[int] = ()
+    ignored_xids: Collection[int] = ()
 
 
-class Finding(Struct, frozen=True, kw_only=True):
+class FaultChange(Struct, frozen=True, kw_only=True):
     """A fault opens, or without a `reason` closes. With `all_below`, so do those named `fault/...`.
 
     A `code` narrows either to one of the errors that a check can find on a device.
@@ -49,65 +49,67 @@ class Finding(Struct, frozen=True, kw_only=True):
     time: datetime | None = None
 
 
-class Findings(Struct):
-    """`ignored` counts the reports that change no node, by the reason.
+class Ignored(NamedTuple):
+    """Why some reports change no node."""
 
-    `puzzles` are those of the reasons that mean that we did not understand the report.
-    """
+    reason: str
+    understood: bool = True
+    times: int = 1
 
-    found: list[Finding] = []
-    ignored: Counter[str] = field(default_factory=Counter)
-    puzzles: set[str] = set()
 
-    def ignore(self, reason: str, *, understood: bool = True, times: int = 1) -> None:
-        reason = _CONTROL.sub(" ", reason[:_REASON_CHARACTERS])
-        self.ignored[reason] += times
-        if not understood:
-            self.puzzles.add(reason)
+Reading = FaultChange | Ignored
 
-    def ignore_xid(self, code: int, verdict: Verdict) -> None:
-        self.ignore(describe(code, verdict), understood=verdict not in ("unclear", "unknown"))
 
-    def extend(self, other: "Findings") -> None:
-        self.found += other.found
-        self.ignored.update(other.ignored)
-        self.puzzles |= other.puzzles
+class Findings:
+    """`ignored` counts the reports that change no node by the reason. Some reasons are `not_understood`."""
+
+    def __init__(self, readings: Iterable[Reading]) -> None:
+        self.found: list[FaultChange] = []
+        self.ignored: Counter[str] = Counter()
+        self.not_understood: set[str] = set()
+        for reading in readings:
+            if isinstance(reading, FaultChange):
+                self.found.append(reading)
+            else:
+                self.ignored[reason := _one_line(reading.reason)] += reading.times
+                if not reading.understood:
+                    self.not_understood.add(reason)
+
+    @property
+    def cleared_nodes(self) -> list[str]:
+        """Those with an all-clear, which closes faults without naming them."""
+        return list(dict.fromkeys(each.node for each in self.found if each.all_below and each.reason is None))
 
 
 def node_events(
-    findings: Sequence[Finding], open_faults: Mapping[str, Iterable[str]] | None = None
+    changes: Sequence[FaultChange], open_faults: Mapping[str, Iterable[str]] | None = None
 ) -> list[NodeFailed | NodeRecovered]:
     """`open_faults` gives, by node, the faults that were open before: an all-clear does not name them.
 
     Without it, a later all-clear could not find faults whose names end in a code. So they then end in one
-    only if these findings themselves clear a code.
+    only if these changes themselves clear a code.
     """
-    by_code = open_faults is not None or any(each.code and each.reason is None for each in findings)
-    known: dict[str, set[str]] = defaultdict(
-        set, {n: set(faults) for n, faults in (open_faults or {}).items()}
-    )
+    by_code = open_faults is not None or any(each.code and each.reason is None for each in changes)
+    known = defaultdict(set, {node: set(faults) for node, faults in (open_faults or {}).items()})
     events: list[NodeFailed | NodeRecovered] = []
-    for finding in findings:
-        source, node, time = finding.source, finding.node, finding.time
-        code = finding.code if by_code else None
-        if finding.reason is not None:
-            known[node].add(fault := _with_code(finding.fault, code))
-            reason = _CONTROL.sub(" ", finding.reason)[:_REASON_CHARACTERS]
-            event_id, kind = _event_id(finding, fault), kind_in_name(fault)
-            events.append(
-                NodeFailed(
-                    source=source, id=event_id, time=time, node=node, fault=fault, reason=reason, kind=kind
-                )
-            )
+    for change in changes:
+        code, faults = change.code if by_code else None, known[change.node]
+        if change.reason is not None:
+            faults.add(fault := _with_code(change.fault, code))
+            reason, kind = _one_line(change.reason), kind_in_name(fault)
+            events.append(NodeFailed(**_event_fields(change, fault), reason=reason, kind=kind))
             continue
-        below = [f for f in known[node] if finding.all_below and f"{f}/".startswith(f"{finding.fault}/")]
-        below = [f for f in below if not code or f == _with_code(f.rpartition("/")[0], code)]
-        for fault in sorted(below) or [_with_code(finding.fault, code)]:
-            known[node].discard(fault)
-            events.append(
-                NodeRecovered(source=source, id=_event_id(finding, fault), time=time, node=node, fault=fault)
-            )
+        below = [each for each in faults if change.all_below and f"{each}/".startswith(f"{change.fault}/")]
+        below = [each for each in below if not code or each == _with_code(each.rpartition("/")[0], code)]
+        for fault in sorted(below) or [_with_code(change.fault, code)]:
+            faults.discard(fault)
+            events.append(NodeRecovered(**_event_fields(change, fault)))
     return events
+
+
+def _event_fields(change: FaultChange, fault: str) -> dict[str, Any]:
+    event_id = change.occurrence and digest(change.node, fault, change.reason is None, change.occurrence)
+    return {"source": change.source, "id": event_id, "time": change.time, "node": change.node, "fault": fault}
 
 
 def _with_code(fault: str, code: str | None) -> str:
@@ -149,5 +151,5 @@ def _name_part(text: str) -> str:
     return f"{clean.encode()[: _PART_BYTES - 9].decode(errors='ignore')}-{digest(text)[:8]}"
 
 
-def _event_id(finding: Finding, fault: str) -> str | None:
-    return finding.occurrence and digest(finding.node, fault, finding.reason is None, finding.occurrence)
+def _one_line(reason: str) -> str:
+    return _CONTROL.sub(" ", reason)[: limits.REASON_CHARS]

@@ -8,8 +8,10 @@ from msgspec.structs import replace
 
 from keelrack.events.codec import decode_event, encode
 from keelrack.events.errors import BadInput
-from keelrack.workers.intake import kubernetes_nodes
+from keelrack.events.textfile import located
+from keelrack.events.words import listing
 from keelrack.workers.intake.documents import fold_keys, json_documents, json_start, yaml_documents
+from keelrack.workers.intake.kubernetes_nodes import DOMAIN_LABELS, Node, group_into_racks, read_node
 from keelrack.workers.intake.node_signs import NodeRules
 from keelrack.workers.intake.racks import NVL72_GPUS_PER_NODE, Inventory
 from keelrack.workers.intake.slurm_conf import FIRST_KEY, read_topology_conf
@@ -31,22 +33,22 @@ def read_inventory(
     rules: NodeRules | None = None,
 ) -> Inventory:
     """`name` is what messages call the file, and `labels` go on every rack. A bad file raises BadInput."""
-    is_json = json_start(text) is not None
-    is_yaml = _YAML_KEY.search(text) is not None
-    if not (is_json or is_yaml):
-        if not FIRST_KEY.search(text):
-            raise BadInput(f"{name}: {'not an inventory' if text.strip() else 'empty'}; expected {_EXPECTED}")
-        inventory = racks_of(read_topology_conf(text, name), gpus_per_node)
+    if _YAML_KEY.search(text):
+        items = list(_items(yaml_documents(text, name), name))
+    elif json_start(text) is not None:
+        items = list(_items([each for _, each in json_documents(text, name)], name))
+    elif FIRST_KEY.search(text):
+        items = None
     else:
-        documents = (
-            yaml_documents(text, name) if is_yaml else [each for _, each in json_documents(text, name)]
+        raise BadInput(f"{name}: {'not an inventory' if text.strip() else 'empty'}; expected {_EXPECTED}")
+    if items is None:
+        inventory = racks_of(read_topology_conf(text, name), gpus_per_node)
+    elif any(isinstance(item, dict) and "topology" in fold_keys(item) for item in items):
+        inventory = racks_of(read_topology_yaml(items, name, topology), gpus_per_node)
+    else:
+        inventory = _read_nodes(
+            items, name, (rack_label,) if rack_label else DOMAIN_LABELS, gpus_per_node, rules
         )
-        items = list(_items(documents, name))
-        if any(isinstance(item, dict) and "topology" in fold_keys(item) for item in items):
-            inventory = racks_of(read_topology_yaml(items, name, topology), gpus_per_node)
-        else:
-            domains = (rack_label,) if rack_label else kubernetes_nodes.DOMAIN_LABELS
-            inventory = _read_nodes(items, name, domains, gpus_per_node, rules)
     if not inventory.racks:
         why = next((f": its nodes are {why}" for why in inventory.unplaced.values()), "")
         raise BadInput(f"{name}: no block or switch holds a node, and so there are no racks{why}")
@@ -70,21 +72,18 @@ def _items(documents: Sequence[Any], name: str) -> Iterator[Any]:
 def _read_nodes(
     items: Sequence[Any], name: str, labels: Sequence[str], gpus_per_node: int, rules: NodeRules | None
 ) -> Inventory:
-    nodes: dict[str, kubernetes_nodes.Node] = {}
+    nodes: dict[str, Node] = {}
     for index, item in enumerate(items, 1):
-        try:
-            node = kubernetes_nodes.read_node(item, labels, rules)
-        except BadInput as error:
-            raise BadInput(f"{name}, item {index}: {error}") from None
-        if nodes.setdefault(node.name, node) != node:
-            raise BadInput(f"{name}, item {index}: node {node.name!r} is listed twice, and differently")
+        with located(f"{name}, item {index}"):
+            node = read_node(item, labels, rules)
+            if nodes.setdefault(node.name, node) != node:
+                raise BadInput(f"node {node.name!r} is listed twice, and differently")
     if not nodes:
         raise BadInput(f"{name}: the list has no nodes, and so no racks")
-    inventory = kubernetes_nodes.group_into_racks(nodes.values(), gpus_per_node)
+    inventory = group_into_racks(nodes.values(), gpus_per_node)
     if not inventory.racks:
-        some = ", ".join(list(nodes)[:5]) + ", ..." * (len(nodes) > 5)
         raise BadInput(
-            f"{name}: no racks: none of its nodes ({some}) has an NVLink-domain label such as {labels[0]}; "
-            "name yours with --rack-label"
+            f"{name}: no racks: none of its nodes ({listing(list(nodes), 5)}) has an NVLink-domain label "
+            f"such as {labels[0]}; name yours with --rack-label"
         )
     return inventory

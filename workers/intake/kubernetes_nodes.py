@@ -196,14 +196,10 @@ def group_into_racks(nodes: Iterable[Node], gpus_per_node: int = NVL72_GPUS_PER_
             members[node.rack].append(node)
     racks, notes = [], []
     for name in sorted(members, key=natural_order):
-        counts = sorted({node.gpus for node in members[name] if node.gpus})
-        rack = RackRegistered(
-            rack=name,
-            nodes=tuple(node.name for node in members[name]),
-            gpus_per_node=counts[-1] if counts else gpus_per_node,
-            labels=_shared_labels(members[name]),
-        )
-        racks.append(rack)
+        counts = [node.gpus for node in members[name] if node.gpus]
+        names, labels = tuple(node.name for node in members[name]), _shared_labels(members[name])
+        gpus = max(counts, default=gpus_per_node)
+        racks.append(RackRegistered(rack=name, nodes=names, gpus_per_node=gpus, labels=labels))
         if not counts:
             notes.append(f"no node of rack {name} states its GPUs, so {gpus_per_node} each are assumed")
     puzzles = Counter(each for nodes in members.values() for node in nodes for each in node.puzzles)

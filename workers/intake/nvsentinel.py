@@ -1,23 +1,24 @@
 """NVSentinel's health events. An Xid is judged by our table, and any other error by its `isFatal`."""
 
 import re
+from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
-from msgspec import Struct
-
 from keelrack.events.errors import BadInput
-from keelrack.workers.intake.documents import convert, fold_keys
+from keelrack.workers.intake.documents import Folded, convert, fold_keys
 from keelrack.workers.intake.findings import (
-    Finding,
-    Findings,
+    FaultChange,
     HealthRules,
+    Ignored,
+    Reading,
     fault_name,
     occurrence_at,
     read_time,
 )
+from keelrack.workers.intake.xid import why_no_fault
 
-SOURCE = "nvsentinel"
-
+_SOURCE = "nvsentinel"
 _TO_ACT_ON = ("", "0", "1", "UNSPECIFIED", "EXECUTE_REMEDIATION")
 _ONLY_TO_STORE = ("2", "STORE_ONLY", "STORE_AND_ANALYSE")
 # The checks that pass on one error. Those of its analyser, such as for a repeated Xid, judge a pattern.
@@ -37,20 +38,20 @@ _ACTIONS = {
 _IDENTIFYING = ("gpu", "pci", "gpu_uuid")
 
 
-class _Event(Struct):
-    """With its keys folded: protobuf, the exporter and NVSentinel's own store each spell them differently."""
+class _Event(Folded):
+    """Protobuf, the exporter and NVSentinel's own store each spell its keys differently."""
 
-    checkname: str
-    nodename: str | None = None
-    isfatal: bool = False
-    ishealthy: bool = False
+    check_name: str
+    node_name: str | None = None
+    is_fatal: bool = False
+    is_healthy: bool = False
     message: str | None = None
-    recommendedaction: str | int | None = None
-    errorcode: list[str | int] | None = None
-    entitiesimpacted: list[dict[str, Any]] | None = None
-    generatedtimestamp: Any = None
-    processingstrategy: str | int | None = None
-    quarantineoverrides: dict[str, bool] | None = None
+    recommended_action: str | int | None = None
+    error_code: list[str | int] | None = None
+    entities_impacted: list[dict[str, Any]] | None = None
+    generated_timestamp: Any = None
+    processing_strategy: str | int | None = None
+    quarantine_overrides: dict[str, bool] | None = None
 
 
 def unwrap(document: dict[str, Any]) -> list[Any] | None:
@@ -65,66 +66,52 @@ def unwrap(document: dict[str, Any]) -> list[Any] | None:
     return [fields] if fields.keys() & {"checkname", "isfatal", "ishealthy"} else None
 
 
-def read_health_event(raw: Any, rules: HealthRules) -> Findings:
+def read_health_event(raw: Any, rules: HealthRules) -> Iterator[Reading]:
     """One fault for each check, device and code, so that an all-clear for one of them leaves the others."""
-    event: _Event = convert(fold_keys(raw) if isinstance(raw, dict) else raw, _Event, "an NVSentinel event")
-    if not (node := event.nodename or rules.node):
+    event: _Event = convert(raw, _Event, "an NVSentinel event")
+    if not (node := event.node_name or rules.node):
         raise BadInput("an NVSentinel event has no `nodeName`")
-    findings = Findings()
-    if not (codes := _codes_to_act_on(event, rules, findings)):
-        return findings
-    faults = [fault_name(SOURCE, event.checkname, device) for device in _devices(event)]
+    check, overrides = event.check_name, fold_keys(event.quarantine_overrides or {})
+    strategy, is_forced = (
+        str(event.processing_strategy or "").upper(),
+        event.is_healthy or overrides.get("force"),
+    )
+    if strategy not in _TO_ACT_ON:
+        yield Ignored(f"{check} has the processingStrategy {strategy}", understood=strategy in _ONLY_TO_STORE)
+        return
+    if overrides.get("skip") and not is_forced:
+        yield Ignored(f"{check} is marked to skip quarantine")
+        return
+    codes = [*dict.fromkeys(filter(None, map(str, event.error_code or ())))] or [""]
+    ignored = {code: why for code in codes if not is_forced and (why := _why_ignored(event, code, rules))}
+    yield from ignored.values()
+    codes = [code for code in codes if code not in ignored]
+    faults = [fault_name(_SOURCE, check, device) for device in _devices(event)]
     if len(faults) * len(codes) > _MOST_FAULTS:
         raise BadInput(f"an NVSentinel event names more than {_MOST_FAULTS:,} pairs of a device and a code")
-    findings.found = [
-        Finding(
-            source=SOURCE,
+    for fault, code in product(faults or [fault_name(_SOURCE, check)], codes):
+        yield FaultChange(
+            source=_SOURCE,
             node=node,
             fault=fault,
-            reason=None if event.ishealthy else _reason(event),
+            reason=None if event.is_healthy else _reason(event),
             all_below=not (faults and code),
             code=code,
-            occurrence=occurrence_at(event.generatedtimestamp),
-            time=read_time(event.generatedtimestamp),
+            occurrence=occurrence_at(event.generated_timestamp),
+            time=read_time(event.generated_timestamp),
         )
-        for fault in faults or [fault_name(SOURCE, event.checkname)]
-        for code in codes
-    ]
-    return findings
 
 
-def _codes_to_act_on(event: _Event, rules: HealthRules, findings: Findings) -> list[str | None]:
-    """None stands for an event that has no code. What is left out is counted in `findings`."""
-    check, overrides = event.checkname, fold_keys(event.quarantineoverrides or {})
-    codes: list[str | None] = [*dict.fromkeys(filter(None, map(str, event.errorcode or ())))]
-    strategy = str(event.processingstrategy or "").upper()
-    if strategy not in _TO_ACT_ON:
-        findings.ignore(
-            f"{check} has the processingStrategy {strategy}", understood=strategy in _ONLY_TO_STORE
-        )
-        return []
-    if event.ishealthy or overrides.get("force"):
-        return codes or [None]
-    if overrides.get("skip"):
-        findings.ignore(f"{check} is marked to skip quarantine")
-        return []
-    return [code for code in codes or [None] if _is_fault(event, code, rules, findings)]
-
-
-def _is_fault(event: _Event, code: str | None, rules: HealthRules, findings: Findings) -> bool:
-    if "xid" in event.checkname.lower() and (found := _XID_CODE.fullmatch(code or "")):
+def _why_ignored(event: _Event, code: str, rules: HealthRules) -> Ignored | None:
+    if "xid" in event.check_name.lower() and (found := _XID_CODE.fullmatch(code)):
         xid = int(found[1])
-        if _XID_CHECK.fullmatch(event.checkname) or xid in rules.xids.ignored | rules.xids.fatal:
-            if (verdict := rules.xids.verdict(xid, event.message or "", event.isfatal)) != "fault":
-                findings.ignore_xid(xid, verdict)
-            return verdict == "fault"
-    if not event.isfatal:
-        findings.ignore(f"{event.checkname} is not fatal")
-    return event.isfatal
+        if _XID_CHECK.fullmatch(event.check_name) or xid in (*rules.ignored_xids, *rules.fatal_xids):
+            return why_no_fault(xid, event.message or "", rules, event.is_fatal)
+    return None if event.is_fatal else Ignored(f"{event.check_name} is not fatal")
 
 
 def _devices(event: _Event) -> list[str]:
-    entities = [fold_keys(entity) for entity in event.entitiesimpacted or ()]
+    entities = [fold_keys(entity) for entity in event.entities_impacted or ()]
     named = [(str(each.get("entitytype")).lower(), str(each.get("entityvalue")).lower()) for each in entities]
     kinds = sorted({kind for kind, _ in named})
     best = next((kind for kind in (*_IDENTIFYING, *kinds) if kind in kinds), None)
@@ -132,8 +119,8 @@ def _devices(event: _Event) -> list[str]:
 
 
 def _reason(event: _Event) -> str:
-    codes = f" {', '.join(map(str, event.errorcode))}" if event.errorcode else ""
-    action = str(event.recommendedaction).upper()
+    codes = f" {', '.join(map(str, event.error_code))}" if event.error_code else ""
+    action = str(event.recommended_action).upper()
     action = _ACTIONS.get(action, action)
     advice = f" (recommended: {action})" if action in _ACTIONS.values() else ""
-    return f"{event.checkname}{codes}: {(event.message or 'fatal')[:300]}{advice}"
+    return f"{event.check_name}{codes}: {(event.message or 'fatal')[:300]}{advice}"

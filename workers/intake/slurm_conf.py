@@ -5,7 +5,9 @@ from collections.abc import Iterator
 
 from keelrack.events.errors import BadInput
 from keelrack.events.hostlist import HostLists
-from keelrack.workers.intake.slurm_topology import Group, Topology, read_block_sizes
+from keelrack.events.schema import limits
+from keelrack.events.textfile import located
+from keelrack.workers.intake.slurm_topology import NodeGroup, Topology, read_block_sizes
 
 FIRST_KEY = re.compile(
     r"^[# \t]*+(?:BlockName|BlockSizes|AggregatedBlock|SwitchName|RingName)[ \t]*=", re.I | re.MULTILINE
@@ -27,27 +29,18 @@ def read_topology_conf(text: str, name: str) -> Topology:
         raise BadInput(
             f"{name}: a Slurm topology may have at most {_MOST_BYTES >> 20} MiB and {_MOST_LINES:,} lines"
         )
-    topology, hosts = Topology(), HostLists()
-    started = False
+    topology, hosts, started = Topology(), HostLists(), False
     for number, line in _statements(text):
-        where = f"{name}, line {number}"
-        if re.match(r"include\s", line, re.I):
-            raise BadInput(f"{where}: Include is not followed; pipe in `scontrol show topology` instead")
-        if not started and "=" not in line:
-            topology.notes.append(f"line {number} is taken as a title and skipped")
-            continue
-        started = True
-        try:
-            _add(topology, _fields(line), where, hosts)
-        except BadInput as error:
-            raise BadInput(f"{where}: {error}") from None
+        with located(where := f"{name}, line {number}"):
+            if re.match(r"include\s", line, re.I):
+                raise BadInput("Include is not followed; pipe in `scontrol show topology` instead")
+            if started := started or "=" in line:
+                _add(topology, _fields(line), where, hosts)
+            else:
+                topology.notes.append(f"line {number} is taken as a title and skipped")
     if not topology.blocks and not topology.switches:
-        commented = re.search(r"^[ \t]*+#[ \t]*+(BlockName|SwitchName)[ \t]*=", text, re.I | re.MULTILINE)
-        cause = (
-            f"every {commented[1]} line is commented out"
-            if commented
-            else "it has no BlockName or SwitchName"
-        )
+        found = re.search(r"^[ \t]*+#[ \t]*+(BlockName|SwitchName)[ \t]*=", text, re.I | re.MULTILINE)
+        cause = f"every {found[1]} line is commented out" if found else "it has no BlockName or SwitchName"
         raise BadInput(f"{name}: no blocks or switches, and so no racks: {cause}")
     return topology
 
@@ -84,24 +77,21 @@ def _add(topology: Topology, fields: dict[str, str], where: str, hosts: HostList
         raise BadInput("a ring topology says nothing of NVLink domains; give a block or a tree topology")
     if kind not in _KEYS:
         raise BadInput(f"a line starts with BlockName, BlockSizes or SwitchName, not {kind!r}")
-    if unknown := sorted(fields.keys() - _KEYS[kind] - {kind}):
-        from_scontrol = "blockindex" in fields or "level" in fields  # newer versions may print more
-        if not from_scontrol:
-            raise BadInput(
-                f"unknown key {unknown[0]!r}; expected Nodes{' or Switches' * (kind == 'switchname')}"
-            )
+    from_scontrol = "blockindex" in fields or "level" in fields  # newer versions may print more
+    if not from_scontrol and (unknown := sorted(fields.keys() - _KEYS[kind] - {kind})):
+        raise BadInput(f"unknown key {unknown[0]!r}; expected Nodes{' or Switches' * (kind == 'switchname')}")
     if kind == "blocksizes":
-        topology.block_sizes = read_block_sizes(name.split(","))
+        topology.block_sizes = read_block_sizes(name)
         return
     if not name or re.search(r"\s", name):
         raise BadInput(f"{name[:60]!r} is not one name; is `Nodes=` missing?")
-    nodes, children = (
-        hosts.expand(fields.get(key, "").removeprefix("(null)")) for key in ("nodes", "switches")
-    )
-    group = Group(name=name, where=where, nodes=nodes, children=children)
-    if kind == "switchname":
-        topology.switches.append(group)
-    elif kind == "blockname":
-        topology.blocks.append(group)
+    nodes, children = (fields.get(key, "").removeprefix("(null)") for key in ("nodes", "switches"))
+    group = NodeGroup(name, where, hosts.expand(nodes), hosts.expand(children))
+    if kind == "aggregatedblock":
+        topology.aggregates.setdefault(f"block-{fields.get('blocksize') or len(group.nodes)}", []).append(
+            group
+        )
+        if len(topology.aggregates) > limits.LABELS:
+            raise BadInput(f"there are more than {limits.LABELS} block sizes")
     else:
-        topology.aggregates.append((f"block-{fields.get('blocksize') or len(nodes)}", group))
+        (topology.switches if kind == "switchname" else topology.blocks).append(group)

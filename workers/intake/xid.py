@@ -1,11 +1,10 @@
 """NVIDIA's Xid and SXid errors: finding them in text, and the one table that judges them for every source."""
 
 import re
-from typing import Literal
 
 from msgspec import Struct
 
-Verdict = Literal["fault", "application", "harmless", "unclear", "unknown"]
+from keelrack.workers.intake.findings import HealthRules, Ignored
 
 # After the "Immediate Action" column of NVIDIA's Xid catalogue for GB200. 74 is older GPUs' NVLink error.
 _FAULT = {46, 48, 62, 64, 74, 78, 79, 95, 109, 110, 119, 120, 140, 142, 143, 151, 155, 156, 158, 159}
@@ -74,36 +73,29 @@ class Xid(Struct, frozen=True, kw_only=True):
         return f"{_kind(self.code)} {self.code} on {device} {self.pci}: {self.text[:200]}"
 
 
-class XidRules(Struct, frozen=True):
-    """A site's exceptions to the catalogue."""
+def why_no_fault(
+    code: int, text: str, rules: HealthRules, called_fatal: bool | None = None
+) -> Ignored | None:
+    """None if the Xid takes its node out. Some codes depend on the `text` that came with them.
 
-    fatal: frozenset[int] = frozenset()
-    ignored: frozenset[int] = frozenset()
-
-    def verdict(self, code: int, text: str = "", called_fatal: bool | None = None) -> Verdict:
-        """Only a "fault" takes the node out. Some codes depend on the `text` that came with them.
-
-        `called_fatal` is the source's own opinion, which counts only where the table has none.
-        """
-        if code in self.ignored:
-            return "harmless"
-        verdict = "fault" if code in self.fatal else _by_catalogue(code, _PROCESS.sub("", text))
-        if verdict in ("unclear", "unknown") and called_fatal is not None:
-            return "fault" if called_fatal else "harmless"
-        return "fault" if (verdict, code) == ("unclear", _RECOVERY_ACTION_CHANGED) else verdict
-
-
-def _by_catalogue(code: int, text: str) -> Verdict:
-    if code in _FAULT:
-        return "fault"
-    if code in _NVLINK_5 or is_sxid(code):
-        return "harmless" if _NOT_FATAL.search(text) else "fault" if _FATAL.search(text) else "unclear"
-    if code == _RECOVERY_ACTION_CHANGED:
-        action = _NEW_ACTION.search(text)
-        return "unclear" if action is None else "harmless" if action["none"] else "fault"
-    if code in _APPLICATION:
-        return "application"
-    return "harmless" if code in _HARMLESS else "unknown"
+    `called_fatal` is the source's own opinion, which counts only where the site and the table have none.
+    """
+    name, text = f"{_kind(code)} {code}", _PROCESS.sub("", text)
+    fatal, doubt = called_fatal, "has no action in NVIDIA's catalogue"
+    if code in rules.ignored_xids or code in rules.fatal_xids:
+        fatal = code not in rules.ignored_xids
+    elif code in _APPLICATION:
+        return Ignored(f"{name} is the application's error, not the GPU's")
+    elif code in _FAULT or code in _HARMLESS:
+        fatal = code in _FAULT
+    elif code == _RECOVERY_ACTION_CHANGED:
+        fatal = not action["none"] if (action := _NEW_ACTION.search(text)) else called_fatal is not False
+    elif code in _NVLINK_5 or is_sxid(code):
+        fatal = False if _NOT_FATAL.search(text) else True if _FATAL.search(text) else called_fatal
+        doubt = "may be fatal, but the report does not say"
+    if fatal is None:
+        return Ignored(f"{name} {doubt}; --fatal-xid {code} makes it a fault", understood=False)
+    return None if fatal else Ignored(f"{name} needs no action")
 
 
 def is_sxid(code: int) -> bool:
@@ -141,18 +133,6 @@ def mentioned_xids(text: str) -> list[tuple[int, str]]:
         found = list(_CODE_WORD.finditer(text))
     starts = [0, *(each.start() for each in found[1:]), len(text)]
     return [(int(each["code"]), text[starts[at] : starts[at + 1]]) for at, each in enumerate(found)]
-
-
-def describe(code: int, verdict: Verdict) -> str:
-    """Why an Xid leaves its node in service."""
-    name, lever = f"{_kind(code)} {code}", f"--fatal-xid {code} makes it a fault"
-    if verdict == "application":
-        return f"{name} is the application's error, not the GPU's"
-    if verdict == "unclear":
-        return f"{name} may be fatal, but the report does not say; {lever}"
-    if verdict == "unknown":
-        return f"{name} has no action in NVIDIA's catalogue; {lever}"
-    return f"{name} needs no action"
 
 
 def _kind(code: int) -> str:

@@ -8,7 +8,6 @@ from keelrack.events.faults import kind_of_fault
 from keelrack.events.schema import NodeFailed, type_of
 from keelrack.workers.intake.findings import HealthRules, node_events
 from keelrack.workers.intake.health import read_health
-from keelrack.workers.intake.xid import XidRules
 
 
 def events(*reports, known=None, **rules):
@@ -57,8 +56,8 @@ def test_only_a_gpus_own_xid_takes_the_node_out(line, fault):
 
 def test_a_site_may_overrule_the_catalogue():
     log = ["NVRM: Xid (PCI:0000:03:00): 163, new", "NVRM: Xid (PCI:0000:03:00): 119, GSP"]
-    rules = XidRules(fatal=frozenset({163}), ignored=frozenset({119}))
-    assert changes(*log, node="n1", xids=rules) == [("node.failed", "n1", "xid/163/0000:03:00")]
+    rules = {"fatal_xids": [163], "ignored_xids": [119]}
+    assert changes(*log, node="n1", **rules) == [("node.failed", "n1", "xid/163/0000:03:00")]
 
 
 def test_repeated_lines_are_one_fault_whose_id_changes_only_if_it_comes_back():
@@ -219,7 +218,7 @@ def test_names_that_only_sound_like_it(name):
     assert changes(webhook(alertname=name, severity="critical")) == []
 
 
-@pytest.mark.parametrize("rules", [XidRules(), XidRules(frozenset({13}), frozenset({79, 149, 20034}))])
+@pytest.mark.parametrize("rules", [{}, {"fatal_xids": [13], "ignored_xids": [79, 149, 20034]}])
 @pytest.mark.parametrize(
     ("code", "text", "out"),
     [
@@ -239,8 +238,8 @@ def test_every_source_gets_the_same_verdict(code, text, out, rules):
     line = f"{'nvidia-nvswitch0: SXid' if code > 9999 else 'NVRM: Xid'} (PCI:0000:03:00.0): {code}, {text}"
     reports = [line, worded(line), worded(text, xid=str(code)), worded(f"GPU 2 has XID error {code}: {text}")]
     reports += [xid_event(f"{code}.SUB", message=line, isFatal=fatal) for fatal in (True, False)]
-    wanted = code in rules.fatal or (out and code not in rules.ignored)
-    assert [bool(changes(report, node="n1", xids=rules)) for report in reports] == [wanted] * len(reports)
+    wanted = code in rules.get("fatal_xids", ()) or (out and code not in rules.get("ignored_xids", ()))
+    assert [bool(changes(report, node="n1", **rules)) for report in reports] == [wanted] * len(reports)
 
 
 def test_nvsentinel_decides_what_the_table_does_not():
@@ -293,7 +292,7 @@ def test_an_alert_closes_even_if_its_text_has_changed():
 )
 def test_what_is_not_understood_is_counted(report, said):
     findings = ignored(report, report)
-    (reason,) = findings.puzzles
+    (reason,) = findings.not_understood
     assert said in reason
     assert (findings.found, findings.ignored) == ([], {reason: 2})
 

@@ -5,7 +5,7 @@ import pytest
 from keelrack.core import initial_state, step
 from keelrack.core.queries import views
 from keelrack.events.schema import NodeFailed, NodeRecovered, RackRegistered
-from keelrack.workers.intake.ledger import WINDOW_S, Fleet, Ledger, rule_on, sift
+from keelrack.workers.intake.ledger import WINDOW_S, Census, Ledger, rule_on, sift
 
 
 class Site:
@@ -28,7 +28,7 @@ class Site:
 
     @property
     def fleet(self):
-        return Fleet.of(views.status(self.state, 0, 0).racks)
+        return Census.of(views.status(self.state, 0, 0).racks)
 
     def send(self, *events, standing=False):
         fleet = None if self.blind else self.fleet

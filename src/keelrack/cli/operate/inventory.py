@@ -1,27 +1,33 @@
 """`keelrack inventory`: racks from a Slurm topology or a Kubernetes node list."""
 
+import re
 import sys
 from collections import defaultdict
+from typing import Any
 
 import click
 from msgspec import to_builtins
 from msgspec.structs import replace
 
-from keelrack.cli.common.calls import call, note, send_and_report
-from keelrack.cli.common.connection import connection_options
-from keelrack.cli.common.output import json_option, print_json
+from keelrack.cli.common.cluster import call, cluster_command, send_and_report
+from keelrack.cli.common.output import note, print_json, wants_json
 from keelrack.cli.common.values import parse_pairs
 from keelrack.events.errors import BadInput, KeelrackError
-from keelrack.events.jetstream.endpoint import Endpoint
-from keelrack.events.schema import limits
+from keelrack.events.schema import RackRegistered, limits
 from keelrack.events.textfile import DOCUMENT_BYTES, file_name, read_text
 from keelrack.events.words import count, listing, node_list
+from keelrack.workers.intake.inventory import read_inventory
 from keelrack.workers.intake.node_signs import NodeRules
-from keelrack.workers.intake.racks import NVL72_GPUS_PER_NODE, Inventory
-from keelrack.workers.intake.registration import Registration, closing, plan_registration
+from keelrack.workers.intake.racks import (
+    NVL72_GPUS_PER_NODE,
+    Inventory,
+    Registration,
+    closing,
+    plan_registration,
+)
 
 
-@click.command()
+@cluster_command()
 @click.argument("file", type=click.Path(allow_dash=True))
 @click.option("--publish", is_flag=True, help="Send the events instead of printing them.")
 @click.option("--yes", "-y", is_flag=True, help="With --publish: remove or move nodes without asking.")
@@ -34,76 +40,58 @@ from keelrack.workers.intake.registration import Registration, closing, plan_reg
     show_default=True,
     help="Where the file does not say.",
 )
-@click.option("--label", "labels", multiple=True, metavar="NAME=VALUE", help="A label for every rack.")
+@click.option("--label", multiple=True, metavar="NAME=VALUE", help="A label for every rack.")
 @click.option("--topology", metavar="NAME", help="Which of topology.yaml's, in place of its blocks.")
 @click.option("--rack-label", metavar="LABEL", help="The Kubernetes node label that names the rack.")
 @click.option("--imex", metavar="NAME", help="Print the nodes_config.cfg of this rack, or of this node's.")
 @click.option("--tolerate", multiple=True, metavar="KEY", help="A taint that closes no node.")
-@click.option(
-    "--fault-condition", multiple=True, metavar="TYPE[=False]", help="A node condition that is a fault."
-)
+@click.option("--fault-condition", multiple=True, metavar="TYPE[=False]", help="A condition that is a fault.")
 @click.option("--ignore-condition", multiple=True, metavar="TYPE", help="One that never is.")
-@json_option
-@connection_options
 def inventory(
-    file: str,
-    publish: bool,
-    yes: bool,
-    cordoned: bool,
-    health: bool,
-    gpus_per_node: int,
-    labels: tuple[str, ...],
-    topology: str | None,
-    rack_label: str | None,
-    imex: str | None,
-    tolerate: tuple[str, ...],
-    fault_condition: tuple[str, ...],
-    ignore_condition: tuple[str, ...],
-    as_json: bool,
-    endpoint: Endpoint,
+    file: str, publish: bool, yes: bool, cordoned: bool, health: bool, imex: str | None, **reading: Any
 ) -> None:
     """Print the rack.registered events for FILE, one a line; `-` is standard input.
 
     FILE is Slurm's topology.conf or topology.yaml, or what `scontrol show topology` or
     `kubectl get nodes -o json` prints.
     """
-    from keelrack.workers.intake.imex import nodes_config
-    from keelrack.workers.intake.inventory import read_inventory
-
-    if imex is not None and (publish or as_json):
+    if imex is not None and (publish or wants_json()):
         raise BadInput("--imex prints a file for IMEX, so it goes with neither --publish nor --json")
-    found = read_inventory(
-        read_text(file, most_bytes=DOCUMENT_BYTES),
-        file_name(file),
-        gpus_per_node=gpus_per_node,
-        labels=parse_pairs(labels, "--label"),
-        topology=topology,
-        rack_label=rack_label,
-        rules=NodeRules.of_flags(fault_condition, ignore_condition, tolerate),
-    )
+    text, labels = read_text(file, most_bytes=DOCUMENT_BYTES), parse_pairs(reading.pop("label"), "--label")
+    rules = NodeRules.of_flags(*map(reading.pop, ("fault_condition", "ignore_condition", "tolerate")))
+    found = read_inventory(text, file_name(file), labels=labels, rules=rules, **reading)
     _report(found, health)
     if imex is not None:
-        click.echo(nodes_config(found.racks, imex), nl=False)
+        click.echo(_imex_nodes(found.racks, imex))
         return
-    summary = (
-        f"{count(len(found.racks), 'rack')} with {count(sum(len(r.nodes) for r in found.racks), 'node')}"
-    )
+    nodes = sum(len(rack.nodes) for rack in found.racks)
+    summary = f"{count(len(found.racks), 'rack')} with {count(nodes, 'node')}"
     if not health:
         found = replace(found, health=())
     if publish:
-        plan = plan_registration(
-            found, call(endpoint, lambda client: client.status(0)).racks, cordoned=cordoned
-        )
+        plan = plan_registration(found, call(lambda client: client.status(0)).racks, cordoned=cordoned)
         _confirm(plan, yes, can_ask=file != "-")
-        send_and_report(endpoint, plan.events, f"Registered {summary}{', cordoned' * cordoned}", as_json)
+        send_and_report(plan.events, f"Registered {summary}{', cordoned' * cordoned}")
         return
     note(summary)
     closings = [closing(rack.rack) for rack in found.racks if cordoned]
     # Defaults are spelled out, since a person checks this output before it is published.
     racks = [to_builtins(r) | {"gpus_per_node": r.gpus_per_node, "labels": r.labels} for r in found.racks]
     events = [*racks, *closings, *found.health]
-    for result in [events] if as_json else events:
+    for result in [events] if wants_json() else events:
         print_json(result)
+
+
+def _imex_nodes(racks: tuple[RackRegistered, ...], name: str) -> str:
+    """It is sorted, as IMEX needs the same file on every node, however each came by the inventory."""
+    found = [rack for rack in racks if rack.rack == name] or [rack for rack in racks if name in rack.nodes]
+    if not found:
+        known = listing([rack.rack for rack in racks])
+        raise BadInput(f"--imex: the file has no rack or node called {name!r}; its racks are {known}")
+    for node in found[0].nodes:
+        if not re.fullmatch(r"[\w.:-]+", node, re.ASCII):
+            raise BadInput(f"--imex: IMEX needs host names or addresses, and the node {node!r} is neither")
+    return "\n".join(sorted(found[0].nodes))
 
 
 def _report(found: Inventory, with_health: bool) -> None:

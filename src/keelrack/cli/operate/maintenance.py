@@ -1,18 +1,17 @@
 """`keelrack maintenance`: plans, lists and cancels times at which nodes or racks are closed."""
 
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
 import click
+from dateutil import tz
 
-from keelrack.cli.common.calls import call, send_and_report, status_if_any
-from keelrack.cli.common.connection import connection_options
-from keelrack.cli.common.output import console, json_option, print_json
-from keelrack.cli.operate.targets import find_targets, target_options, target_words
+from keelrack.cli.common.cluster import call, cluster_command, send_and_report, status_if_any
+from keelrack.cli.common.output import show, tell
+from keelrack.cli.operate.targets import FindTargets, target_options, target_words
 from keelrack.cli.render.status import print_maintenance
-from keelrack.cli.render.terminal import say
 from keelrack.events import clock
 from keelrack.events.errors import BadInput
-from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.schema import MaintenanceCancelled, MaintenancePlanned, limits, to_ms
 from keelrack.events.times import parse_duration, parse_time
 from keelrack.events.words import duration, instant, listing
@@ -26,31 +25,17 @@ class _ListByDefault(click.Group):
         return super().parse_args(ctx, ["list", *args] if bare else args)
 
 
-@click.group(cls=_ListByDefault)
-def maintenance() -> None:
-    """Plan, list or cancel maintenance. Alone, it lists.
-
-    \b
-      keelrack maintenance plan r7 --start 'sat 02:00' --for 4h --name firmware
-      keelrack maintenance cancel firmware
-    """
-
-
-@maintenance.command("list")
-@json_option
-@connection_options
-def list_plans(as_json: bool, endpoint: Endpoint) -> None:
+@cluster_command(name="list")
+def list_plans() -> None:
     """Show the maintenance that is planned or under way."""
-    status = call(endpoint, lambda client: client.status(0))
-    if as_json:
-        print_json(status.maintenance)
-    elif status.maintenance:
-        print_maintenance(console(), status.maintenance, status.time_ms)
+    status = call(lambda client: client.status(0))
+    if status.maintenance:
+        show(status.maintenance, lambda console, plans: print_maintenance(console, plans, status.time_ms))
     else:
-        say(console(), "No maintenance is planned.")
+        show([], "No maintenance is planned.")
 
 
-@maintenance.command()
+@cluster_command()
 @target_options
 @click.option(
     "--start",
@@ -61,28 +46,16 @@ def list_plans(as_json: bool, endpoint: Endpoint) -> None:
 @click.option("--end", metavar="TIME", help="When the nodes open again.  [default: when you cancel it]")
 @click.option("--for", "length", metavar="DURATION", help="How long it lasts, instead of --end.")
 @click.option("--name", help="What to list and cancel it by.  [default: the node or rack, and the start]")
-@json_option
-@connection_options
 def plan(
-    hostlists: tuple[str, ...],
-    exact: tuple[str, ...],
-    racks: tuple[str, ...],
-    start: str,
-    end: str | None,
-    length: str | None,
-    name: str | None,
-    as_json: bool,
-    endpoint: Endpoint,
+    find_targets: FindTargets, start: str, end: str | None, length: str | None, name: str | None
 ) -> None:
     """Close nodes or racks for a time, and move their work off before it starts.
 
     NAMES are nodes, racks, or host lists such as n[01-04].
     """
-    from dateutil import tz
-
     now = datetime.fromtimestamp(clock.now_ms() // 1000, tz.tzlocal())
     starts, ends = _window(start, end, length, now)
-    nodes, racks = find_targets(endpoint, hostlists, exact, racks)
+    nodes, racks = find_targets()
     targets = [*((None, rack) for rack in racks), *((node, None) for node in nodes)]
 
     def name_for(target: str | None) -> str:
@@ -90,21 +63,15 @@ def plan(
             return f"{target}-{starts.astimezone(UTC):%Y%m%dT%H%MZ}"
         return name if len(targets) == 1 else f"{name}/{target}"
 
+    times: dict[str, Any] = {"starts": starts.astimezone(UTC), "ends": ends and ends.astimezone(UTC)}
     events = [
-        MaintenancePlanned(
-            name=name_for(node or rack),
-            node=node,
-            rack=rack,
-            starts=starts.astimezone(UTC),
-            ends=ends and ends.astimezone(UTC),
-        )
+        MaintenancePlanned(name=name_for(node or rack), node=node, rack=rack, **times)
         for node, rack in targets
     ]
     done = f"Planned {listing([event.name for event in events], 3)} for {target_words(nodes, racks)}"
-    send_and_report(endpoint, events, done, as_json)
-    if not as_json:
-        say(console(), f"  starts  {_spelled_out(starts, now)}")
-        say(console(), f"  ends    {_spelled_out(ends, now) if ends else 'when you cancel it'}")
+    send_and_report(events, done)
+    tell(f"  starts  {_spelled_out(starts, now)}")
+    tell(f"  ends    {_spelled_out(ends, now) if ends else 'when you cancel it'}")
 
 
 def _window(
@@ -134,17 +101,25 @@ def _spelled_out(time: datetime, now: datetime) -> str:
     return f"{time:%a %Y-%m-%d %H:%M} {in_utc}, in {duration((to_ms(time) - to_ms(now)) / 1000)}"
 
 
-@maintenance.command()
+@cluster_command()
 @click.argument("names", metavar="NAME...", nargs=-1, required=True)
-@json_option
-@connection_options
-def cancel(names: tuple[str, ...], as_json: bool, endpoint: Endpoint) -> None:
+def cancel(names: tuple[str, ...]) -> None:
     """Call off maintenance, or end it early. NAME also stands for every NAME/NODE and NAME/RACK."""
-    status = call(endpoint, status_if_any)
+    status = call(status_if_any)
     known = [each.name for each in status.maintenance] if status else []
     found: list[str] = []
     for name in names:
         parts = [each for each in known if each.startswith(f"{name}/")]
         found += parts if parts and name not in known else [name]
     events = [MaintenanceCancelled(name=name) for name in dict.fromkeys(found)]
-    send_and_report(endpoint, events, f"Cancelled {listing([event.name for event in events])}", as_json)
+    send_and_report(events, f"Cancelled {listing([event.name for event in events])}")
+
+
+@click.group(cls=_ListByDefault, commands=[list_plans, plan, cancel])
+def maintenance() -> None:
+    """Plan, list or cancel maintenance. Alone, it lists.
+
+    \b
+      keelrack maintenance plan r7 --start 'sat 02:00' --for 4h --name firmware
+      keelrack maintenance cancel firmware
+    """

@@ -4,21 +4,17 @@ from collections import Counter
 
 import click
 
-from keelrack.cli.common.calls import call, note, note_rejections, tally
-from keelrack.cli.common.connection import connection_options
-from keelrack.cli.common.output import json_option, print_json
+from keelrack.cli.common.cluster import call, cluster_command, note_rejections, tally
+from keelrack.cli.common.output import note, show
 from keelrack.events.eventfile import read_events
-from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.textfile import file_name
 from keelrack.events.words import count
 
 
-@click.command()
+@cluster_command()
 @click.argument("file", type=click.Path(allow_dash=True))
 @click.option("--no-wait", is_flag=True, help="Return once the events are stored, without the verdicts.")
-@json_option
-@connection_options
-def publish(file: str, no_wait: bool, as_json: bool, endpoint: Endpoint) -> None:
+def publish(file: str, no_wait: bool) -> None:
     """Send the events in FILE, one JSON object a line; `-` is standard input.
 
     The whole file is checked first, so one bad line sends nothing. Exits with 1 if the scheduler
@@ -26,7 +22,7 @@ def publish(file: str, no_wait: bool, as_json: bool, endpoint: Endpoint) -> None
     """
     numbered = list(read_events(file))
     events = [event for _, event in numbered]
-    receipts = call(endpoint, lambda client: client.send_all(events, wait=not no_wait), signed=False)
+    receipts = call(lambda client: client.send_all(events, wait=not no_wait), signed=False)
     rejections = [
         {"line": line, "reason": receipt.reason}
         for (line, _), receipt in zip(numbered, receipts, strict=True)
@@ -38,10 +34,8 @@ def publish(file: str, no_wait: bool, as_json: bool, endpoint: Endpoint) -> None
     )
     if outcomes["stored"] and not no_wait:
         note("no scheduler answered; the events are stored, and take effect when one runs")
-    if as_json:
-        counts = {outcome: outcomes[outcome] for outcome in ("accepted", "duplicate", "rejected", "stored")}
-        print_json({"published": len(events), **counts, "rejections": rejections})
-    else:
-        click.echo(f"Published {count(len(events), 'event')}{': ' if events else ''}{tally(receipts)}")
+    counts = {outcome: outcomes[outcome] for outcome in ("accepted", "duplicate", "rejected", "stored")}
+    done = f"Published {count(len(events), 'event')}{': ' if events else ''}{tally(receipts)}"
+    show({"published": len(events), **counts, "rejections": rejections}, done)
     if rejections:
         raise SystemExit(1)

@@ -1,43 +1,38 @@
 """The nodes and racks that an operator names on a command line."""
 
 from collections.abc import Callable
-from typing import Any
 
 import click
 
-from keelrack.cli.common.calls import call, status_if_any
+from keelrack.cli.common.cluster import call, status_if_any
 from keelrack.cli.common.completion import complete_nodes, complete_racks
+from keelrack.cli.common.options import passed_as
 from keelrack.events.hostlist import expand
-from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.words import listing, node_list
 
-_hostlists = click.argument("hostlists", metavar="[NAMES]...", nargs=-1, shell_complete=complete_nodes)
-_node = click.option(
-    "--node", "exact", multiple=True, metavar="NAME", help="A node, not read as a host list."
-)
-_rack = click.option(
-    "--rack", "racks", multiple=True, metavar="NAME", shell_complete=complete_racks, help="A whole rack."
-)
+# It asks the cluster and gives the nodes and the racks, so a command checks its other options first.
+FindTargets = Callable[[], tuple[list[str], list[str]]]
 
 
-def target_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds the parameters `hostlists`, `exact` and `racks`, which `find_targets` reads."""
-    return _hostlists(_node(_rack(command)))
-
-
-def find_targets(
-    endpoint: Endpoint, hostlists: tuple[str, ...], exact: tuple[str, ...], racks: tuple[str, ...]
-) -> tuple[list[str], tuple[str, ...]]:
-    """The nodes and the racks. A name, alone or in a host list, means a node unless only a rack has it."""
-    listed = [name for text in hostlists for name in (expand(text) if set(text) & set("[,") else [text])]
-    if not (listed or exact or racks):
+@passed_as("find_targets")
+@click.argument("names", nargs=-1, shell_complete=complete_nodes)
+@click.option("--node", multiple=True, metavar="NAME", help="A node, not read as a host list.")
+@click.option("--rack", multiple=True, metavar="NAME", shell_complete=complete_racks, help="A whole rack.")
+def target_options(names: tuple[str, ...], node: tuple[str, ...], rack: tuple[str, ...]) -> FindTargets:
+    listed = [name for text in names for name in (expand(text) if set(text) & set("[,") else [text])]
+    if not (listed or node or rack):
         raise click.UsageError("name a node or a rack")
-    known = status.racks if listed and (status := call(endpoint, status_if_any)) else ()
-    only_racks = {rack.rack for rack in known} - {node.node for rack in known for node in rack.nodes}
-    nodes = [name for name in listed if name not in only_racks]
-    named = [name for name in listed if name in only_racks]
-    return list(dict.fromkeys([*nodes, *exact])), tuple(dict.fromkeys([*racks, *named]))
+
+    def find() -> tuple[list[str], list[str]]:
+        """A name, alone or in a host list, means a node unless only a rack has it."""
+        known = status.racks if listed and (status := call(status_if_any)) else ()
+        only_racks = {each.rack for each in known} - {member.node for each in known for member in each.nodes}
+        nodes = [name for name in listed if name not in only_racks]
+        racks = [name for name in listed if name in only_racks]
+        return list(dict.fromkeys([*nodes, *node])), list(dict.fromkeys([*rack, *racks]))
+
+    return find
 
 
-def target_words(nodes: list[str], racks: tuple[str, ...]) -> str:
+def target_words(nodes: list[str], racks: list[str]) -> str:
     return " and ".join(filter(None, [listing([f"rack {rack}" for rack in racks]), node_list(nodes)]))
