@@ -3,16 +3,14 @@
 import asyncio
 from typing import NoReturn
 
-import anyio
 import structlog
 
-from keelrack.events.jetstream.cluster import REQUEST_TIMEOUT_S, Cluster
+from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.errors import Refused
 from keelrack.events.jetstream.inbox import publish_events
-from keelrack.events.jetstream.notices import notice_body
-from keelrack.events.jetstream.pipeline import Outgoing
-from keelrack.events.jetstream.publishing import read_ack
-from keelrack.events.schema import Alarm, Event
+from keelrack.events.jetstream.notices import publish_alarm
+from keelrack.events.schema import Event
+from keelrack.events.tasks import keep_trying
 
 _MOST_TOGETHER = 256
 
@@ -20,31 +18,22 @@ log = structlog.get_logger()
 
 
 async def report(cluster: Cluster, *events: Event) -> None:
-    while True:
-        try:
-            await publish_events(cluster, events)
-            return
-        except Refused as error:
-            log.warning("a report has to wait", cause=str(error))
-            await anyio.sleep(1)
+    def tell(error: Refused) -> None:
+        log.warning("a report has to wait", cause=str(error))
+
+    await keep_trying(lambda: publish_events(cluster, events), Refused, every_s=1, tell=tell)
 
 
 async def raise_alarm(cluster: Cluster, reason: str, source: str, seq: int = 0) -> None:
     """Tells the operators. `seq` is the journal's last record, where that is known."""
     log.error("alarm", reason=reason)
-    alarm = Outgoing(
-        cluster.subject("notices", "alarm"), notice_body(Alarm(reason=reason), seq, source, None)
-    )
-
-    async def attempt() -> None:
-        (reply,) = await cluster.pipeline.request([alarm], REQUEST_TIMEOUT_S)
-        if not read_ack(reply).seq:
-            raise TimeoutError
-
-    await cluster.retry("raise an alarm", attempt)
+    try:
+        await publish_alarm(cluster, reason, source, seq)
+    except Refused as error:  # a full store must not end the executor
+        log.error("the alarm is only in this log", cause=str(error))
 
 
-class Reporter:
+class ReportBatches:
     """Sends the reports of many tasks together, which costs far less than a round trip for each."""
 
     def __init__(self, cluster: Cluster) -> None:

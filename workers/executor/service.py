@@ -17,8 +17,9 @@ from keelrack.events.jetstream.commands import Delivery, open_queue
 from keelrack.events.jetstream.overflow import stubs
 from keelrack.events.jetstream.streams import ACK_WAIT_S, wait_for_cluster
 from keelrack.events.schema import Command, CommandFailed, CommandProgressed, CommandSucceeded, type_of
+from keelrack.events.tasks import last_words
 from keelrack.workers.executor.protocol import CommandError, Executor, OpenExecutor, Superseded
-from keelrack.workers.executor.reports import Reporter
+from keelrack.workers.executor.reports import ReportBatches
 from keelrack.workers.hosting.monitoring import readiness
 
 T = TypeVar("T")
@@ -77,7 +78,7 @@ async def run_executor(
                         await room.acquire()
                         tasks.start_soon(worker.handle, delivery, room)
     finally:
-        with anyio.move_on_after(1, shield=True):
+        with last_words():
             for delivery in worker.deliveries:
                 await delivery.give_back()
 
@@ -85,7 +86,7 @@ async def run_executor(
 class _Worker:
     def __init__(self, cluster: Cluster, executor: Executor) -> None:
         self.deliveries: set[Delivery] = set()
-        self.reporter = Reporter(cluster)
+        self.reporter = ReportBatches(cluster)
         self._cluster = cluster
         self._executor = executor
         self._newest: dict[str, _Work] = {}
@@ -142,7 +143,7 @@ class _Worker:
         except Superseded:
             return "superseded"
         except CommandError as error:
-            await self._report_failure(job, generation, error.reason, error.node, final=error.final)
+            await self._report_failure(job, generation, error)
             return "failed"
         await self.reporter.report(CommandSucceeded(job=job, generation=generation, restarted=restarted))
         log.debug("command carried out", type=type_of(command), job=job, generation=generation)
@@ -158,7 +159,7 @@ class _Worker:
                 await self.reporter.report(CommandProgressed(job=command.job, generation=command.generation))
 
         tries = 0
-        while True:
+        while True:  # not by tenacity, whose set-up would slow every command
             tries += 1
             try:
                 return await self._despite_outages(lambda: self._executor.execute(command, progress))
@@ -191,18 +192,15 @@ class _Worker:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             stub = None
         if stub and stub.job and stub.generation:
-            await self._report_failure(
-                stub.job, stub.generation, f"the command cannot be read: {error}", None
-            )
+            failure = CommandError(f"the command cannot be read: {error}")
+            await self._report_failure(stub.job, stub.generation, failure)
         else:
             log.error("dropped a message that is no command", cause=str(error)[:_REASON_CHARACTERS])
         return "unreadable"
 
-    async def _report_failure(
-        self, job: str, generation: int, reason: str, node: str | None, *, final: bool = False
-    ) -> None:
-        reason = reason[:_REASON_CHARACTERS].encode(errors="replace").decode()
-        log.warning("command failed", job=job, generation=generation, reason=reason, node=node)
+    async def _report_failure(self, job: str, generation: int, error: CommandError) -> None:
+        reason = error.reason[:_REASON_CHARACTERS].encode(errors="replace").decode()
+        log.warning("command failed", job=job, generation=generation, reason=reason, node=error.node)
         await self.reporter.report(
-            CommandFailed(job=job, generation=generation, reason=reason, node=node, final=final)
+            CommandFailed(job=job, generation=generation, reason=reason, node=error.node, final=error.final)
         )

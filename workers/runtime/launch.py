@@ -76,14 +76,14 @@ def working_directory(run: Run, exists: Callable[[str], bool]) -> str | None:
 
 def members_of(command: LayoutCommand, addresses: Sequence[str], base_port: int = MASTER_PORT) -> Members:
     """The job's members under this command. `addresses` has one for each rank, in rank order."""
-    seats = [
+    places = [
         (node, part.rack, index, slice_rank)
         for index, part in enumerate(command.slices)
         for slice_rank, node in enumerate(part.nodes)
     ]
     members = tuple(
         Member(rank=rank, node=node, address=address, rack=rack, slice=index, slice_rank=slice_rank)
-        for rank, ((node, rack, index, slice_rank), address) in enumerate(zip(seats, addresses, strict=True))
+        for rank, ((node, rack, index, slice_rank), address) in enumerate(zip(places, addresses, strict=True))
     )
     # Jobs that share a node never share a GPU, so the first GPU's index keeps their ports apart.
     port = base_port + min(command.slices[0].gpus or (0,))

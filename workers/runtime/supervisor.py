@@ -76,28 +76,19 @@ class Told(Struct, frozen=True):
     checkpoint: tuple[float, float] = (-math.inf, -math.inf)
 
 
-def oldest_generations(command: LayoutCommand) -> list[int]:
-    """For each rank, the oldest generation under which a process may have started and still run on."""
-    by_slice = command.slice_generations or [command.restart_generation] * len(command.slices)
-    oldest = [least for least, part in zip(by_slice, command.slices, strict=True) for _ in part.nodes]
-    for rank, generation in command.rank_generations:
-        oldest[rank] = max(oldest[rank], generation)
-    return oldest
-
-
 def restarts_all(command: LayoutCommand) -> bool:
     """Whether this very command has every rank start again, wherever it ran."""
-    return min(oldest_generations(command)) >= command.generation
+    return min(command.oldest_generations()) >= command.generation
 
 
 def stays(command: LayoutCommand, rank: int, seen: Observation) -> bool:
     """Whether the process that has been this rank so far goes on being it under the command."""
-    return _stays(command, nodes_of(command.slices)[rank], oldest_generations(command)[rank], seen)
+    return _stays(command, nodes_of(command.slices)[rank], command.oldest_generations()[rank], seen)
 
 
 def to_start(command: LayoutCommand, ranks: Sequence[Observation]) -> set[int]:
     """The ranks that need a new process. Under "slice" they take the rest of their slices with them."""
-    places = zip(nodes_of(command.slices), oldest_generations(command), ranks, strict=True)
+    places = zip(nodes_of(command.slices), command.oldest_generations(), ranks, strict=True)
     again = {rank for rank, place in enumerate(places) if not _stays(command, *place)}
     if command.recovery != "slice":
         return again
@@ -183,8 +174,11 @@ def _crash(
 def _how_it_ended(seen: Observation) -> str:
     if seen.exit_code is None:
         return f"could not run: {seen.detail}"
-    how = f"exited with {seen.exit_code}" if seen.exit_code >= 0 else f"was ended by signal {-seen.exit_code}"
-    return f"{how} ({seen.detail})" if seen.detail else how
+    return exit_words(seen.exit_code) + (f" ({seen.detail})" if seen.detail else "")
+
+
+def exit_words(code: int) -> str:
+    return f"exited with {code}" if code >= 0 else f"was ended by signal {-code}"
 
 
 def _hang_reason(run: Run, ranks: Sequence[Observation]) -> str | None:

@@ -12,17 +12,9 @@ from msgspec.structs import replace
 
 from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.workers.runtime.exec.protocol import (
-    SILENCE_S,
-    WAIT_S,
-    Answer,
-    Close,
-    Open,
-    Read,
-    Request,
-    Write,
-    exec_subject,
-)
+from keelrack.events.tasks import beside, last_words
+from keelrack.workers.runtime.exec import protocol
+from keelrack.workers.runtime.exec.protocol import SILENCE_S, WAIT_S, Close, Open, Read, Reply, Request, Write
 from keelrack.workers.runtime.logs.protocol import PODS, node_token
 
 _ANSWER_S = 4 * WAIT_S
@@ -33,7 +25,7 @@ async def run_inside(
     node: str,
     request: Open,
     typed: AsyncIterable[Write],
-    show: Callable[[Answer], Awaitable[None]],
+    show: Callable[[Reply], Awaitable[None]],
 ) -> int:
     """Run the command beside the rank on that node, and return its exit code. `typed` needs no numbers."""
     subject = await _open(cluster, node, request)
@@ -51,17 +43,14 @@ async def run_inside(
             await _ask(cluster, subject, Read(session=request.session, number=-1))
 
     try:
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(keep_alive)
-            tasks.start_soon(write)
+        async with beside(keep_alive, write):
             for number in count():
                 answer = await _insist(cluster, subject, Read(session=request.session, number=number))
                 if answer.exit_code is not None:
                     break
                 await show(answer)
-            tasks.cancel_scope.cancel()
     finally:
-        with anyio.move_on_after(WAIT_S, shield=True), suppress(KeelrackError):
+        with last_words(WAIT_S):
             await _ask(cluster, subject, Close(session=request.session))
     return answer.exit_code or 0
 
@@ -70,15 +59,14 @@ async def _open(cluster: Cluster, node: str, request: Open) -> str:
     """The subject of the rank's holder, which is the node's agent or else the Kubernetes executor."""
     started = time.monotonic()
     for holder in node_token(node), PODS:
-        if await _ask(
-            cluster, subject := exec_subject(cluster.name, holder, cluster.endpoint.owner), request
-        ):
+        subject = protocol.exec_subject(cluster.name, holder, cluster.endpoint.owner)
+        if await _ask(cluster, subject, request):
             return subject
         cluster.check_access(started)
     raise KeelrackError(f"neither an agent of node {node} nor a Kubernetes executor answers")
 
 
-async def _insist(cluster: Cluster, subject: str, request: Request) -> Answer:
+async def _insist(cluster: Cluster, subject: str, request: Request) -> Reply:
     heard_at = time.monotonic()
     while (answer := await _ask(cluster, subject, request)) is None or answer.busy:
         if answer:
@@ -89,11 +77,11 @@ async def _insist(cluster: Cluster, subject: str, request: Request) -> Answer:
     return answer
 
 
-async def _ask(cluster: Cluster, subject: str, request: Request) -> Answer | None:
+async def _ask(cluster: Cluster, subject: str, request: Request) -> Reply | None:
     try:
         reply = await cluster.nc.request(subject, msgspec.msgpack.encode(request), timeout=_ANSWER_S)
     except (TimeoutError, OSError, nats.errors.Error):
         return None
-    if (answer := msgspec.msgpack.decode(reply.data, type=Answer)).error is not None:
+    if (answer := msgspec.msgpack.decode(reply.data, type=Reply)).error is not None:
         raise KeelrackError(answer.error)
     return answer

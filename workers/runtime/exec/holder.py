@@ -3,34 +3,24 @@
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Literal
 
 import anyio
 import anyio.abc
 import msgspec
-import nats.errors
 import structlog
-from nats.aio.msg import Msg
 
-from keelrack.events.errors import BadInput, KeelrackError, first_error
+from keelrack.events.errors import KeelrackError, first_error
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.events.jetstream.log_requests import asker_of, goes_to_an_inbox
 from keelrack.events.owners import Forbidden
+from keelrack.workers.runtime.answering import answer_users
 from keelrack.workers.runtime.exec import protocol
-from keelrack.workers.runtime.exec.protocol import (
-    PIECE_BYTES,
-    WAIT_S,
-    Answer,
-    Close,
-    Open,
-    Read,
-    Request,
-    Write,
-)
+from keelrack.workers.runtime.exec.protocol import PIECE_BYTES, WAIT_S, Close, Open, Read, Reply, Write
 
 _MOST_OF_A_USER = 64
 
-_requests: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
+_requests: msgspec.msgpack.Decoder[protocol.Request] = msgspec.msgpack.Decoder(protocol.Request)
 _log = structlog.get_logger()
 
 
@@ -43,8 +33,8 @@ class Session:
         self.scope = anyio.CancelScope()
         # Both are short, so that a slow reader holds up the writer, as a pipe would.
         self._inlet, self.input = anyio.create_memory_object_stream[Write](4)
-        self._outlet, self._output = anyio.create_memory_object_stream[Answer](4)
-        self._written, self._read, self._last_read = 0, 0, Answer()
+        self._outlet, self._output = anyio.create_memory_object_stream[Reply](4)
+        self._written, self._read, self._last_read = 0, 0, Reply()
 
     def require_owner(self, owner: str | None) -> None:
         """A runner calls this first, with the owner of the run that the rank belongs to."""
@@ -54,32 +44,32 @@ class Session:
     async def send(self, stream: Literal["stdout", "stderr"], data: bytes) -> None:
         for start in range(0, len(data), PIECE_BYTES):
             piece = data[start : start + PIECE_BYTES]
-            await self._outlet.send(Answer(stdout=piece) if stream == "stdout" else Answer(stderr=piece))
+            await self._outlet.send(Reply(stdout=piece) if stream == "stdout" else Reply(stderr=piece))
 
     async def run(self, runner: "Runner") -> None:
         """It stays after the command's end, until the caller has heard of it and closed."""
         with self.scope, self._inlet, self.input, self._outlet, self._output:
             try:
-                last = Answer(exit_code=await runner(self))
+                last = Reply(exit_code=await runner(self))
             except Exception as raised:  # one command must not end the holder
                 if not isinstance(error := first_error(raised), KeelrackError | OSError):
                     _log.exception("a command inside a job broke", job=self.request.job)
-                last = Answer(error=str(error) or type(error).__name__)
+                last = Reply(error=str(error) or type(error).__name__)
             await self._outlet.send(last)
             await anyio.sleep_forever()
 
-    async def answer(self, request: Write | Read) -> Answer:
+    async def answer(self, request: Write | Read) -> Reply:
         with anyio.move_on_after(WAIT_S):
             if isinstance(request, Write):
                 if request.number == self._written:
                     await self._inlet.send(request)
                     self._written += 1
-                return Answer()
+                return Reply()
             if request.number == self._read:
                 self._last_read = await self._output.receive()
                 self._read += 1
-            return self._last_read if request.number == self._read - 1 >= 0 else Answer()
-        return Answer(busy=True)
+            return self._last_read if request.number == self._read - 1 >= 0 else Reply()
+        return Reply(busy=True)
 
 
 Runner = Callable[[Session], Awaitable[int]]
@@ -97,51 +87,41 @@ async def serve_exec(
     sessions: dict[tuple[str | None, str], Session] = {}
     under_way: set[tuple[str | None, str, type]] = set()
 
-    async def answer(user: str | None, request: Request) -> Answer:
+    async def answer(user: str | None, request: protocol.Request) -> Reply:
         key = user, request.session
         if isinstance(request, Open) and key not in sessions:
             if sum(each == user for each, _ in sessions) >= _MOST_OF_A_USER:
-                return Answer(error=f"a user may run at most {_MOST_OF_A_USER} commands here at once")
+                return Reply(error=f"a user may run at most {_MOST_OF_A_USER} commands here at once")
             _log.info("a command is asked for inside a job", job=request.job, rank=request.rank, user=user)
             sessions[key] = Session(request, user)
             tasks.start_soon(sessions[key].run, runner)
         if (session := sessions.get(key)) is None:
-            return Answer(error="the command was ended, since the connection to it was lost")
+            return Reply(error="the command was ended, since the connection to it was lost")
         session.heard_at = time.monotonic()
         if isinstance(request, Close):
             sessions.pop(key).scope.cancel()
         if isinstance(request, Open | Close):
-            return Answer()
+            return Reply()
         if (turn := (*key, type(request))) in under_way:  # a repeat has overtaken the first
-            return Answer(busy=True)
+            return Reply(busy=True)
         under_way.add(turn)
         try:
             return await session.answer(request)
         finally:
             under_way.remove(turn)
 
-    async def respond(message: Msg) -> None:
-        gone = anyio.ClosedResourceError, anyio.BrokenResourceError, anyio.EndOfStream
-        with suppress(msgspec.DecodeError, UnicodeError, BadInput, OSError, nats.errors.Error, *gone):
-            reply = await answer(asker_of(message), _requests.decode(message.data))
-            await cluster.nc.publish(message.reply, msgspec.msgpack.encode(reply))
-
-    async def receive(message: Msg) -> None:
-        if goes_to_an_inbox(message) and not tasks.cancel_scope.cancel_called:
-            tasks.start_soon(respond, message)
+    async def respond(body: bytes, user: str | None) -> bytes | None:
+        with suppress(anyio.ClosedResourceError, anyio.BrokenResourceError, anyio.EndOfStream):
+            return msgspec.msgpack.encode(await answer(user, _requests.decode(body)))
+        return None  # the command was ended meanwhile
 
     async with anyio.create_task_group() as tasks:
-        subjects = (protocol.exec_subject(cluster.name, holder, user) for user in (None, "*"))
-        subscriptions = [await cluster.nc.subscribe(subject, cb=receive) for subject in subjects]
-        try:
-            task_status.started()
-            while True:
-                await anyio.sleep(WAIT_S)
-                since = time.monotonic() - protocol.SILENCE_S
-                for key in [key for key, session in sessions.items() if session.heard_at < since]:
-                    sessions.pop(key).scope.cancel()
-        finally:
-            tasks.cancel_scope.cancel()
-            with anyio.move_on_after(1, shield=True), suppress(OSError, nats.errors.Error):
-                for subscription in subscriptions:
-                    await subscription.unsubscribe()
+        await tasks.start(
+            answer_users, cluster, partial(protocol.exec_subject, cluster.name, holder), respond
+        )
+        task_status.started()
+        while True:
+            await anyio.sleep(WAIT_S)
+            since = time.monotonic() - protocol.SILENCE_S
+            for key in [key for key, session in sessions.items() if session.heard_at < since]:
+                sessions.pop(key).scope.cancel()

@@ -3,8 +3,6 @@
 The caller only asks, and the holder only answers, once for each request. `Open` starts the command. From
 then on the caller keeps one `Read` waiting for output, and sends its input with `Write`. Both are numbered,
 so a request whose answer was lost can be repeated. A command whose caller falls silent is ended.
-
-As for logs, a user asks on a subject that ends in their name, and an operator on one that has none.
 """
 
 from typing import Annotated
@@ -65,7 +63,7 @@ class Close(_Request, frozen=True, kw_only=True):
 Request = Open | Write | Read | Close
 
 
-class Answer(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Reply(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """If it is `busy`, ask the same again. The last answer to a `Read` has an `exit_code` or an `error`."""
 
     busy: bool = False

@@ -1,5 +1,5 @@
 """A job's output, read by one protocol from agents and from pods."""
 
-from keelrack.workers.runtime.logs.reader import Line, Selection, read_lines
+from keelrack.workers.runtime.logs.reader import Selection, read_lines
 
-__all__ = ["Line", "Selection", "read_lines"]
+__all__ = ["Selection", "read_lines"]

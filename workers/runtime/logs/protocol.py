@@ -4,8 +4,7 @@ The reader sends `FindLogs` to everybody, and each holder that has some of the j
 list of `Log`. An agent holds its own node's, and a Kubernetes executor that of all pods. The reader then
 sends each log's holder `ReadLog`, and gets a `Piece` that says where to go on.
 
-A user asks on subjects that end in their name, and is told only of their own runs. NATS permissions keep
-them to those. A `user` of None is a trusted reader.
+A user is told only of their own runs. A `user` of None is a trusted reader.
 """
 
 import re

@@ -11,30 +11,26 @@ import uuid
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING
 
 import click
 
-from keelrack.cli.common.calls import call
+from keelrack.cli.common.cluster import call, cluster_command
 from keelrack.cli.common.completion import complete_jobs
-from keelrack.cli.common.connection import connection_options
 from keelrack.cli.jobs.naming import look_up
+from keelrack.events.client import AsyncClient
 from keelrack.events.errors import BadInput, KeelrackError
-from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.schema.reports import JobStatus
 from keelrack.events.words import node_list
-from keelrack.workers.runtime.exec.protocol import PIECE_BYTES, Answer, Open, Size, Write
+from keelrack.workers.runtime.exec.caller import run_inside
+from keelrack.workers.runtime.exec.protocol import PIECE_BYTES, Open, Reply, Size, Write
+from keelrack.workers.runtime.launch import nodes_of
 
-if TYPE_CHECKING:
-    from keelrack.events.client import AsyncClient
 
-
-@click.command()
+@cluster_command(json=False)
 @click.argument("job", shell_complete=complete_jobs)
 @click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True)
 @click.option("--rank", type=click.IntRange(min=0), default=0, show_default=True, help="Beside which rank.")
-@connection_options
-def exec(job: str, command: tuple[str, ...], rank: int, endpoint: Endpoint) -> None:
+def exec(job: str, command: tuple[str, ...], rank: int) -> None:
     """Run a command inside a running job, as its user and with its variables, directory and image.
 
     It gets this command's input, and a terminal if this has one. Its exit code is passed on.
@@ -43,12 +39,9 @@ def exec(job: str, command: tuple[str, ...], rank: int, endpoint: Endpoint) -> N
       keelrack exec train --rank 1 -- nvidia-smi
       keelrack exec notebook -- bash
     """
-    from keelrack.workers.runtime.exec.caller import run_inside
-    from keelrack.workers.runtime.launch import nodes_of
-
     interactive = os.isatty(0) and os.isatty(1)
 
-    async def work(client: "AsyncClient") -> int:
+    async def work(client: AsyncClient) -> int:
         run = await _placed_run(client, job)
         if rank >= len(nodes := nodes_of(run.slices)):
             raise BadInput(f"job {run.job!r} has no rank {rank}; its last is {len(nodes) - 1}")
@@ -64,10 +57,10 @@ def exec(job: str, command: tuple[str, ...], rank: int, endpoint: Endpoint) -> N
         with _raw_terminal() if interactive else ExitStack():
             return await run_inside(client.connection, nodes[rank], request, _input(request), _show)
 
-    raise SystemExit(call(endpoint, work))
+    raise SystemExit(call(work))
 
 
-async def _placed_run(client: "AsyncClient", word: str) -> JobStatus:
+async def _placed_run(client: AsyncClient, word: str) -> JobStatus:
     runs, group = await look_up(client, word)
     if not runs:
         raise KeelrackError(f"no job is called {word!r}")
@@ -108,7 +101,7 @@ async def _input(request: Open) -> AsyncIterator[Write]:
         yield await queue.get()
 
 
-async def _show(answer: Answer) -> None:
+async def _show(answer: Reply) -> None:
     """In a thread, so that the command is kept alive while a pager holds up its output."""
 
     def write() -> None:

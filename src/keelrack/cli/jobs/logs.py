@@ -2,31 +2,27 @@
 
 import re
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
+import anyio
 import click
 
-from keelrack.cli.common.calls import call, note
+from keelrack.cli.common.cluster import call, cluster_command
 from keelrack.cli.common.completion import complete_jobs
-from keelrack.cli.common.connection import connection_options
-from keelrack.cli.common.output import json_option, print_json
+from keelrack.cli.common.output import note, print_json, printable, wants_json
 from keelrack.cli.jobs.naming import look_up
-from keelrack.cli.render.terminal import printable
+from keelrack.events.client import AsyncClient
 from keelrack.events.errors import KeelrackError
-from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.jetstream.errors import Denied, NoLeader
 from keelrack.events.schema.reports import JobStatus
 from keelrack.events.validation import check_name
 from keelrack.events.words import count
-
-if TYPE_CHECKING:
-    from keelrack.events.client import AsyncClient
+from keelrack.workers.runtime.logs import Selection, read_lines
 
 _MOST_AT_ONCE = 32  # each reader asks every agent, twice a second while it follows
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
-@click.command()
+@cluster_command()
 @click.argument("job", shell_complete=complete_jobs)
 @click.option("--rank", type=click.IntRange(min=0), help="Only this rank, with no prefix.")
 @click.option("-f", "--follow", is_flag=True, help="Go on until the job has ended.")
@@ -34,26 +30,14 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
     "-n", "--tail", type=click.IntRange(min=0), metavar="LINES", help="Only the end of each rank's output."
 )
 @click.option("--all", "earlier", is_flag=True, help="Also the runs before the job last started or moved.")
-@json_option
-@connection_options
-def logs(
-    endpoint: Endpoint,
-    job: str,
-    rank: int | None,
-    follow: bool,
-    tail: int | None,
-    earlier: bool,
-    as_json: bool,
-) -> None:
+def logs(job: str, rank: int | None, follow: bool, tail: int | None, earlier: bool) -> None:
     """Show the output of a job, from its agents or its pods. JOB is a name, a group or an id.
 
     With --json, each line is one object.
     """
-    import anyio
+    as_json = wants_json()
 
-    from keelrack.workers.runtime.logs import Selection, read_lines
-
-    async def show(client: "AsyncClient", name: str, job_id: int | None, labelled: bool) -> None:
+    async def show(client: AsyncClient, name: str, job_id: int | None, labelled: bool) -> None:
         selection = Selection(rank, earlier, tail, follow, job_id)
         async for log, text in read_lines(client.connection, name, selection, note):
             if as_json:
@@ -63,7 +47,7 @@ def logs(
                 label = [name] * labelled + [str(log.rank), log.node] * (rank is None and log.ranks > 1)
                 click.echo((f"[{printable(' '.join(label))}] " if label else "") + _plain(text))
 
-    async def show_group(client: "AsyncClient", runs: list[JobStatus]) -> None:
+    async def show_group(client: AsyncClient, runs: list[JobStatus]) -> None:
         places, unread = anyio.Semaphore(_MOST_AT_ONCE), []
 
         async def show_member(run: JobStatus) -> None:
@@ -86,7 +70,7 @@ def logs(
         if unread:
             raise KeelrackError(f"the output of {count(len(unread), 'job')} could not be read")
 
-    async def main(client: "AsyncClient") -> None:
+    async def main(client: AsyncClient) -> None:
         runs: list[JobStatus] = []
         with suppress(NoLeader, Denied):  # agents still answer, and they go by names
             runs, group = await look_up(client, job)
@@ -98,7 +82,7 @@ def logs(
             await show(client, job, None, labelled=False)
 
     check_name("JOB", job)
-    call(endpoint, main)
+    call(main)
 
 
 def _plain(line: str) -> str:
