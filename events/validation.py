@@ -1,12 +1,13 @@
-"""The rules of an event that its types cannot state: names, sizes, and fields that must agree."""
+"""The rules of an event that its types cannot state: names, sizes, patterns, and fields that must agree."""
 
 import re
 from collections import Counter
+from collections.abc import Callable
 
 import msgspec
+import re2
 
 from keelrack.events.errors import InvalidEvent
-from keelrack.events.patterns import compile_pattern
 from keelrack.events.schema import (
     Event,
     JobSubmitted,
@@ -27,6 +28,9 @@ TRACEPARENT = r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}"  # W3C Trace 
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _NAME_FIELDS = ("job", "node", "rack", "team", "fault", "same", "user", "name", "on_node", "group", "kind")
+
+PATTERN_BYTES = 256
+_PROGRAM_BYTES = 128 * 1024  # what repeats such as `.{1000}` may unfold to
 
 
 def check_name(field: str, name: str, most_bytes: int = limits.NAME_BYTES) -> None:
@@ -55,9 +59,7 @@ def validate(event: Event) -> None:
             _check_job(event)
         case RackRegistered():
             _check_rack(event)
-        case NodeCordoned() | NodeUncordoned() | MaintenancePlanned() if (event.node is None) == (
-            event.rack is None
-        ):
+        case NodeCordoned() | NodeUncordoned() | MaintenancePlanned() if bool(event.node) == bool(event.rack):
             raise InvalidEvent("give either `node` or `rack`")
         case NodeCordoned(drain=False, deadline_s=int()):
             raise InvalidEvent("`deadline_s` is for a drain, so set `drain` too")
@@ -125,3 +127,26 @@ def _check_labels(field: str, labels: dict[str, str]) -> None:
         check_name(f"{field} key", key, limits.IDENTITY_BYTES)
         if value:
             check_name(f"{field}.{key}", value, limits.IDENTITY_BYTES)
+
+
+def compile_pattern(pattern: str) -> Callable[[bytes], int | None]:
+    """A function that gives the end of the first match in some output. `^` and `$` hold at each line.
+
+    RE2 matches in linear time, and the bounds here keep its compiler quick too.
+    """
+    text = pattern.encode(errors="replace")
+    if len(text) > PATTERN_BYTES:
+        raise InvalidEvent(f"`run.progress_pattern` is {len(text):,} bytes; the limit is {PATTERN_BYTES}")
+    if rb"\p" in text.replace(rb"\\", b"").lower():  # each takes as long to compile as a whole pattern
+        raise InvalidEvent(r"`run.progress_pattern` may not use Unicode classes such as \pL")
+    options = re2.Options()
+    options.max_mem, options.log_errors, options.never_capture = _PROGRAM_BYTES, False, True
+    try:
+        compiled = re2.compile(b"(?m)" + text, options)
+    except re2.error as error:
+        cause = error.args[0].decode(errors="replace").replace("(?m)", "", 1)
+        raise InvalidEvent(
+            "`run.progress_pattern` is not a regular expression of RE2, which has no look-around "
+            f"and no back-references: {cause}"
+        ) from None
+    return lambda output: found.end() if (found := compiled.search(output)) else None

@@ -3,8 +3,7 @@
 from keelrack.events.client.asynchronous import AsyncClient
 from keelrack.events.client.blocking import Client
 from keelrack.events.client.results import Receipt, Rejected, Unanswered, UnknownJob, WaitTimeout
-from keelrack.events.errors import InvalidEvent, KeelrackError
-from keelrack.events.jetstream.errors import FeedGap
+from keelrack.events.errors import FeedGap, InvalidEvent, KeelrackError
 
 __all__ = [
     "AsyncClient",

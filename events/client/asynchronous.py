@@ -1,25 +1,33 @@
 """The client for asyncio programs."""
 
 import math
-import time
 import uuid
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import AsyncExitStack, aclosing
+from functools import partial
 from typing import Any, Literal, NamedTuple, NoReturn, Self, Unpack, cast
 
 import anyio
 from msgspec.structs import replace
 
-from keelrack.events.client.arguments import Access, checked, endpoint_of, job_event, job_name
-from keelrack.events.client.feed import Listener, NoticeFeed
-from keelrack.events.client.filters import FeedFilters, Filters, feed_filter, jobs_query
+from keelrack.events.client.arguments import (
+    Access,
+    FeedFilters,
+    Filters,
+    checked,
+    endpoint_of,
+    feed_filter,
+    job_event,
+    job_name,
+    jobs_query,
+)
+from keelrack.events.client.listening import Listener, NoticeRouter
 from keelrack.events.client.lookups import Lookups
 from keelrack.events.client.results import Receipt, Rejected, Unanswered, UnknownJob, WaitTimeout
-from keelrack.events.errors import BadInput, KeelrackError
+from keelrack.events.errors import BadInput, KeelrackError, NoLeader, Unavailable
 from keelrack.events.jetstream import queries
 from keelrack.events.jetstream.cluster import Cluster, connect
-from keelrack.events.jetstream.errors import NoLeader, Unavailable
 from keelrack.events.jetstream.inbox import publish_events
 from keelrack.events.jetstream.job_feed import feed_position, follow_feed, start_of
 from keelrack.events.jetstream.notices import Heard
@@ -27,6 +35,7 @@ from keelrack.events.owners import login_name, sent_by
 from keelrack.events.schema import Duplicate, Event, JobCancelled, JobSubmitted, Reject
 from keelrack.events.schema.listing import PAGE_JOBS, FeedItem, JobPage
 from keelrack.events.schema.reports import Explanation, JobStatus, Status
+from keelrack.events.tasks import keep_trying
 
 ANSWER_S = 30.0
 _POLL_S = 1.0  # some changes of state have no notice, so a watch also asks
@@ -35,7 +44,7 @@ _END_POLL_S = 10.0  # an end has one, which only a restore of the cluster can lo
 
 class _Session(NamedTuple):
     connection: Cluster
-    feed: NoticeFeed
+    router: NoticeRouter
     lookups: Lookups
 
 
@@ -84,9 +93,8 @@ class AsyncClient:
         connection = self._borrowed or await self._stack.enter_async_context(
             connect(endpoint_of(*self._target))
         )
-        self._session = _Session(connection, NoticeFeed(connection), Lookups(connection))
-        self._stack.push_async_callback(self._session.feed.close)
-        self._stack.push_async_callback(self._session.lookups.close)
+        self._session = _Session(connection, NoticeRouter(connection), Lookups(connection))
+        self._stack.push_async_callback(self._session.router.close)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -103,7 +111,7 @@ class AsyncClient:
         """Who owns the jobs that this client submits: the user of its credentials, or else the login name."""
         return self.connection.endpoint.owner or self._login
 
-    async def submit(self, job: str, **fields: Any) -> Receipt:
+    async def submit(self, /, job: str, **fields: Any) -> Receipt:
         """Return once the job is queued. With an `id` of your own, a repeated call submits it only once.
 
         The fields are those of `JobSubmitted` and of its `Run`.
@@ -134,7 +142,7 @@ class AsyncClient:
 
     async def send_all(self, events: Iterable[Event], *, wait: bool = True) -> list[Receipt]:
         """Send events in order, and return a receipt for each. If one is invalid, none is sent."""
-        connection, feed, _ = self._opened()
+        connection, router, _ = self._opened()
         call = uuid.uuid4().hex
         stamped: list[Event] = [
             checked(self._signed(replace(event, id=event.id or f"{call}-{index}")))
@@ -143,10 +151,10 @@ class AsyncClient:
         receipts = [Receipt(outcome="stored", id=event.id or "") for event in stamped]
         waiting: dict[tuple[str, str | None], deque[int]] = defaultdict(deque)
         if wait and stamped:
-            await feed.open()
+            await router.open()
             for index, event in enumerate(stamped):
                 waiting[event.source or "", event.id].append(index)
-        with feed.listen(waiting) as verdicts:
+        with router.listen(waiting) as verdicts:
             await publish_events(connection, stamped)
             seqs = set()  # a notice may come twice, and one id may be in the batch twice
             while waiting and (heard := await verdicts.next(self._answer_s)):
@@ -158,7 +166,7 @@ class AsyncClient:
                     if not waiting[key]:
                         del waiting[key]
         if waiting:
-            feed.doubt()
+            router.doubt()
         return receipts
 
     async def wait(
@@ -167,16 +175,15 @@ class AsyncClient:
         """The job's status once it is running, or has ended, whichever way: look at its `outcome`."""
         if until not in ("running", "ended"):
             raise BadInput(f"`until` is 'running' or 'ended', not {until!r}")
-        status = await self._first_status(
-            job, min(self._answer_s, math.inf if timeout_s is None else timeout_s)
-        )
-        with anyio.move_on_after(timeout_s):
+        limit_s = math.inf if timeout_s is None else timeout_s
+        status = await self._first_status(job, min(self._answer_s, limit_s))
+        with anyio.move_on_after(limit_s):
             async with aclosing(
                 self._follow(status, _END_POLL_S if until == "ended" else _POLL_S)
             ) as changes:
                 async for status in changes:
                     if status.state in (until, "ended"):
-                        return status
+                        break
         if status.state in (until, "ended"):
             return status
         raise WaitTimeout(f"job {job!r} is still {status.state} after {timeout_s:g} s")
@@ -216,18 +223,15 @@ class AsyncClient:
         passing, start = feed_filter(wanted), await start_of(self.connection, after)
         async with follow_feed(self.connection, start, passing) as feed:
             while True:
-                try:
-                    items = await feed.read()
-                except Unavailable:  # the reader keeps its place through an outage
-                    continue
-                for item in items:
+                # The reader keeps its place through an outage.
+                for item in await keep_trying(feed.read, Unavailable, every_s=0):
                     yield item
 
     async def position(self) -> int:
         """Where the feed ends now, so that `feed(after=position)` has all that happens from here on."""
         return await feed_position(self.connection)
 
-    async def dry_run(self, job: str, **fields: Any) -> Explanation:
+    async def dry_run(self, /, job: str, **fields: Any) -> Explanation:
         """What would happen to the job if it were submitted now."""
         event = cast(JobSubmitted, self._signed(job_event(job, fields)))
         try:
@@ -240,25 +244,19 @@ class AsyncClient:
 
     async def _first_status(self, job: str | int, patience_s: float) -> JobStatus:
         """A wait that begins during a fail-over sits it out too."""
-        until = time.monotonic() + patience_s
-        while True:
-            try:
-                return await self.job(job)
-            except NoLeader:
-                if time.monotonic() > until:
-                    raise
+        return await keep_trying(lambda: self.job(job), NoLeader, every_s=0, for_s=patience_s)
 
     async def _follow(self, status: JobStatus, poll_s: float) -> AsyncGenerator[JobStatus, None]:
-        _, feed, lookups = self._opened()
-        with feed.listen([status.job]) as notices:
-            await feed.open()
+        _, router, lookups = self._opened()
+        look = partial(lookups.status, (status.job, status.job_id))
+        with router.listen([status.job]) as notices:
+            await router.open()
             yield status
             while status.state != "ended":
-                try:
-                    latest = await lookups.status((status.job, status.job_id))
-                except Unavailable:  # the job outlives an outage of the scheduler, and so does this
-                    continue
-                latest = latest or await self._ending(status, notices)
+                # The job outlives an outage of the scheduler, and so does this.
+                latest = await keep_trying(look, Unavailable, every_s=0) or await self._ending(
+                    status, notices
+                )
                 if (latest.state, latest.generation) != (status.state, status.generation):
                     status = latest
                     yield status

@@ -1,22 +1,33 @@
 """The client for ordinary programs and notebooks: AsyncClient, on a thread of its own."""
 
 import atexit
+import functools
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable
 from contextlib import ExitStack
-from typing import Any, Literal, Self, TypeVar, Unpack
+from typing import Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from anyio.from_thread import start_blocking_portal
 
-from keelrack.events.client.arguments import Access
+from keelrack.events.client.arguments import Access, FeedFilters
 from keelrack.events.client.asynchronous import ANSWER_S, AsyncClient
-from keelrack.events.client.filters import FeedFilters, Filters
 from keelrack.events.client.results import Receipt
 from keelrack.events.errors import KeelrackError
 from keelrack.events.schema import Event
-from keelrack.events.schema.listing import PAGE_JOBS, FeedItem, JobPage
-from keelrack.events.schema.reports import Explanation, JobStatus, Status
+from keelrack.events.schema.listing import FeedItem
+from keelrack.events.schema.reports import JobStatus
 
+P = ParamSpec("P")
 T = TypeVar("T")
+
+
+def _blocking(
+    method: Callable[Concatenate[AsyncClient, P], Awaitable[T]],
+) -> Callable[Concatenate["Client", P], T]:
+    @functools.wraps(method)
+    def call(self: "Client", /, *args: P.args, **named: P.kwargs) -> T:
+        return self._call(lambda: method(self._client, *args, **named))
+
+    return call
 
 
 class Client:
@@ -53,51 +64,28 @@ class Client:
             atexit.unregister(self.close)
             stack.close()
 
-    def submit(self, job: str, **fields: Any) -> Receipt:
-        return self._call(lambda: self._client.submit(job, **fields))
-
-    def cancel(self, job: str | int) -> Receipt:
-        return self._call(lambda: self._client.cancel(job))
-
-    def send(self, event: Event) -> Receipt:
-        return self._call(lambda: self._client.send(event))
+    submit = _blocking(AsyncClient.submit)
+    cancel = _blocking(AsyncClient.cancel)
+    send = _blocking(AsyncClient.send)
+    wait = _blocking(AsyncClient.wait)
+    job = _blocking(AsyncClient.job)
+    jobs = _blocking(AsyncClient.jobs)
+    explain = _blocking(AsyncClient.explain)
+    position = _blocking(AsyncClient.position)
+    dry_run = _blocking(AsyncClient.dry_run)
+    status = _blocking(AsyncClient.status)
 
     def send_all(self, events: Iterable[Event], *, wait: bool = True) -> list[Receipt]:
         listed = list(events)  # a slow generator must not hold up the connection's thread
         return self._call(lambda: self._client.send_all(listed, wait=wait))
 
-    def wait(
-        self, job: str | int, until: Literal["running", "ended"] = "ended", timeout_s: float | None = None
-    ) -> JobStatus:
-        return self._call(lambda: self._client.wait(job, until, timeout_s))
-
     def watch(self, job: str | int) -> Generator[JobStatus, None, None]:
         return self._iterate(self._client.watch(job))
-
-    def job(self, job: str | int) -> JobStatus:
-        return self._call(lambda: self._client.job(job))
-
-    def jobs(
-        self, *, before: int | None = None, limit: int = PAGE_JOBS, **wanted: Unpack[Filters]
-    ) -> JobPage:
-        return self._call(lambda: self._client.jobs(before=before, limit=limit, **wanted))
-
-    def explain(self, job: str | int) -> Explanation:
-        return self._call(lambda: self._client.explain(job))
 
     def feed(
         self, after: int | None = None, **wanted: Unpack[FeedFilters]
     ) -> Generator[FeedItem, None, None]:
         return self._iterate(self._client.feed(after, **wanted))
-
-    def position(self) -> int:
-        return self._call(self._client.position)
-
-    def dry_run(self, job: str, **fields: Any) -> Explanation:
-        return self._call(lambda: self._client.dry_run(job, **fields))
-
-    def status(self, most_waiting: int = 200) -> Status:
-        return self._call(lambda: self._client.status(most_waiting))
 
     def _iterate(self, items: AsyncGenerator[T, None]) -> Generator[T, None, None]:
         try:
@@ -111,11 +99,7 @@ class Client:
     def _call(self, call: Callable[[], Awaitable[T]]) -> T:
         if self._stack is None:
             raise KeelrackError("the client is closed")
-
-        async def run() -> T:
-            return await call()
-
-        future = self._portal.start_task_soon(run)
+        future = self._portal.start_task_soon(call)
         try:
             return future.result()
         finally:

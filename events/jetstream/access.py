@@ -1,15 +1,16 @@
-"""An endpoint's credentials and certificates, as the options of nats-py's `connect`."""
+"""Getting in: an endpoint's credentials and certificates as nats-py wants them, and why it failed."""
 
 import re
 import ssl
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import nats.errors
 from nats.aio.client import RawCredentials
 
-from keelrack.events.errors import BadInput
-from keelrack.events.jetstream.endpoint import Endpoint
-from keelrack.events.jetstream.local import find_local_server
+from keelrack.events.errors import BadInput, Denied, KeelrackError, Unavailable
+from keelrack.events.jetstream.endpoint import Endpoint, find_local_server
 from keelrack.events.textfile import read_text
 
 _USER_IN_URL = re.compile(r"(?:\w+://)?([^:/@]+):[^/].*@")
@@ -20,6 +21,31 @@ _JWT = re.compile(r"\beyJ[\w-]+\.[\w-]+\.[\w-]+")
 
 def access_options(endpoint: Endpoint) -> dict[str, Any]:
     return {**_credentials(endpoint), "tls": _tls_context(endpoint), "inbox_prefix": _inbox_prefix(endpoint)}
+
+
+def explain_failure(endpoint: Endpoint, error: Exception, greeting: Mapping[str, object]) -> KeelrackError:
+    """Why a first connection failed. The `greeting` is what the server said of itself, if anything."""
+    cause = str(error).removeprefix("nats: ")
+    # A server that refuses a client hangs up, and the reset can overtake its reason.
+    hung_up = isinstance(error, ConnectionResetError | BrokenPipeError | nats.errors.UnexpectedEOF)
+    no_certificate = hung_up and greeting.get("tls_verify") and not endpoint.tls_cert
+    if "authorization" in cause.lower() or (hung_up and greeting.get("auth_required") and not no_certificate):
+        if endpoint.has_credentials:
+            return Denied(f"the NATS server at {endpoint.address} refused the credentials")
+        return Denied(
+            f"the NATS server at {endpoint.address} wants credentials; "
+            "give --creds, --nkey, --token, or --user and --password"
+        )
+    if "invalid" in cause and "url" in cause:
+        return BadInput(f"{endpoint.address!r} is not a NATS URL such as nats://host:4222")
+    if no_certificate or isinstance(error, ssl.SSLError) or re.search("tls|secure", cause.lower()):
+        return Denied(f"TLS with {endpoint.address} failed: {cause}; check --tls-ca and --tls-cert")
+    if isinstance(error, ConnectionRefusedError):
+        cause = "connection refused"
+    return Unavailable(
+        f"cannot reach a NATS server at {endpoint.address}: {cause or 'no answer in time'}. "
+        "Start one with `keelrack up`, or set --url or KEELRACK_URL."
+    )
 
 
 def _inbox_prefix(endpoint: Endpoint) -> str:

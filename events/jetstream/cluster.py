@@ -1,10 +1,15 @@
-"""A connection to one cluster: its names on the server, and calls that outlast a fail-over."""
+"""A connection to one cluster: its names on the server, and calls that outlast a fail-over.
+
+Every call to JetStream is an *attempt* that `Cluster.once` or `Cluster.retry` makes. An attempt has three
+possible ends: an answer; Unavailable, after which it is unknown whether the server acted; or another
+KeelrackError, which waiting will not mend. `retry` repeats the second kind, so its attempts must be
+idempotent. An attempt asks for a repeat by raising TimeoutError.
+"""
 
 import asyncio
 import logging
 import math
 import re
-import ssl
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -16,14 +21,18 @@ from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 from nats.js.api import RawStreamMsg, StreamInfo
 from nats.js.errors import APIError, NoStreamResponseError, NotFoundError
-from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, stop_after_delay, wait_exponential
+from tenacity import (
+    AsyncRetrying,
+    RetryCallState,
+    retry_if_exception_type,
+    stop_after_delay,
+    wait_exponential,
+)
 
-from keelrack.events.errors import BadInput, KeelrackError
-from keelrack.events.jetstream.access import access_options
+from keelrack.events.errors import Denied, KeelrackError, NoCluster, Unavailable
+from keelrack.events.jetstream.access import access_options, explain_failure
 from keelrack.events.jetstream.endpoint import Endpoint
-from keelrack.events.jetstream.errors import Denied, NoCluster, Unavailable
-from keelrack.events.jetstream.pipeline import Pipeline
-from keelrack.events.jetstream.tolerant import TolerantClient
+from keelrack.events.jetstream.nats_client import Pipeline, TolerantClient
 from keelrack.events.tasks import last_words
 
 Stream = Literal["EVENTS", "JOURNAL", "COMMANDS", "NOTICES", "LEASES"]
@@ -145,7 +154,7 @@ class Cluster:
         except Unavailable:
             retrying = AsyncRetrying(
                 sleep=anyio.sleep,
-                retry=retry_if_exception(lambda error: isinstance(error, Unavailable)),
+                retry=retry_if_exception_type(Unavailable),
                 wait=wait_exponential(multiplier=0.05, max=0.5),
                 stop=stop_after_delay(self.patience_s),
                 before_sleep=self._log_long_wait,
@@ -163,12 +172,16 @@ class Cluster:
             cause = "the connection is down"
         except APIError as error:
             if error.err_code == _STREAM_NOT_FOUND:
-                raise self.missing() from None
+                advice = "start `keelrack up` or `keelrack scheduler` there, or check --cluster"
+                raise NoCluster(f"there is no {self}; {advice}") from None
             if error.code not in (None, 503) and error.err_code not in _PASSING:
                 raise KeelrackError(f"could not {what} of {self}: {error.description}") from error
             cause = error.description or "JetStream does not answer"
-            if not self.clustered:  # in a cluster, another server may have it
-                self._require_jetstream()
+            if not (
+                self.clustered or self.nc._server_info.get("jetstream")
+            ):  # a cluster's others may have it
+                server = f"the NATS server at {self.endpoint.address}"
+                raise KeelrackError(f"{server} has no JetStream; start it with -js") from None
         except (TimeoutError, OSError, nats.errors.Error, NoStreamResponseError) as error:
             cause = str(error).removeprefix("nats: ") or "no answer in time"
         self.check_access(started)
@@ -185,17 +198,6 @@ class Cluster:
         if denied_at >= since:
             raise Denied(f"the NATS user may not {action} on {self.endpoint.address}; see docs/nats.md")
 
-    def _require_jetstream(self) -> None:
-        if not self.nc._server_info.get("jetstream"):
-            raise KeelrackError(
-                f"the NATS server at {self.endpoint.address} has no JetStream; start it with -js"
-            )
-
-    def missing(self) -> NoCluster:
-        return NoCluster(
-            f"there is no {self}; start `keelrack up` or `keelrack scheduler` there, or check --cluster"
-        )
-
     async def info(self, kind: Stream) -> StreamInfo:
         info = await self.retry(f"look at the {kind.lower()}", lambda: self.look(kind))
         self.watch(kind)
@@ -209,11 +211,14 @@ class Cluster:
     async def look_raw(self, kind: Stream) -> dict[str, Any]:
         """A replica that is cut off answers too, with what it last knew. That counts as no answer."""
         info = await self.js._api_request(f"$JS.API.STREAM.INFO.{self.stream(kind)}", b"", REQUEST_TIMEOUT_S)
-        if (copies := info["config"]["num_replicas"]) > 1 and not _has_quorum(
-            info.get("cluster", {}), copies
-        ):
+        if not _has_quorum(info.get("cluster", {}), info["config"]["num_replicas"]):
             raise TimeoutError("the server is out of touch with the stream's other replicas")
         return info
+
+    async def check_exists(self, kind: Stream) -> None:
+        """After a silence: a mistyped --cluster deserves its own message, and at once."""
+        with suppress(Denied, Unavailable):
+            await self.once("look", lambda: self.look(kind))
 
     async def message(self, kind: Stream, seq: int) -> RawStreamMsg | None:
         """The message that a stream holds at `seq`, if any."""
@@ -265,7 +270,7 @@ class Cluster:
                     **options,
                 )
         except (TimeoutError, OSError, nats.errors.Error) as error:
-            raise _explain(self.endpoint, self._last_error or error, self.nc._server_info) from None
+            raise explain_failure(self.endpoint, self._last_error or error, self.nc._server_info) from None
         # A first connection that fails is a mistake to report; a later one is an outage to sit out.
         self.nc.options["max_reconnect_attempts"] = -1
         # The servers were shuffled once. Taking them in turn from here on puts the one just left last.
@@ -274,10 +279,8 @@ class Cluster:
     async def _on_error(self, error: Exception) -> None:
         if denial := _DENIAL.search(str(error)):
             deaf = denial[1].startswith('subscription to "_inbox')  # then no later call can succeed either
-            self._denial = (
-                math.inf if deaf else time.monotonic(),
-                denial[1].replace("subscription", "subscribe", 1),
-            )
+            action = denial[1].replace("subscription", "subscribe", 1)
+            self._denial = (math.inf if deaf else time.monotonic(), action)
         elif str(error) != str(self._last_error):
             _log.debug("NATS error: %r", error)
         self._last_error = error
@@ -305,40 +308,11 @@ async def connect(endpoint: Endpoint, *, patient: bool = False) -> AsyncIterator
         probing, cluster._probing = cluster._probing, None
         if probing:
             probing.cancel()
-        with anyio.move_on_after(2, shield=True), suppress(OSError, nats.errors.Error, AssertionError):
+        with last_words(2), suppress(AssertionError):
             await cluster.nc.close()
 
 
 def _has_quorum(group: Mapping[str, Any], copies: int) -> bool:
     """`active` is the time since the leader heard from a replica, and 0 if it never has."""
     in_touch = sum(0 < peer.get("active", 0) < _PEER_SILENCE_NS for peer in group.get("replicas", ()))
-    return bool(group.get("leader")) and 2 * (1 + in_touch) > copies
-
-
-def _explain(endpoint: Endpoint, error: Exception, greeting: Mapping[str, object]) -> KeelrackError:
-    cause = str(error).removeprefix("nats: ")
-    # A server that refuses a client hangs up, and the reset can overtake its reason.
-    hung_up = isinstance(error, ConnectionResetError | BrokenPipeError | nats.errors.UnexpectedEOF)
-    no_certificate = hung_up and greeting.get("tls_verify") and not endpoint.tls_cert
-    if "authorization" in cause.lower() or (hung_up and greeting.get("auth_required") and not no_certificate):
-        if endpoint.has_credentials:
-            return Denied(f"the NATS server at {endpoint.address} refused the credentials")
-        return Denied(
-            f"the NATS server at {endpoint.address} wants credentials; "
-            "give --creds, --nkey, --token, or --user and --password"
-        )
-    if "invalid" in cause and "url" in cause:
-        return BadInput(f"{endpoint.address!r} is not a NATS URL such as nats://host:4222")
-    if (
-        no_certificate
-        or isinstance(error, ssl.SSLError)
-        or "tls" in cause.lower()
-        or "secure" in cause.lower()
-    ):
-        return Denied(f"TLS with {endpoint.address} failed: {cause}; check --tls-ca and --tls-cert")
-    if isinstance(error, ConnectionRefusedError):
-        cause = "connection refused"
-    return Unavailable(
-        f"cannot reach a NATS server at {endpoint.address}: {cause or 'no answer in time'}. "
-        "Start one with `keelrack up`, or set --url or KEELRACK_URL."
-    )
+    return copies <= 1 or (bool(group.get("leader")) and 2 * (1 + in_touch) > copies)

@@ -11,9 +11,10 @@ import nats.errors
 from nats.aio.msg import Msg
 
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.events.jetstream.overflow import stubs, unspill
+from keelrack.events.jetstream.objects import stubs, unspill
 from keelrack.events.jetstream.streams import EXECUTORS
 from keelrack.events.schema import Command
+from keelrack.events.tasks import last_words
 
 _PULL_MESSAGES = 128
 _PULL_S = 1.0  # short, so that a worker that freezes soon stops being handed commands
@@ -102,11 +103,10 @@ class CommandQueue:
 @asynccontextmanager
 async def open_queue(cluster: Cluster) -> AsyncIterator[CommandQueue]:
     queue = CommandQueue(cluster)
-    subscription = await cluster.nc.subscribe(queue._inbox, cb=queue._receive)
     try:
-        yield queue
+        async with cluster.listening(queue._inbox, queue._receive):
+            yield queue
     finally:
-        with anyio.move_on_after(1, shield=True), suppress(OSError, nats.errors.Error):
-            await subscription.unsubscribe()
+        with last_words():
             for delivery in queue._arrived:
                 await delivery.give_back()

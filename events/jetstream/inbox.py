@@ -12,10 +12,10 @@ from nats.js.errors import NotFoundError
 from keelrack.events.codec import decode_message, encode, structured
 from keelrack.events.errors import BadInput, InvalidEvent
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.events.jetstream.entries import InboxPosition
-from keelrack.events.jetstream.pipeline import Outgoing
+from keelrack.events.jetstream.journal import InboxPosition
+from keelrack.events.jetstream.nats_client import Outgoing
 from keelrack.events.jetstream.publishing import store
-from keelrack.events.jetstream.reader import Stored, to_datetime
+from keelrack.events.jetstream.reader import StreamMessage, to_datetime
 from keelrack.events.jetstream.streams import purge_before
 from keelrack.events.owners import sent_by, source_of, user_of_token, user_token
 from keelrack.events.schema import Event, SchedulerResumed, limits, to_ms, type_of
@@ -74,7 +74,7 @@ def _message(cluster: Cluster, event: Event, call: str, number: int) -> Outgoing
     return Outgoing(cluster.subject(*place, type_of(event)), body, headers)
 
 
-def read_event(message: Stored) -> Event:
+def read_event(message: StreamMessage) -> Event:
     """The event in a message, or InvalidEvent. Its subject must agree, since permissions go by subject."""
     event = decode_message(message.body, message.headers)
     user, on_subject = _user_and_type(message.subject)
@@ -99,7 +99,7 @@ def _user_and_type(subject: str) -> tuple[str | None, str]:
             return None, ".".join(kind)
 
 
-def sender_of(message: Stored) -> Sender:
+def sender_of(message: StreamMessage) -> Sender:
     """The `source` and `id` of a message that is no valid event, so that its publisher hears why."""
     try:
         sender = msgspec.json.decode(
@@ -114,7 +114,7 @@ def sender_of(message: Stored) -> Sender:
     return Sender() if too_long else sender
 
 
-def gist_of(message: Stored) -> Gist:
+def gist_of(message: StreamMessage) -> Gist:
     """Far cheaper than `read_event`, since it checks nothing. What cannot be read has no type."""
     batch = message.headers.get(_BATCH_HEADER) if message.headers else None
     try:

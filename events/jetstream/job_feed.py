@@ -14,11 +14,10 @@ from typing import TYPE_CHECKING, Annotated, Literal, cast, get_args
 
 from msgspec import Meta, Struct
 
-from keelrack.events.errors import BadInput
+from keelrack.events.errors import BadInput, FeedGap
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.events.jetstream.errors import FeedGap
 from keelrack.events.jetstream.notices import decode_notice
-from keelrack.events.jetstream.reader import Stored, StreamReader, read_stream
+from keelrack.events.jetstream.reader import StreamMessage, StreamReader, read_stream
 from keelrack.events.jetstream.streams import describe
 from keelrack.events.schema import limits, type_of
 from keelrack.events.schema.listing import MOST_CHOICES, FeedItem, StoryNotice
@@ -62,16 +61,15 @@ class FeedReader:
         self._cluster = cluster
         self._reader = reader
         self._wanted = wanted
-        self._unread: list[Stored] = []
+        self._unread: list[StreamMessage] = []
         self._looked_at = time.monotonic()
 
     async def read(self, timeout_s: float = math.inf) -> list[FeedItem]:
         """The items that have arrived, which may be none. After Unavailable, it can be called again."""
         self._unread = self._unread or await self._reader.read(timeout_s)
         items, (drawn, place) = [], divmod(self.position, _PLACES)
-        if (
-            self._unread and time.monotonic() - self._looked_at > _LOOK_EVERY_S
-        ):  # a restore breaks no connection
+        # A restore breaks no connection, so only a look can tell of one.
+        if self._unread and time.monotonic() - self._looked_at > _LOOK_EVERY_S:
             if await first_position(self._cluster) != drawn * _PLACES:
                 raise _foreign(self._cluster, self.position)
             self._looked_at = time.monotonic()
@@ -85,7 +83,7 @@ class FeedReader:
         return items
 
 
-async def feed_item(cluster: Cluster, message: Stored, first: int) -> FeedItem | None:
+async def feed_item(cluster: Cluster, message: StreamMessage, first: int) -> FeedItem | None:
     """None for a notice that is no part of a job's story. `first` is the feed's `first_position`."""
     if message.subject.rpartition(".")[2] in _STORY and (heard := await decode_notice(cluster, message)):
         notice = cast(StoryNotice, heard.notice)
@@ -121,12 +119,10 @@ async def start_of(cluster: Cluster, after: int | None) -> int:
 
 
 @asynccontextmanager
-async def follow_feed(
-    cluster: Cluster, after: int, wanted: FeedFilter | None = None
-) -> AsyncIterator[FeedReader]:
+async def follow_feed(cluster: Cluster, after: int, wanted: FeedFilter) -> AsyncIterator[FeedReader]:
     """Read on from a position that `start_of` gave. Reading raises FeedGap rather than skip anything."""
     async with read_stream(cluster, "NOTICES", after % _PLACES) as reader:
-        yield FeedReader(cluster, reader, after, wanted or FeedFilter())
+        yield FeedReader(cluster, reader, after, wanted)
 
 
 def _gap(cluster: Cluster, position: int) -> FeedGap:

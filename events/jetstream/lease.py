@@ -18,11 +18,12 @@ import anyio
 from nats.js.api import RawStreamMsg
 
 from keelrack.events import clock
+from keelrack.events.errors import Fenced
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.events.jetstream.errors import Fenced
 from keelrack.events.jetstream.notes import read_note, replace_note
 from keelrack.events.tasks import beside, last_words
 
+SCHEDULER_LEASE = "scheduler"
 LEASE_S = 2.5
 _RENEW_S = 0.5
 _WATCH_S = 0.2
@@ -31,7 +32,7 @@ _FREE = b"free"
 _NOTE_HEADER = "Keelrack-Note"
 
 
-class Found(NamedTuple):
+class FoundNote(NamedTuple):
     """The last holder's note, and `clock.wall_offset_s` at the moment when this process first read it."""
 
     note: str
@@ -46,7 +47,7 @@ class Lease:
 
     def __init__(self, cluster: Cluster, name: str) -> None:
         self.lapses = 0
-        self.found = Found("", clock.wall_offset_s())
+        self.found = FoundNote("", clock.wall_offset_s())
         self.write_note: Callable[[], str] | None = None
         self._cluster = cluster
         self._name = name
@@ -78,7 +79,7 @@ class Lease:
             revision, holder, note = await self._read()
             now = time.monotonic()
             if note != self.found.note or not note:
-                self.found = Found(note, clock.wall_offset_s())
+                self.found = FoundNote(note, clock.wall_offset_s())
             if revision != seen or now - asked_at > LEASE_S:  # after an outage the holder gets its chance
                 seen, seen_since = revision, now
             ours_to_take = seize or holder in (_FREE, self._me) or now - seen_since >= LEASE_S

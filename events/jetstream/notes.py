@@ -4,13 +4,14 @@ A note's revision is that message's sequence number, and 0 before there is one.
 """
 
 import time
+from datetime import datetime
 
 from nats.js.api import RawStreamMsg
 from nats.js.errors import NotFoundError
 
 from keelrack.events.jetstream.cluster import REQUEST_TIMEOUT_S, Cluster
-from keelrack.events.jetstream.pipeline import Outgoing
-from keelrack.events.jetstream.publishing import check_refusal, store_after
+from keelrack.events.jetstream.nats_client import Outgoing
+from keelrack.events.jetstream.publishing import check_refusal, store, store_after
 
 
 async def read_note(cluster: Cluster, name: str) -> RawStreamMsg | None:
@@ -39,3 +40,17 @@ async def replace_note(
         check_refusal(cluster, "LEASES", ack.error)
         cluster.check_access(sent_at)
     return ack.seq
+
+
+async def note_backup(cluster: Cluster) -> None:
+    await store(cluster, "LEASES", [Outgoing(cluster.subject("leases", "backup"), b"")])
+
+
+async def last_backup(cluster: Cluster) -> datetime:
+    """By the server's clock. A cluster that has had none counts from its creation."""
+
+    async def attempt() -> datetime:
+        note = await read_note(cluster, "backup")
+        return (note and note.time) or datetime.fromisoformat((await cluster.look_raw("LEASES"))["created"])
+
+    return await cluster.retry("look for the last backup", attempt)

@@ -9,10 +9,10 @@ import msgspec
 
 from keelrack.events.codec import encode
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.events.jetstream.overflow import stubs, unspill
-from keelrack.events.jetstream.pipeline import Outgoing
+from keelrack.events.jetstream.nats_client import Outgoing
+from keelrack.events.jetstream.objects import stubs, unspill
 from keelrack.events.jetstream.publishing import store
-from keelrack.events.jetstream.reader import Stored, StreamReader, read_stream
+from keelrack.events.jetstream.reader import StreamMessage, StreamReader, read_stream
 from keelrack.events.schema import Alarm, Notice, type_of
 
 _KNOWN = frozenset(type_of(kind) for kind in get_args(Notice))
@@ -38,7 +38,7 @@ async def publish_alarm(cluster: Cluster, reason: str, source: str, seq: int = 0
     await store(cluster, "NOTICES", [Outgoing(cluster.subject("notices", "alarm"), body)])
 
 
-async def decode_notice(cluster: Cluster, message: Stored, *, spilled: bool = True) -> Heard | None:
+async def decode_notice(cluster: Cluster, message: StreamMessage, *, spilled: bool = True) -> Heard | None:
     """None for a type of a later version, for what is no notice, and without `spilled` for a stub."""
     with suppress(msgspec.DecodeError):
         stub = stubs.decode(message.body)

@@ -1,16 +1,21 @@
-"""Whole objects in the cluster's object stores, for what does not fit in a message."""
+"""Whole objects in the cluster's object stores, for what does not fit in a message.
 
+Those are snapshots, and commands and notices that overflow. A stub is then sent in their place.
+"""
+
+import hashlib
 import io
 from base64 import urlsafe_b64encode
 from contextlib import suppress
 from typing import Literal
 
 import anyio
+import msgspec
 from nats.js.api import ObjectInfo, ObjectMeta
 from nats.js.errors import APIError, DigestMismatchError, NotFoundError, ObjectDeletedError
 
+from keelrack.events.errors import KeelrackError, Refused
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.events.jetstream.errors import Refused
 
 Bucket = Literal["SNAPSHOTS", "OVERFLOW"]
 
@@ -72,3 +77,32 @@ async def delete_object(cluster: Cluster, bucket: Bucket, name: str) -> None:
         await cluster.js.purge_stream(f"OBJ_{cluster.stream(bucket)}", subject=note)
 
     await cluster.retry(f"delete from the {bucket.lower()}", attempt)
+
+
+class Stub(msgspec.Struct, frozen=True, omit_defaults=True):
+    """It has no `slices`, so a worker that does not know of overflow cannot take it for a layout."""
+
+    type: str
+    overflow: str | None = None
+    job: str | None = None
+    generation: int | None = None
+    seq: int | None = None
+    source: str | None = None
+    id: str | None = None
+
+
+stubs = msgspec.json.Decoder(Stub)
+
+
+async def spill(cluster: Cluster, body: bytes) -> bytes:
+    """Store a message's body, and return the stub to send in its place."""
+    name = hashlib.sha256(body).hexdigest()
+    await put_object(cluster, "OVERFLOW", name, body)
+    return msgspec.json.encode(msgspec.structs.replace(stubs.decode(body), overflow=name))
+
+
+async def unspill(cluster: Cluster, name: str) -> bytes:
+    body = await get_object(cluster, "OVERFLOW", name)
+    if body is None:
+        raise KeelrackError(f"the object {name} is no longer in {cluster.stream('OVERFLOW')}")
+    return body

@@ -2,14 +2,13 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 
 import msgspec
 from nats.aio.msg import Msg
 
+from keelrack.events.errors import Refused
 from keelrack.events.jetstream.cluster import REQUEST_TIMEOUT_S, Cluster, Stream
-from keelrack.events.jetstream.errors import Denied, Refused, Unavailable
-from keelrack.events.jetstream.pipeline import Outgoing
+from keelrack.events.jetstream.nats_client import Outgoing
 
 # From 2.11, a write that meets another still on its way to the replicas gets the second code.
 _CONTESTED = (10071, 10164)
@@ -84,8 +83,7 @@ async def _store_window(cluster: Cluster, stream: Stream, window: list[Outgoing]
                 del window[:index]
                 check_refusal(cluster, stream, ack.error)
                 if reply is not None and not reply.data:  # nothing listens: an election, or no such stream
-                    with suppress(Denied, Unavailable):
-                        await cluster.once("look", lambda: cluster.look(stream))
+                    await cluster.check_exists(stream)
                 raise TimeoutError(ack.error.description if ack.error else "")
         return ack.seq
 

@@ -11,12 +11,13 @@ import nats.errors
 from nats.aio.msg import Msg
 
 from keelrack.events.codec import encode
-from keelrack.events.errors import BadInput, KeelrackError
+from keelrack.events.errors import BadInput, KeelrackError, NoLeader
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.events.jetstream.errors import Denied, NoLeader, Unavailable
+from keelrack.events.owners import user_of_token
 from keelrack.events.schema import JobSubmitted, Settings, type_of
 from keelrack.events.schema.listing import MOST_PAGE_JOBS, PAGE_JOBS, JobFilter, JobPage
 from keelrack.events.schema.reports import Explanation, JobStatus, Plan, RackStatus, Status
+from keelrack.events.tasks import keep_trying
 
 T = TypeVar("T")
 RunKey = tuple[str | None, int | None]  # a run's name, its id, or both
@@ -25,7 +26,9 @@ MOST_RUNS = 1_000
 
 _PART_HEADER = "Keelrack-Part"
 _LEADER_WAIT_S = 6.0  # longer than a take-over
+_FIRST_WORD_S = 2.0
 _ANSWER_WAIT_S = 15.0
+_AT_WORK = {_PART_HEADER: "0/0"}
 _AT_WORK_EVERY_S = 2.0
 
 
@@ -88,7 +91,7 @@ Query = (
 )
 
 
-class Answer(msgspec.Struct, frozen=True, omit_defaults=True):
+class QueryAnswer(msgspec.Struct, frozen=True, omit_defaults=True):
     """`seq` is the last record that the result reflects."""
 
     seq: int = 0
@@ -98,44 +101,52 @@ class Answer(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 async def ask_status(cluster: Cluster, most_waiting: int = 200) -> Status:
-    return await _ask(cluster, StatusQuery(most_waiting), msgspec.json.Decoder(Status))
+    return await _ask(cluster, StatusQuery(most_waiting), Status)
 
 
 async def ask_settings(cluster: Cluster) -> Settings:
-    return await _ask(cluster, SettingsQuery(), msgspec.json.Decoder(Settings))
+    return await _ask(cluster, SettingsQuery(), Settings)
 
 
 async def ask_job(cluster: Cluster, job: str) -> JobStatus | None:
-    decoder: msgspec.json.Decoder[JobStatus | None] = msgspec.json.Decoder(JobStatus | None)
-    return await _ask(cluster, JobQuery(job), decoder)
+    return await _ask(cluster, JobQuery(job), JobStatus | None)
 
 
 async def ask_runs(cluster: Cluster, runs: list[RunKey]) -> list[JobStatus | None]:
-    return await _ask(cluster, RunsQuery(runs), msgspec.json.Decoder(list[JobStatus | None]))
+    return await _ask(cluster, RunsQuery(runs), list[JobStatus | None])
 
 
 async def ask_jobs(cluster: Cluster, query: JobsQuery) -> JobPage:
-    return await _ask(cluster, query, msgspec.json.Decoder(JobPage))
+    return await _ask(cluster, query, JobPage)
 
 
 async def ask_rack(cluster: Cluster, rack: str | None = None, node: str | None = None) -> RackStatus | None:
     """A rack, by its own name or by that of one of its nodes."""
-    decoder: msgspec.json.Decoder[RackStatus | None] = msgspec.json.Decoder(RackStatus | None)
-    return await _ask(cluster, RackQuery(rack, node), decoder)
+    return await _ask(cluster, RackQuery(rack, node), RackStatus | None)
 
 
 async def ask_explain(cluster: Cluster, job: str) -> Explanation | None:
-    decoder: msgspec.json.Decoder[Explanation | None] = msgspec.json.Decoder(Explanation | None)
-    return await _ask(cluster, ExplainQuery(job), decoder)
+    return await _ask(cluster, ExplainQuery(job), Explanation | None)
 
 
 async def ask_dry_run(cluster: Cluster, job: JobSubmitted) -> Explanation:
     """Raises BadInput, with the scheduler's reason, if the job would be rejected."""
-    return await _ask(cluster, DryRunQuery(msgspec.Raw(encode(job))), msgspec.json.Decoder(Explanation))
+    return await _ask(cluster, DryRunQuery(msgspec.Raw(encode(job))), Explanation)
 
 
 async def ask_defrag_plans(cluster: Cluster) -> list[Plan]:
-    return await _ask(cluster, DefragQuery(), msgspec.json.Decoder(list[Plan]))
+    return await _ask(cluster, DefragQuery(), list[Plan])
+
+
+def asker_of(message: Msg) -> str | None:
+    """Of a request for output. A user's subjects have the name as their sixth token, and others have none."""
+    tokens = message.subject.split(".")
+    return user_of_token(tokens[5]) if len(tokens) > 5 else None
+
+
+def goes_to_an_inbox(message: Msg) -> bool:
+    """An answer may hold text of the asker's choosing, and NATS lets it go to any subject that they name."""
+    return message.reply.startswith(("_INBOX", "_R_."))  # the second is of a request from another account
 
 
 @asynccontextmanager
@@ -150,9 +161,7 @@ async def while_awaited(cluster: Cluster, request: Msg) -> AsyncIterator[None]:
         with suppress(OSError, nats.errors.Error):
             while True:
                 with suppress(TimeoutError):
-                    await cluster.nc.request(
-                        request.reply, b"", _AT_WORK_EVERY_S, headers={_PART_HEADER: "0/0"}
-                    )
+                    await cluster.nc.request(request.reply, b"", _AT_WORK_EVERY_S, headers=_AT_WORK)
                     break  # no asker of ours, and it must not set the pace
         tasks.cancel_scope.cancel()
 
@@ -163,7 +172,7 @@ async def while_awaited(cluster: Cluster, request: Msg) -> AsyncIterator[None]:
         tasks.cancel_scope.cancel()
 
 
-async def send_answer(cluster: Cluster, request: Msg, answer: Answer) -> None:
+async def send_answer(cluster: Cluster, request: Msg, answer: QueryAnswer) -> None:
     body, size = encode(answer), cluster.most_bytes
     starts = range(0, len(body), size)
     for part, start in enumerate(starts, 1):
@@ -171,53 +180,46 @@ async def send_answer(cluster: Cluster, request: Msg, answer: Answer) -> None:
         await cluster.nc.publish(request.reply, body[start : start + size], headers=headers)
 
 
-async def _ask(cluster: Cluster, query: Query, results: msgspec.json.Decoder[T]) -> T:
+async def _ask(cluster: Cluster, query: Query, result: type[T] | Any) -> T:
     """The scheduler answers few at a time, so a crowd waits here, where waiting is not taken for silence."""
     asked_at = time.monotonic()
     async with cluster.open_queries:
-        # Otherwise each of a crowd would wait out the same absence in turn.
-        answer = None if cluster.leaderless_at > asked_at else await _insist(cluster, query)
-    if answer is None:
-        raise NoLeader(f"no scheduler of {cluster} answers; start `keelrack scheduler` or `keelrack up`")
+        if cluster.leaderless_at > asked_at:  # or each of a crowd would wait out the same absence in turn
+            raise _no_leader(cluster)
+        answer = await _insist(cluster, query)
     if answer.error is not None:
         raise (BadInput if answer.bad_input else KeelrackError)(answer.error)
-    return results.decode(answer.result)
+    return msgspec.json.decode(answer.result, type=result)
 
 
-async def _insist(cluster: Cluster, query: Query) -> Answer | None:
-    started = time.monotonic()
-    looked = False
-    while (answer := await _try(cluster, query)) is None:
-        cluster.check_access(started)
-        if not looked:  # a mistyped --cluster deserves its own message, and at once
-            looked = True
-            with suppress(Denied, Unavailable):
-                await cluster.once("look", lambda: cluster.js.stream_info(cluster.stream("EVENTS")))
-            started = time.monotonic()
-        if time.monotonic() - started > _LEADER_WAIT_S:
-            cluster.leaderless_at = time.monotonic()
-            break
-        await anyio.sleep(0.1)
-    return answer
+async def _insist(cluster: Cluster, query: Query) -> QueryAnswer:
+    with suppress(NoLeader):
+        return await _try(cluster, query)
+    await cluster.check_exists("EVENTS")
+    try:
+        return await keep_trying(lambda: _try(cluster, query), NoLeader, every_s=0.1, for_s=_LEADER_WAIT_S)
+    except NoLeader:
+        cluster.leaderless_at = time.monotonic()
+        raise
 
 
-async def _try(cluster: Cluster, query: Query) -> Answer | None:
+async def _try(cluster: Cluster, query: Query) -> QueryAnswer:
     parts: dict[int, bytes] = {}
+    sent_at, wait_s = time.monotonic(), _FIRST_WORD_S
     with suppress(TimeoutError, OSError, nats.errors.Error):
-        replies: Any = await cluster.nc.subscribe(cluster.nc.new_inbox())
-        try:
-            await cluster.nc.publish(
-                cluster.subject("queries", type_of(query)), encode(query), replies.subject
-            )
-            wait_s = 2.0
-            while _PART_HEADER in ((reply := await replies.next_msg(wait_s)).headers or {}):
-                part, count = map(int, reply.headers[_PART_HEADER].split("/"))
+        async with cluster.listening(inbox := cluster.nc.new_inbox()) as replies:
+            await cluster.nc.publish(cluster.subject("queries", type_of(query)), encode(query), inbox)
+            while numbers := ((reply := await replies.next_msg(wait_s)).headers or {}).get(_PART_HEADER):
+                part, count = map(int, numbers.split("/"))
                 wait_s = _ANSWER_WAIT_S
                 if part:
                     parts[part] = reply.data
                     if len(parts) == count:
-                        return msgspec.json.decode(b"".join(parts[n + 1] for n in range(count)), type=Answer)
-        finally:
-            with anyio.move_on_after(1, shield=True):
-                await replies.unsubscribe()
-    return None
+                        body = b"".join(parts[n + 1] for n in range(count))
+                        return msgspec.json.decode(body, type=QueryAnswer)
+    cluster.check_access(sent_at)
+    raise _no_leader(cluster)
+
+
+def _no_leader(cluster: Cluster) -> NoLeader:
+    return NoLeader(f"no scheduler of {cluster} answers; start `keelrack scheduler` or `keelrack up`")

@@ -18,13 +18,14 @@ from datetime import UTC, datetime, timedelta
 from typing import Literal, NamedTuple
 
 import anyio
-import msgspec
 import nats.errors
 from nats.aio.msg import Msg
 from nats.js.api import AckPolicy, ConsumerConfig, DeliverPolicy
 
+from keelrack.events.codec import encode
+from keelrack.events.errors import Unavailable
 from keelrack.events.jetstream.cluster import Cluster, Stream
-from keelrack.events.jetstream.errors import Unavailable
+from keelrack.events.tasks import last_words
 
 _PULL_MESSAGES = 2_000
 _PULL_BYTES = 16 * 2**20
@@ -35,7 +36,7 @@ _IDLE_CONSUMER_S = 30
 _LOOK_BACK_S = 1.0
 
 
-class Stored(NamedTuple):
+class StreamMessage(NamedTuple):
     """A message, with the sequence number and the time that its stream gave it."""
 
     seq: int
@@ -61,7 +62,7 @@ class StreamReader:
         self._seq, self._time_ns = seq, time_ns  # of the last message read; a time of 0 is unknown
         self._finding: Literal["by number", "by time"] | None = None
         self._inbox = cluster.nc.new_inbox()
-        self._arrived: list[Stored] = []
+        self._arrived: list[StreamMessage] = []
         self._news = asyncio.Event()
         self._consumer: str | None = None
         self._broken = True
@@ -72,7 +73,7 @@ class StreamReader:
         self._moved_at = time.monotonic()
         self._end_seen = 0
 
-    async def read(self, timeout_s: float = math.inf) -> list[Stored]:
+    async def read(self, timeout_s: float = math.inf) -> list[StreamMessage]:
         """Whatever has arrived, as soon as there is any; nothing after the timeout."""
         until = time.monotonic() + timeout_s
         while not self._arrived:
@@ -148,9 +149,7 @@ class StreamReader:
         self._owed, self._heard_at = _PULL_MESSAGES, time.monotonic()
         subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._stream}.{self._consumer}"
         try:
-            await self._cluster.nc.publish(
-                subject, msgspec.json.encode(request), f"{self._inbox}.{self._consumer}"
-            )
+            await self._cluster.nc.publish(subject, encode(request), f"{self._inbox}.{self._consumer}")
         except (OSError, nats.errors.Error):
             self._broken = True
 
@@ -169,7 +168,7 @@ class StreamReader:
                 self._broken = True
             elif self._is_new(int(seq), int(time_ns)):
                 self._arrived.append(
-                    Stored(int(seq), int(time_ns), message.subject, message.data, message.headers)
+                    StreamMessage(int(seq), int(time_ns), message.subject, message.data, message.headers)
                 )
                 self._seq, self._time_ns, self._moved_at = int(seq), int(time_ns), time.monotonic()
             self._owed = max(0, self._owed - 1)
@@ -208,21 +207,22 @@ async def read_stream(
 ) -> AsyncIterator[StreamReader]:
     """Read what follows the message number `after`, which was stored at `time_ns` if that is known."""
     reader = StreamReader(cluster, stream, after, time_ns, subject)
-    subscription = await cluster.nc.subscribe(f"{reader._inbox}.*", cb=reader._receive)
-    try:
-        await reader._keep_pulling()
-        yield reader
-    finally:
-        with anyio.move_on_after(1, shield=True), suppress(OSError, nats.errors.Error):
-            await reader._drop_consumer()
-            await subscription.unsubscribe()
+    async with cluster.listening(f"{reader._inbox}.*", reader._receive):
+        try:
+            await reader._keep_pulling()
+            yield reader
+        finally:
+            with last_words():
+                await reader._drop_consumer()
 
 
-async def last_messages(cluster: Cluster, stream: Stream, count: int, end: int | None = None) -> list[Stored]:
+async def last_messages(
+    cluster: Cluster, stream: Stream, count: int, end: int | None = None
+) -> list[StreamMessage]:
     """So many up to the number `end`, or to the stream's. Fewer if they do not come in a moment."""
     state = (await cluster.info(stream)).state
     last = state.last_seq if end is None else min(end, state.last_seq)
-    messages: list[Stored] = []
+    messages: list[StreamMessage] = []
     if state.messages and (after := max(last - count, state.first_seq - 1)) < last:
         with anyio.move_on_after(_LOOK_BACK_S):
             async with read_stream(cluster, stream, after) as reader:

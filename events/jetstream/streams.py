@@ -3,29 +3,21 @@
 import logging
 import random
 import uuid
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import get_args
+from typing import Any, get_args
 
-import anyio
 import msgspec
-from nats.js.api import (
-    AckPolicy,
-    ConsumerConfig,
-    DiscardPolicy,
-    ObjectStoreConfig,
-    RetentionPolicy,
-    StreamConfig,
-)
+from nats.js.api import AckPolicy, ConsumerConfig, DiscardPolicy, RetentionPolicy, StreamConfig
 from nats.js.errors import APIError, NotFoundError
 
-from keelrack.events.errors import KeelrackError
+from keelrack.events.errors import KeelrackError, NoCluster, Unavailable
 from keelrack.events.jetstream.cluster import Cluster, Stream
-from keelrack.events.jetstream.errors import NoCluster, Unavailable
 from keelrack.events.jetstream.mirror import mirror_notices
-from keelrack.events.jetstream.retries import SERVER_WINDOW_S
 from keelrack.events.schema import FORMAT_VERSION
+from keelrack.events.tasks import keep_trying
 
 EXECUTORS = "executors"
 ACK_WAIT_S = 15
@@ -36,9 +28,15 @@ _NOTICE_AGE_S = 86_400
 _OVERFLOW_AGE_S = 7 * 86_400
 _NAME_IN_USE = 10058
 _NO_PEERS = 10005
-_CREATION_TRIES = 20
+_CREATION_S = 10.0
+_ID_WINDOW_S = 0.1  # the least that NATS allows, since the scheduler tells repeats better
 _FEEDS = 89_999  # so that a feed position, which starts with one, stays below 2**53
+# No `max_deliver`: a command past it would lie in the stream unseen. Executors count instead.
+_EXECUTORS_CONFIG = ConsumerConfig(
+    durable_name=EXECUTORS, ack_policy=AckPolicy.EXPLICIT, ack_wait=ACK_WAIT_S, max_ack_pending=-1
+)
 
+_Call = Callable[[], Awaitable[object]]
 _log = logging.getLogger("keelrack.nats")
 
 
@@ -81,63 +79,53 @@ async def describe(cluster: Cluster, stream: Stream = "JOURNAL") -> Description:
 
 async def wait_for_cluster(cluster: Cluster, stream: Stream = "JOURNAL") -> Description:
     """For a service that may have been started before the first scheduler."""
-    told = False
-    while True:
-        try:
-            return await describe(cluster, stream)
-        except NoCluster:
-            if not told:
-                _log.warning("waiting for a scheduler to create %s", cluster)
-            told = True
-            await anyio.sleep(0.25)
+    with suppress(NoCluster):
+        return await describe(cluster, stream)
+    _log.warning("waiting for a scheduler to create %s", cluster)
+    return await keep_trying(partial(describe, cluster, stream), NoCluster, every_s=0.25)
 
 
 async def create_streams(cluster: Cluster, options: StreamOptions) -> Description:
     """Create whatever is missing. What exists keeps its settings, but for an inbox size that is given."""
-    for _ in range(_CREATION_TRIES - 1):
-        with suppress(NoCluster):  # in a NATS cluster, a stream that a rival is creating may not be found yet
-            return await _create_streams(cluster, options)
-        await anyio.sleep(0.5)
-    return await _create_streams(cluster, options)
+    # In a NATS cluster, a stream that a rival is creating may not be found yet.
+    create = partial(_create_streams, cluster, options)
+    return await keep_trying(create, NoCluster, every_s=0.5, for_s=_CREATION_S)
 
 
 async def _create_streams(cluster: Cluster, options: StreamOptions) -> Description:
-    replicas = options.replicas or (3 if cluster.clustered else 1)
+    js, replicas = cluster.js, options.replicas or (3 if cluster.clustered else 1)
     await _check_version(cluster, replicas)
 
-    def config(kind: Stream, subject: str, description: Description) -> StreamConfig:
-        return StreamConfig(
-            name=cluster.stream(kind),
-            subjects=[cluster.subject(subject)],
-            description=msgspec.json.encode(description).decode(),
-            num_replicas=replicas,
+    async def ensure_stream(kind: Stream, subject: str, **settings: Any) -> None:
+        name, text = cluster.stream(kind), msgspec.json.encode(description).decode()
+        config = StreamConfig(name, text, [cluster.subject(subject)], num_replicas=replicas, **settings)
+        await _ensure(
+            cluster, f"the stream {name}", partial(js.stream_info, name), partial(js.add_stream, config)
         )
 
     # The journal comes first, and decides between schedulers that race to create the cluster.
-    proposed = Description(uuid.uuid4().hex, options.simulated, feed=random.randint(1, _FEEDS))
-    await _ensure(cluster, replace(config("JOURNAL", "journal", proposed), deny_delete=True))
+    description = Description(uuid.uuid4().hex, options.simulated, feed=random.randint(1, _FEEDS))
+    await ensure_stream("JOURNAL", "journal", deny_delete=True)
     description = await describe(cluster)
     if options.simulated and not description.simulated:
         raise not_simulated(cluster)
 
-    await _ensure(cluster, replace(config("LEASES", "leases.*", description), max_msgs_per_subject=1))
-    for bucket, age_s in (("SNAPSHOTS", None), ("OVERFLOW", _OVERFLOW_AGE_S)):
-        await _ensure_bucket(cluster, ObjectStoreConfig(cluster.stream(bucket), ttl=age_s, replicas=replicas))
-    notices = config("NOTICES", "notices.>", description)
-    await _ensure(cluster, replace(notices, max_age=_NOTICE_AGE_S, max_bytes=_NOTICE_BYTES))
+    await ensure_stream("LEASES", "leases.*", max_msgs_per_subject=1)
+    for name, age_s in ((cluster.stream("SNAPSHOTS"), None), (cluster.stream("OVERFLOW"), _OVERFLOW_AGE_S)):
+        add = partial(js.create_object_store, name, ttl=age_s, replicas=replicas)
+        await _ensure(cluster, f"the object store {name}", partial(js.object_store, name), add)
+    await ensure_stream("NOTICES", "notices.>", max_age=_NOTICE_AGE_S, max_bytes=_NOTICE_BYTES)
     await mirror_notices(cluster)
-    commands = config("COMMANDS", "commands.>", description)
-    await _ensure(cluster, replace(commands, retention=RetentionPolicy.WORK_QUEUE))
-    await cluster.retry("create the executors' consumer", partial(_ensure_consumer, cluster))
+    await ensure_stream("COMMANDS", "commands.>", retention=RetentionPolicy.WORK_QUEUE)
+    find = partial(js.consumer_info, queue := cluster.stream("COMMANDS"), EXECUTORS)
+    await _ensure(
+        cluster, "the executors' consumer", find, partial(js.add_consumer, queue, _EXECUTORS_CONFIG)
+    )
     # The inbox comes last: once a publisher is heard, all the rest is there.
-    inbox = replace(config("EVENTS", "events.>", description), duplicate_window=SERVER_WINDOW_S)
     size = (options.inbox_mib or INBOX_MIB) * 2**20
-    await _ensure(cluster, replace(inbox, discard=DiscardPolicy.NEW, max_bytes=size, deny_delete=True))
-    if (stored := (await cluster.info("EVENTS")).config).duplicate_window != SERVER_WINDOW_S:
-        shortened = replace(stored, duplicate_window=SERVER_WINDOW_S)
-        await cluster.retry("update the inbox", partial(cluster.js.update_stream, shortened))
-    if options.inbox_mib:
-        await _resize_inbox(cluster, size)
+    bounds = {"discard": DiscardPolicy.NEW, "max_bytes": size, "duplicate_window": _ID_WINDOW_S}
+    await ensure_stream("EVENTS", "events.>", deny_delete=True, **bounds)
+    await _update_inbox(cluster, size if options.inbox_mib else None)
     return description
 
 
@@ -181,53 +169,29 @@ async def _check_version(cluster: Cluster, replicas: int) -> None:
         _log.warning("a NATS cluster older than 2.10.23 can lose acknowledged events in a fail-over")
 
 
-async def _ensure(cluster: Cluster, config: StreamConfig) -> None:
-    async def attempt() -> None:
+async def _ensure(cluster: Cluster, what: str, find: _Call, create: _Call) -> None:
+    async def attempt() -> object:
+        with suppress(NotFoundError):
+            return await find()
         try:
-            await cluster.js.stream_info(config.name or "")
-        except NotFoundError:
-            try:
-                await cluster.js.add_stream(config)
-            except APIError as error:
-                if error.err_code == _NO_PEERS and "storage" not in str(error.description):
-                    _log.warning(
-                        "waiting for %s NATS servers; --replicas asks for fewer", config.num_replicas
-                    )
-                    raise Unavailable(f"{cluster} has too few servers: {error.description}") from None
-                if error.err_code != _NAME_IN_USE:
-                    raise
+            return await create()
+        except APIError as error:
+            if error.err_code == _NO_PEERS and "storage" not in str(error.description):
+                _log.warning("waiting for a NATS server for each replica; --replicas asks for fewer")
+                raise Unavailable(f"{cluster} has too few servers: {error.description}") from None
+            if error.err_code != _NAME_IN_USE:
+                raise
+            return None
 
-    await cluster.retry(f"create the stream {config.name}", attempt)
+    await cluster.retry(f"create {what}", attempt)
 
 
-async def _ensure_bucket(cluster: Cluster, config: ObjectStoreConfig) -> None:
-    async def attempt() -> None:
-        try:
-            await cluster.js.object_store(config.bucket or "")
-        except NotFoundError:
-            await cluster.js.create_object_store(config.bucket or "", config)
-
-    await cluster.retry(f"create the object store {config.bucket}", attempt)
-
-
-async def _ensure_consumer(cluster: Cluster) -> None:
-    try:
-        await cluster.js.consumer_info(cluster.stream("COMMANDS"), EXECUTORS)
-    except NotFoundError:
-        # No `max_deliver`: a command past it would lie in the stream unseen. Executors count instead.
-        config = ConsumerConfig(
-            durable_name=EXECUTORS, ack_policy=AckPolicy.EXPLICIT, ack_wait=ACK_WAIT_S, max_ack_pending=-1
-        )
-        await cluster.js.add_consumer(cluster.stream("COMMANDS"), config)
-
-
-async def _resize_inbox(cluster: Cluster, size: int) -> None:
+async def _update_inbox(cluster: Cluster, size: int | None) -> None:
     info = await cluster.info("EVENTS")
-    if info.config.max_bytes == size:
-        return
-    if info.state.bytes > size:  # the server would drop the oldest events to fit
+    wanted = replace(info.config, duplicate_window=_ID_WINDOW_S)
+    if size and info.state.bytes > size:  # the server would drop the oldest events to fit
         _log.warning("the inbox holds more than the size asked for, and keeps its old limit")
-        return
-    await cluster.retry(
-        "resize the inbox", lambda: cluster.js.update_stream(replace(info.config, max_bytes=size))
-    )
+    elif size:
+        wanted.max_bytes = size
+    if wanted != info.config:
+        await cluster.retry("update the inbox", partial(cluster.js.update_stream, wanted))

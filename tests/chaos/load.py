@@ -14,7 +14,7 @@ import nats.js.errors
 
 from keelrack.events import schema
 from keelrack.events.codec import encode
-from keelrack.events.jetstream.errors import Unavailable
+from keelrack.events.errors import Unavailable
 from keelrack.events.jetstream.inbox import publish_event, publish_events
 from keelrack.events.jetstream.notices import follow_notices
 

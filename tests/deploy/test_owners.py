@@ -11,12 +11,12 @@ import msgspec
 import pytest
 
 from keelrack.events import encode
+from keelrack.events.errors import Denied
 from keelrack.events.jetstream import queries
 from keelrack.events.jetstream.cluster import connect
-from keelrack.events.jetstream.errors import Denied
 from keelrack.events.jetstream.inbox import publish_event
 from keelrack.events.jetstream.notices import follow_notices
-from keelrack.events.jetstream.overflow import spill
+from keelrack.events.jetstream.objects import spill
 from keelrack.events.schema import JobCancelled, JobSubmitted, type_of
 from keelrack.workers.gateway.routes import OPERATIONS
 from keelrack.workers.runtime.logs.protocol import Log, Piece, ReadLog

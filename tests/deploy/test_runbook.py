@@ -7,8 +7,8 @@ import ssl
 import httpx
 import pytest
 
+from keelrack.events.errors import Denied
 from keelrack.events.jetstream.cluster import connect
-from keelrack.events.jetstream.errors import Denied
 from keelrack.events.jetstream.inbox import publish_event
 from keelrack.events.schema import JobSubmitted
 from tests.support.deployment import configure

@@ -4,8 +4,8 @@ import logging
 
 from nats.protocol import parser
 
-from keelrack.events.jetstream.local import state_folder
-from keelrack.events.jetstream.tolerant import TolerantClient
+from keelrack.events.jetstream.endpoint import state_folder
+from keelrack.events.jetstream.nats_client import TolerantClient
 
 
 async def test_only_our_own_client_reads_odd_subjects():

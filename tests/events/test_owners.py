@@ -5,7 +5,7 @@ import pytest
 from keelrack.events import InvalidEvent, encode
 from keelrack.events.errors import BadInput
 from keelrack.events.jetstream.inbox import read_event
-from keelrack.events.jetstream.reader import Stored
+from keelrack.events.jetstream.reader import StreamMessage
 from keelrack.events.owners import sent_by
 from keelrack.events.schema import JobCancelled, JobCompleted
 from keelrack.workers.gateway.options import GatewayOptions, parse_user_tokens
@@ -38,7 +38,7 @@ def test_a_users_source_lies_under_their_name(given, becomes):
 )
 def test_the_scheduler_refuses_what_wider_permissions_would_let_through(subject, event, complaint):
     with pytest.raises(InvalidEvent, match=complaint):
-        read_event(Stored(1, 1, f"keelrack.c.events.{subject}", encode(event), None))
+        read_event(StreamMessage(1, 1, f"keelrack.c.events.{subject}", encode(event), None))
 
 
 def test_users_tokens_may_be_set_apart_by_commas_spaces_or_lines():

@@ -16,8 +16,7 @@ import structlog
 from keelrack.core import State, initial_state, snapshot
 from keelrack.events.errors import BadInput, KeelrackError
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.events.jetstream.entries import Head
-from keelrack.events.jetstream.journal import head_at
+from keelrack.events.jetstream.journal import Head, head_at
 from keelrack.events.jetstream.objects import delete_object, get_object, list_objects, put_object
 from keelrack.events.schema import FORMAT_VERSION
 
@@ -40,7 +39,7 @@ class Checkpoint(NamedTuple):
     head: Head | None = None
 
 
-class Label(msgspec.Struct, frozen=True):
+class SnapshotLabel(msgspec.Struct, frozen=True):
     """A snapshot's description. A `base` stands for archived records, so no scheduler deletes it."""
 
     format: int
@@ -92,16 +91,16 @@ async def newest_snapshot_seq(cluster: Cluster) -> int:
     return max((label.seq for label in await _labels(cluster)), default=0)
 
 
-async def save_snapshot(cluster: Cluster, checkpoint: Checkpoint, *, base: bool = False) -> Label:
+async def save_snapshot(cluster: Cluster, checkpoint: Checkpoint, *, base: bool = False) -> SnapshotLabel:
     state, seq, position, head = checkpoint
     assert head is not None
-    label = Label(FORMAT_VERSION, seq, head.time_ms, position, head.write, base)
+    label = SnapshotLabel(FORMAT_VERSION, seq, head.time_ms, position, head.write, base)
     content = await anyio.to_thread.run_sync(_pack, state, abandon_on_cancel=True)
     await put_object(cluster, "SNAPSHOTS", label.name, content, msgspec.json.encode(label).decode())
     return label
 
 
-async def load_snapshot(cluster: Cluster, label: Label) -> Checkpoint | None:
+async def load_snapshot(cluster: Cluster, label: SnapshotLabel) -> Checkpoint | None:
     head = await head_at(cluster, label.position)
     if label.format > FORMAT_VERSION:
         cause = f"it is in format {label.format}"
@@ -119,7 +118,7 @@ async def load_snapshot(cluster: Cluster, label: Label) -> Checkpoint | None:
     return None
 
 
-async def prune_snapshots(cluster: Cluster, newest: Label) -> None:
+async def prune_snapshots(cluster: Cluster, newest: SnapshotLabel) -> None:
     """Keep bases, and the latest few up to `newest`. Any beyond it are of a journal that lost its tail."""
     ordinary = [label for label in await _labels(cluster) if not label.base]
     kept = [label for label in ordinary if label.position <= newest.position][-_KEPT:]
@@ -130,19 +129,19 @@ async def drop_snapshots_before(cluster: Cluster, position: int) -> None:
     await _delete(cluster, (label for label in await _labels(cluster) if label.position < position))
 
 
-async def _first_sound(cluster: Cluster, labels: list[Label]) -> Checkpoint | None:
+async def _first_sound(cluster: Cluster, labels: list[SnapshotLabel]) -> Checkpoint | None:
     for label in labels:
         if checkpoint := await load_snapshot(cluster, label):
             return checkpoint
     return None
 
 
-async def _labels(cluster: Cluster) -> list[Label]:
+async def _labels(cluster: Cluster) -> list[SnapshotLabel]:
     """Oldest first."""
     labels = []
     for info in await list_objects(cluster, "SNAPSHOTS"):
         try:
-            labels.append(msgspec.json.decode(info.description or "", type=Label))
+            labels.append(msgspec.json.decode(info.description or "", type=SnapshotLabel))
         except msgspec.DecodeError as error:
             log.warning(
                 "snapshot passed over", snapshot=info.name, cause=f"its description is damaged: {error}"
@@ -150,7 +149,7 @@ async def _labels(cluster: Cluster) -> list[Label]:
     return sorted(labels, key=lambda label: label.position)
 
 
-async def _delete(cluster: Cluster, labels: Iterable[Label]) -> None:
+async def _delete(cluster: Cluster, labels: Iterable[SnapshotLabel]) -> None:
     for label in labels:
         await delete_object(cluster, "SNAPSHOTS", label.name)
 

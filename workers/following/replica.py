@@ -9,10 +9,9 @@ import structlog
 
 from keelrack.core import State, initial_state
 from keelrack.core.rebuilding import apply_all
+from keelrack.events.errors import JournalGap
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.events.jetstream.entries import Entry
-from keelrack.events.jetstream.errors import JournalGap
-from keelrack.events.jetstream.journal import JournalReader, follow_journal, head_at
+from keelrack.events.jetstream.journal import JournalEntry, JournalReader, follow_journal, head_at
 from keelrack.events.jetstream.streams import Description, describe
 from keelrack.events.schema import Record
 from keelrack.workers.following.checkpoints import Checkpoint, newest_checkpoint
@@ -99,7 +98,7 @@ class Replica:
         self._journal = await self._stack.enter_async_context(following)
         return self._journal
 
-    async def _apply(self, entry: Entry) -> None:
+    async def _apply(self, entry: JournalEntry) -> None:
         try:
             if entry.head.restoring and not entry.head.count:  # the first entry of a restore
                 if self.seq:

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from keelrack.events.client import AsyncClient
-from keelrack.events.client.filters import states_in
+from keelrack.events.client.arguments import states_in
 from keelrack.events.codec import decode_message
 from keelrack.events.errors import BadInput, InvalidEvent
 from keelrack.events.owners import Forbidden, sent_by

@@ -3,9 +3,8 @@
 from typing import Any
 
 from keelrack.events.codec import CLOUD_EVENT_PREFIX
-from keelrack.events.patterns import PATTERN_BYTES
 from keelrack.events.schema import EVENT_TYPES, limits
-from keelrack.events.validation import TRACEPARENT
+from keelrack.events.validation import PATTERN_BYTES, TRACEPARENT
 
 Schema = dict[str, Any]
 

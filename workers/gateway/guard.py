@@ -18,6 +18,7 @@ _READS = ("GET", "HEAD")
 _HOST = re.compile(r"(?:\[(?P<v6>[^\]]*)\]|(?P<name>[^:]*))(?::[0-9]*)?")
 # Browsers cannot send a bearer token with a page load, but they will ask for a password.
 _CHALLENGE = {"WWW-Authenticate": 'Basic realm="keelrack"'}
+_NO_TOKENS = "that needs a token, and this gateway has none; start it with KEELRACK_GATEWAY_TOKEN"
 
 
 class Guard:
@@ -37,9 +38,8 @@ class Guard:
         given = _token(headers.get("authorization", ""))
         if refusal := self._refusal(scope["method"], scope["path"], headers, given):
             status, message = refusal
-            await JSONResponse({"error": message}, status, _CHALLENGE if status == 401 else None)(
-                scope, receive, send
-            )
+            response = JSONResponse({"error": message}, status, _CHALLENGE if status == 401 else None)
+            await response(scope, receive, send)
         else:
             await self._app({**scope, "user": self._users.get(_digest(given))}, receive, send)
 
@@ -62,10 +62,7 @@ class Guard:
             if not options.token:
                 return 403, "without a token, the Host header must be localhost or a loopback address"
         if not options.has_tokens:
-            return (
-                401,
-                "that needs a token, and this gateway has none; start it with KEELRACK_GATEWAY_TOKEN",
-            )
+            return 401, _NO_TOKENS
         return 401, "the token is wrong" if given else "send the token as `Authorization: Bearer TOKEN`"
 
 

@@ -19,6 +19,8 @@ _ERRORS = {
     503: "NATS or the scheduler is out of reach, or the inbox is full. Try again, with the same `id`.",
 }
 _BODY_ERRORS = {413: f"The body is over {BODY_BYTES >> 20} MiB.", 415: "The body is compressed."}
+_LAST_EVENT_ID: Schema = {"name": "Last-Event-ID", "in": "header", "description": "It overrides `after`."}
+_REF = "#/components/schemas/{name}"
 _IN_PATHS = {"job": Name, "job_id": Number}
 
 
@@ -28,7 +30,7 @@ class Problem(msgspec.Struct):
 
 def describe_api() -> Schema:
     types = [Problem, *(kind for each in OPERATIONS for kind in (each.result, each.body) if kind)]
-    schemas, components = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
+    schemas, components = msgspec.json.schema_components(types, ref_template=_REF)
     components["CloudEvent"] = add_rules(components)
     schema_of = dict(zip(types, schemas, strict=True))
     return {
@@ -72,9 +74,7 @@ def _operation(operation: Operation, schema_of: dict[Any, Schema]) -> Schema:
     body = content(operation.body)
     may_be_empty = schema_of[operation.body].get("type") in ("array", "string")  # both may be sent as lines
     if operation.body == Event:
-        body["content"]["application/cloudevents+json"] = {
-            "schema": {"$ref": "#/components/schemas/CloudEvent"}
-        }
+        body["content"]["application/cloudevents+json"] = {"schema": {"$ref": _REF.format(name="CloudEvent")}}
     return described | {"requestBody": {"required": not may_be_empty, **body}}
 
 
@@ -89,9 +89,4 @@ def _parameters(operation: Operation) -> Iterator[Schema]:
             schema["default"] = field.default
         yield {"name": field.name, "in": "query", "schema": schema}
         if field.name == "after":
-            yield {
-                "name": "Last-Event-ID",
-                "in": "header",
-                "schema": schema,
-                "description": "It overrides `after`.",
-            }
+            yield _LAST_EVENT_ID | {"schema": schema}

@@ -21,9 +21,10 @@ from keelrack.events.codec import encode
 from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.job_feed import feed_item, first_position
-from keelrack.events.jetstream.reader import Stored
+from keelrack.events.jetstream.reader import StreamMessage
 from keelrack.events.schema import JobEnded, to_ms, type_of
 from keelrack.events.schema.listing import FeedItem
+from keelrack.events.tasks import last_words
 
 CONSUMER = "posts"
 FIRST_PAUSE_S = 1.0
@@ -72,13 +73,15 @@ async def _post_until_idle(
                 else:
                     await message.nak(min(FIRST_PAUSE_S * 2 ** min(tries - 1, 20), LONGEST_PAUSE_S))
     finally:
-        with anyio.move_on_after(1, shield=True), suppress(OSError, nats.errors.Error):
+        with last_words():
             await queue.unsubscribe()
 
 
-def _stored(message: Msg) -> Stored:
+def _stored(message: Msg) -> StreamMessage:
     stamp = message.metadata
-    return Stored(stamp.sequence.stream, to_ms(stamp.timestamp) * 10**6, message.subject, message.data, None)
+    return StreamMessage(
+        stamp.sequence.stream, to_ms(stamp.timestamp) * 10**6, message.subject, message.data, None
+    )
 
 
 async def _settled(http: httpx2.AsyncClient, url: str, item: FeedItem, tries: int) -> bool:
@@ -88,18 +91,13 @@ async def _settled(http: httpx2.AsyncClient, url: str, item: FeedItem, tries: in
         headers["traceparent"] = item.notice.traceparent
     body = encode({"text": _sentence(item), **asdict(item)})
     try:
-        async with http.stream(
-            "POST", url, content=body, headers=headers
-        ) as response:  # its body is not read
-            status = response.status_code
+        async with http.stream("POST", url, content=body, headers=headers) as response:
+            status = response.status_code  # its body is not read
     except httpx2.HTTPError as error:
         result, trouble = "failed", type(error).__name__
     else:
-        given_up = tries >= _MOST_TRIES.get(status, tries + 1)
-        result, trouble = (
-            "posted" if response.is_success else "dropped" if given_up else "failed",
-            str(status),
-        )
+        given_up, trouble = tries >= _MOST_TRIES.get(status, tries + 1), str(status)
+        result = "posted" if response.is_success else "dropped" if given_up else "failed"
     _POSTS.labels(result).inc()
     if result != "posted":
         _log.warning(f"the post of a notice {result}", job=item.notice.job, answer=trouble, tries=tries)

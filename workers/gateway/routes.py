@@ -1,4 +1,4 @@
-"""The gateway's routes, in one table from which both the router and the OpenAPI description are made."""
+"""The gateway's routes. Both the router and the OpenAPI description are made from these declarations."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -22,8 +22,14 @@ from keelrack.workers.gateway.guard import LOGS, WEBHOOKS
 BATCH_EVENTS = 10_000
 
 _STATUS_OF = {"accepted": 200, "duplicate": 200, "stored": 202, "rejected": 409}
-_STORED = "Stored. No scheduler has answered yet, and one will decide when it runs."
-_UNKNOWN_JOB = {404: "No job has that name."}
+_STORED = {202: "Stored. No scheduler has answered yet, and one will decide when it runs."}
+_HELD = {202: f"{_STORED[202]} Or the breaker holds a report for an operator."}
+_NO_JOB = {404: "No job has that name."}
+_LOST_POSITION = {410: "What followed that position is no longer kept, or it is from another journal."}
+
+Reply = tuple[int, object]  # a status, and either a result or a whole response
+Handler = Callable[[Call], Awaitable[Reply]]
+_Batch = Annotated[list[Event], Meta(max_length=BATCH_EVENTS)]
 
 
 class StatusParameters(Struct):
@@ -43,15 +49,15 @@ class FeedPosition(Struct):
     position: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class Operation:
-    """`body`, `query` and `result` are types. `answers` are the other statuses that carry a `result`."""
+    """A decorator that declares a route. The function gives its name, and the docstring its summary.
 
-    name: str
+    `result`, `body` and `query` are types. `answers` are the other statuses that carry a `result`.
+    """
+
     method: str
     path: str
-    summary: str
-    handle: Callable[[Call], Awaitable[tuple[int, object]]]
     result: Any
     body: Any = None
     query: type[Struct] | None = None
@@ -59,13 +65,27 @@ class Operation:
     errors: dict[int, str] = field(default_factory=dict)
     streams: bool = False  # its answer is server-sent events, each with a `result` as its data
 
+    def __call__(self, handle: Handler, name: str = "", summary: str = "") -> Handler:
+        self.handle, self.name, self.summary = handle, name or handle.__name__, summary or handle.__doc__
+        OPERATIONS.append(self)
+        return handle
 
-async def _send_event(call: Call) -> tuple[int, object]:
+
+OPERATIONS: list[Operation] = []
+
+
+@Operation(
+    "POST", "/v1/events", Receipt, Event, answers=_STORED | {409: "Rejected: the event changed nothing."}
+)
+async def send_event(call: Call) -> Reply:
+    """Send one event, as plain JSON or a CloudEvent in either mode, and hear the scheduler's verdict."""
     (receipt,) = await call.client.send_all([call.event(await call.body(), call.request.headers)])
     return _STATUS_OF[receipt.outcome], receipt
 
 
-async def _send_batch(call: Call) -> tuple[int, object]:
+@Operation("POST", "/v1/events/batch", list[Receipt], _Batch, answers=_STORED)
+async def send_events(call: Call) -> Reply:
+    """Send events in order, as an array or one a line. If one is invalid, none is sent."""
     body = (await call.body()).removeprefix(b"\xef\xbb\xbf")
     parts = [line for line in body.splitlines() if line.strip()]
     if body.lstrip().startswith(b"["):
@@ -85,7 +105,9 @@ async def _send_batch(call: Call) -> tuple[int, object]:
     return 202 if any(receipt.outcome == "stored" for receipt in receipts) else 200, receipts
 
 
-async def _dry_run(call: Call) -> tuple[int, object]:
+@Operation("POST", "/v1/dry-run", Explanation, JobSubmitted, errors={409: "The job would be rejected."})
+async def dry_run(call: Call) -> Reply:
+    """What would happen to a job if it were submitted now."""
     if not isinstance(event := call.event(await call.body(), call.request.headers), JobSubmitted):
         raise BadInput("a dry run takes a job.submitted event")
     try:
@@ -94,143 +116,63 @@ async def _dry_run(call: Call) -> tuple[int, object]:
         raise HTTPException(409, str(error)) from None
 
 
-async def _status(call: Call) -> tuple[int, object]:
+@Operation("GET", "/v1/status", Status, query=StatusParameters)
+async def status(call: Call) -> Reply:
+    """The racks, the placed jobs and the front of the queue."""
     return 200, await call.client.status(call.parameters(StatusParameters).waiting)
 
 
-async def _job(call: Call) -> tuple[int, object]:
+@Operation("GET", "/v1/jobs/{job}", JobStatus, errors=_NO_JOB)
+async def job(call: Call) -> Reply:
+    """One job."""
     return 200, await call.client.job(call.job)
 
 
-async def _run(call: Call) -> tuple[int, object]:
+@Operation("GET", "/v1/runs/{job_id}", JobStatus, errors={404: "No job has that id."})
+async def run(call: Call) -> Reply:
+    """One run by its id, even if a later job has taken its name."""
     path = read_parameters({"job_id": [call.request.path_params["job_id"]]}, RunPath)
     return 200, await call.client.job(path.job_id)
 
 
-async def _jobs(call: Call) -> tuple[int, object]:
+@Operation("GET", "/v1/jobs", JobPage, query=JobsParameters)
+async def jobs(call: Call) -> Reply:
+    """A page of the live and recently ended jobs, newest first."""
     given = call.parameters(JobsParameters)
     wanted = JobFilter(given.user, given.team, given.state, given.name)
     return 200, await ask_jobs(call.client.connection, JobsQuery(wanted, given.before, given.limit))
 
 
-async def _feed_position(call: Call) -> tuple[int, object]:
+@Operation("GET", "/v1/feed/position", FeedPosition)
+async def feed_position(call: Call) -> Reply:
+    """Where the feed ends now."""
     return 200, FeedPosition(await call.client.position())
 
 
-async def _explain(call: Call) -> tuple[int, object]:
+@Operation("GET", "/v1/explain/{job}", Explanation, errors=_NO_JOB)
+async def explain(call: Call) -> Reply:
+    """Why a job waits, or why it was moved or stopped."""
     return 200, await call.client.explain(call.job)
 
 
-def _webhook_of(name: str, summary: str, body: Any) -> Operation:
-    return Operation(
-        f"{name}_webhook",
-        "POST",
-        f"{WEBHOOKS}{name}",
-        summary,
-        webhooks.take_report,
-        webhooks.HealthResult,
-        body,
-        webhooks.WebhookParameters,
-        {202: f"{_STORED} Or the breaker holds a report for an operator."},
+@Operation("GET", "/v1/feed", FeedItem, query=streams.FeedParameters, errors=_LOST_POSITION, streams=True)
+async def feed(call: Call) -> Reply:
+    """Every job's notices as server-sent events. An event's id is its position, and its data one item."""
+    return 200, await streams.feed(call)
+
+
+@Operation("GET", LOGS + "{job}", streams.LogLine, query=streams.LogParameters, errors=_NO_JOB, streams=True)
+async def logs(call: Call) -> Reply:
+    """A job's output as server-sent events, the last of which has the type `end` or `error`."""
+    return 200, await streams.logs(call)
+
+
+for source, summary, report in (
+    ("alertmanager", "Take an Alertmanager notification.", webhooks.AlertmanagerNotification),
+    ("nvsentinel", "Take NVSentinel health events, bare or as CloudEvents.", webhooks.NVSentinelEvent),
+    ("xid", "Take lines of a kernel log.", webhooks.KernelLog),
+):
+    webhook = Operation(
+        "POST", WEBHOOKS + source, webhooks.HealthResult, report, webhooks.WebhookParameters, _HELD
     )
-
-
-OPERATIONS = (
-    Operation(
-        "send_event",
-        "POST",
-        "/v1/events",
-        "Send one event, as plain JSON or a CloudEvent in either mode, and hear the scheduler's verdict.",
-        _send_event,
-        Receipt,
-        Event,
-        answers={202: _STORED, 409: "Rejected: the event changed nothing."},
-    ),
-    Operation(
-        "send_events",
-        "POST",
-        "/v1/events/batch",
-        "Send events in order, as an array or one a line. If one is invalid, none is sent.",
-        _send_batch,
-        list[Receipt],
-        Annotated[list[Event], Meta(max_length=BATCH_EVENTS)],
-        answers={202: _STORED},
-    ),
-    Operation(
-        "dry_run",
-        "POST",
-        "/v1/dry-run",
-        "What would happen to a job if it were submitted now.",
-        _dry_run,
-        Explanation,
-        JobSubmitted,
-        errors={409: "The job would be rejected."},
-    ),
-    Operation(
-        "status",
-        "GET",
-        "/v1/status",
-        "The racks, the placed jobs and the front of the queue.",
-        _status,
-        Status,
-        query=StatusParameters,
-    ),
-    Operation(
-        "jobs",
-        "GET",
-        "/v1/jobs",
-        "A page of the live and recently ended jobs, newest first.",
-        _jobs,
-        JobPage,
-        query=JobsParameters,
-    ),
-    Operation(
-        "run",
-        "GET",
-        "/v1/runs/{job_id}",
-        "One run by its id, even if a later job has taken its name.",
-        _run,
-        JobStatus,
-        errors={404: "No job has that id."},
-    ),
-    Operation(
-        "feed",
-        "GET",
-        "/v1/feed",
-        "Every job's notices as server-sent events. An event's id is its position, and its data one item.",
-        streams.feed,
-        FeedItem,
-        query=streams.FeedParameters,
-        errors={410: "What followed that position is no longer kept, or it is from another journal."},
-        streams=True,
-    ),
-    Operation(
-        "feed_position", "GET", "/v1/feed/position", "Where the feed ends now.", _feed_position, FeedPosition
-    ),
-    Operation("job", "GET", "/v1/jobs/{job}", "One job.", _job, JobStatus, errors=_UNKNOWN_JOB),
-    Operation(
-        "explain",
-        "GET",
-        "/v1/explain/{job}",
-        "Why a job waits, or why it was moved or stopped.",
-        _explain,
-        Explanation,
-        errors=_UNKNOWN_JOB,
-    ),
-    Operation(
-        "logs",
-        "GET",
-        f"{LOGS}{{job}}",
-        "A job's output as server-sent events, the last of which has the type `end` or `error`.",
-        streams.logs,
-        streams.LogLine,
-        query=streams.LogParameters,
-        errors=_UNKNOWN_JOB,
-        streams=True,
-    ),
-    _webhook_of("alertmanager", "Take an Alertmanager notification.", webhooks.AlertmanagerNotification),
-    _webhook_of(
-        "nvsentinel", "Take NVSentinel health events, bare or as CloudEvents.", webhooks.NVSentinelEvent
-    ),
-    _webhook_of("xid", "Take lines of a kernel log.", webhooks.KernelLog),
-)
+    webhook(webhooks.take_report, f"{source}_webhook", summary)

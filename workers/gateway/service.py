@@ -1,7 +1,7 @@
 """Puts the gateway together and serves it."""
 
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 import anyio
@@ -27,7 +27,7 @@ from keelrack.workers.gateway.options import DEFAULT_PORT, GatewayOptions
 from keelrack.workers.gateway.posts import post_notices
 from keelrack.workers.gateway.routes import OPERATIONS, Operation
 from keelrack.workers.hosting.http import listen, serve_http
-from keelrack.workers.hosting.monitoring import readiness
+from keelrack.workers.hosting.service import readiness
 from keelrack.workers.intake.breaker import Breaker
 
 ANSWER_S = 6.0  # longer than a scheduler's take-over, shorter than most webhook senders' patience
@@ -50,13 +50,12 @@ async def serve(
         url = f"http://{host}:{listener.getsockname()[1]}"
         async with AsyncClient.over(cluster, answer_s=ANSWER_S) as client, anyio.create_task_group() as tasks:
             breaker = Breaker(cluster, structlog.get_logger().error)
+            app = _app(lambda request: Call(request, client, options.health, closing, breaker), dashboard.app)
             tasks.start_soon(breaker.watch)
             tasks.start_soon(dashboard.run)
             if options.notify_url:
                 tasks.start_soon(post_notices, cluster, options.notify_url, options.notify)
-            tasks.start_soon(
-                serve_http, Guard(_app(client, options, dashboard.app, closing, breaker), options), listener
-            )
+            tasks.start_soon(serve_http, Guard(app, options), listener)
             structlog.get_logger().info("gateway listening", url=url, writes=bool(options.token))
             task_status.started(url)
             try:
@@ -72,14 +71,12 @@ def _listen(options: GatewayOptions) -> socket.socket:
     return listen(options.host, options.port or 0)
 
 
-def _app(
-    client: AsyncClient, options: GatewayOptions, dashboard: ASGIApp, closing: anyio.Event, breaker: Breaker
-) -> Starlette:
+def _app(call_of: Callable[[Request], Call], dashboard: ASGIApp) -> Starlette:
     description = describe_api()
 
     def route(operation: Operation) -> Route:
         async def endpoint(request: Request) -> Response:
-            status, result = await _answer(operation, Call(request, client, options.health, closing, breaker))
+            status, result = await _answer(operation, call_of(request))
             _REQUESTS.labels(operation.name, status).inc()
             return result if isinstance(result, Response) else _json(status, result)
 
@@ -94,14 +91,9 @@ def _app(
         assert isinstance(error, HTTPException)
         return _json(error.status_code, Problem(f"{error.detail}; see /openapi.json"), error.headers)
 
-    return Starlette(
-        routes=[
-            Route("/openapi.json", openapi),
-            Mount("/v1", routes=[route(operation) for operation in OPERATIONS]),
-            Mount("/", dashboard),
-        ],
-        exception_handlers={HTTPException: no_route},
-    )
+    api = Mount("/v1", routes=[route(operation) for operation in OPERATIONS])
+    routes = [Route("/openapi.json", openapi), api, Mount("/", dashboard)]
+    return Starlette(routes=routes, exception_handlers={HTTPException: no_route})
 
 
 async def _answer(operation: Operation, call: Call) -> tuple[int, object]:

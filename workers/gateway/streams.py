@@ -3,7 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, Any
 
 import anyio
 from msgspec import Meta, Struct
@@ -11,8 +11,7 @@ from sse_starlette import EventSourceResponse, ServerSentEvent
 from starlette.exceptions import HTTPException
 
 from keelrack.events.codec import encode
-from keelrack.events.errors import KeelrackError
-from keelrack.events.jetstream.errors import FeedGap
+from keelrack.events.errors import FeedGap, KeelrackError
 from keelrack.events.jetstream.job_feed import FeedFilter, follow_feed, start_of
 from keelrack.events.schema import limits
 from keelrack.events.schema.fields import Count, JobId
@@ -21,13 +20,12 @@ from keelrack.workers.runtime.logs import Selection, read_lines
 
 KEEP_ALIVE_S = 10.0
 
+_After = Annotated[Number, Meta(description="The last position that you have, or else the oldest.")]
 _Send = Callable[[ServerSentEvent], Awaitable[None]]
 
 
 class FeedParameters(FeedFilter, frozen=True):
-    after: (
-        Annotated[Number, Meta(description="The last position that you have, or else the oldest.")] | None
-    ) = None
+    after: _After | None = None
 
 
 class LogParameters(Struct, forbid_unknown_fields=True):
@@ -51,7 +49,7 @@ class LogRemark(Struct):
     message: str
 
 
-async def feed(call: Call) -> tuple[int, object]:
+async def feed(call: Call) -> EventSourceResponse:
     """The header wins over `after`, because a browser comes back with the address that it began with."""
     cluster, wanted = call.client.connection, call.parameters(FeedParameters)
     after = wanted.after
@@ -64,7 +62,7 @@ async def feed(call: Call) -> tuple[int, object]:
 
     async def pour(send: _Send) -> None:
         """An id with no data is no event. It keeps the connection alive, and the caller's position fresh."""
-        await send(_event(id=start, retry=1000))
+        await send(_event(id=str(start), retry=1000))
         # The stream just ends if the feed breaks. The caller comes back with its last id, and is told then.
         with suppress(KeelrackError):
             async with follow_feed(cluster, start, wanted) as reader:
@@ -72,14 +70,14 @@ async def feed(call: Call) -> tuple[int, object]:
                     until = time.monotonic() + KEEP_ALIVE_S
                     while (left_s := until - time.monotonic()) > 0:
                         for item in await reader.read(left_s):
-                            await send(_event(item, id=item.position))
+                            await send(_event(item, id=str(item.position)))
                             until = time.monotonic() + KEEP_ALIVE_S
-                    await send(_event(id=reader.position))
+                    await send(_event(id=str(reader.position)))
 
-    return 200, _stream(pour, call.closing, ping_s=0)
+    return _stream(pour, call.closing, ping_s=0)
 
 
-async def logs(call: Call) -> tuple[int, object]:
+async def logs(call: Call) -> EventSourceResponse:
     """The nodes check the owner again, since an earlier job of the name may have been another user's."""
     wanted, user = call.parameters(LogParameters), call.request.user
     job = await call.client.job(wanted.job_id or call.job)
@@ -98,9 +96,8 @@ async def logs(call: Call) -> tuple[int, object]:
 
         last = _event(LogRemark("there is no more output"), event="end")
         try:
-            async for log, text in read_lines(
-                call.client.connection, job.job, selection, warnings.append, user=user
-            ):
+            lines = read_lines(call.client.connection, job.job, selection, warnings.append, user=user)
+            async for log, text in lines:
                 await warn()
                 await send(_event(LogLine(log.rank, log.node, log.start, text)))
         except KeelrackError as error:
@@ -108,14 +105,11 @@ async def logs(call: Call) -> tuple[int, object]:
         await warn()
         await send(last)
 
-    return 200, _stream(pour, call.closing, ping_s=KEEP_ALIVE_S)
+    return _stream(pour, call.closing, ping_s=KEEP_ALIVE_S)
 
 
-def _event(
-    data: Struct | None = None, *, id: int | None = None, event: str | None = None, retry: int | None = None
-) -> ServerSentEvent:
-    text = None if data is None else encode(data).decode()
-    return ServerSentEvent(text, id=None if id is None else str(id), event=event, retry=retry, sep="\n")
+def _event(data: Struct | None = None, **fields: Any) -> ServerSentEvent:
+    return ServerSentEvent(None if data is None else encode(data).decode(), sep="\n", **fields)
 
 
 def _stream(

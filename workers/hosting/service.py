@@ -4,16 +4,17 @@ import gc
 import logging
 import signal
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import anyio
 import anyio.abc
 import structlog
-from prometheus_client import Counter
+from prometheus_client import CONTENT_TYPE_LATEST, Counter, generate_latest
 
 from keelrack.events import clock
-from keelrack.workers.hosting.monitoring import serve_monitoring
 
 # At Python's 700, one batch of events lives through several collections, and is walked in each.
 _ALLOCATIONS_PER_COLLECTION = 50_000
@@ -21,6 +22,8 @@ _ALLOCATIONS_PER_COLLECTION = 50_000
 _SWITCH_S = 0.0005
 
 _CLOCK_STEPS = Counter("keelrack_clock_steps", "Times that this machine's wall clock was seen to jump.")
+
+_checks: dict[object, tuple[str, Callable[[], bool]]] = {}
 
 
 @dataclass(frozen=True)
@@ -50,12 +53,8 @@ def configure_logs(level: str, log_format: str | None = None) -> None:
     render: list[structlog.typing.Processor]
     if log_format == "text" or (log_format is None and sys.stderr.isatty()):
         # Values are shown by repr, so that a name cannot bring escape codes to the terminal.
-        plain = structlog.dev.plain_traceback
-        render = [
-            structlog.dev.ConsoleRenderer(
-                colors=sys.stderr.isatty(), repr_native_str=True, exception_formatter=plain
-            )
-        ]
+        console = partial(structlog.dev.ConsoleRenderer, exception_formatter=structlog.dev.plain_traceback)
+        render = [console(colors=sys.stderr.isatty(), repr_native_str=True)]
     else:
         render = [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
     formatter = structlog.stdlib.ProcessorFormatter
@@ -99,3 +98,42 @@ async def _cancel_on_signal(scope: anyio.CancelScope, *, task_status: anyio.abc.
         received = await anext(signals)
     structlog.get_logger().info("stopping", signal=received.name)
     scope.cancel()
+
+
+@contextmanager
+def readiness(service: str, is_ready: Callable[[], bool]) -> Iterator[None]:
+    """While in this block, the process is ready only if `is_ready` says so."""
+    key = object()
+    _checks[key] = (service, is_ready)
+    try:
+        yield
+    finally:
+        del _checks[key]
+
+
+async def serve_monitoring(host: str, port: int, *, task_status: anyio.abc.TaskStatus[int]) -> None:
+    """For all the services in a process. The event loop itself answers, so a stuck one fails the check."""
+    from starlette.applications import Starlette
+    from starlette.requests import Request
+    from starlette.responses import JSONResponse, Response
+    from starlette.routing import Route
+
+    from keelrack.workers.hosting.http import listen, serve_http
+
+    async def metrics(request: Request) -> Response:
+        return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
+
+    async def healthz(request: Request) -> Response:
+        return JSONResponse({"alive": True})
+
+    async def readyz(request: Request) -> Response:
+        services = {service: is_ready() for service, is_ready in _checks.values()}
+        ready = bool(services) and all(services.values())
+        return JSONResponse({"ready": ready, "services": services}, 200 if ready else 503)
+
+    app = Starlette(routes=[Route("/metrics", metrics), Route("/healthz", healthz), Route("/readyz", readyz)])
+    with listen(host, port) as listener:
+        port = listener.getsockname()[1]
+        structlog.get_logger().info("serving metrics", host=host, port=port)
+        task_status.started(port)
+        await serve_http(app, listener)

@@ -27,8 +27,7 @@ from keelrack.events.errors import BadInput
 from keelrack.events.jetstream import queries
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.lease import Lease
-from keelrack.events.jetstream.log_requests import goes_to_an_inbox
-from keelrack.events.jetstream.queries import Answer, Query
+from keelrack.events.jetstream.queries import Query, QueryAnswer, goes_to_an_inbox
 from keelrack.events.schema import JobSubmitted, type_of
 from keelrack.workers.following.checkpoints import Checkpoint
 from keelrack.workers.scheduler.leader import Leader
@@ -39,7 +38,7 @@ _MOST_SLOW = 256
 _SLOW = tuple(
     f".{type_of(kind)}" for kind in (queries.ExplainQuery, queries.DryRunQuery, queries.DefragQuery)
 )
-_BUSY = Answer(error="the scheduler has too many such questions open; ask again in a moment")
+_BUSY = QueryAnswer(error="the scheduler has too many such questions open; ask again in a moment")
 
 _queries: msgspec.json.Decoder[Query] = msgspec.json.Decoder(Query)
 log = structlog.get_logger()
@@ -53,17 +52,14 @@ class _Lane:
         self._forecasts = Forecasts()
         self._turns: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
 
-    async def answer(self, request: Msg) -> Answer:
+    async def answer(self, request: Msg) -> QueryAnswer:
         """Replies go to a subject under the user's name, which tells whose turn this is."""
         async with self._turns.setdefault(request.reply.partition(".")[2].partition(".")[0], anyio.Lock()):
-            return await asyncio.wrap_future(
-                self.thread.submit(
-                    _answer, self._leader.checkpoint, self._leader.time.now_ms(), request, self._forecasts
-                )
-            )
+            now = self._leader.checkpoint, self._leader.time.now_ms()
+            return await asyncio.wrap_future(self.thread.submit(_answer, *now, request, self._forecasts))
 
 
-class _Backlog:
+class _CatchUp:
     """Waits until the events sent before a query are decided. Queries share one look at the inbox."""
 
     def __init__(self, leader: Leader) -> None:
@@ -74,7 +70,7 @@ class _Backlog:
     async def wait(self) -> None:
         self._wanted.set()
         # Counted from the backlog's start, so that in a long flood a query is answered at once.
-        with anyio.move_on_after(_BACKLOG_WAIT_S - self._leader.line.busy_s):
+        with anyio.move_on_after(_BACKLOG_WAIT_S - self._leader.waiting.busy_s):
             await self._next.wait()
 
     async def keep_looking(self) -> NoReturn:
@@ -90,19 +86,19 @@ async def answer_queries(
     cluster: Cluster, lease: Lease, leader: Leader, *, task_status: anyio.abc.TaskStatus[None]
 ) -> None:
     quick, slow = _Lane(leader, _MOST_QUICK), _Lane(leader, _MOST_SLOW)
-    backlog = _Backlog(leader)
+    catch_up = _CatchUp(leader)
 
     async def serve(request: Msg, lane: _Lane) -> None:
         async with queries.while_awaited(cluster, request):
-            await backlog.wait()
+            await catch_up.wait()
             await queries.send_answer(cluster, request, await lane.answer(request))
         lane.room += 1
 
-    requests = await cluster.nc.subscribe(cluster.subject("queries", "*"), pending_msgs_limit=_MOST_QUICK)
+    listening = cluster.listening(cluster.subject("queries", "*"), pending_msgs_limit=_MOST_QUICK)
     try:
-        await cluster.info("EVENTS")  # after a round trip, the server knows of the subscription
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(backlog.keep_looking)
+        async with listening as requests, anyio.create_task_group() as tasks:
+            await cluster.info("EVENTS")  # after a round trip, the server knows of the subscription
+            tasks.start_soon(catch_up.keep_looking)
             task_status.started()
             while True:
                 request = await requests.next_msg(timeout=None)
@@ -120,23 +116,20 @@ async def answer_queries(
     finally:
         for lane in (quick, slow):
             lane.thread.shutdown(wait=False)
-        with anyio.move_on_after(1, shield=True), suppress(OSError, nats.errors.Error):
-            await requests.unsubscribe()
 
 
-def _answer(checkpoint: Checkpoint, time_ms: int, request: Msg, forecasts: Forecasts) -> Answer:
+def _answer(checkpoint: Checkpoint, time_ms: int, request: Msg, forecasts: Forecasts) -> QueryAnswer:
     try:
         query = _queries.decode(request.data)
         if not request.subject.endswith(f".{type_of(query)}"):
             raise BadInput(f"the query's `type` is {type_of(query)}, which its subject does not say")
-        return Answer(
-            checkpoint.seq, msgspec.Raw(encode(_result(checkpoint.state, query, time_ms, forecasts)))
-        )
+        result = _result(checkpoint.state, query, time_ms, forecasts)
+        return QueryAnswer(checkpoint.seq, msgspec.Raw(encode(result)))
     except (BadInput, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        return Answer(checkpoint.seq, error=str(error)[:1000], bad_input=True)
+        return QueryAnswer(checkpoint.seq, error=str(error)[:1000], bad_input=True)
     except Exception as error:  # no question may stop the scheduler
         log.exception("a query failed", subject=request.subject)
-        return Answer(checkpoint.seq, error=f"the scheduler could not answer: {error!r:.300}")
+        return QueryAnswer(checkpoint.seq, error=f"the scheduler could not answer: {error!r:.300}")
 
 
 def _result(state: State, query: Query, time_ms: int, forecasts: Forecasts) -> object:

@@ -9,10 +9,9 @@ from keelrack.core import POLICY_VERSION
 from keelrack.core.reducer import step_with_error
 from keelrack.events.codec import encode
 from keelrack.events.errors import InvalidEvent
-from keelrack.events.jetstream.entries import InboxPosition
 from keelrack.events.jetstream.inbox import read_event, sender_of
-from keelrack.events.jetstream.journal_writer import ENTRY_BYTES
-from keelrack.events.jetstream.reader import Stored
+from keelrack.events.jetstream.journal import ENTRY_BYTES, InboxPosition
+from keelrack.events.jetstream.reader import StreamMessage
 from keelrack.events.schema import Alarm, Event, Record, Reject, format_time
 from keelrack.workers.following.checkpoints import Checkpoint
 from keelrack.workers.scheduler.metrics import STEP_SECONDS
@@ -63,7 +62,7 @@ class Batch:
             )
         )
 
-    def take(self, message: Stored) -> None:
+    def take(self, message: StreamMessage) -> None:
         try:
             event = read_event(message)
         except InvalidEvent as error:
@@ -87,7 +86,7 @@ class Batch:
         STEP_SECONDS.observe(time.perf_counter() - started)
         self._add(Record(seq, self._time, event, decisions, POLICY_VERSION))
 
-    def _refuse(self, message: Stored, reason: str) -> None:
+    def _refuse(self, message: StreamMessage, reason: str) -> None:
         sender = sender_of(message)
         record = Record(
             self.first + len(self.records),

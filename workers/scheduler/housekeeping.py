@@ -1,4 +1,4 @@
-"""The chores beside the leader's loop: saving snapshots, trimming the inbox, and watching the store."""
+"""The chores beside the leader's loop: saving snapshots and trimming the inbox."""
 
 import asyncio
 import time
@@ -10,20 +10,13 @@ from typing import NoReturn
 import anyio
 import structlog
 
-from keelrack.events.errors import KeelrackError
+from keelrack.events.errors import Unavailable
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.events.jetstream.entries import InboxPosition
-from keelrack.events.jetstream.errors import Unavailable
 from keelrack.events.jetstream.inbox import trim_inbox_before
-from keelrack.events.jetstream.storage import StoreGauge, last_backup
-from keelrack.workers.following.checkpoints import (
-    Checkpoint,
-    newest_snapshot_seq,
-    prune_snapshots,
-    save_snapshot,
-)
+from keelrack.events.jetstream.journal import InboxPosition
+from keelrack.workers.following import checkpoints
+from keelrack.workers.following.checkpoints import Checkpoint
 from keelrack.workers.scheduler import metrics
-from keelrack.workers.scheduler.outbox import send_alarm
 
 _SNAPSHOT_BYTES = 256 * 2**20  # of journal; large records slow a restart as many records do
 _TRIM_EVERY_S = 1.0
@@ -31,11 +24,6 @@ _TRIM_EVERY_S = 1.0
 # are then decided again, so they are kept for longer than that while there is room.
 _KEEP_EVENTS_S = 150.0
 _CROWDED = 0.25
-_STORE_EVERY_S = 1.0
-_STORE_ALARMS = {
-    0.7: "Run `keelrack archive`",
-    0.9: "Until `keelrack archive` has made room, only faults, workers' reports and deadlines are decided",
-}
 
 log = structlog.get_logger()
 
@@ -59,7 +47,7 @@ class Snapshots:
             self._due.set()
 
     async def run(self) -> NoReturn:
-        self._saved_seq = await newest_snapshot_seq(self._cluster)
+        self._saved_seq = await checkpoints.newest_snapshot_seq(self._cluster)
         metrics.SNAPSHOT_SEQ.set(self._saved_seq)
         while True:
             await self._due.wait()
@@ -73,42 +61,13 @@ class Snapshots:
 
     async def _save(self, checkpoint: Checkpoint) -> None:
         try:
-            await prune_snapshots(self._cluster, await save_snapshot(self._cluster, checkpoint))
+            saved = await checkpoints.save_snapshot(self._cluster, checkpoint)
+            await checkpoints.prune_snapshots(self._cluster, saved)
         except Exception:  # scheduling goes on without; only the next start is slower
             log.exception("snapshot failed", seq=checkpoint.seq)
         else:
             metrics.SNAPSHOT_SEQ.set(checkpoint.seq)
             log.info("snapshot saved", seq=checkpoint.seq)
-
-
-class StoreWatch:
-    """For every scheduler, since none can lead once the store is full."""
-
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
-        self._gauge = StoreGauge(cluster)
-        self._fill = 0.0
-
-    @property
-    def is_short(self) -> bool:
-        """What is left is kept for repairs, and for the snapshot that an archive has to store."""
-        return self._fill >= max(_STORE_ALARMS)
-
-    async def run(self, leads: Callable[[], bool], seq: Callable[[], int]) -> NoReturn:
-        told = 0.0
-        while True:
-            with suppress(KeelrackError):  # scheduling does not depend on it
-                self._fill = await self._gauge.fill() or 0.0
-                metrics.STORE_FILL.set(self._fill)
-                metrics.BACKUP_TIME.set((await last_backup(self._cluster)).timestamp())
-            level = max((each for each in _STORE_ALARMS if self._fill >= each), default=0.0)
-            if level > told and leads():
-                advice = f"{_STORE_ALARMS[level]}. See KeelrackStoreFilling in docs/runbook.md."
-                await send_alarm(
-                    self._cluster, f"the store of NATS is {self._fill:.0%} full. {advice}", seq()
-                )
-            told = level if leads() else 0.0
-            await anyio.sleep(_STORE_EVERY_S)
 
 
 async def trim_inbox(cluster: Cluster, journaled: Callable[[], InboxPosition]) -> NoReturn:

@@ -1,4 +1,14 @@
-"""The leader's loop: read the inbox, decide, store one fenced entry, and only then act on it."""
+"""The leader's loop: read the inbox, decide, store one fenced entry, and only then act on it.
+
+What must always be true:
+
+- The state moves on only when the journal has the entry. That entry also says how far the inbox is decided,
+  so a leader that dies at any moment leaves each event either decided once or not at all.
+- Commands and notices go out after the write, and only under the lease. The next entry notes that they did.
+  A new leader first writes an empty entry, which fences out all earlier ones, and sends what may be owed.
+- No deadline is judged on stale knowledge. After an outage the timeouts start afresh, and a tick waits until
+  whatever could avert it has been decided.
+"""
 
 import asyncio
 import math
@@ -13,19 +23,19 @@ from keelrack.core import next_deadline_ms
 from keelrack.core.queries import views
 from keelrack.events import clock
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.events.jetstream.entries import Head, InboxPosition
 from keelrack.events.jetstream.inbox import inbox_end, may_avert_timeouts_after
-from keelrack.events.jetstream.journal_writer import append
+from keelrack.events.jetstream.journal import Head, InboxPosition, append
 from keelrack.events.jetstream.lease import LEASE_S, Lease
 from keelrack.events.jetstream.reader import StreamReader, read_stream
 from keelrack.events.schema import Alarm, ClockTicked, Record, Reject, SchedulerResumed, type_of
 from keelrack.workers.following.checkpoints import Checkpoint
 from keelrack.workers.scheduler import metrics
 from keelrack.workers.scheduler.batch import Batch
-from keelrack.workers.scheduler.housekeeping import Snapshots, StoreWatch, trim_inbox
-from keelrack.workers.scheduler.line import Line
+from keelrack.workers.scheduler.housekeeping import Snapshots, trim_inbox
 from keelrack.workers.scheduler.outbox import commands_in, resend_notices, send_commands, send_notices
+from keelrack.workers.scheduler.store import StoreWatch
 from keelrack.workers.scheduler.timekeeping import JournalClock
+from keelrack.workers.scheduler.waiting import WaitingEvents
 
 _LONGEST_WAIT_S = 0.5
 _LAG_S = 0.25  # after this long a backlog, faults and reports go first
@@ -39,7 +49,7 @@ _BARREN_TICKS = 50  # after this many in a row that leave a deadline due, ticks 
 log = structlog.get_logger()
 
 
-class _Backlog(NamedTuple):
+class _DueTick(NamedTuple):
     """A due tick waits for the inbox up to `end`, where a confirmation may lie unread."""
 
     end: InboxPosition | None
@@ -61,7 +71,7 @@ class Leader:
         journal_clock: JournalClock,
     ) -> None:
         self.checkpoint = start
-        self.line = Line()
+        self.waiting = WaitingEvents()
         self.time = journal_clock
         self.sent = start.head.sent if start.head else 0
         self._cluster = cluster
@@ -72,7 +82,7 @@ class Leader:
         self._progress = asyncio.Event()
         self._seen_outages: tuple[int, int] | None = None
         self._slept_s = clock.steady_s() - time.monotonic()
-        self._backlog: _Backlog | None = None
+        self._due_tick: _DueTick | None = None
         self._commit_s = 0.0
         self._most_records = 4.0 * _FEWEST_RECORDS
         self._barren_ticks = 0
@@ -80,14 +90,14 @@ class Leader:
 
     async def take_over(self, unsent: list[Record]) -> None:
         """Fence out every earlier leader with an entry, then send what they may not have."""
-        await self.line.recall(self._cluster, self.checkpoint.head, self.checkpoint.position)
+        await self.waiting.recall(self._cluster, self.checkpoint.head, self.checkpoint.position)
         await self._write(Batch(self.checkpoint, self.time.now_ms()))
         await self._lease.confirm()
         await send_commands(self._cluster, views.open_commands(self.checkpoint.state))
         await resend_notices(self._cluster, unsent)
         self.sent = self.checkpoint.seq
         self._snapshots.offer(self.checkpoint, 0)
-        await self.line.recall_first_tries(self._cluster, self._journaled())
+        await self.waiting.recall_first_tries(self._cluster, self._journaled())
 
     async def run(self) -> None:
         """Lead until Fenced is raised."""
@@ -115,56 +125,56 @@ class Leader:
 
     async def _read(self, inbox: StreamReader) -> None:
         """Reading is far quicker than deciding, and a fault may lie at the inbox's very end."""
-        if not self.line or (self._store.is_short and self.line.is_searched):
-            if self.line.has_room:
-                self.line.extend(await inbox.read(self._time_to_wait_s()))
+        if not self.waiting or (self._store.is_short and self.waiting.is_searched):
+            if self.waiting.has_room:
+                self.waiting.extend(await inbox.read(self._time_to_wait_s()))
             else:
                 await anyio.sleep(_LONGEST_WAIT_S)
             return
         until = time.monotonic() + _READ_AHEAD_S
-        while self.line.has_room:
-            self.line.extend(await inbox.read(until - time.monotonic() if inbox.behind else 0))
+        while self.waiting.has_room:
+            self.waiting.extend(await inbox.read(until - time.monotonic() if inbox.behind else 0))
             if not inbox.behind or time.monotonic() > until:
                 return
 
     async def _turn(self, inbox: StreamReader) -> None:
-        await self._look_at_backlog()
+        await self._prepare_tick()
         await self._lease.confirm()
         # The time is read before the look for an outage, so that no freeze can come between unnoticed.
         batch = Batch(self.checkpoint, self.time.now_ms(), self._commit_s, self._most_records)
         if self._had_outage():
-            self._backlog = None
+            self._due_tick = None
             if next_deadline_ms(batch.state) is not None:
                 batch.decide(SchedulerResumed())
-        if self.line.busy_s > _LAG_S or self._store.is_short:
-            self.line.take_urgent(batch)
+        if self.waiting.busy_s > _LAG_S or self._store.is_short:
+            self.waiting.take_urgent(batch)
         if not self._store.is_short:
-            self.line.take_in_turn(batch)
-        busy = self.line or batch.inbox != self._journaled()
+            self.waiting.take_in_turn(batch)
+        busy = self.waiting or batch.inbox != self._journaled()
         waited_s = self.time.server_s() - batch.inbox.time_ns / 1e9 if busy and batch.inbox.seq else 0.0
-        if self._backlog and time.monotonic() - self._backlog.asked_at > _FRESH_BACKLOG_S:
-            self._backlog = None  # more may have piled up behind it
-        elif self._backlog and self.line.clear_for_a_tick(batch, self._backlog.end):
-            self._backlog = None
+        if self._due_tick and time.monotonic() - self._due_tick.asked_at > _FRESH_BACKLOG_S:
+            self._due_tick = None  # more may have piled up behind it
+        elif self._due_tick and self.waiting.clear_for_a_tick(batch, self._due_tick.end):
+            self._due_tick = None
             self._tick(batch)
         if batch.records or batch.passed or batch.inbox != self._journaled():
             began = time.monotonic()
             await self._commit(batch)
             self._commit_s = time.monotonic() - began
-        metrics.LAG_EVENTS.set(len(self.line) + inbox.behind)
+        metrics.LAG_EVENTS.set(len(self.waiting) + inbox.behind)
         metrics.LAG_SECONDS.set(max(0.0, waited_s))
 
-    async def _look_at_backlog(self) -> None:
+    async def _prepare_tick(self) -> None:
         now = time.monotonic()
-        if self._backlog is None:
+        if self._due_tick is None:
             if self._next_tick_ms() <= self.time.now_ms():
-                self._backlog = _Backlog(await inbox_end(self._cluster), now, now)
-        elif now - self._backlog.searched_at > _SLOW_BACKLOG_S and (read := self.line.last_read):
+                self._due_tick = _DueTick(await inbox_end(self._cluster), now, now)
+        elif now - self._due_tick.searched_at > _SLOW_BACKLOG_S and (read := self.waiting.last_read):
             # A single server that syncs delivers nothing until it has stored a whole burst, but it answers.
             if await may_avert_timeouts_after(self._cluster, read.seq):
-                self._backlog = self._backlog._replace(searched_at=now)
+                self._due_tick = self._due_tick._replace(searched_at=now)
             else:
-                self._backlog = _Backlog(read, now, now)
+                self._due_tick = _DueTick(read, now, now)
 
     async def _commit(self, batch: Batch) -> None:
         write_s = await self._write(batch)
@@ -176,14 +186,11 @@ class Leader:
             pace = len(batch.records) / (time.perf_counter() - began)
             self._most_records = max(_FEWEST_RECORDS, pace * max(_SEND_S, 3 * write_s))
         self.sent = self.checkpoint.seq
-        self._note_progress()
+        self._progress.set()
+        self._progress = asyncio.Event()
         self._snapshots.offer(self.checkpoint, len(batch.lines))
         metrics.count(batch.records)
         _log_decisions(batch.records)
-
-    def _note_progress(self) -> None:
-        self._progress.set()
-        self._progress = asyncio.Event()
 
     async def _write(self, batch: Batch) -> float:
         """Return how long it took."""
@@ -195,7 +202,7 @@ class Leader:
             inbox=batch.inbox,
             sent=self.sent,
             passed=tuple(batch.passed),
-            passed_since=self.line.passed_since(batch, self._position),
+            passed_since=self.waiting.passed_since(batch, self._position),
         )
         started = time.perf_counter()
         self._position = await append(self._cluster, self._position, head, bytes(batch.lines))
@@ -223,12 +230,10 @@ class Leader:
 
     def _next_tick_ms(self) -> float:
         deadline = next_deadline_ms(self.checkpoint.state)
-        if deadline is None:
-            return math.inf
-        return max(deadline, self._no_tick_before_ms)
+        return math.inf if deadline is None else max(deadline, self._no_tick_before_ms)
 
     def _time_to_wait_s(self) -> float:
-        if self._backlog:
+        if self._due_tick:
             return _LONGEST_WAIT_S
         return min(_LONGEST_WAIT_S, (self._next_tick_ms() - self.time.now_ms()) / 1000)
 

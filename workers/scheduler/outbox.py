@@ -1,22 +1,17 @@
-"""Sending the commands and notices of records that the journal already holds, and the scheduler's alarms."""
+"""Sending the commands and notices of records that the journal already holds."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from typing import Literal
-
-import structlog
 
 from keelrack.events.codec import encode
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.events.jetstream.errors import Refused
+from keelrack.events.jetstream.nats_client import Outgoing
 from keelrack.events.jetstream.notices import notice_body
-from keelrack.events.jetstream.overflow import spill
-from keelrack.events.jetstream.pipeline import Outgoing
+from keelrack.events.jetstream.objects import spill
 from keelrack.events.jetstream.publishing import store
 from keelrack.events.jetstream.reader import last_messages
 from keelrack.events.schema import (
     Accepted,
-    Alarm,
     BaseCommand,
     Command,
     Duplicate,
@@ -28,9 +23,6 @@ from keelrack.events.schema import (
 
 _ID = "Nats-Msg-Id"
 _OTHER_NOTICES = 1_000  # executors' alarms, and the repeats of earlier take-overs
-_SOURCE = "keelrack/scheduler"
-
-log = structlog.get_logger()
 
 
 def commands_in(records: Iterable[Record]) -> list[Command]:
@@ -46,30 +38,18 @@ async def send_notices(cluster: Cluster, records: Iterable[Record]) -> None:
     await _send(cluster, "NOTICES", (notice for record in records for notice in _notices(record)))
 
 
-async def send_alarm(cluster: Cluster, reason: str, seq: int) -> None:
-    """For trouble with the machines, which is no part of the journal."""
-    log.error("alarm", reason=reason)
-    with suppress(Refused):
-        body = notice_body(Alarm(reason=reason), seq, _SOURCE, None)
-        await _send(cluster, "NOTICES", [Outgoing("alarm", body)])
-
-
 async def resend_notices(cluster: Cluster, records: Iterable[Record]) -> None:
     """For a new leader. It leaves out the jobs' notices that did go out, so that the feed has each once.
 
     Their message ids do that too, but the server remembers an id for only two minutes.
     """
     notices = [notice for record in records for notice in _notices(record)]
-    sent = await _last_ids(cluster, len(notices)) if any(each.headers for each in notices) else set()
-    await _send(
-        cluster, "NOTICES", (each for each in notices if not each.headers or each.headers[_ID] not in sent)
-    )
-
-
-async def _last_ids(cluster: Cluster, count: int) -> set[str | None]:
-    """An id that is missed here costs only a repeat, so a take-over does not wait for more."""
-    messages = await last_messages(cluster, "NOTICES", count + _OTHER_NOTICES)
-    return {message.headers.get(_ID) for message in messages if message.headers}
+    if any(each.headers for each in notices):
+        # An id that is missed here costs only a repeat, so a take-over does not wait for more.
+        latest = await last_messages(cluster, "NOTICES", len(notices) + _OTHER_NOTICES)
+        sent = {message.headers.get(_ID) for message in latest if message.headers}
+        notices = [each for each in notices if not each.headers or each.headers[_ID] not in sent]
+    await _send(cluster, "NOTICES", notices)
 
 
 def _notices(record: Record) -> Iterator[Outgoing]:

@@ -9,22 +9,22 @@ import anyio.abc
 import structlog
 
 from keelrack.events import clock
-from keelrack.events.errors import KeelrackError, first_error
+from keelrack.events.errors import Fenced, KeelrackError, Refused, first_error
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.events.jetstream.errors import Fenced, Refused
-from keelrack.events.jetstream.lease import Lease
+from keelrack.events.jetstream.lease import SCHEDULER_LEASE, Lease
+from keelrack.events.jetstream.notices import publish_alarm
 from keelrack.events.jetstream.streams import StreamOptions, create_streams
+from keelrack.events.tasks import beside, last_words
 from keelrack.workers.following.checkpoints import Checkpoint
 from keelrack.workers.following.replica import Replica
-from keelrack.workers.hosting.monitoring import readiness
+from keelrack.workers.hosting.service import readiness
 from keelrack.workers.scheduler import metrics
 from keelrack.workers.scheduler.answers import answer_queries
-from keelrack.workers.scheduler.clock_alarms import report_offsets, report_steps
-from keelrack.workers.scheduler.housekeeping import Snapshots, StoreWatch
+from keelrack.workers.scheduler.housekeeping import Snapshots
 from keelrack.workers.scheduler.leader import Leader
-from keelrack.workers.scheduler.timekeeping import JournalClock
+from keelrack.workers.scheduler.store import StoreWatch
+from keelrack.workers.scheduler.timekeeping import JournalClock, report_steps
 
-SCHEDULER_LEASE = "scheduler"
 SNAPSHOT_EVERY = 50_000
 _REFUSED_WAIT_S = 2.0
 
@@ -66,8 +66,8 @@ class _Scheduler:
             log.info("scheduler started", cluster=self._cluster.name, simulated=description.simulated)
             try:
                 async with anyio.create_task_group() as tasks:
-                    tasks.start_soon(report_steps, self._cluster, self._seq)
-                    tasks.start_soon(self._store.run, lambda: self._lease.held, self._seq)
+                    tasks.start_soon(report_steps, self._alarm)
+                    tasks.start_soon(self._store.run, lambda: self._lease.held, self._alarm)
                     while True:
                         await self._serve_a_term()
             except* KeelrackError as errors:
@@ -95,10 +95,8 @@ class _Scheduler:
             self._announce()
             while self._restoring():
                 await self._replica.advance()
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._replica.follow)
+        async with beside(self._replica.follow):
             await self._lease.acquire(on_wait=self._announce_standby)
-            tasks.cancel_scope.cancel()
 
     def _announce_standby(self) -> None:
         log.info("standing by", seq=self._replica.seq)
@@ -112,21 +110,20 @@ class _Scheduler:
         await self._replica.close()
         snapshots = Snapshots(self._cluster, self._options.snapshot_every)
         start = self._replica.checkpoint
-        journal_clock = JournalClock(
-            self._lease,
+        last_ms, server_offset_s = (
             start.head.time_ms if start.head else 0,
             await self._lease.server_offset_s(),
-            trusted_offset_s=self._trusted_offset_s,
         )
+        time = JournalClock(self._lease, last_ms, server_offset_s, trusted_offset_s=self._trusted_offset_s)
         leader = self._leader = Leader(
-            self._cluster, self._lease, start, position, snapshots, self._store, journal_clock
+            self._cluster, self._lease, start, position, snapshots, self._store, time
         )
         self._replica = Replica(self._cluster)  # lets go of a state that would only grow old
         try:
             await leader.take_over(unsent)
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(snapshots.run)
-                tasks.start_soon(report_offsets, self._cluster, journal_clock, self._seq)
+                tasks.start_soon(leader.time.report_offsets, self._alarm)
                 await tasks.start(answer_queries, self._cluster, self._lease, leader)
                 metrics.LEADER.set_function(lambda: self._lease.held)  # not while it is cut off from NATS
                 metrics.TAKEOVERS.inc()
@@ -135,17 +132,15 @@ class _Scheduler:
                 await leader.run()
         finally:
             metrics.LEADER.set_function(lambda: 0)
-            with anyio.move_on_after(1, shield=True), suppress(KeelrackError):
+            with last_words():
                 await leader.resign()
 
     def _step_down(self) -> None:
         if leader := self._leader:
             # Notices that it could not send are in records that a replica would have to read again.
             all_sent = leader.sent == leader.checkpoint.seq
-            self._replica, self._leader = (
-                Replica(self._cluster, leader.checkpoint if all_sent else None),
-                None,
-            )
+            self._replica = Replica(self._cluster, leader.checkpoint if all_sent else None)
+            self._leader = None
 
     def _restoring(self) -> bool:
         head = self._replica.checkpoint.head
@@ -159,8 +154,11 @@ class _Scheduler:
     def _is_ready(self) -> bool:
         return self._ready and self._cluster.answers and (self._leader is None or self._lease.held)
 
-    def _seq(self) -> int:
-        return self._checkpoint().seq
+    async def _alarm(self, reason: str) -> None:
+        """For trouble with the machines, which is no part of the journal."""
+        log.error("alarm", reason=reason)
+        with suppress(Refused):
+            await publish_alarm(self._cluster, reason, "keelrack/scheduler", self._checkpoint().seq)
 
     def _checkpoint(self) -> Checkpoint:
         return (self._leader or self._replica).checkpoint

@@ -5,18 +5,26 @@ leaves a mark: the journal's time, and what its own wall clock and the NATS serv
 next leader thus has two measures of the gap, and takes the shorter, since counting too little stops no job.
 """
 
+import socket
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import NoReturn
 
+import anyio
 import msgspec
 
 from keelrack.events import clock
 from keelrack.events.clock import STEP_S
 from keelrack.events.jetstream.lease import Lease
+from keelrack.workers.scheduler import metrics
 
 _CATCH_UP_PACE = 0.5  # of a journal that is ahead of a clock which the operator vouches for
+_LOOK_S = 1.0
+_WHOSE = {"scheduler": "the leading scheduler", "nats": "the NATS server"}
+_ADVICE = "See KeelrackClockWrong in docs/runbook.md."
 
 
-class Mark(msgspec.Struct, frozen=True):
+class ClockMark(msgspec.Struct, frozen=True):
     """One moment by three clocks, in seconds since 1970."""
 
     journal_s: float
@@ -24,7 +32,7 @@ class Mark(msgspec.Struct, frozen=True):
     server_s: float
 
 
-def time_after(mark: Mark, wall_s: float, server_s: float) -> float:
+def time_after(mark: ClockMark, wall_s: float, server_s: float) -> float:
     """The journal's time when those two clocks show these times. One that ran backwards is not asked."""
     gaps = [gap for gap in (wall_s - mark.wall_s, server_s - mark.server_s) if gap > -STEP_S]
     return mark.journal_s + max(0.0, min(gaps, default=0.0))
@@ -45,9 +53,9 @@ class JournalClock:
         self._last_ms = last_ms
         self._read_at_s = now_s = clock.steady_s()
         # A journal that no lease speaks for was written by clocks that are taken to have been right.
-        mark = Mark(last_ms / 1000, last_ms / 1000, last_ms / 1000)
+        mark = ClockMark(last_ms / 1000, last_ms / 1000, last_ms / 1000)
         with suppress(msgspec.DecodeError):
-            mark = msgspec.json.decode(lease.found.note, type=Mark)
+            mark = msgspec.json.decode(lease.found.note, type=ClockMark)
         # The wall clock is read as it stood when the mark was first seen, so a later step counts for nothing.
         time_s = time_after(mark, now_s + lease.found.wall_offset_s, now_s + server_offset_s)
         self._offset_s = max(time_s, last_ms / 1000) - now_s
@@ -71,16 +79,41 @@ class JournalClock:
         """What the NATS server's clock shows now."""
         return clock.steady_s() + self._server_offset_s
 
-    async def compare(self) -> dict[str, float]:
-        """By how many seconds each of the other two clocks is ahead of the journal's time."""
-        self._server_offset_s = await self._lease.server_offset_s()
-        mark = self._read()
-        return {"scheduler": mark.wall_s - mark.journal_s, "nats": mark.server_s - mark.journal_s}
+    async def report_offsets(self, alarm: Callable[[str], Awaitable[None]]) -> NoReturn:
+        """One alarm each time that another clock and the journal's time come apart."""
+        apart: set[str] = set()
+        try:
+            while True:
+                self._server_offset_s = await self._lease.server_offset_s()
+                mark = self._read()
+                for whose, time_s in (("scheduler", mark.wall_s), ("nats", mark.server_s)):
+                    metrics.CLOCK_OFFSET.labels(whose).set(ahead_s := time_s - mark.journal_s)
+                    if abs(ahead_s) <= STEP_S:
+                        apart.discard(whose)
+                    elif abs(ahead_s) > 2 * STEP_S and whose not in apart:
+                        apart.add(whose)
+                        gap = f"{abs(ahead_s):,.0f} s {'ahead of' if ahead_s > 0 else 'behind'}"
+                        reason = f"the clock of {_WHOSE[whose]} is {gap} the journal's time"
+                        await alarm(f"{reason}, which runs on evenly. {_ADVICE}")
+                await anyio.sleep(_LOOK_S)
+        finally:
+            metrics.CLOCK_OFFSET.clear()
 
-    def _read(self) -> Mark:
+    def _read(self) -> ClockMark:
         journal_s = self.now_ms() / 1000
         now_s = self._read_at_s
-        return Mark(journal_s, now_s + clock.wall_offset_s(), now_s + self._server_offset_s)
+        return ClockMark(journal_s, now_s + clock.wall_offset_s(), now_s + self._server_offset_s)
 
     def _mark(self) -> str:
         return msgspec.json.encode(self._read()).decode()
+
+
+async def report_steps(alarm: Callable[[str], Awaitable[None]]) -> NoReturn:
+    """For every scheduler, leading or not."""
+    told = clock.wall.steps
+    while True:
+        await anyio.sleep(_LOOK_S / 2)
+        clock.wall.look()
+        if told != clock.wall.steps:
+            told, whose = clock.wall.steps, f"the clock of the scheduler on {socket.gethostname()}"
+            await alarm(f"{whose} stepped by {clock.wall.last_step_s:+,.0f} s. No job is affected. {_ADVICE}")

@@ -15,9 +15,8 @@ import msgspec
 import structlog
 
 from keelrack.core.rebuilding import apply_all
-from keelrack.events.errors import KeelrackError
+from keelrack.events.errors import KeelrackError, Refused
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.events.jetstream.errors import Refused
 from keelrack.events.jetstream.journal import follow_journal, last_head
 from keelrack.events.jetstream.streams import describe, purge_before
 from keelrack.replay.journal.excerpt import open_excerpt

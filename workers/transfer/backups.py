@@ -12,9 +12,8 @@ from pathlib import Path
 
 import anyio.to_thread
 
-from keelrack.events.errors import BadInput, KeelrackError
+from keelrack.events.errors import BadInput, JournalGap, KeelrackError
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.events.jetstream.errors import JournalGap
 from keelrack.events.jetstream.journal import follow_journal, last_head
 from keelrack.events.jetstream.streams import describe
 from keelrack.events.schema import Record

@@ -11,13 +11,10 @@ import msgspec
 from keelrack.core import POLICY_VERSION, State, step
 from keelrack.events import clock
 from keelrack.events.codec import encode
-from keelrack.events.errors import KeelrackError
+from keelrack.events.errors import KeelrackError, NoCluster
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.events.jetstream.entries import Head, InboxPosition
-from keelrack.events.jetstream.errors import NoCluster
-from keelrack.events.jetstream.journal import last_head
-from keelrack.events.jetstream.journal_writer import ENTRY_BYTES, append
-from keelrack.events.jetstream.lease import Lease
+from keelrack.events.jetstream.journal import ENTRY_BYTES, Head, InboxPosition, append, last_head
+from keelrack.events.jetstream.lease import SCHEDULER_LEASE, Lease
 from keelrack.events.jetstream.streams import (
     StreamOptions,
     create_streams,
@@ -30,7 +27,6 @@ from keelrack.events.textfile import FilePath
 from keelrack.replay.journal.files import read_journal
 from keelrack.replay.journal.rebuild import applied
 from keelrack.workers.following.checkpoints import Checkpoint, drop_snapshots_before, save_snapshot
-from keelrack.workers.scheduler.service import SCHEDULER_LEASE
 
 _GENERATION_GAP = 1_000_000_000
 

@@ -8,11 +8,11 @@ import anyio
 import pytest
 
 from keelrack.events.client import AsyncClient, Client, FeedGap, UnknownJob
+from keelrack.events.errors import NoLeader
 from keelrack.events.jetstream import queries
 from keelrack.events.jetstream.cluster import connect
 from keelrack.events.jetstream.endpoint import Endpoint
-from keelrack.events.jetstream.errors import NoLeader
-from keelrack.events.jetstream.job_feed import first_position, follow_feed
+from keelrack.events.jetstream.job_feed import FeedFilter, first_position, follow_feed
 from keelrack.events.jetstream.streams import StreamOptions, purge_before
 from keelrack.events.schema import JobCancelled, JobSubmitted, type_of
 from keelrack.workers.scheduler.outbox import resend_notices, send_notices
@@ -56,6 +56,7 @@ async def test_a_crowd_of_queries_waits_out_one_absence_of_the_scheduler_togethe
 
     async def unanswered(_, query):
         tried.add(query.job)
+        raise NoLeader
 
     monkeypatch.setattr(queries, "_try", unanswered)
     monkeypatch.setattr(queries, "_LEADER_WAIT_S", 0.2)
@@ -91,7 +92,7 @@ async def test_a_reader_that_falls_too_far_behind_is_told(scheduled):
         await purge_before(scheduled, "NOTICES", 4)
         with pytest.raises(FeedGap, match="no longer holds"):
             await anext(client.feed(after=0))
-    async with follow_feed(scheduled, await first_position(scheduled)) as feed:
+    async with follow_feed(scheduled, await first_position(scheduled), FeedFilter()) as feed:
         with pytest.raises(FeedGap):
             await feed.read(PATIENCE_S)
 

@@ -8,11 +8,10 @@ import pytest
 from prometheus_client import REGISTRY
 
 from keelrack.events import clock
-from keelrack.events.jetstream.entries import Head, InboxPosition
-from keelrack.events.jetstream.journal_writer import append
+from keelrack.events.jetstream.journal import Head, InboxPosition, append
 from keelrack.events.jetstream.lease import Lease
 from keelrack.events.jetstream.queries import ask_job
-from keelrack.workers.scheduler.timekeeping import JournalClock, Mark, time_after
+from keelrack.workers.scheduler.timekeeping import ClockMark, JournalClock, time_after
 from tests.support.clocks import SteppedClock
 from tests.support.services import eventually
 from tests.workers.services.support import (
@@ -80,7 +79,7 @@ async def time_limit_still_works(cluster):
     ],
 )
 def test_time_between_leaders_counts_only_as_far_as_both_clocks_bear_it_out(by_wall_s, by_server_s, passed_s):
-    mark = Mark(journal_s=1e9, wall_s=1e9 + 50, server_s=1e9 - 70)
+    mark = ClockMark(journal_s=1e9, wall_s=1e9 + 50, server_s=1e9 - 70)
     assert time_after(mark, mark.wall_s + by_wall_s, mark.server_s + by_server_s) == 1e9 + passed_s
 
 

@@ -8,11 +8,10 @@ import anyio
 import nkeys
 import pytest
 
-from keelrack.events.errors import BadInput, KeelrackError
+from keelrack.events.errors import BadInput, Denied, KeelrackError, NoCluster, Unavailable
 from keelrack.events.jetstream import cluster as connection
 from keelrack.events.jetstream.cluster import connect
 from keelrack.events.jetstream.endpoint import Endpoint
-from keelrack.events.jetstream.errors import Denied, NoCluster, Unavailable
 from keelrack.events.jetstream.inbox import publish_event
 from keelrack.events.jetstream.queries import ask_status
 from keelrack.events.jetstream.streams import StreamOptions, create_streams

@@ -9,8 +9,9 @@ import sys
 import psutil
 import pytest
 
+from keelrack.events import encode
 from keelrack.events.errors import BadInput, KeelrackError
-from keelrack.events.jetstream.local import LocalServer, announce, find_local_server
+from keelrack.events.jetstream.endpoint import LocalServer, card_path, find_local_server
 from keelrack.workers.hosting.embedded import binary
 from keelrack.workers.hosting.embedded.binary import can_sync, find_nats_server
 from keelrack.workers.hosting.embedded.server import embedded_server
@@ -119,8 +120,10 @@ def test_it_listens_on_loopback_and_keeps_its_token_to_itself(tmp_path):
 def test_the_token_of_a_dead_owner_is_sent_to_nobody():
     with subprocess.Popen(["true"]) as ended:
         ended.wait()
-    with announce(1, LocalServer(ended.pid, "", "token")):
-        assert find_local_server("nats://127.0.0.1:1") is None
+    card_path(1).parent.mkdir(parents=True, exist_ok=True)
+    for pid, is_found in ((os.getpid(), True), (ended.pid, False)):
+        card_path(1).write_bytes(encode(LocalServer(pid, "", "token")))
+        assert bool(find_local_server("nats://127.0.0.1:1")) == is_found
 
 
 def test_it_does_not_outlive_a_killed_owner(tmp_path):
@@ -137,7 +140,8 @@ def test_it_does_not_outlive_a_killed_owner(tmp_path):
     assert wait_until(gone)
 
 
-def test_a_busy_port_and_a_busy_directory_are_named(tmp_path):
+def test_a_busy_port_and_a_busy_directory_are_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("keelrack.workers.hosting.embedded.server._LOCK_TIMEOUT_S", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         with pytest.raises(KeelrackError, match=f"port {port} is in use"), embedded_server(tmp_path, port):

@@ -7,9 +7,9 @@ import anyio.to_thread
 import pytest
 from prometheus_client import REGISTRY
 
+from keelrack.events.errors import Fenced
 from keelrack.events.jetstream.cluster import connect
 from keelrack.events.jetstream.endpoint import Endpoint
-from keelrack.events.jetstream.errors import Fenced
 from keelrack.events.jetstream.inbox import publish_event
 from keelrack.events.jetstream.lease import LEASE_S, Lease
 from keelrack.events.jetstream.streams import StreamOptions

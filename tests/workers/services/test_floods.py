@@ -11,16 +11,15 @@ import pytest
 from keelrack.core import initial_state
 from keelrack.events.codec import decode_event
 from keelrack.events.jetstream import queries
-from keelrack.events.jetstream.entries import InboxPosition
 from keelrack.events.jetstream.inbox import publish_events
-from keelrack.events.jetstream.journal import follow_journal, last_head
-from keelrack.events.jetstream.reader import Stored
+from keelrack.events.jetstream.journal import InboxPosition, follow_journal, last_head
+from keelrack.events.jetstream.reader import StreamMessage
 from keelrack.events.schema import type_of
 from keelrack.workers.following.checkpoints import Checkpoint
 from keelrack.workers.kubernetes import scheduler_link
 from keelrack.workers.scheduler import answers, leader
 from keelrack.workers.scheduler.batch import Batch
-from keelrack.workers.scheduler.line import Line
+from keelrack.workers.scheduler.waiting import WaitingEvents
 from keelrack.workers.transfer.archive import archive_journal
 from tests.support.services import eventually, journal_records
 from tests.workers.services.support import confirm, job, rack, record_of, scheduler, send, settings, take
@@ -49,12 +48,12 @@ def line_of(*events):
     start = batch_of(initial_state())
     for event in (rack(), job("a")):
         start.decide(decode_event(json.dumps(event).encode()))
-    line = Line()
+    line = WaitingEvents()
     for seq, event in enumerate(events, 1):
         event = {**event, "id": str(seq)}
         headers = {"Keelrack-Batch": event.pop("file")} if "file" in event else None
         subject = f"keelrack.default.events.{event['type']}"
-        line.extend([Stored(seq, seq, subject, json.dumps(event).encode(), headers)])
+        line.extend([StreamMessage(seq, seq, subject, json.dumps(event).encode(), headers)])
     return line, start.state
 
 
@@ -108,7 +107,7 @@ def stalled(monkeypatch):
             self._take_first(batch)
 
     monkeypatch.setattr(leader, "_LAG_S", -1)
-    monkeypatch.setattr(Line, "take_in_turn", take_in_turn)
+    monkeypatch.setattr(WaitingEvents, "take_in_turn", take_in_turn)
     return allowed
 
 
@@ -129,7 +128,7 @@ async def test_a_tick_waits_for_no_burst_that_is_undelivered_unless_it_holds_a_r
     endpoint, cluster, monkeypatch, confirmed
 ):
     withheld, found = [], []
-    extend, search = Line.extend, leader.may_avert_timeouts_after
+    extend, search = WaitingEvents.extend, leader.may_avert_timeouts_after
 
     def withhold(self, messages):
         """All but the first two, until the tick has waited for them twice."""
@@ -141,7 +140,7 @@ async def test_a_tick_waits_for_no_burst_that_is_undelivered_unless_it_holds_a_r
         found.append(await search(*arguments))
         return found[-1]
 
-    monkeypatch.setattr(Line, "extend", withhold)
+    monkeypatch.setattr(WaitingEvents, "extend", withhold)
     monkeypatch.setattr(leader, "may_avert_timeouts_after", noted)
     await send(cluster, rack(), job("a", time_limit_s=1), SWEEP, *[report("job.completed")] * confirmed)
     async with scheduler(endpoint):

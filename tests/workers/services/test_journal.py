@@ -6,14 +6,11 @@ from dataclasses import replace
 import anyio
 import pytest
 
-from keelrack.events.errors import KeelrackError
-from keelrack.events.jetstream import journal_writer
+from keelrack.events.errors import Fenced, JournalGap, KeelrackError
+from keelrack.events.jetstream import journal as journal_module
 from keelrack.events.jetstream.cluster import Cluster, connect
-from keelrack.events.jetstream.entries import Head, InboxPosition
-from keelrack.events.jetstream.errors import Fenced, JournalGap
 from keelrack.events.jetstream.inbox import inbox_end, publish_events, trim_inbox_before
-from keelrack.events.jetstream.journal import follow_journal, last_head
-from keelrack.events.jetstream.journal_writer import append
+from keelrack.events.jetstream.journal import Head, InboxPosition, append, follow_journal, last_head
 from keelrack.events.jetstream.publishing import Ack, store_after
 from keelrack.events.jetstream.reader import StreamReader, read_stream
 from keelrack.events.jetstream.streams import purge_before
@@ -65,7 +62,7 @@ async def test_a_write_without_an_answer_is_stored_once(cluster, monkeypatch, ar
             await store_after(*args)
         return Ack()
 
-    monkeypatch.setattr(journal_writer, "store_after", unanswered)
+    monkeypatch.setattr(journal_module, "store_after", unanswered)
     assert await append(cluster, 0, head(1, 1), b"1\n") == 1
     assert (await cluster.info("JOURNAL")).state.messages == 1
 
@@ -78,7 +75,7 @@ async def test_an_entry_in_parts_exists_only_once_its_last_part_does(cluster, mo
 
     await append(cluster, 0, head(1, 1), b"1\n")
     with monkeypatch.context() as patch, pytest.raises(KeelrackError, match="killed"):
-        patch.setattr(journal_writer, "store_after", dies_before_the_last_part)
+        patch.setattr(journal_module, "store_after", dies_before_the_last_part)
         await append(cluster, 1, head(2, 1), b"x" * 2_500_000 + b"\n")
     assert await lines_after(cluster) == [b"1"] and (await last_head(cluster)).last == 1
 

@@ -6,14 +6,13 @@ import anyio
 import httpx
 import pytest
 
-from keelrack.events.errors import KeelrackError
+from keelrack.events.errors import KeelrackError, Unavailable
 from keelrack.events.jetstream.cluster import connect
 from keelrack.events.jetstream.endpoint import Endpoint
-from keelrack.events.jetstream.errors import Unavailable
 from keelrack.events.jetstream.lease import Lease
 from keelrack.events.jetstream.reader import read_stream
 from keelrack.events.jetstream.streams import StreamOptions, create_streams
-from keelrack.workers.hosting.monitoring import serve_monitoring
+from keelrack.workers.hosting.service import serve_monitoring
 from tests.support.deployment import Deployment, nats_version
 from tests.support.nats_cluster import three_servers
 from tests.support.network import Network

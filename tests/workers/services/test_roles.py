@@ -9,9 +9,9 @@ from pathlib import Path
 import anyio
 import pytest
 
+from keelrack.events.errors import Denied
 from keelrack.events.jetstream.cluster import connect
 from keelrack.events.jetstream.endpoint import Endpoint
-from keelrack.events.jetstream.errors import Denied
 from keelrack.events.jetstream.inbox import publish_event, publish_events
 from keelrack.events.jetstream.notices import follow_notices
 from keelrack.events.jetstream.queries import ask_job

@@ -12,10 +12,9 @@ from prometheus_client import REGISTRY
 
 from keelrack.core import initial_state
 from keelrack.core.reducer import step_with_error
-from keelrack.events.errors import BadInput
+from keelrack.events.errors import BadInput, NoLeader, Refused
 from keelrack.events.jetstream import queries
 from keelrack.events.jetstream.cluster import connect
-from keelrack.events.jetstream.errors import NoLeader, Refused
 from keelrack.events.jetstream.inbox import publish_event, publish_events
 from keelrack.events.jetstream.streams import StreamOptions, create_streams
 from keelrack.events.schema import Alarm, JobSubmitted, NodeFailed, RackRegistered, Reject, type_of

@@ -11,11 +11,11 @@ from prometheus_client import REGISTRY
 from keelrack.events.jetstream import streams
 from keelrack.events.jetstream.cluster import connect
 from keelrack.events.jetstream.endpoint import Endpoint
+from keelrack.events.jetstream.notes import last_backup
 from keelrack.events.jetstream.objects import get_object, put_object
 from keelrack.events.jetstream.queries import ask_job
-from keelrack.events.jetstream.storage import StoreGauge, last_backup
 from keelrack.events.jetstream.streams import StreamOptions, create_streams
-from keelrack.workers.scheduler import answers, housekeeping, service
+from keelrack.workers.scheduler import answers, housekeeping, service, store
 from keelrack.workers.transfer.archive import archive_journal
 from tests.support.nats_cluster import Server
 from tests.support.services import eventually
@@ -33,7 +33,7 @@ BALLAST = {"type": "node.recovered", "node": "r1-n0", "metadata": {"x": "x" * (M
 async def small(request, cluster_program, tmp_path, monkeypatch):
     """A cluster whose journal has room for 10 MiB, beside an inbox of 3 and notices of 1."""
     monkeypatch.setattr(streams, "_NOTICE_BYTES", MIB)
-    monkeypatch.setattr(housekeeping, "_STORE_EVERY_S", 0.02)
+    monkeypatch.setattr(store, "_STORE_EVERY_S", 0.02)
     monkeypatch.setattr(housekeeping, "_TRIM_EVERY_S", 0.02)
     monkeypatch.setattr(service, "_REFUSED_WAIT_S", 0.1)
     monkeypatch.setattr(answers, "_BACKLOG_WAIT_S", 0.1)
@@ -48,8 +48,8 @@ async def alarms(cluster):
 
 
 async def fill_the_journal(cluster, to):
-    gauge = StoreGauge(cluster)
-    while min(await gauge.fill(), REGISTRY.get_sample_value("keelrack_store_fill_ratio")) < to:
+    gauge = store.StoreWatch(cluster)
+    while min(await gauge._measure(), REGISTRY.get_sample_value("keelrack_store_fill_ratio")) < to:
         await send(cluster, BALLAST)
         await ask_job(cluster, "a")  # which waits until that is decided
 

@@ -8,9 +8,8 @@ from typing import get_args
 
 import pytest
 
-from keelrack.events.errors import BadInput, KeelrackError
+from keelrack.events.errors import BadInput, KeelrackError, NoCluster
 from keelrack.events.jetstream.cluster import Stream, connect
-from keelrack.events.jetstream.errors import NoCluster
 from keelrack.events.jetstream.journal import last_head
 from keelrack.events.jetstream.objects import delete_object, list_objects
 from keelrack.events.jetstream.queries import ask_status

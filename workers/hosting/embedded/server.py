@@ -1,23 +1,26 @@
 """Running a nats-server on loopback that cannot outlive this process."""
 
-import fcntl
 import os
 import secrets
 import subprocess
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
 import msgspec
+from tenacity import RetryError, Retrying, retry_if_result, stop_after_delay, wait_fixed
 
 from keelrack.events.errors import KeelrackError
-from keelrack.events.jetstream.local import LocalServer, announce, write_private
+from keelrack.events.jetstream.endpoint import LocalServer, card_path
+from keelrack.workers.hosting.disk import try_lock
 from keelrack.workers.hosting.embedded.binary import find_nats_server
 
 _START_TIMEOUT_S = 120  # a large store is checked first
 _STOP_TIMEOUT_S = 15
+_LOCK_TIMEOUT_S = 3.0
 
 # The shell becomes the server, leaving a watcher that ends it when our end of a pipe closes. The
 # kernel closes that end however we die, `kill -9` included, on Linux and macOS alike.
@@ -50,33 +53,24 @@ def embedded_server(
     home = directory.resolve() / "nats"
     home.mkdir(mode=0o700, parents=True, exist_ok=True)  # the journal holds jobs' environments
     with ExitStack() as stack:
-        lock = stack.enter_context((home / "lock").open("w"))
-        _lock(lock.fileno(), directory)
+        stack.callback(os.close, lock := _lock(home))
         token = _token(home / "token") if secured else None
         # In a file, because any user can read a process's arguments.
         settings = "jetstream { sync_interval: always }\n" if syncing else "jetstream {}\n"
         settings += f'authorization {{ token: "{token}" }}\n' if token else ""
-        write_private(home / "server.conf", settings.encode())
+        _write_private(home / "server.conf", settings.encode())
         for stale in home.glob("*.ports"):
             stale.unlink()
         log = home / "server.log"
-        argv: list[str | Path] = [
-            program,
-            "-c",
-            "server.conf",
-            "-js",
-            "-sd",
-            home,
-            "-a",
-            "127.0.0.1",
-            "-p",
-            str(port or -1),
-        ]
+        options = f"-c server.conf -a 127.0.0.1 -p {port or -1} --ports_file_dir .".split()
         with log.open("wb") as output:
-            process = start_tethered([*argv, "--ports_file_dir", "."], home, output.fileno(), lock.fileno())
+            process = start_tethered([program, "-js", "-sd", home, *options], home, output.fileno(), lock)
         stack.callback(stop_tethered, process)
         server = EmbeddedServer(_wait_for_port(process, home, port, log), token, log, process)
-        stack.enter_context(announce(server.port, LocalServer(os.getpid(), str(home.parent), token)))
+        with suppress(OSError, RuntimeError):  # a user without a writable home does without a card
+            card = card_path(server.port)
+            _write_private(card, msgspec.json.encode(LocalServer(os.getpid(), str(home.parent), token)))
+            stack.callback(card.unlink, missing_ok=True)
         yield server
 
 
@@ -106,21 +100,27 @@ def stop_tethered(process: subprocess.Popen[bytes]) -> None:
         process.wait()
 
 
-def _lock(descriptor: int, directory: Path) -> None:
+def _lock(home: Path) -> int:
     """Two servers would ruin one store. The server inherits the lock, and may still be on its way out."""
-    for _ in range(60):
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return
-        except BlockingIOError:
-            time.sleep(0.05)
-    raise KeelrackError(f"another Keelrack is running in {directory}; stop it, or choose another --dir")
+    taken = retry_if_result(lambda lock: lock is None)
+    waiting = Retrying(retry=taken, wait=wait_fixed(0.05), stop=stop_after_delay(_LOCK_TIMEOUT_S))
+    with suppress(RetryError):
+        return cast(int, waiting(try_lock, home / "lock"))
+    raise KeelrackError(f"another Keelrack is running in {home.parent}; stop it, or choose another --dir")
+
+
+def _write_private(path: Path, content: bytes) -> None:
+    """Write a file that only its owner can ever have read."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(content)
 
 
 def _token(path: Path) -> str:
     """Kept across restarts, so that running agents get back in."""
     if not path.exists() or not path.read_text().strip().isalnum():
-        write_private(path, secrets.token_hex(24).encode())
+        _write_private(path, secrets.token_hex(24).encode())
     return path.read_text().strip()
 
 

@@ -1,25 +1,21 @@
 """`keelrack projector`: the service that keeps the DuckDB history."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+import anyio
 import click
 
-from keelrack.cli.common.connection import connection_options
-from keelrack.cli.common.directory import directory_option
-from keelrack.cli.services.service_options import service_options
-from keelrack.events.jetstream.endpoint import Endpoint
+from keelrack.cli.common.options import FILE, FOLDER, Function, directory_option
+from keelrack.cli.services.service_options import as_service
+from keelrack.events.jetstream.cluster import Cluster
 from keelrack.workers.history import DATABASE
-
-if TYPE_CHECKING:
-    from keelrack.workers.hosting.service import ServiceOptions
+from keelrack.workers.history.parquet import keep_folder
+from keelrack.workers.history.projector import run_projector
 
 
 @click.command()
 @directory_option
-@click.option(
-    "--db", "database", type=click.Path(dir_okay=False, path_type=Path), help="Keep this file instead."
-)
+@click.option("--db", "database", type=FILE, help="Keep this file instead.")
 @click.option(
     "--archive",
     type=click.Path(path_type=Path),
@@ -35,7 +31,7 @@ if TYPE_CHECKING:
 )
 @click.option(
     "--parquet",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=FOLDER,
     help="Also keep every table and view in this directory, as Parquet files for BI tools.",
 )
 @click.option(
@@ -46,8 +42,7 @@ if TYPE_CHECKING:
     metavar="SECONDS",
     help="Time between those files, while records arrive.",
 )
-@connection_options
-@service_options
+@as_service
 def projector(
     directory: Path,
     database: Path | None,
@@ -55,28 +50,19 @@ def projector(
     interval: float,
     parquet: Path | None,
     parquet_interval: float,
-    endpoint: Endpoint,
-    service: "ServiceOptions",
-) -> None:
+) -> Function:
     """Follow the journal, and keep a DuckDB file that others can open meanwhile.
 
     It goes on where it stopped, and builds the file again if that is lost or out of date.
     """
-    import anyio
-
-    from keelrack.events.jetstream.cluster import connect
-    from keelrack.workers.history.parquet import keep_folder
-    from keelrack.workers.history.projector import run_projector
-    from keelrack.workers.hosting.service import run_service
-
     copy = database or directory / DATABASE
     if parquet:
         parquet.mkdir(parents=True, exist_ok=True)
 
-    async def main() -> None:
-        async with connect(endpoint, patient=True) as cluster, anyio.create_task_group() as tasks:
+    async def serve(cluster: Cluster) -> None:
+        async with anyio.create_task_group() as tasks:
             if parquet:
                 tasks.start_soon(keep_folder, copy, parquet, parquet_interval)
             await run_projector(cluster, copy, archive=archive, interval_s=interval)
 
-    run_service(main, service)
+    return serve

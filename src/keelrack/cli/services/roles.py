@@ -1,11 +1,16 @@
-"""`keelrack scheduler` and `keelrack executor`."""
+"""`keelrack scheduler` and `keelrack executor`.
 
-from typing import TYPE_CHECKING, Any
+Each imports its service only when it runs, or a process would show the metrics of a role that it lacks.
+"""
+
+from functools import partial
+from typing import Any
 
 import click
+import structlog
 
-from keelrack.cli.common.connection import connection_options
-from keelrack.cli.common.stream_options import (
+from keelrack.cli.common.options import (
+    Function,
     inbox_option,
     replicas_option,
     simulated_option,
@@ -13,11 +18,10 @@ from keelrack.cli.common.stream_options import (
     trust_clock_option,
 )
 from keelrack.cli.services.executors import EXECUTORS, choose_executor, executor_options
-from keelrack.cli.services.service_options import service_options
-from keelrack.events.jetstream.endpoint import Endpoint
-
-if TYPE_CHECKING:
-    from keelrack.workers.hosting.service import ServiceOptions
+from keelrack.cli.services.service_options import as_service
+from keelrack.events.jetstream.cluster import Cluster
+from keelrack.events.jetstream.endpoint import find_local_server
+from keelrack.events.jetstream.streams import StreamOptions
 
 
 @click.command()
@@ -26,33 +30,17 @@ if TYPE_CHECKING:
 @inbox_option
 @snapshot_option
 @trust_clock_option
-@connection_options
-@service_options
-def scheduler(
-    simulated: bool,
-    replicas: int | None,
-    inbox_mib: int | None,
-    snapshot_every: int,
-    trust_clock: bool,
-    endpoint: Endpoint,
-    service: "ServiceOptions",
-) -> None:
+@as_service
+def scheduler(snapshot_every: int, trust_clock: bool, **streams: Any) -> Function:
     """Run a scheduler, and create the cluster if it is new.
 
     Run as many as you like: one leads, and the others follow the journal, ready to take over.
     """
-    from keelrack.events.jetstream.cluster import connect
-    from keelrack.events.jetstream.streams import StreamOptions
-    from keelrack.workers.hosting.service import run_service
     from keelrack.workers.scheduler.service import SchedulerOptions, run_scheduler
 
-    options = SchedulerOptions(StreamOptions(simulated, replicas, inbox_mib), snapshot_every, trust_clock)
-
-    async def main() -> None:
-        async with connect(endpoint, patient=True) as cluster:
-            await run_scheduler(cluster, options)
-
-    run_service(main, service)
+    return partial(
+        run_scheduler, options=SchedulerOptions(StreamOptions(**streams), snapshot_every, trust_clock)
+    )
 
 
 @executor_options
@@ -66,25 +54,18 @@ def scheduler(
     envvar="KEELRACK_EXECUTOR",
     help="What carries out the commands.",
 )
-@connection_options
-@service_options
-def executor(name: str, endpoint: Endpoint, service: "ServiceOptions", **values: Any) -> None:
+@as_service
+def executor(name: str, **values: Any) -> Function:
     """Take commands from the queue and carry them out. Several executors share the work."""
-    import structlog
-
-    from keelrack.events.jetstream.cluster import connect
-    from keelrack.events.jetstream.local import find_local_server
     from keelrack.workers.executor.service import serve_executor
-    from keelrack.workers.hosting.service import run_service
 
     open_executor = choose_executor(name, values)
 
-    async def main() -> None:
-        if name != "simulated" and (local := find_local_server(endpoint.url)) and not local.token:
+    async def serve(cluster: Cluster) -> None:
+        if name != "simulated" and (local := find_local_server(cluster.endpoint.url)) and not local.token:
             structlog.get_logger().warning(
                 "any user of this machine can submit jobs to this server; start `keelrack up` with --secure"
             )
-        async with connect(endpoint, patient=True) as cluster:
-            await serve_executor(cluster, open_executor)
+        await serve_executor(cluster, open_executor)
 
-    run_service(main, service)
+    return serve

@@ -3,19 +3,21 @@
 import os
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import anyio
 import click
 import msgspec
 
 from keelrack.cli.common.connection import access_options, cluster_option
-from keelrack.cli.common.output import json_option, print_json
-from keelrack.cli.common.stream_options import (
+from keelrack.cli.common.options import (
+    FOLDER,
     inbox_option,
     replicas_option,
     snapshot_option,
     trust_clock_option,
 )
+from keelrack.cli.common.output import json_option, note, print_json
 from keelrack.cli.services.executors import (
     EXECUTORS,
     choose_executor,
@@ -23,12 +25,15 @@ from keelrack.cli.services.executors import (
     refuse_foreign_options,
 )
 from keelrack.cli.services.gateway import notify_options
-from keelrack.cli.services.service_options import service_options
-from keelrack.events.jetstream.endpoint import Endpoint
-from keelrack.events.jetstream.local import DEFAULT_PORT, DEFAULT_URL
-
-if TYPE_CHECKING:
-    from keelrack.workers.hosting.service import ServiceOptions
+from keelrack.cli.services.service_options import PORT, service_options
+from keelrack.events.jetstream.endpoint import DEFAULT_PORT, DEFAULT_URL, Endpoint
+from keelrack.events.jetstream.streams import StreamOptions
+from keelrack.workers.gateway import GatewayOptions, serve, stored_token
+from keelrack.workers.history import DATABASE
+from keelrack.workers.hosting.embedded.binary import can_sync, find_nats_server
+from keelrack.workers.hosting.service import ServiceOptions, run_service
+from keelrack.workers.scheduler.service import SchedulerOptions
+from keelrack.workers.stack import run_stack, running
 
 
 class _Running(msgspec.Struct, frozen=True):
@@ -46,16 +51,12 @@ class _Running(msgspec.Struct, frozen=True):
 @click.option(
     "--dir",
     "directory",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=FOLDER,
     default=".keelrack",
     show_default=True,
     help="Where the server's data, the history and the tokens are kept.",
 )
-@click.option(
-    "--port",
-    type=click.IntRange(0, 65535),
-    help=f"The NATS port; 0 picks a free one.  [default: {DEFAULT_PORT}]",
-)
+@click.option("--port", type=PORT, help=f"The NATS port; 0 picks a free one.  [default: {DEFAULT_PORT}]")
 @click.option(
     "--executor",
     type=click.Choice([*EXECUTORS, "none"]),
@@ -64,9 +65,7 @@ class _Running(msgspec.Struct, frozen=True):
     help="What carries out the commands. With none, workers of your own do.",
 )
 @click.option("--secure", is_flag=True, help="Make the server want a token even with no real executor.")
-@click.option(
-    "--gateway-port", type=click.IntRange(0, 65535), help="The port of the gateway and the dashboard."
-)
+@click.option("--gateway-port", type=PORT, help="The port of the gateway and the dashboard.")
 @click.option("--url", help="Use this NATS server instead of starting one. KEELRACK_URL is ignored.")
 @cluster_option
 @access_options
@@ -92,7 +91,7 @@ def up(
     trust_clock: bool,
     notify_url: str | None,
     notify: tuple[str, ...],
-    service: "ServiceOptions",
+    service: ServiceOptions,
     as_json: bool,
     **values: Any,
 ) -> None:
@@ -101,18 +100,10 @@ def up(
     They get a NATS server of their own on loopback, unless --url names one. Run it again with the same
     --dir, and the cluster carries on.
     """
-    import anyio
-
-    from keelrack.events.jetstream.streams import StreamOptions
-    from keelrack.workers.gateway import GatewayOptions, serve, stored_token
-    from keelrack.workers.history import DATABASE
-    from keelrack.workers.hosting.service import run_service
-    from keelrack.workers.scheduler.service import SchedulerOptions
-    from keelrack.workers.stack import run_stack, running
-
     if url is not None and (port is not None or secure):
         raise click.UsageError("--port and --secure are for the embedded server, which --url replaces")
     refuse_foreign_options(executor)
+    streams = StreamOptions(replicas=replicas, inbox_mib=inbox_mib)
     stack = run_stack(
         directory,
         None if executor == "none" else choose_executor(executor, values),
@@ -121,9 +112,7 @@ def up(
         port=DEFAULT_PORT if port is None else port,
         secured=secure,
         syncing=None if url else _server_program(real_work=executor != "simulated"),
-        options=SchedulerOptions(
-            StreamOptions(replicas=replicas, inbox_mib=inbox_mib), snapshot_every, trust_clock
-        ),
+        options=SchedulerOptions(streams, snapshot_every, trust_clock),
     )
     directory.mkdir(parents=True, exist_ok=True)
     token_file = directory / "gateway-token"
@@ -155,15 +144,10 @@ def up(
 
 def _server_program(*, real_work: bool) -> Path | None:
     """One that is to sync each write. It may have to be fetched, and here Ctrl-C still interrupts that."""
-    from keelrack.workers.hosting.embedded.binary import can_sync, find_nats_server
-
     program = find_nats_server(syncing=real_work)
     if real_work and not can_sync(program):
-        click.echo(
-            f"keelrack: {program} is older than 2.10 and cannot sync each write, so a power failure can lose "
-            "the last two minutes of events.",
-            err=True,
-        )
+        risk = "a power failure can lose the last two minutes of events"
+        note(f"{program} is older than 2.10 and cannot sync each write, so {risk}.")
         return None
     return program if real_work else None
 

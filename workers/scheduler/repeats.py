@@ -10,19 +10,17 @@ and `id`.
 import hashlib
 from collections import OrderedDict
 
-from keelrack.events.jetstream.reader import Stored
-
-SERVER_WINDOW_S = 0.1
+from keelrack.events.jetstream.reader import StreamMessage
 
 _WINDOW_NS = 120 * 10**9
 _MOST_REMEMBERED = 200_000
 
 
-class Retries:
+class Repeats:
     def __init__(self) -> None:
         self._first_tries: OrderedDict[bytes, tuple[int, int]] = OrderedDict()  # their numbers and times
 
-    def is_repeat(self, message: Stored) -> bool:
+    def is_repeat(self, message: StreamMessage) -> bool:
         if not message.headers or "Nats-Msg-Id" not in message.headers:
             return False
         headers = sorted(each for each in message.headers.items() if each[0] != "Nats-Request-Info")

@@ -2,18 +2,16 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncIterator, Hashable, Iterable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
 
 import anyio
-import nats.errors
 from nats.aio.msg import Msg
 
-from keelrack.events.errors import KeelrackError
+from keelrack.events.errors import KeelrackError, Unavailable
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.events.jetstream.errors import Unavailable
 from keelrack.events.jetstream.notices import Heard, decode_notice, follow_notices
-from keelrack.events.jetstream.reader import Stored
+from keelrack.events.jetstream.reader import StreamMessage
 from keelrack.events.schema import Accepted, Duplicate, JobEnded, JobNotice, Reject
 
 
@@ -25,7 +23,7 @@ class Listener:
         self.ends: dict[int, JobEnded] = {}  # by the run's id
 
     async def next(self, timeout_s: float) -> Heard | None:
-        """None if nothing came in time. Raises whatever ended the feed."""
+        """None if nothing came in time. Raises whatever ended the reader."""
         heard = None
         with anyio.move_on_after(timeout_s):
             heard = await self.queue.get()
@@ -34,7 +32,7 @@ class Listener:
         return heard
 
 
-class NoticeFeed:
+class NoticeRouter:
     """A verdict goes to those who listen for its `(source, id)`, a job's notice to those for its name.
 
     The reader is a task of its own and not part of a task group, which would wrap the errors of the
@@ -92,7 +90,13 @@ class NoticeFeed:
         error = KeelrackError(f"the client of {self._cluster} is closed")
         try:
             with self._scope:
-                async with self._hearing_live(), follow_notices(self._cluster) as notices:
+                async with AsyncExitStack() as stack:
+                    for verdict in (
+                        ("accepted", "reject", "duplicate") if self._cluster.endpoint.owner else ()
+                    ):
+                        subject = self._cluster.subject("notices", verdict)
+                        await stack.enter_async_context(self._cluster.listening(subject, self._hear_live))
+                    notices = await stack.enter_async_context(follow_notices(self._cluster))
                     self._opened.set()
                     while True:
                         with suppress(Unavailable):  # the reader keeps its place through an outage
@@ -106,24 +110,11 @@ class NoticeFeed:
             for listener in {each for listeners in self._listeners.values() for each in listeners}:
                 listener.queue.put_nowait(error)
 
-    @asynccontextmanager
-    async def _hearing_live(self) -> AsyncIterator[None]:
+    async def _hear_live(self, message: Msg) -> None:
         """A user reads a mirror of the notices, which can be 20 s late. Their verdicts must not be."""
-
-        async def hear(message: Msg) -> None:
-            stored = Stored(0, 0, message.subject, message.data, None)
-            if heard := await decode_notice(self._cluster, stored, spilled=False):
-                self._deliver(heard)
-
-        verdicts = ("accepted", "reject", "duplicate") if self._cluster.endpoint.owner else ()
-        nc, subject = self._cluster.nc, self._cluster.subject
-        subscriptions = [await nc.subscribe(subject("notices", each), cb=hear) for each in verdicts]
-        try:
-            yield
-        finally:
-            with anyio.move_on_after(1, shield=True), suppress(OSError, nats.errors.Error):
-                for subscription in subscriptions:
-                    await subscription.unsubscribe()
+        live = StreamMessage(0, 0, message.subject, message.data, None)
+        if heard := await decode_notice(self._cluster, live, spilled=False):
+            self._deliver(heard)
 
     def _deliver(self, heard: Heard) -> None:
         key: Hashable

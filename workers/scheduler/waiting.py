@@ -1,6 +1,6 @@
 """The events that wait for the leader, and the order in which it takes them.
 
-That is the inbox's order, until the line has not been empty for a moment. Suppose then that a node fails
+That is the inbox's order, until some have waited for a moment. Suppose then that a node fails
 behind 40,000 submissions. The leader reads on to the inbox's end, and searches what it has read for faults
 and workers' reports. Those are decided early, in their own order. One stays in its place only if it may
 depend on something that still waits before it:
@@ -12,9 +12,9 @@ depend on something that still waits before it:
 A deadline need not wait either, once the search has come to the inbox's end. A report or an update that
 stayed, and names a job whose time is up, is decided just before the tick. So a longer time limit counts.
 
-Each event is decided once, whoever leads. A journal entry's head says how far the line has been taken in
-turn, and lists the events beyond that point which the entry decided early. An early event keeps its place in
-the line, and is skipped when its turn comes. A new leader learns which to skip by reading the heads from
+Each event is decided once, whoever leads. A journal entry's head says how far the inbox has been taken in
+turn, and lists the events beyond that point which the entry decided early. An early event keeps its
+place, and is skipped when its turn comes. A new leader learns which to skip by reading the heads from
 `passed_since` on: that is where the oldest such event which has yet to be skipped was decided.
 """
 
@@ -25,12 +25,12 @@ from itertools import takewhile
 
 from keelrack.core import State
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.events.jetstream.entries import Head, InboxPosition, head_of
 from keelrack.events.jetstream.inbox import Gist, gist_of
-from keelrack.events.jetstream.reader import Stored, last_messages, read_stream
-from keelrack.events.jetstream.retries import Retries
+from keelrack.events.jetstream.journal import Head, InboxPosition, head_of
+from keelrack.events.jetstream.reader import StreamMessage, last_messages, read_stream
 from keelrack.events.schema import EVENT_TYPES
 from keelrack.workers.scheduler.batch import Batch
+from keelrack.workers.scheduler.repeats import Repeats
 
 _REPORTS = ("job.completed", "job.progressed", "job.checkpointed")
 _OPERATORS = ("node.cordoned", "node.uncordoned")
@@ -50,16 +50,16 @@ _Key = tuple[str, str | None]
 _ANY_RACK: _Key = ("rack", None)
 
 
-class Line:
+class WaitingEvents:
     def __init__(self) -> None:
         self.last_read: InboxPosition | None = None
-        self._searched: deque[tuple[Stored, list[_Key], str | None]] = deque()
-        self._unsearched: deque[Stored] = deque()
-        self._retries = Retries()
+        self._searched: deque[tuple[StreamMessage, list[_Key], str | None]] = deque()
+        self._unsearched: deque[StreamMessage] = deque()
+        self._repeats = Repeats()
         self._bytes = 0
         self._busy_since = 0.0
-        self._last_with: dict[_Key, Stored] = {}
-        self._about: dict[str, list[Stored]] = {}
+        self._last_with: dict[_Key, StreamMessage] = {}
+        self._about: dict[str, list[StreamMessage]] = {}
         self._early: set[InboxPosition] = set()
         # For each entry that has early events: the journal's position before it, and the last of them.
         self._entries: deque[tuple[int, InboxPosition]] = deque()
@@ -69,7 +69,7 @@ class Line:
 
     @property
     def busy_s(self) -> float:
-        """For how long the line has not been empty."""
+        """For how long there has always been an event waiting."""
         return time.monotonic() - self._busy_since if self else 0.0
 
     @property
@@ -80,7 +80,7 @@ class Line:
     def is_searched(self) -> bool:
         return not self._unsearched
 
-    def extend(self, messages: list[Stored]) -> None:
+    def extend(self, messages: list[StreamMessage]) -> None:
         if not messages:
             return
         if not self:
@@ -106,7 +106,7 @@ class Line:
                 self._keep(message, gist)
 
     def take_in_turn(self, batch: Batch) -> None:
-        """At least one, so that the line moves however many faults there are."""
+        """At least one, so that the inbox moves however many faults there are."""
         while self:
             self._take_first(batch)
             if batch.full:
@@ -168,7 +168,7 @@ class Line:
             keys.append(("submission", gist.job))
         return not any(key in self._last_with for key in keys)
 
-    def _keep(self, message: Stored, gist: Gist) -> None:
+    def _keep(self, message: StreamMessage, gist: Gist) -> None:
         keys, job = _keys(gist), None
         if gist.type == "job.submitted":
             keys.append(("submission", gist.job))
@@ -181,7 +181,7 @@ class Line:
             self._last_with[key] = message
         self._searched.append((message, keys, job))
 
-    def _take_early(self, message: Stored, batch: Batch) -> None:
+    def _take_early(self, message: StreamMessage, batch: Batch) -> None:
         if (position := _position(message)) not in self._early:
             self._early.add(position)
             batch.passed.append(position)
@@ -208,16 +208,16 @@ class Line:
         else:
             self._take(message, batch)
 
-    def _note_as_decided(self, message: Stored) -> None:
+    def _note_as_decided(self, message: StreamMessage) -> None:
         """So that a second try is skipped, even if an earlier leader decided the first."""
-        self._retries.is_repeat(message)
+        self._repeats.is_repeat(message)
 
-    def _take(self, message: Stored, batch: Batch) -> None:
-        if not self._retries.is_repeat(message):
+    def _take(self, message: StreamMessage, batch: Batch) -> None:
+        if not self._repeats.is_repeat(message):
             batch.take(message)
 
 
-def _position(message: Stored) -> InboxPosition:
+def _position(message: StreamMessage) -> InboxPosition:
     return InboxPosition(message.seq, message.time_ns)
 
 
