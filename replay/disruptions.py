@@ -30,17 +30,17 @@ from keelrack.events.schema import (
     JobCheckpointed,
     JobCompleted,
     JobEnded,
+    LayoutCommand,
     NodeFailed,
     RackRegistered,
     RackRenamed,
     Record,
+    Recovery,
     Slice,
     Stop,
     Swap,
     type_of,
 )
-from keelrack.events.schema.decisions import LayoutCommand
-from keelrack.events.schema.fields import Recovery
 
 # Nodes that go down this soon after one another, as when a rack loses power, are one interruption.
 SAME_INTERRUPTION_MS = 60_000
@@ -81,7 +81,7 @@ class Disruption(Struct, frozen=True, kw_only=True, gc=False):
         return self.gpus * self.unsaved_s if self.restarted else 0.0
 
 
-class _Moment(NamedTuple):
+class _JobAtRecord(NamedTuple):
     """One job at one record. `job` is as the books had it just before."""
 
     seq: int
@@ -111,7 +111,7 @@ class Disruptions:
 
     def follow(self, before: State, record: Record, after: State, now_ms: int) -> None:
         """Take in a record whose event was accepted."""
-        event, lost = record.event, _nodes_lost(before, record)
+        event, lost = record.event, nodes_lost(before, record)
         hit: dict[str, Sequence[BaseCommand]] = dict.fromkeys(lost, ())
         for name, commands in (hit | commands_by_job(record)).items():
             if (old := before.jobs.get(name)) is None:
@@ -121,9 +121,8 @@ class Disruptions:
                 old, commands = replace(old, gpus=gpus_in(after, commands[0].slices)), commands[1:]
             if job_id in self._open or name in lost or (commands and old.gpus):
                 recovery = next((each.recovery for each in commands if isinstance(each, LayoutCommand)), None)
-                at = _Moment(
-                    record.seq, now_ms, job_id, old, recovery or old.stint.recovery or old.spec.recovery
-                )
+                recovery = recovery or old.stint.recovery or old.spec.recovery
+                at = _JobAtRecord(record.seq, now_ms, job_id, old, recovery)
                 own = event if getattr(event, "job", None) == name else None
                 if job_id in self._open:
                     self._follow_report(at, own, record)
@@ -136,7 +135,7 @@ class Disruptions:
             if new is None:
                 self._stalls.pop(job_id, None)
 
-    def _follow_report(self, at: _Moment, event: Event | None, record: Record) -> None:
+    def _follow_report(self, at: _JobAtRecord, event: Event | None, record: Record) -> None:
         """What the executor saw counts for more than what the command let one expect."""
         row = self._open[at.job_id]
         if isinstance(event, JobCheckpointed) and at.job.unconfirmed and counts_late_saves(record):
@@ -150,13 +149,15 @@ class Disruptions:
         elif row.stalled_slices and event.generation == at.job.generation and not at.job.lost:
             self._end(at)  # these slices run again, even if a drain moves the next one at once
 
-    def _follow_loss(self, at: _Moment, event: Event | None, node: str, before: State, after: State) -> None:
+    def _follow_loss(
+        self, at: _JobAtRecord, event: Event | None, node: str, before: State, after: State
+    ) -> None:
         rack, layout = after.racks[before.nodes[node].rack], at.job.layout
         row = self._begin(at, "node_removed" if isinstance(event, RackRegistered) else "failure")
         row = _stalling(row, layout, _slices_with(node, layout))
         self._put(replace(row, node=node, rack=rack.name, rack_down=rack.down.bit_count()))
 
-    def _follow_command(self, at: _Moment, command: BaseCommand, event: Event | None) -> None:
+    def _follow_command(self, at: _JobAtRecord, command: BaseCommand, event: Event | None) -> None:
         job, row = at.job, self._open.get(at.job_id)
         crashed = job.trouble.failing_ms is not None or isinstance(event, JobCompleted)
         # A job that lacks a node and has no open row lost it before the history began.
@@ -171,10 +172,8 @@ class Disruptions:
                     self._put(_restarting(self._begin(at, cause)))
                 return
             case Stop(reason="preempted" | "failed"):
-                remedy, row = (
-                    "requeue",
-                    self._begin(at, "retry" if command.reason == "failed" else "preempted"),
-                )
+                cause = "retry" if command.reason == "failed" else "preempted"
+                remedy, row = "requeue", self._begin(at, cause)
             case _:
                 cause = "command_failed" if command.reason == "command_failed" else mending
                 remedy, row = "requeue", row or self._begin(at, cause)
@@ -184,7 +183,7 @@ class Disruptions:
         else:
             self._put(_restarting(row))
 
-    def _follow_outcome(self, at: _Moment, job: Job | None) -> None:
+    def _follow_outcome(self, at: _JobAtRecord, job: Job | None) -> None:
         """`job` is as the record leaves it."""
         row = self._open[at.job_id]
         if job is None or (job.outcome and row.cause not in _LAST_CAUSES) or _works(job):
@@ -195,7 +194,7 @@ class Disruptions:
         elif row.queued_at is None:
             self._put(replace(row, queued_at=at.now_ms))
 
-    def _begin(self, at: _Moment, cause: str) -> Disruption:
+    def _begin(self, at: _JobAtRecord, cause: str) -> Disruption:
         slices: tuple[int, ...] | None = () if at.recovery == "slice" else None
         if (earlier := self._open.get(at.job_id)) is None:
             unsaved_s = self._unsaved_s(at)
@@ -216,7 +215,7 @@ class Disruptions:
             stalled_slices=slices,
         )
 
-    def _unsaved_s(self, at: _Moment) -> float:
+    def _unsaved_s(self, at: _JobAtRecord) -> float:
         """Leaves out what is counted already: stalls since the last save, and all before a restart."""
         job = at.job
         if not job.layout or job.orders.confirmed < job.stint.restart_generation:
@@ -231,7 +230,7 @@ class Disruptions:
             work_ms -= (stall.ended_at - since_ms) * stall.stalled_gpus // stall.gpus
         return work_ms / 1000
 
-    def _end(self, at: _Moment) -> None:
+    def _end(self, at: _JobAtRecord) -> None:
         self._put(replace(_out_of_the_queue(self._open.pop(at.job_id), at.now_ms), ended_at=at.now_ms))
 
     def _put(self, row: Disruption) -> None:
@@ -294,7 +293,7 @@ def counts_late_saves(record: Record) -> bool:
     return record.policy != 1
 
 
-def _nodes_lost(before: State, record: Record) -> dict[str, str]:
+def nodes_lost(before: State, record: Record) -> dict[str, str]:
     """By job, a node of its layout that the event took. The books forget one that was mended at once."""
     match record.event:
         case NodeFailed(node=str(node)) | CommandFailed(node=str(node)):

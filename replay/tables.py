@@ -1,6 +1,7 @@
 """Shows the figures of several runs side by side."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from typing import get_args
 
 from rich import box
 from rich.console import Group
@@ -9,61 +10,9 @@ from rich.text import Text
 
 from keelrack.events.words import duration
 from keelrack.replay.simulator.compare import LargeJob
-from keelrack.replay.simulator.figures import Figures
+from keelrack.replay.simulator.figures import Figures, number
 from keelrack.replay.whatif.weighing import WhatIf
 from keelrack.replay.workloads.scenario import MINUTE_MS, SECOND_MS, Costs
-
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if value == int(value) or abs(value) >= 100 else f"{value:,.1f}"
-
-
-_percent = "{:.1%}".format
-_Row = tuple[str, str, Callable[[float], str]]
-_SECTIONS: tuple[tuple[_Row, ...], ...] = (
-    (
-        ("Jobs", "jobs", _number),
-        ("  succeeded", "succeeded", _number),
-        ("  ended otherwise", "ended_otherwise", _number),
-        ("  unfinished", "unfinished", _number),
-        ("Days", "days", "{:,.2f}".format),
-    ),
-    (
-        ("Utilisation", "utilisation", _percent),
-        ("Goodput while jobs arrive", "goodput", _percent),
-        ("GPU-hours held by jobs", "gpu_hours_held", _number),
-        ("  useful", "gpu_hours_useful", _number),
-        ("GPU-hours lost to disruptions", "gpu_hours_lost", _number),
-        ("  standing still", "gpu_hours_stalled", _number),
-        ("  unsaved work", "gpu_hours_redone", _number),
-        ("Cost of GPU-hours held", "cost_held", _number),
-        ("Cost of GPU-hours lost", "cost_lost", _number),
-    ),
-    (
-        ("Wait, mean", "wait_mean_s", duration),
-        ("  median", "wait_median_s", duration),
-        ("  p95", "wait_p95_s", duration),
-        ("  longest", "wait_max_s", duration),
-        ("Mean over users", "user_wait_mean_s", duration),
-        ("Rack-scale jobs, mean", "rack_scale_wait_mean_s", duration),
-        ("  p95", "rack_scale_wait_p95_s", duration),
-        ("Smaller jobs, mean", "smaller_wait_mean_s", duration),
-        ("Preemptible jobs, mean", "preemptible_wait_mean_s", duration),
-        ("Back in the queue, mean", "requeued_mean_s", duration),
-    ),
-    (
-        ("Node faults", "faults", _number),
-        ("Jobs interrupted", "interruptions", _number),
-        ("Time lost per fault", "minutes_per_fault", lambda minutes: duration(minutes * 60)),
-        ("Swaps", "swaps", _number),
-        ("Relocations", "relocations", _number),
-        ("Requeues", "requeues", _number),
-        ("Defrag moves", "moves", _number),
-        ("Preemptions", "preemptions", _number),
-        ("Policy alarms", "alarms", _number),
-    ),
-)
-_ONLY_IF_ANY = ("ended_otherwise", "unfinished", "alarms")
 
 
 def _table(columns: Mapping[str, object]) -> Table:
@@ -77,12 +26,13 @@ def _table(columns: Mapping[str, object]) -> Table:
 def figures_table(columns: Mapping[str, Figures]) -> Table:
     """Rows with nothing to show in any column are left out."""
     table = _table(columns)
-    for section in _SECTIONS:
-        for label, name, show in section:
+    for name, hint in Figures.__annotations__.items():
+        for row in get_args(hint)[1:]:
             values = [getattr(figures, name) for figures in columns.values()]
-            if any(values) if name in _ONLY_IF_ANY else any(value is not None for value in values):
-                table.add_row(label, *("-" if value is None else show(value) for value in values))
-        table.add_section()
+            if any(values) if row.rare else any(value is not None for value in values):
+                table.add_row(row.label, *("-" if value is None else row.words(value) for value in values))
+            if row.ends_section:
+                table.add_section()
     return table
 
 
@@ -94,7 +44,7 @@ def large_job_table(columns: Mapping[str, LargeJob]) -> Table:
     table.add_row("Small jobs moved", *(str(job.jobs_moved) for job in jobs))
     table.add_row("Wait", *(duration(job.wait_s) for job in jobs))
     table.add_row("Done after", *(duration(job.hours * 3600) for job in jobs))
-    table.add_row("GPU-hours", *(_number(job.gpu_hours) for job in jobs))
+    table.add_row("GPU-hours", *(number(job.gpu_hours) for job in jobs))
     return table
 
 

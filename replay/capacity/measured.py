@@ -2,11 +2,12 @@
 
 from msgspec import Struct
 
+from keelrack.core.queries import views
 from keelrack.events.errors import BadInput
 from keelrack.replay.journal.decide import is_accepted
 from keelrack.replay.journal.files import Journal
 from keelrack.replay.journal.rebuild import states
-from keelrack.replay.simulator.ledger import ledger_from
+from keelrack.replay.simulator.hardware import Hardware, usual_racks
 from keelrack.replay.workloads.scenario import DAY_MS
 
 
@@ -24,20 +25,20 @@ class Measured(Struct, frozen=True, kw_only=True):
 
 def measure_fleet(journal: Journal) -> Measured:
     state = journal.start_state()
-    hardware, end_ms = ledger_from(state).hardware, state.now_ms
-    for _, record, after in states(journal):
+    hardware, end_ms = Hardware(state), state.now_ms
+    for before, record, state in states(journal):
         end_ms = record.time_ms
         if record.event is not None and is_accepted(record):
-            hardware.observe(record.event, end_ms, after)
+            hardware.observe(before, record.event, state)
     node_ms, healthy_ms = (area.between(0, end_ms) for area in (hardware.nodes, hardware.healthy_nodes))
-    if (usual := hardware.usual_rack()) is None:
+    if not (usual := usual_racks(state)):
         raise BadInput(f"{journal.name}: it registers no rack, so there is nothing to measure")
     if not node_ms:
         raise BadInput(f"{journal.name}: no time passes in it, so it shows no failure rate")
     return Measured(
-        racks=sum(bool(rack.nodes) for rack in hardware.racks.values()),
-        rack_size=len(usual.nodes),
-        gpus_per_node=usual.gpus_per_node,
+        racks=len(views.rack_names(state)),
+        rack_size=len(usual[0].nodes),
+        gpus_per_node=usual[0].gpus,
         node_days=round(node_ms / DAY_MS, 4),
         faults=hardware.outages,
         unavailable=round(1 - healthy_ms / node_ms, 6),

@@ -9,15 +9,7 @@ from msgspec import Struct, structs
 
 from keelrack.events.schema import JobSubmitted
 from keelrack.replay.simulator.compare import run
-from keelrack.replay.workloads.scenario import (
-    HOUR_MS,
-    START_MS,
-    Arrival,
-    Fleet,
-    Outage,
-    Work,
-    assemble,
-)
+from keelrack.replay.workloads.scenario import HOUR_MS, START_MS, Arrival, Fleet, Outage, Work, assemble
 
 
 class Trial(Struct, frozen=True):
@@ -53,11 +45,12 @@ def trial(fleet: Fleet, slice_size: int, unavailable: float, seed: int) -> Trial
     jobs += [JobSubmitted(job=f"filler-{n}", preemptible=True) for n in range(sum(healthy) - possible)]
     arrivals = [Arrival(START_MS, job, Work(None)) for job in jobs]
     scenario = assemble(fleet, arrivals, [Outage(node, 0, None) for nodes in down for node in nodes])
-    running = run(structs.replace(scenario, end_ms=START_MS + HOUR_MS, drain=False)).live.values()
+    jobs_left = run(structs.replace(scenario, end_ms=START_MS + HOUR_MS, drain=False)).state.jobs.values()
+    running = [job.spec for job in jobs_left if job.layout]
     return Trial(
         possible=possible,
-        placed=sum(len(job.nodes) for job in running if not job.spec.preemptible),
-        with_lending=sum(len(job.nodes) for job in running),
+        placed=sum(job.nodes for job in running if not job.preemptible),
+        with_lending=sum(job.nodes for job in running),
         healthy=sum(healthy),
     )
 

@@ -86,12 +86,15 @@ def applied(journal: Journal, state: State, record: Record) -> State:
         raise BadInput(f"{journal.where}: {error}") from None
 
 
-def states(journal: Journal, until: Until | None = None) -> Iterator[tuple[State, Record, State]]:
-    """Each record, between the state before it and the state after it."""
+def states(
+    journal: Journal, until: Until | None = None, since: Until | None = None
+) -> Iterator[tuple[State, Record, State]]:
+    """Each record of the stretch, between the state before it and the state after it."""
     after = journal.start_state()
     for record in records_until(journal, until):
         before, after = after, applied(journal, after, record)
-        yield before, record, after
+        if is_since(record, since):
+            yield before, record, after
 
 
 def rebuild(

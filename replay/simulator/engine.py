@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from keelrack.events.schema import (
     BaseCommand,
     CommandSucceeded,
-    Event,
     JobCheckpointed,
     JobCompleted,
     JobSubmitted,
@@ -36,10 +35,9 @@ class Simulation(Driver):
         self._scenario = scenario
         self._ledger = ledger or Ledger(scenario.costs)
         self._watch = watch
-        self._arrivals_left = 0
+        self._arrivals_left = sum(isinstance(event, JobSubmitted) for _, event in scenario.events)
         for at_ms, event in scenario.events:
             self.plan(event, at_ms, FIRST + 1)
-            self._arrivals_left += isinstance(event, JobSubmitted)
 
     def play(self) -> Ledger:
         deque(self.run(self._goes_on), maxlen=0)
@@ -51,7 +49,8 @@ class Simulation(Driver):
             return True
         if not self._scenario.drain or self.idle_ticks > _MOST_IDLE_TICKS:
             return False
-        return self._arrivals_left > 0 or len(self._ledger.live) > len(self._ledger.unplaceable)
+        jobs = self.scheduler.state.jobs
+        return self._arrivals_left > 0 or not all(job.wait.unplaceable for job in jobs.values())
 
     def _took(self, record: Record) -> None:
         self._ledger.observe(record, self.now_ms, self.scheduler.state)
@@ -59,9 +58,9 @@ class Simulation(Driver):
         if isinstance(event, JobSubmitted):
             self._arrived(event.job, is_accepted(record))
         if isinstance(event, CommandSucceeded | JobCheckpointed) and is_accepted(record):
-            job = self._ledger.live.get(event.job)
+            job = self.scheduler.state.jobs.get(event.job)
             if job and (isinstance(event, JobCheckpointed) or event.generation == job.generation):
-                self._report_later(job)
+                self._report_later(self._ledger.live[job.name])
         for decision in record.decisions:
             if isinstance(decision, BaseCommand):
                 self._obey(decision)
@@ -82,16 +81,17 @@ class Simulation(Driver):
         """Plan a running job's next checkpoint, or else its end. Either is void if the job is disturbed."""
         if (from_ms := job.running_from_ms) is None:
             return
-        work = self._scenario.work[job.spec.job]
+        name = job.spec.job
+        work, generation = self._scenario.work[name], self.scheduler.state.jobs[name].generation
         job.keeps_work = work.keeps_work
         saved = bisect_right(work.checkpoints_ms, job.checkpoints_ms[-1]) if job.checkpoints_ms else 0
-        report: Event
+        report: JobCheckpointed | JobCompleted
         if saved < len(work.checkpoints_ms):
-            due_ms, report = work.checkpoints_ms[saved], JobCheckpointed(job=job.spec.job)
+            due_ms, report = work.checkpoints_ms[saved], JobCheckpointed(job=name)
         elif work.run_ms is not None:
             due_ms = work.run_ms
             report = JobCompleted(
-                job=job.spec.job, outcome="failed" if work.fails else "succeeded", generation=job.generation
+                job=name, outcome="failed" if work.fails else "succeeded", generation=generation
             )
         else:
             return

@@ -1,14 +1,30 @@
 """Turns a run's ledger into the figures that are printed."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import ceil
 from statistics import fmean, median
+from typing import Annotated, NamedTuple
 
 from msgspec import Struct, structs
 
+from keelrack.events.words import duration
+from keelrack.replay.simulator.hardware import usual_racks
 from keelrack.replay.simulator.ledger import Ledger, Progress
 from keelrack.replay.workloads.scenario import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value == int(value) or abs(value) >= 100 else f"{value:,.1f}"
+
+
+class Shown(NamedTuple):
+    """A figure's row in a table. A `rare` one is left out where it is 0 in every column."""
+
+    label: str
+    words: Callable[[float], str] = number
+    rare: bool = False
+    ends_section: bool = False
 
 
 class Figures(Struct, frozen=True, kw_only=True):
@@ -17,41 +33,41 @@ class Figures(Struct, frozen=True, kw_only=True):
     A figure is None where there was nothing to measure, such as the wait of a kind of job that never came.
     """
 
-    jobs: float
-    succeeded: float
-    ended_otherwise: float
-    unfinished: float
-    days: float
-    utilisation: float | None
-    goodput: float | None
+    jobs: Annotated[float, Shown("Jobs")]
+    succeeded: Annotated[float, Shown("  succeeded")]
+    ended_otherwise: Annotated[float, Shown("  ended otherwise", rare=True)]
+    unfinished: Annotated[float, Shown("  unfinished", rare=True)]
+    days: Annotated[float, Shown("Days", "{:,.2f}".format, ends_section=True)]
+    utilisation: Annotated[float | None, Shown("Utilisation", "{:.1%}".format)]
+    goodput: Annotated[float | None, Shown("Goodput while jobs arrive", "{:.1%}".format)]
     gpu_hours_healthy: float
-    gpu_hours_held: float
-    gpu_hours_useful: float
-    gpu_hours_lost: float
-    wait_mean_s: float | None
-    wait_median_s: float | None
-    wait_p95_s: float | None
-    wait_max_s: float | None
-    user_wait_mean_s: float | None
-    rack_scale_wait_mean_s: float | None
-    rack_scale_wait_p95_s: float | None
-    smaller_wait_mean_s: float | None
-    preemptible_wait_mean_s: float | None
-    faults: float
-    interruptions: float
-    minutes_per_fault: float | None
-    swaps: float
-    relocations: float
-    requeues: float
-    moves: float
-    preemptions: float
-    alarms: float
+    gpu_hours_held: Annotated[float, Shown("GPU-hours held by jobs")]
+    gpu_hours_useful: Annotated[float, Shown("  useful")]
+    gpu_hours_lost: Annotated[float, Shown("GPU-hours lost to disruptions")]
+    gpu_hours_stalled: Annotated[float, Shown("  standing still")]
+    gpu_hours_redone: Annotated[float, Shown("  unsaved work")]
+    cost_held: Annotated[float | None, Shown("Cost of GPU-hours held")] = None
+    cost_lost: Annotated[float | None, Shown("Cost of GPU-hours lost", ends_section=True)] = None
+    wait_mean_s: Annotated[float | None, Shown("Wait, mean", duration)]
+    wait_median_s: Annotated[float | None, Shown("  median", duration)]
+    wait_p95_s: Annotated[float | None, Shown("  p95", duration)]
+    wait_max_s: Annotated[float | None, Shown("  longest", duration)]
+    user_wait_mean_s: Annotated[float | None, Shown("Mean over users", duration)]
+    rack_scale_wait_mean_s: Annotated[float | None, Shown("Rack-scale jobs, mean", duration)]
+    rack_scale_wait_p95_s: Annotated[float | None, Shown("  p95", duration)]
+    smaller_wait_mean_s: Annotated[float | None, Shown("Smaller jobs, mean", duration)]
+    preemptible_wait_mean_s: Annotated[float | None, Shown("Preemptible jobs, mean", duration)]
+    requeued_mean_s: Annotated[float | None, Shown("Back in the queue, mean", duration, ends_section=True)]
+    faults: Annotated[float, Shown("Node faults")]
+    interruptions: Annotated[float, Shown("Jobs interrupted")]
+    minutes_per_fault: Annotated[float | None, Shown("Time lost per fault", lambda m: duration(m * 60))]
+    swaps: Annotated[float, Shown("Swaps")]
+    relocations: Annotated[float, Shown("Relocations")]
+    requeues: Annotated[float, Shown("Requeues")]
+    moves: Annotated[float, Shown("Defrag moves")]
+    preemptions: Annotated[float, Shown("Preemptions")]
+    alarms: Annotated[float, Shown("Policy alarms", rare=True)]
     records: float
-    gpu_hours_stalled: float
-    gpu_hours_redone: float
-    requeued_mean_s: float | None
-    cost_held: float | None = None
-    cost_lost: float | None = None
 
     def priced(self, per_gpu_hour: float | None) -> "Figures":
         if per_gpu_hour is None:
@@ -60,23 +76,20 @@ class Figures(Struct, frozen=True, kw_only=True):
         return structs.replace(self, cost_held=round(held, 2), cost_lost=round(lost, 2))
 
 
-def measure(ledger: Ledger, until_ms: int | None = None, since_ms: int | None = None) -> Figures:
-    """To compare runs over the same hours, give the start of all figures and the end of goodput's window."""
-    end_ms = ledger.now_ms
-    start_ms = ledger.jobs[0].submitted_ms if ledger.jobs else end_ms
-    start_ms = start_ms if since_ms is None else since_ms
+def measure(ledger: Ledger, like: Ledger | None = None) -> Figures:
+    """To compare runs over the same hours, give the one whose first and last submissions are to count."""
+    end_ms, arrivals = ledger.now_ms, (like or ledger).jobs
+    start_ms, last_ms = (arrivals[at].submitted_ms if arrivals else end_ms for at in (0, -1))
     # Once jobs stop arriving the cluster empties under any rule, which says nothing about the rule.
-    last_arrival_ms = ledger.jobs[-1].submitted_ms if ledger.jobs else end_ms
-    busy_until_ms = last_arrival_ms if last_arrival_ms > start_ms else end_ms
-    busy_until_ms = busy_until_ms if until_ms is None else until_ms
-    supply = ledger.hardware.healthy_gpus
-    healthy, held, useful = (area.between(start_ms, end_ms) for area in (supply, ledger.held, ledger.useful))
+    busy = start_ms, last_ms if last_ms > start_ms else end_ms
+    supply, demand = ledger.hardware.healthy_gpus, ledger.hardware.held_gpus
+    healthy, held, useful = (area.between(start_ms, end_ms) for area in (supply, demand, ledger.useful))
 
     def waits(jobs: Sequence[Progress]) -> list[float]:
         return sorted(_wait_ms(job, end_ms) / SECOND_MS for job in jobs)
 
-    usual = ledger.hardware.usual_rack()
-    half_rack = len(usual.nodes) / 2 if usual else 0
+    usual = usual_racks(ledger.state)
+    half_rack = len(usual[0].nodes) / 2 if usual else 0
     regular = [job for job in ledger.jobs if not job.spec.preemptible]
     everyone = waits(ledger.jobs)
     rack_scale = waits([job for job in regular if job.spec.nodes > half_rack])
@@ -96,9 +109,7 @@ def measure(ledger: Ledger, until_ms: int | None = None, since_ms: int | None = 
         unfinished=len(ledger.live),
         days=round((end_ms - start_ms) / DAY_MS, 4),
         utilisation=_ratio(held, healthy),
-        goodput=_ratio(
-            ledger.useful.between(start_ms, busy_until_ms), supply.between(start_ms, busy_until_ms)
-        ),
+        goodput=_ratio(ledger.useful.between(*busy), supply.between(*busy)),
         gpu_hours_healthy=round(healthy / HOUR_MS, 2),
         gpu_hours_held=round(held / HOUR_MS, 2),
         gpu_hours_useful=round(useful / HOUR_MS, 2),

@@ -1,10 +1,13 @@
-"""Follows which nodes exist and which are down, and adds up their time."""
+"""Adds up the time of nodes and GPUs, and counts outages. What each rack has is read from the books."""
 
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from math import inf
 
 from keelrack.core import State
+from keelrack.core.books.racks import Rack
 from keelrack.core.books.windows import begun_on
+from keelrack.core.queries import views
 from keelrack.events.schema import CommandFailed, Event, NodeFailed, NodeRecovered, RackRegistered
 
 
@@ -26,108 +29,80 @@ class Area:
         return sum(amount * (end_ms - max(at, start_ms)) for at, amount in self._changes if at < end_ms)
 
 
-def _maintained_until(state: State, node: str, until_ms: float, now_ms: int) -> float:
-    """Maintenance that was to last until `until_ms` may have been called off, or run into another."""
-    windows = (state.windows[name] for name in (state.nodes[node].windows if node in state.nodes else ()))
-    ends = (each.ends_ms or inf for each in windows if each.starts_ms <= min(until_ms, now_ms))
-    return max(ends, default=min(until_ms, now_ms))
+def is_up(state: State, node: str) -> bool:
+    return node in state.nodes and not state.nodes[node].faults
+
+
+def usual_racks(state: State) -> list[Rack]:
+    """The racks of the commonest size and GPU count, in the order of their registration."""
+    alike = defaultdict(list)
+    for rack in map(state.rack_named, views.rack_names(state)):
+        alike[len(rack.nodes), rack.gpus].append(rack)
+    return max(alike.values(), key=len, default=[])
 
 
 class Hardware:
-    def __init__(self) -> None:
-        self.racks: dict[str, RackRegistered] = {}
-        self.nodes = Area()
-        self.healthy_nodes = Area()
-        self.healthy_gpus = Area()
-        self._rack_of: dict[str, RackRegistered] = {}
-        self._faults: dict[str, set[str]] = {}
+    """`held_gpus` are the healthy ones that jobs have, until a worker confirms that they are off them."""
+
+    def __init__(self, start: State) -> None:
+        self._areas = Area(), Area(), Area(), Area()
+        self.nodes, self.healthy_nodes, self.healthy_gpus, self.held_gpus = self._areas
+        self._counted: dict[int, tuple[int, ...]] = {}  # what each rack now adds to those
         self._outages = 0
         self._excused: dict[str, float] = {}  # nodes that went down in maintenance, with the end of that
-        self._windows: object = None
-        self._now_ms = 0
+        self._now_ms = start.now_ms
+        for rack in start.racks.values():
+            self._recount(rack)
 
     @property
     def outages(self) -> int:
         """The times that a healthy node went down, unless it was up again by the end of its maintenance."""
         return self._outages + sum(until_ms <= self._now_ms for until_ms in self._excused.values())
 
-    def forget_outages(self) -> None:
-        self._outages = 0
-        self._excused.clear()
+    def observe(self, before: State, event: Event, after: State, jobs: Iterable[str] = ()) -> None:
+        """Take an accepted event. `jobs` are those that may have gained or lost nodes with it."""
+        now_ms = self._now_ms = after.now_ms
+        if after.windows is not before.windows:
+            for node, until_ms in self._excused.items():
+                self._excused[node] = _maintained_until(after, node, until_ms)
+        racks: set[int] = set()
+        for node in _nodes_named(before, event):
+            racks.update(state.nodes[node].rack for state in (before, after) if node in state.nodes)
+            if is_up(after, node) or node not in after.nodes:
+                self._outages += self._excused.pop(node, inf) < now_ms
+            elif is_up(before, node) and begun_on(after, node) is None:
+                self._outages += 1
+            elif is_up(before, node):
+                self._excused[node] = _maintained_until(after, node, now_ms)
+        for name in jobs:
+            old, new = before.jobs.get(name), after.jobs.get(name)
+            if (old and old.stays) != (new and new.stays):
+                racks.update(stay.rack for job in (old, new) if job for stay in job.stays)
+        for number in racks:
+            self._recount(after.racks[number])
 
-    def is_up(self, node: str) -> bool:
-        return node in self._rack_of and node not in self._faults
+    def _recount(self, rack: Rack) -> None:
+        healthy, held = len(rack.nodes) - rack.down.bit_count(), rack.occupied & ~rack.down
+        unused = sum(max(0, rack.gpus - used.bit_count()) for node, used in rack.shared if node & held)
+        amounts = len(rack.nodes), healthy, healthy * rack.gpus, held.bit_count() * rack.gpus - unused
+        for area, new, old in zip(
+            self._areas, amounts, self._counted.get(rack.number, (0,) * 4), strict=True
+        ):
+            area.change(self._now_ms, new - old)
+        self._counted[rack.number] = amounts
 
-    def gpus_of(self, node: str) -> int:
-        return self._rack_of[node].gpus_per_node
 
-    def usual_rack(self) -> RackRegistered | None:
-        """The first rack of the commonest size and GPU count."""
-        racks = [rack for rack in self.racks.values() if rack.nodes]
-        shapes = Counter((len(rack.nodes), rack.gpus_per_node) for rack in racks)
-        return max(racks, key=lambda rack: shapes[len(rack.nodes), rack.gpus_per_node], default=None)
+def _nodes_named(before: State, event: Event) -> Sequence[str]:
+    match event:
+        case NodeFailed(node=node) | NodeRecovered(node=node) | CommandFailed(node=str(node)):
+            return (node,)
+        case RackRegistered(rack=rack, nodes=nodes):
+            return (*nodes, *before.rack_named(rack).nodes) if rack in before.rack_numbers else nodes
+    return ()
 
-    def observe(self, event: Event, now_ms: int, after: State) -> list[str]:
-        """Take an accepted event and the state after it; return the nodes that went down, up or away."""
-        self._now_ms = now_ms
-        if after.windows is not self._windows:
-            self._windows = after.windows
-            for each, until_ms in self._excused.items():
-                self._excused[each] = _maintained_until(after, each, until_ms, now_ms)
-        match event:
-            case RackRegistered():
-                return self._register(event, now_ms)
-            case NodeFailed(node=node, fault=fault):
-                return self._fail(node, fault, now_ms, after)
-            case CommandFailed(node=str(node)):
-                return self._fail(node, "command", now_ms, after)
-            case NodeRecovered(node=node, fault=fault) if node in self._faults:
-                self._faults[node] -= set(self._faults[node]) if fault == "*" else {fault}
-                if not self._faults[node]:
-                    self._mend(node)
-                    self._count_healthy(node, now_ms, +1)
-                    return [node]
-        return []
 
-    def _fail(self, node: str, fault: str, now_ms: int, after: State) -> list[str]:
-        if node not in self._rack_of:
-            return []
-        was_up = self.is_up(node)
-        self._faults.setdefault(node, set()).add(fault)
-        if not was_up:
-            return []
-        if begun_on(after, node) is None:
-            self._outages += 1
-        else:
-            self._excused[node] = _maintained_until(after, node, now_ms, now_ms)
-        self._count_healthy(node, now_ms, -1)
-        return [node]
-
-    def _mend(self, node: str) -> None:
-        self._faults.pop(node, None)
-        self._outages += self._excused.pop(node, inf) < self._now_ms
-
-    def _register(self, rack: RackRegistered, now_ms: int) -> list[str]:
-        before = self.racks[rack.rack].nodes if rack.rack in self.racks else ()
-        own = (node for node in before if node in self._rack_of and self._rack_of[node].rack == rack.rack)
-        gone = sorted(set(own) - set(rack.nodes))
-        for node in gone:
-            self._count(node, now_ms, -1)
-            del self._rack_of[node]
-            self._mend(node)
-        for node in rack.nodes:
-            if node in self._rack_of:
-                self._count(node, now_ms, -1)
-            self._rack_of[node] = rack
-            self._count(node, now_ms, +1)
-        self.racks[rack.rack] = rack
-        return gone
-
-    def _count(self, node: str, now_ms: int, sign: int) -> None:
-        self.nodes.change(now_ms, sign)
-        if self.is_up(node):
-            self._count_healthy(node, now_ms, sign)
-
-    def _count_healthy(self, node: str, now_ms: int, sign: int) -> None:
-        self.healthy_nodes.change(now_ms, sign)
-        self.healthy_gpus.change(now_ms, sign * self._rack_of[node].gpus_per_node)
+def _maintained_until(state: State, node: str, until_ms: float) -> float:
+    """Maintenance that was to last until `until_ms` may have been called off, or run into another."""
+    windows = (state.windows[name] for name in (state.nodes[node].windows if node in state.nodes else ()))
+    so_far_ms = min(until_ms, state.now_ms)
+    return max((each.ends_ms or inf for each in windows if each.starts_ms <= so_far_ms), default=so_far_ms)

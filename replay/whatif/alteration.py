@@ -23,8 +23,9 @@ from keelrack.events.schema import (
     limits,
 )
 from keelrack.replay.journal.decide import is_accepted
+from keelrack.replay.simulator.hardware import usual_racks
 from keelrack.replay.stories.sentences import describe_settings
-from keelrack.replay.whatif.past import Past, Run
+from keelrack.replay.whatif.past import Past, RecordedJob
 
 
 class Change(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -52,7 +53,7 @@ class Change(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return said + [racks] * bool(self.add_racks)
 
 
-class Fault(NamedTuple):
+class _Fault(NamedTuple):
     """A record that opens a fault. For a fault that was open at the start, `seq` is 0."""
 
     seq: int
@@ -64,7 +65,7 @@ class Alteration:
     """Applies a change to one past. A name that the past does not have raises BadInput."""
 
     def __init__(self, past: Past, change: Change) -> None:
-        self._past, self._change = past, change
+        self._past, self._change, self._end = past, change, past.ledger.state
         self.dropped_jobs = {run.job_id for name in change.drop_jobs for run in self._runs_called(name)}
         faults = list(self._faults()) if change.drop_faults else []
         self._dropped = {fault for name in change.drop_faults for fault in self._faults_at(name, faults)}
@@ -111,27 +112,25 @@ class Alteration:
         """New racks join right after the one that they copy."""
         return self._racks.pop(record.seq, ())
 
-    def _runs_called(self, name: str) -> list[Run]:
+    def _runs_called(self, name: str) -> list[RecordedJob]:
         runs = [*self._past.under_way, *self._past.submitted.values()]
         found = [run for run in runs if run.name == name] or [run for run in runs if str(run.job_id) == name]
         if not found:
             raise BadInput(f"{self._past.name} has no job with the name or the id {name!r} to drop")
         return found
 
-    def _faults(self) -> Iterator[Fault]:
-        start = self._past.start
-        for rack in filter(None, (views.rack_status(start, name) for name in views.rack_names(start))):
-            yield from (Fault(0, node.node, fault) for node in rack.nodes for fault in node.faults)
+    def _faults(self) -> Iterator[_Fault]:
+        for name, known in self._past.start.nodes.items():
+            yield from (_Fault(0, name, fault) for fault in known.faults)
         for record in filter(is_accepted, self._past.records):
             match record.event:
                 case NodeFailed(node=node, fault=fault):
-                    yield Fault(record.seq, node, fault)
+                    yield _Fault(record.seq, node, fault)
                 case CommandFailed(node=str(node)):
-                    yield Fault(record.seq, node, "command")
+                    yield _Fault(record.seq, node, "command")
 
-    def _faults_at(self, name: str, faults: list[Fault]) -> list[Fault]:
-        rack = self._past.ledger.hardware.racks.get(name)
-        nodes = {name, *(rack.nodes if rack else ())}
+    def _faults_at(self, name: str, faults: list[_Fault]) -> list[_Fault]:
+        nodes = {name, *(self._end.rack_named(name).nodes if name in self._end.rack_numbers else ())}
         if found := [fault for fault in faults if fault.node in nodes]:
             return found
         if first := next((fault for fault in faults if fault.seq and str(fault.seq) == name), None):
@@ -147,19 +146,16 @@ class Alteration:
         start = self._past.start
         known = {getattr(record.event, "team", "") for record in self._past.records}
         known |= {team.team for team in views.teams(start, start.now_ms)}
-        known |= {job.team for run in self._past.under_way if (job := views.job_status(start, run.name))}
+        known |= {job.spec.team for job in start.jobs.values()}
         for team in self._change.quotas:
             if team not in known - {""}:
                 teams = words.listing(sorted(known - {""}))
                 raise BadInput(f"{self._past.name} has no team {team!r}; its teams are {teams}")
 
     def _racks_taken_away(self) -> list[str]:
-        fewer, hardware = -self._change.add_racks, self._past.ledger.hardware
-        if fewer <= 0:
+        if (fewer := -self._change.add_racks) <= 0:
             return []
-        shapes = {name: (len(rack.nodes), rack.gpus_per_node) for name, rack in hardware.racks.items()}
-        model = hardware.usual_rack()
-        alike = [name for name, shape in shapes.items() if model and shape == shapes[model.rack]]
+        alike = [rack.name for rack in usual_racks(self._end)]
         if fewer >= len(alike):
             raise BadInput(
                 f"{self._past.name} has {words.count(len(alike), 'rack')} of the commonest kind, "
@@ -169,39 +165,33 @@ class Alteration:
 
     def _new_racks(self) -> dict[int | None, list[RackRegistered]]:
         """By the record that they follow, or None if the rack that they copy was there from the start."""
-        racks, hardware = self._change.add_racks, self._past.ledger.hardware
-        if racks > limits.CLUSTER_RACKS:
-            raise BadInput(f"a what-if can add up to {limits.CLUSTER_RACKS:,} racks, not {racks}")
-        if racks <= 0:
+        if (racks := self._change.add_racks) <= 0:
             return {}
-        if (model := hardware.usual_rack()) is None:
+        if (model := next(iter(usual_racks(self._end)), None)) is None:
             raise BadInput("the journal registers no rack for the new ones to be like")
-        if (
-            racks * len(model.nodes) + sum(len(r.nodes) for r in hardware.racks.values())
-            > limits.CLUSTER_NODES
-        ):
+        if racks * len(model.nodes) + len(self._end.nodes) > limits.CLUSTER_NODES:
             raise BadInput(f"{racks:,} more racks are over the limit of {limits.CLUSTER_NODES:,} nodes")
-        if racks + len(hardware.racks) > limits.CLUSTER_RACKS:
+        if racks + len(self._end.racks) > limits.CLUSTER_RACKS:
             raise BadInput(f"{racks:,} more racks are over the limit of {limits.CLUSTER_RACKS:,} racks")
         joins = (
             record.seq
             for record in filter(is_accepted, self._past.records)
-            if isinstance(record.event, RackRegistered) and record.event.rack == model.rack
+            if isinstance(record.event, RackRegistered) and record.event.rack == model.name
         )
-        names = (name for number in count(1) if (name := f"what-if-{number}") not in hardware.racks)
+        names = (name for number in count(1) if (name := f"what-if-{number}") not in self._end.rack_numbers)
         added = [
             RackRegistered(
                 rack=name,
                 nodes=tuple(f"{name}-n{number}" for number in range(1, len(model.nodes) + 1)),
-                gpus_per_node=model.gpus_per_node,
+                gpus_per_node=model.gpus,
                 labels=model.labels,
             )
             for name in islice(names, racks)
         ]
-        return {None if model.rack in views.rack_names(self._past.start) else next(joins): added}
+        return {None if model.name in views.rack_names(self._past.start) else next(joins): added}
 
 
-def _closes(record: Record, fault: Fault) -> bool:
+def _closes(record: Record, fault: _Fault) -> bool:
     event = record.event
     return (
         record.seq > fault.seq

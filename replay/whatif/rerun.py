@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from keelrack.core import State, step
-from keelrack.core.queries import views
 from keelrack.events.schema import (
     BaseCommand,
     ClockTicked,
@@ -34,9 +33,10 @@ from keelrack.events.schema import (
 )
 from keelrack.replay.journal.decide import LAST, Decider, is_accepted
 from keelrack.replay.simulator.engine import Simulation
-from keelrack.replay.simulator.ledger import Ledger, Progress, ledger_from
+from keelrack.replay.simulator.hardware import is_up
+from keelrack.replay.simulator.ledger import Ledger, Progress
 from keelrack.replay.whatif.alteration import Alteration, Change
-from keelrack.replay.whatif.past import Past, Report, Run, Step
+from keelrack.replay.whatif.past import Past, RecordedJob, RecordedStep, Report
 from keelrack.replay.workloads.scenario import Scenario
 
 Watch = Callable[[State, Record], None]
@@ -54,13 +54,17 @@ def rerun(past: Past, change: Change, watch: Watch | None = None) -> Ledger:
 class _Repeater:
     """A job that follows its recorded steps. Its time is the recorded time plus `shift_ms`."""
 
-    run: Run
+    run: RecordedJob
     job: Progress
+    command: BaseCommand | None  # the newest
     next: int = 0
     shift_ms: int = 0
     same_nodes: bool = True
-    command: BaseCommand | None = None  # the newest
     generations: dict[int, int] = field(default_factory=dict)  # today's, by the recorded ones
+
+    @property
+    def due(self) -> RecordedStep | None:
+        return self.run.steps[self.next] if self.next < len(self.run.steps) else None
 
 
 class _Rerun(Simulation):
@@ -69,20 +73,17 @@ class _Rerun(Simulation):
     def __init__(self, past: Past, alteration: Alteration, watch: Watch | None) -> None:
         self._past, self._alteration, self._see = past, alteration, watch
         self._decider = Decider(past.start, past.after_seq)
-        scenario = Scenario(
-            events=(), work={}, costs=past.costs, end_ms=past.end_ms, drain=not past.ledger.live
-        )
-        super().__init__(scenario, self._decider, ledger_from(past.start, past.costs), late_ms=past.late_ms)
-        self._runs: dict[str, Run] = {}
+        ledger, all_ended = Ledger(past.costs).adopt(past.start), not past.ledger.live
+        scenario = Scenario(events=(), work={}, costs=ledger.costs, end_ms=past.end_ms, drain=all_ended)
+        super().__init__(scenario, self._decider, ledger, late_ms=past.late_ms)
+        self._runs: dict[str, RecordedJob] = {}
         self._repeaters: dict[str, _Repeater] = {}
         self._names: dict[str, str | None] = {}  # today's name of each recorded name's latest run
 
     def play(self) -> Ledger:
         past = self._past
         for run in past.under_way:
-            self._follow(run, run.name)
-        for command in views.open_commands(past.start):
-            self._repeaters[command.job].command = command
+            self._follow(run, run.name, past.start.jobs[run.name].orders.command)
         dropped = (run for run in past.under_way if run.job_id in self._alteration.dropped_jobs)
         for event in (*self._alteration.opening(), *(JobCancelled(job=run.name) for run in dropped)):
             self.send(event, past.start_ms)
@@ -127,7 +128,7 @@ class _Rerun(Simulation):
             return event if answer and isinstance(answer[0], Reject | Duplicate) else None
         if record.seq in self._alteration.dropped_records:
             return None
-        if isinstance(event, CommandFailed) and event.node and self._ledger.hardware.is_up(event.node):
+        if isinstance(event, CommandFailed) and event.node and is_up(self._decider.state, event.node):
             return NodeFailed(node=event.node, fault="command", reason=event.reason)
         if isinstance(event, JobSubmitted):
             spec = self._submission(self._past.submitted[record.seq], event)
@@ -137,7 +138,7 @@ class _Rerun(Simulation):
             return replace(event, job=live.name, job_id=event.job_id and live.number) if live else None
         return None if isinstance(event, Report) else self._alteration.altered(event)
 
-    def _submission(self, run: Run, spec: JobSubmitted) -> JobSubmitted | None:
+    def _submission(self, run: RecordedJob, spec: JobSubmitted) -> JobSubmitted | None:
         """A name is free when its job has ended, which may now be later. Then the next job gets another."""
         after, after_any = (
             tuple(filter(None, (self._names.get(name, name) for name in names)))
@@ -150,23 +151,19 @@ class _Rerun(Simulation):
         self._names[spec.job], self._runs[name] = name, run
         return replace(spec, job=name, after=after, after_any=after_any)
 
-    def _follow(self, run: Run, name: str) -> None:
+    def _follow(self, run: RecordedJob, name: str, command: BaseCommand | None = None) -> None:
         self._names[run.name], self._runs[name] = name, run
-        self._repeaters[name] = repeater = _Repeater(run, self._ledger.live[name])
+        self._repeaters[name] = repeater = _Repeater(run, self._ledger.live[name], command)
         self._plan_next(repeater)
 
     def _plan_next(self, repeater: _Repeater) -> None:
         """Schedule the job's next report, or the moment by which its next command should have come."""
-        steps, at = repeater.run.steps, repeater.next
-        if at < len(steps) and isinstance(steps[at].what, Place):
+        due, at = repeater.due, repeater.next
+        if isinstance(due.what, Place) if due else repeater.shift_ms >= 0:
             return
-        if at == len(steps) and repeater.shift_ms >= 0:
-            return
-        # A job that started earlier now runs on beyond what the journal tells of it.
-        due = steps[at] if at < len(steps) else None
+        # With nothing due, the job started earlier, and now runs on beyond what the journal tells of it.
         time_ms = (due.time_ms if due else self._past.end_ms) + repeater.shift_ms
         report = due if due and isinstance(due.what, Report) else None
-
         self.plan(
             lambda: self._report(repeater, report),
             time_ms,
@@ -174,7 +171,7 @@ class _Rerun(Simulation):
             unless=lambda: self._repeaters.get(repeater.job.spec.job) is not repeater or repeater.next != at,
         )
 
-    def _report(self, repeater: _Repeater, due: Step | None) -> Record | None:
+    def _report(self, repeater: _Repeater, due: RecordedStep | None) -> Record | None:
         if due is None or not self._holds(repeater, due):
             self._hand_over(repeater)
             return None
@@ -186,29 +183,27 @@ class _Rerun(Simulation):
         self._plan_next(repeater)
         return self._decider.decide(replace(report, job=repeater.job.spec.job), self.now_ms)
 
-    def _holds(self, repeater: _Repeater, due: Step) -> bool:
+    def _holds(self, repeater: _Repeater, due: RecordedStep) -> bool:
         """Whether the job is as it was when its workers said this."""
-        if due.stalled != bool(repeater.job.lost_nodes):
+        job = self._decider.state.jobs[repeater.job.spec.job]
+        if due.stalled != bool(job.lost):
             return False
+        nodes = (node for part in job.layout for node in part.nodes)
         as_then = repeater.same_nodes and not repeater.shift_ms
-        return not due.of_a_node or (as_then and self._alteration.mended_nodes.isdisjoint(repeater.job.nodes))
+        return not due.of_a_node or (as_then and self._alteration.mended_nodes.isdisjoint(nodes))
 
     def _obey(self, command: BaseCommand) -> None:
         if (repeater := self._repeaters.get(command.job)) is None:
             self._confirm_later(command)
             return
-        repeater.command = command
-        due = repeater.run.steps[repeater.next] if repeater.next < len(repeater.run.steps) else None
+        repeater.command, due = command, repeater.due
         shift_ms = self.now_ms - due.time_ms if due else 0
         in_time = isinstance(command, Place) or abs(shift_ms - repeater.shift_ms) <= _TICK_DELAY_MS
         if due is None or not isinstance(due.what, Command) or not (in_time and _alike(command, due.what)):
             self._hand_over(repeater)
             return
-        repeater.next, repeater.shift_ms, repeater.same_nodes = (
-            repeater.next + 1,
-            shift_ms,
-            command.slices == due.what.slices,
-        )
+        repeater.next += 1
+        repeater.shift_ms, repeater.same_nodes = shift_ms, command.slices == due.what.slices
         repeater.generations[due.what.generation] = command.generation
         self._plan_next(repeater)
 
@@ -219,7 +214,7 @@ class _Rerun(Simulation):
         self._scenario.work[job.spec.job] = work
         if work.keeps_work:
             job.keeps_work, job.done_ms, job.undone_ms = True, job.done_ms + job.undone_ms, 0
-        if repeater.command is not None and not job.confirmed:
+        if repeater.command is not None and self._decider.state.jobs[job.spec.job].unconfirmed:
             self._confirm_later(repeater.command)
         else:
             self._report_later(job)
@@ -228,7 +223,8 @@ class _Rerun(Simulation):
         """A swap restarts the job if this job's swaps did, or else if most swaps under its recovery did."""
         restarted = None
         if isinstance(command, Swap):
-            usual = self._past.restarts.get(command.recovery)
+            lead = self._past.restarts.get(command.recovery)
+            usual = None if lead is None else lead > 0
             restarted = self._runs[command.job].restarts.get(command.recovery, usual)
         self._confirm(command, restarted)
 

@@ -61,9 +61,7 @@ def weigh(past: Past, change: Change, watch: Watch | None = None) -> WhatIf:
 
 def measure_alike(past: Past, ledgers: Sequence[Ledger]) -> list[Figures]:
     """Figures over one window, from the past's first submission until the last of the runs has ended."""
-    first_ms, last_ms = (past.ledger.jobs[at].submitted_ms for at in (0, -1))
     end_ms = max(ledger.now_ms for ledger in ledgers)
     for ledger in ledgers:
         ledger.close(end_ms)
-    busy_until_ms = last_ms if last_ms > first_ms else end_ms
-    return [measure(ledger, since_ms=first_ms, until_ms=busy_until_ms) for ledger in ledgers]
+    return [measure(ledger, like=past.ledger) for ledger in ledgers]

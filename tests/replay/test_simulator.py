@@ -24,6 +24,7 @@ from keelrack.replay.simulator.baselines import RULES
 from keelrack.replay.simulator.compare import large_job, run
 from keelrack.replay.simulator.fair_share import FairShare
 from keelrack.replay.simulator.figures import average, measure
+from keelrack.replay.simulator.hardware import is_up
 from keelrack.replay.simulator.ledger import Ledger
 from keelrack.replay.workloads.scenario import (
     DAY_MS,
@@ -293,7 +294,7 @@ def test_every_rule_does_the_same_work_and_books_no_node_twice(rule, time_limits
         for command in (each for each in record.decisions if isinstance(each, BaseCommand)):
             newest[command.job] = command
             for node in (node for part in command.slices for node in part.nodes):
-                assert node in owners or ledger.hardware.is_up(node)
+                assert node in owners or is_up(ledger.state, node)
                 assert owners.setdefault(node, command.job) == command.job
 
     figures = measure(run(scenario, rule, watch=watch))

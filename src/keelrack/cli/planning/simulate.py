@@ -229,7 +229,8 @@ def _watching(
 def _warn_of_leftovers(column: str, ledger: Ledger) -> None:
     if ledger.live:
         name, job = next(iter(ledger.live.items()))
-        cause = "the racks could never hold it" if name in ledger.unplaceable else "no room ever came"
+        never = ledger.state.jobs[name].wait.unplaceable
+        cause = "the racks could never hold it" if never else "no room ever came"
         click.echo(
             f"keelrack: warning: under {column}, {len(ledger.live):,} of the jobs never ended. "
             f"The first is {name!r}, of {job.spec.nodes} nodes: {cause}.",

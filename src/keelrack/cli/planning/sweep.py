@@ -7,6 +7,7 @@ import click
 
 from keelrack.cli.common.output import console, print_json
 from keelrack.cli.planning.options import progress_bar
+from keelrack.core.queries import views
 from keelrack.events.schema import SettingsChange
 
 _MOST_RUNS = 12
@@ -43,7 +44,7 @@ def sweep(
     with progress_bar() as bar:
         ledgers = [rerun(past, change) for change in bar.track(changes, description="Runs")]
     recorded, *figures = (each.priced(price) for each in measure_alike(past, [past.ledger, *ledgers]))
-    racks = sum(bool(rack.nodes) for rack in past.ledger.hardware.racks.values())
+    racks = len(views.rack_names(past.ledger.state))
     if as_json:
         runs = [
             {"racks": racks + step, "added_racks": step, "figures": each}
