@@ -265,7 +265,7 @@ def restarted_slices(command: LayoutCommand, recovery: Recovery | None) -> set[i
     every = set(range(len(command.slices)))
     if recovery == "slice" and command.slice_generations:
         return {at for at, each in enumerate(command.slice_generations) if each == command.generation}
-    if recovery == "restart" or command.restart_generation == command.generation:
+    if recovery == "restart" or command.restarts_job:
         return every
     if recovery == "hot" and (command.restart_generation or isinstance(command, Swap)):
         return every if len(every) == len(command.slices[0].nodes) == 1 else set()

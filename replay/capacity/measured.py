@@ -4,7 +4,6 @@ from msgspec import Struct
 
 from keelrack.core.queries import views
 from keelrack.events.errors import BadInput
-from keelrack.replay.journal.decide import is_accepted
 from keelrack.replay.journal.files import Journal
 from keelrack.replay.journal.rebuild import states
 from keelrack.replay.simulator.hardware import Hardware, usual_racks
@@ -28,7 +27,7 @@ def measure_fleet(journal: Journal) -> Measured:
     hardware, end_ms = Hardware(state), state.now_ms
     for before, record, state in states(journal):
         end_ms = record.time_ms
-        if record.event is not None and is_accepted(record):
+        if record.event is not None and record.accepted:
             hardware.observe(before, record.event, state)
     node_ms, healthy_ms = (area.between(0, end_ms) for area in (hardware.nodes, hardware.healthy_nodes))
     if not (usual := usual_racks(state)):

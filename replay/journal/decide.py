@@ -5,7 +5,7 @@ be sent, and puts a tick in wherever a deadline comes first. Whoever plays the w
 sees each record there, and adds their answers to the agenda.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from heapq import heappop, heappush
 from itertools import count
 from math import inf
@@ -13,18 +13,13 @@ from typing import Protocol
 
 from keelrack.core import POLICY_VERSION, State, initial_state, next_deadline_ms, step
 from keelrack.events.schema import (
-    BaseCommand,
     ClockTicked,
     CommandFailed,
     CommandProgressed,
     CommandSucceeded,
-    Duplicate,
     Event,
     Record,
-    Reject,
-    SchedulerResumed,
     format_time,
-    to_ms,
 )
 
 CommandReport = CommandSucceeded | CommandProgressed | CommandFailed
@@ -34,10 +29,6 @@ FIRST, LAST = 0, inf
 
 _TICK = ClockTicked()
 _Action = Callable[[], Record | None]
-
-
-def is_accepted(record: Record) -> bool:
-    return not (record.decisions and isinstance(record.decisions[0], (Reject, Duplicate)))
 
 
 class Scheduler(Protocol):
@@ -138,48 +129,3 @@ class Driver:
 
     def _took(self, record: Record) -> None:
         pass
-
-
-class Playback(Driver):
-    """Decides the events of a file one by one. With `confirm`, workers confirm each command at once."""
-
-    def __init__(self, *, confirm: bool) -> None:
-        self.decider = Decider()
-        self._confirm = confirm
-        super().__init__(self.decider)
-
-    def approach(self, event: Event, time_ms: int) -> Iterator[Record]:
-        """The ticks that come before this event."""
-        if isinstance(event, ClockTicked):
-            yield from self.run_until(time_ms - 1)
-        elif not isinstance(event, SchedulerResumed):  # no timeout runs while the scheduler is away
-            yield from self.run_until(time_ms)
-
-    def settle(self, event: Event, time_ms: int) -> list[Record]:
-        """The event's own record, and then those of the confirmations."""
-        return [self.send(event, time_ms), *self.run(lambda _, order: order == FIRST)]
-
-    def _took(self, record: Record) -> None:
-        for command in record.decisions:
-            if self._confirm and isinstance(command, BaseCommand):
-                # Before any tick, even one that is overdue.
-                self.plan(CommandSucceeded(job=command.job, generation=command.generation), 0)
-
-
-def decide_events(events: Sequence[Event]) -> Iterator[Record]:
-    """Decide events as they stand, in order of `time`, with a tick at each deadline between them.
-
-    If no event reports on a command, each command is confirmed at once. The clock stops at the last event.
-    """
-    playback = Playback(confirm=not any(isinstance(each, CommandReport) for each in events))
-    for time_ms, event in sorted(zip(times_of(events), events, strict=True), key=lambda each: each[0]):
-        yield from playback.approach(event, time_ms)
-        yield from playback.settle(event, time_ms)
-    yield from playback.run_until(playback.now_ms)
-
-
-def times_of(events: Sequence[Event]) -> Iterator[int]:
-    """An event with no `time` has that of the event before it, or at the top the file's earliest."""
-    time_ms = min((to_ms(event.time) for event in events if event.time), default=0)
-    for event in events:
-        yield (time_ms := to_ms(event.time) if event.time else time_ms)

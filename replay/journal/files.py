@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, BinaryIO, get_args
+from typing import Any, BinaryIO, NamedTuple, get_args
 
 import msgspec
 
@@ -28,7 +28,7 @@ _SEGMENT_SUFFIXES = (".jsonl", ".jsonl.gz")
 _DECISION_TYPES = tuple(type_of(kind) for kind in get_args(Decision))
 _YEAR_9000_MS = to_ms(datetime(9000, 1, 1, tzinfo=UTC))
 _NO_SNAPSHOT = msgspec.Raw()
-_Lines = Iterator[tuple[int, str]]
+_KEEP_APART = "keep the files of different journals in different directories"
 
 _records = msgspec.json.Decoder(Record)
 
@@ -72,16 +72,13 @@ class Journal:
             raise BadInput(f"{self.name}, first line: {error}") from None
 
 
-@dataclass
-class _Segment:
-    name: str
-    lines: _Lines
-    header: _Header | None
-    first_seq: int | None  # None for an event file
+class _Segment(NamedTuple):
+    """One file. `first_seq` is None for an event file, and a file with no header has a blank one."""
 
-    @property
-    def id(self) -> str:
-        return self.header.journal if self.header else ""
+    name: str
+    lines: Iterator[tuple[int, str]]
+    first_seq: int | None
+    header: _Header = _Header(FORMAT_VERSION)
 
 
 def read_journal(path: FilePath, warn: Warn = warn_on_stderr) -> Journal:
@@ -90,26 +87,17 @@ def read_journal(path: FilePath, warn: Warn = warn_on_stderr) -> Journal:
     A cut-off last line goes to `warn`, and so does whatever in an event file does not fit. A gap or any
     other damage raises BadInput with the file and the line, when reading gets there.
     """
-    journal = Journal(file_name(path), iter(()))
-    if os.path.isdir(path):
-        journal.id, paths = _segments_in(Path(path))
-        first, rest = _open_segment(paths[0]), map(_open_segment, paths[1:])
-    else:
-        first, rest = _open_segment(path), map(_open_segment, ())
-        journal.id = first.id
+    identity, paths = _segments_in(Path(path)) if os.path.isdir(path) else ("", [path])
+    first = _open_segment(paths[0])
+    journal = Journal(file_name(path), iter(()), id=identity or first.header.journal)
     if first.first_seq is None:
         journal.records = decide_log(first.name, list(_timed_events(first, warn)), warn)
         journal.decided = True
         return journal
-    if first.header and first.header.snapshot:
+    if first.header.snapshot:
         journal.after_seq, journal.snapshot = first.header.after, bytes(first.header.snapshot)
-    journal.records = _read_records(journal, chain([first], rest), warn)
+    journal.records = _read_records(journal, chain([first], map(_open_segment, paths[1:])), warn)
     return journal
-
-
-def journal_id_of(path: FilePath) -> str:
-    """`read_journal(path).id`, from the headers alone."""
-    return _segments_in(Path(path))[0] if os.path.isdir(path) else _open_segment(path).id
 
 
 def last_record_in(directory: Path) -> Record | None:
@@ -140,16 +128,15 @@ def _journal_files(directory: Path) -> list[Path]:
     return [path for path in paths if path.name.lower().endswith(_SEGMENT_SUFFIXES) and path.name[0] != "."]
 
 
-def _segments_in(directory: Path) -> tuple[str, list[Path]]:
+def _segments_in(directory: Path) -> tuple[str, list[FilePath]]:
     """The journal's id, and its files in order of their first records, whatever they are called."""
     starts, ids = [], dict[str, Path]()
     for path in _journal_files(directory):
         segment = _open_segment(path)
-        if segment.id and ids.setdefault(segment.id, path) and len(ids) > 1:
-            raise BadInput(
-                f"{' and '.join(map(str, ids.values()))} are of different journals; "
-                "keep the files of different journals in different directories"
-            )
+        if segment.header.journal:
+            ids.setdefault(segment.header.journal, path)
+        if len(ids) > 1:
+            raise BadInput(f"{' and '.join(map(str, ids.values()))} are of different journals; {_KEEP_APART}")
         if (first_seq := segment.first_seq) is None:
             raise BadInput(f"{path}: an event file, in a directory that is read as one journal")
         starts.append((first_seq, path))
@@ -168,14 +155,14 @@ def _open_segment(path: FilePath) -> _Segment:
     first, *second = (_fields(line) for _, line in head)
     if "keelrack_journal" in first or head[0][1].startswith(HEADER):  # whole or not
         header = _decode_header(f"{name}, line {head[0][0]}", head[0][1])
-        return _Segment(name, chain(head[1:], lines), header, header.after + 1)
+        return _Segment(name, chain(head[1:], lines), header.after + 1, header)
     if "seq" in first:
-        return _Segment(name, chain(head, lines), None, _seq(first))
+        return _Segment(name, chain(head, lines), _seq(first))
     if second and "seq" in second[0]:
         # Another program's header is skipped. A damaged first record is kept, to be reported.
         skip = bool(first) and "decisions" not in first and "event" not in first
-        return _Segment(name, chain(head[skip:], lines), None, _seq(second[0]))
-    return _Segment(name, chain(head, lines), None, None)
+        return _Segment(name, chain(head[skip:], lines), _seq(second[0]))
+    return _Segment(name, chain(head, lines), None)
 
 
 def _fields(line: str) -> dict[str, msgspec.Raw]:
@@ -221,10 +208,8 @@ def _read_records(journal: Journal, segments: Iterator[_Segment], warn: Warn) ->
             if record.seq != last + 1:
                 if last == known and 0 < record.seq <= known:
                     if record.seq == known and last_time not in (None, record.time):
-                        raise BadInput(
-                            f"{journal.where}: record {known} differs from that of an earlier file; "
-                            "keep the files of different journals in different directories"
-                        )
+                        differs = f"record {known} differs from that of an earlier file"
+                        raise BadInput(f"{journal.where}: {differs}; {_KEEP_APART}")
                     continue
                 raise BadInput(f"{journal.where}: {_out_of_order(last, record.seq)}")
             if not _is_time(record.time):
@@ -270,10 +255,10 @@ def _decode_leniently(where: str, line: str, warn: Warn, unknown: set[str]) -> R
         if isinstance(decisions := fields.get("decisions"), list):
             for kind in (each["type"] for each in decisions if _is_unknown(each)):
                 if kind not in unknown:
-                    unknown.add(kind)
                     warn(
                         f"{where}: decisions of the unknown type {kind[:60]!r} are left out; upgrade Keelrack"
                     )
+                unknown.add(kind)
             fields["decisions"] = [each for each in decisions if not _is_unknown(each)]
         return _records.decode(encode(fields))
     except RecursionError:
@@ -290,12 +275,9 @@ def _is_unknown(decision: object) -> bool:
 class JournalWriter:
     """Writes a header, then records, to a stream of the caller's."""
 
-    def __init__(
-        self, stream: BinaryIO, *, after_seq: int = 0, snapshot: bytes | None = None, journal_id: str = ""
-    ) -> None:
+    def __init__(self, stream: BinaryIO, header: _Header) -> None:
         self._stream = stream
-        start = msgspec.Raw(snapshot) if snapshot else _NO_SNAPSHOT
-        stream.writelines(readable(encode(_Header(FORMAT_VERSION, journal_id, after_seq, start))))
+        stream.writelines(readable(encode(header)))
 
     def write(self, record: Record | bytes) -> None:
         """Bytes are records that are JSON already, one on a line, with no line end after the last."""
@@ -313,12 +295,12 @@ def write_journal(
     Only its owner can read it, since it holds jobs' environments.
     """
     with ExitStack() as stack:
-        stream: Any = (
-            _private_stdout() if os.fspath(path) == "-" else stack.enter_context(_private_file(path))
-        )
+        stream: Any = _private_stdout() if str(path) == "-" else stack.enter_context(_private_file(path))
         if os.fspath(path).endswith(".gz"):
             stream = stack.enter_context(gzip.GzipFile("", "wb", compresslevel=6, fileobj=stream, mtime=0))
-        yield JournalWriter(stream, after_seq=after_seq, snapshot=snapshot, journal_id=journal_id)
+        yield JournalWriter(
+            stream, _Header(FORMAT_VERSION, journal_id, after_seq, msgspec.Raw(snapshot or b""))
+        )
         stream.flush()
 
 

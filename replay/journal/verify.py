@@ -10,7 +10,7 @@ from keelrack.replay.journal.files import Journal
 from keelrack.replay.journal.rebuild import Until, applied, records_until
 
 
-class Difference(Struct, frozen=True, kw_only=True):
+class Difference(Struct, frozen=True):
     """`where` is the file and the line."""
 
     seq: int
@@ -21,7 +21,7 @@ class Difference(Struct, frozen=True, kw_only=True):
     replayed: tuple[Decision, ...]
 
 
-class Verification(Struct, frozen=True, kw_only=True):
+class Verification(Struct, frozen=True):
     """`skipped` records were decided by the policy versions in `other_policies`: applied, not checked."""
 
     passed: int
@@ -50,23 +50,11 @@ def verify(journal: Journal, until: Until | None = None) -> Verification:
         else:
             state, replayed = step(state, record.event, record.time_ms, seq=recorded_id(record))
         if replayed != record.decisions and _comparable(replayed) != _comparable(record.decisions):
-            difference = Difference(
-                seq=record.seq,
-                time=record.time,
-                where=journal.where,
-                event=record.event,
-                recorded=record.decisions,
-                replayed=replayed,
-            )
+            event, recorded = record.event, record.decisions
+            difference = Difference(record.seq, record.time, journal.where, event, recorded, replayed)
             break
         passed += 1
-    return Verification(
-        passed=passed,
-        skipped=skipped,
-        policy=POLICY_VERSION,
-        other_policies=tuple(sorted(others)),
-        difference=difference,
-    )
+    return Verification(passed, skipped, POLICY_VERSION, tuple(sorted(others)), difference)
 
 
 def _comparable(decisions: tuple[Decision, ...]) -> list[Decision]:

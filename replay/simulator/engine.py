@@ -12,7 +12,7 @@ from keelrack.events.schema import (
     JobSubmitted,
     Record,
 )
-from keelrack.replay.journal.decide import FIRST, Driver, Scheduler, is_accepted
+from keelrack.replay.journal.decide import FIRST, Driver, Scheduler
 from keelrack.replay.simulator.ledger import Ledger, Progress
 from keelrack.replay.workloads.scenario import Scenario
 
@@ -56,8 +56,8 @@ class Simulation(Driver):
         self._ledger.observe(record, self.now_ms, self.scheduler.state)
         event = record.event
         if isinstance(event, JobSubmitted):
-            self._arrived(event.job, is_accepted(record))
-        if isinstance(event, CommandSucceeded | JobCheckpointed) and is_accepted(record):
+            self._arrived(event.job, record.accepted)
+        if isinstance(event, CommandSucceeded | JobCheckpointed) and record.accepted:
             job = self.scheduler.state.jobs.get(event.job)
             if job and (isinstance(event, JobCheckpointed) or event.generation == job.generation):
                 self._report_later(self._ledger.live[job.name])

@@ -49,7 +49,6 @@ from keelrack.replay.disruptions import (
     nodes_lost,
     restarted_slices,
 )
-from keelrack.replay.journal.decide import is_accepted
 from keelrack.replay.simulator.hardware import Area, Hardware
 from keelrack.replay.workloads.scenario import SECOND_MS, Costs
 
@@ -143,11 +142,11 @@ class Ledger:
         """`after` is the state after the record."""
         before, self.state, self.now_ms = self.state, after, now_ms
         self.counts["records"] += 1
-        if (event := record.event) is not None and is_accepted(record):
+        if (event := record.event) is not None and record.accepted:
             named = commands_by_job(record)
             self.hardware.observe(before, event, after, named)
             self._disruptions.follow(before, record, after, now_ms)
-            for name in nodes_lost(before, record):
+            for name in nodes_lost(before, record).keys() & self.live.keys():
                 self._hit(self.live[name])
             if isinstance(event, JobSubmitted):
                 self._submit(event)

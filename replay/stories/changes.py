@@ -6,7 +6,6 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct, structs
 
-from keelrack.core import State
 from keelrack.core.queries import views
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import JobEnded, format_time, type_of
@@ -18,7 +17,7 @@ from keelrack.replay.journal.rebuild import Until, is_since, states
 T = TypeVar("T")
 
 
-class Change(Struct, Generic[T], frozen=True):
+class Changed(Struct, Generic[T], frozen=True):
     """`before` is null for what is new, and `after` for what is gone."""
 
     name: str
@@ -47,12 +46,12 @@ class Changes(Struct, frozen=True, kw_only=True):
     end: Point
     events: dict[str, int]
     decisions: dict[str, int]
-    settings: tuple[Change[object], ...]
-    totals: tuple[Change[int], ...]
-    racks: tuple[Change[RackFacts], ...]
-    nodes: tuple[Change[NodeStatus], ...]
-    jobs: tuple[Change[JobStatus], ...]
-    teams: tuple[Change[TeamStatus], ...]
+    settings: tuple[Changed[object], ...]
+    totals: tuple[Changed[int], ...]
+    racks: tuple[Changed[RackFacts], ...]
+    nodes: tuple[Changed[NodeStatus], ...]
+    jobs: tuple[Changed[JobStatus], ...]
+    teams: tuple[Changed[TeamStatus], ...]
 
 
 def changes(journal: Journal, since: Until, until: Until | None = None) -> Changes:
@@ -74,10 +73,9 @@ def changes(journal: Journal, since: Until, until: Until | None = None) -> Chang
             if isinstance(each, JobEnded) and views.job_status(old, each.job):
                 ended[each.job] = views.job_status(new, each.job)
     if since.seq is not None and since.seq > end.seq:
-        raise BadInput(
-            f"--since {since.seq} lies after record {end.seq}, the last one read from {journal.name}"
-        )
-    before, after = _status(old), _status(new)
+        last = f"record {end.seq}, the last one read from {journal.name}"
+        raise BadInput(f"--since {since.seq} lies after {last}")
+    before, after = (views.status(state, state.now_ms, most_waiting=CLUSTER_JOBS) for state in (old, new))
     jobs_before = {job.job: job for job in before.jobs}
     jobs_after = {name: job for name, job in ended.items() if job and name in jobs_before}
     jobs_after.update((job.job, job) for job in after.jobs)
@@ -95,16 +93,12 @@ def changes(journal: Journal, since: Until, until: Until | None = None) -> Chang
     )
 
 
-def _status(state: State) -> Status:
-    return views.status(state, state.now_ms, most_waiting=CLUSTER_JOBS)
-
-
-def _differences(before: Mapping[str, T], after: Mapping[str, T]) -> tuple[Change[T], ...]:
+def _differences(before: Mapping[str, T], after: Mapping[str, T]) -> tuple[Changed[T], ...]:
     pairs = ((name, before.get(name), after.get(name)) for name in {**before, **after})
-    return tuple(Change(name, old, new) for name, old, new in pairs if old != new)
+    return tuple(Changed(name, old, new) for name, old, new in pairs if old != new)
 
 
-def _is_news(change: Change[JobStatus]) -> bool:
+def _is_news(change: Changed[JobStatus]) -> bool:
     """A waiting job's reason follows the rest of the cluster, and is no change to the job."""
     old, new = change.before, change.after
     return old is None or new is None or structs.replace(old, reason=new.reason) != new

@@ -22,7 +22,7 @@ from keelrack.events.schema import (
     StopReason,
     type_of,
 )
-from keelrack.events.schema.reports import JobState, NodeStatus
+from keelrack.events.schema.reports import JobState
 from keelrack.replay.journal.files import Journal
 from keelrack.replay.journal.rebuild import Until, is_since, records_until
 from keelrack.replay.stories.story import Entry, Subject, concerns, tell
@@ -60,7 +60,7 @@ class Condition(NamedTuple):
     number: int
 
 
-class Found(Struct, frozen=True, kw_only=True):
+class Finding(Struct, frozen=True, kw_only=True):
     """`counts` has the value of each condition's count. With `already`, they held before the stretch."""
 
     seq: int
@@ -92,7 +92,7 @@ def find(
     *,
     since: Until | None = None,
     until: Until | None = None,
-) -> Found | None:
+) -> Finding | None:
     """Raises KeelrackError if the subject is in no record that was read."""
     after = journal.start_state()
     watch = _Watch(after, conditions, subject)
@@ -108,7 +108,7 @@ def find(
         already, held = held and watch.of_state, _hold(conditions, counts)
         if held and counts is not None and is_since(record, since):
             entry = tell(before, record, subject) or tell(before, record)
-            return Found(seq=record.seq, time=record.time, counts=counts, already=already, entry=entry)
+            return Finding(seq=record.seq, time=record.time, counts=counts, already=already, entry=entry)
     if subject and not watch.seen:
         raise KeelrackError(f"{journal.name} has no {subject.kind} {subject.name!r}")
     return None
@@ -160,23 +160,23 @@ class _Watch:
             if (job := views.job_status(state, name)) is None:
                 return None
             racks = {part.rack for part in job.slices} if "no_spare" in self._names else ()
-            return Counter({job.state: 1, "no_spare": sum(_no_spare(_nodes(state, each)) for each in racks)})
-        nodes = _nodes(state, (views.rack_of(state, name) or "") if kind == "node" else name)
-        counts = Counter[str](node.state for node in nodes if kind == "rack" or node.node == name)
-        return counts + Counter(no_spare=_no_spare(nodes)) if nodes else None
+            return Counter({job.state: 1, "no_spare": sum(_nodes(state, each)["no_spare"] for each in racks)})
+        if kind == "rack":
+            return _nodes(state, name) or None
+        rack = views.rack_status(state, views.rack_of(state, name) or "")
+        return Counter(node.state for node in rack.nodes if node.node == name) if rack else None
 
     def _recount(self, state: State, racks: Sequence[str]) -> None:
         for rack in racks if self._counts_nodes else ():
             self._nodes.subtract(self._by_rack.get(rack, {}))
-            self._by_rack[rack] = Counter(node.state for node in _nodes(state, rack))
+            self._by_rack[rack] = _nodes(state, rack)
             self._nodes.update(self._by_rack[rack])
 
 
-def _nodes(state: State, rack: str) -> tuple[NodeStatus, ...]:
-    status = views.rack_status(state, rack)
-    return status.nodes if status else ()
-
-
-def _no_spare(nodes: Sequence[NodeStatus]) -> bool:
-    """Whether none of a rack's nodes stands ready to replace one that fails."""
-    return not any(node.state in ("spare", "lent", "free") for node in nodes)
+def _nodes(state: State, name: str) -> Counter[str]:
+    """A rack's nodes by state. `no_spare` is 1 if none of them stands ready to replace one that fails."""
+    if name not in state.rack_numbers or not (rack := state.rack_named(name)).nodes:
+        return Counter()
+    counts = Counter[str]({kind: mask.bit_count() for kind, mask in views.node_masks(state, rack).items()})
+    counts["no_spare"] = int(not any(counts[kind] for kind in ("spare", "lent", "free")))
+    return counts

@@ -6,66 +6,26 @@ from msgspec import structs
 
 from keelrack.core import State
 from keelrack.core.queries import views
+from keelrack.events import schema
 from keelrack.events.codec import encode
 from keelrack.events.schema import (
-    Accepted,
-    Alarm,
-    ClockTicked,
     Command,
-    CommandFailed,
-    CommandProgressed,
-    CommandSucceeded,
     Decision,
     Defrag,
-    Duplicate,
-    Hold,
-    JobAccepted,
-    JobCancelled,
-    JobCheckpointed,
-    JobCompleted,
-    JobEnded,
-    JobMoved,
-    JobProgressed,
-    JobRequeued,
-    JobStarted,
-    JobSubmitted,
-    JobSwapped,
-    JobUpdated,
-    MaintenanceBegan,
-    MaintenanceCancelled,
-    MaintenanceEnded,
-    MaintenancePlanned,
-    NodeCordoned,
-    NodeFailed,
-    NodeRecovered,
-    NodeSuspected,
-    NodeUncordoned,
     Place,
-    PolicyChanged,
-    Quarantine,
-    RackRegistered,
-    RackRenamed,
-    Recheck,
     Record,
-    Reject,
-    Release,
     Relocate,
-    SchedulerResumed,
-    SettingsChange,
     Slice,
     Stop,
-    StopCause,
-    StopReason,
     Swap,
-    TeamConfigured,
-    Unplaceable,
     to_ms,
 )
 from keelrack.events.words import count, duration, instant, listing, node_list
+from keelrack.replay.journal.decide import CommandReport
 
 _LONGEST_REMARK = 300
 _TASKS = {Place: "start", Swap: "swap", Relocate: "relocation", Defrag: "move", Stop: "stop"}
-_STOPS: dict[StopReason, str] = {
+_STOPS: dict[schema.StopReason, str] = {
     "cancelled": "is stopped, having been cancelled",
     "completed": "is stopped, having finished",
     "failed": "is stopped, having failed",
@@ -74,7 +34,7 @@ _STOPS: dict[StopReason, str] = {
     "no_capacity": "cannot be repaired and is requeued",
     "command_failed": "is requeued after a command failed",
 }
-_REQUEUES: dict[StopCause | None, str] = {
+_REQUEUES: dict[schema.StopCause | None, str] = {
     "drain": "is requeued for a drain",
     "maintenance": "is requeued for maintenance",
     "cap": "is requeued, as its team is over its cap",
@@ -89,63 +49,62 @@ def event_sentence(record: Record, before: State) -> str:
     match event := record.event:
         case None:
             return f"A message{f' on {record.subject}' if record.subject else ''} could not be read."
-        case RackRegistered():
+        case schema.RackRegistered():
             nodes = f"{count(len(event.nodes), 'node')} of {count(event.gpus_per_node, 'GPU')}"
             return f"Rack {event.rack} was registered with {nodes}."
-        case NodeFailed():
+        case schema.NodeFailed():
             jobs = _jobs_on(before, event.node)
             under = f" under {'job' if len(jobs) == 1 else 'jobs'} {listing(jobs, 4)}" if jobs else ""
             return _because(f"Node {event.node} failed{_fault(event.fault)}{under}", event.reason)
-        case NodeSuspected():
+        case schema.NodeSuspected():
             return _because(f"The breaker held a report on {event.node}{_fault(event.fault)}", event.reason)
-        case NodeRecovered():
+        case schema.NodeRecovered():
             return f"Node {event.node} recovered{_fault(event.fault)}."
-        case NodeCordoned():
+        case schema.NodeCordoned():
             drain = " and set to drain" if event.drain else ""
-            return _because(f"{_node_or_rack(event)} was cordoned{drain}", event.reason)
-        case NodeUncordoned():
-            return f"{_node_or_rack(event)} was uncordoned."
-        case MaintenancePlanned():
+            return _because(f"{_node_or_rack(event.node, event.rack)} was cordoned{drain}", event.reason)
+        case schema.NodeUncordoned():
+            return f"{_node_or_rack(event.node, event.rack)} was uncordoned."
+        case schema.MaintenancePlanned():
             until = f" until {instant(to_ms(event.ends))}" if event.ends else ""
             when = f"from {instant(to_ms(event.starts))}{until}"
-            return f"{_node_or_rack(event)} was booked for maintenance {event.name}, {when}."
-        case MaintenanceCancelled():
+            return f"{_node_or_rack(event.node, event.rack)} was booked for maintenance {event.name}, {when}."
+        case schema.MaintenanceCancelled():
             return f"Maintenance {event.name} was called off."
-        case JobSubmitted():
+        case schema.JobSubmitted():
             return f"Job {event.job} was submitted: {_request(event)}."
-        case JobUpdated():
+        case schema.JobUpdated():
             changes = [] if event.priority is None else [f"priority {event.priority}"]
             changes += [f"a time limit of {duration(event.time_limit_s)}"] if event.time_limit_s else []
             done = [f"given {' and '.join(changes)}"] if changes else []
             done += [] if event.held is None else ["held" if event.held else "released"]
             return f"Job {event.job} was {', and '.join(done)}."
-        case JobProgressed():
+        case schema.JobProgressed():
             return f"Job {event.job} is making progress."
-        case JobCheckpointed():
+        case schema.JobCheckpointed():
             return f"Job {event.job} saved a checkpoint."
-        case JobCompleted():
-            return (
-                f"Job {event.job} {'finished' if event.outcome == 'succeeded' else 'exited with an error'}."
-            )
-        case JobCancelled():
+        case schema.JobCompleted():
+            ended = "finished" if event.outcome == "succeeded" else "exited with an error"
+            return f"Job {event.job} {ended}."
+        case schema.JobCancelled():
             return f"Job {event.job} was cancelled."
-        case CommandSucceeded():
+        case schema.CommandSucceeded():
             return f"A worker confirmed {_task(event, before)}."
-        case CommandProgressed():
+        case schema.CommandProgressed():
             return f"A worker is still busy with {_task(event, before)}."
-        case CommandFailed():
+        case schema.CommandFailed():
             where = f", blaming node {event.node}" if event.node else ""
             return _because(f"A worker gave up on {_task(event, before)}{where}", event.reason)
-        case PolicyChanged():
+        case schema.PolicyChanged():
             changes = describe_settings(event.settings)
             return f"The policy was changed: {', '.join(changes) or 'no setting was given'}."
-        case TeamConfigured():
+        case schema.TeamConfigured():
             quota = "no quota" if event.quota_gpus is None else f"a quota of {count(event.quota_gpus, 'GPU')}"
             cap = "no cap" if event.cap_gpus is None else f"a cap of {count(event.cap_gpus, 'GPU')}"
             return f"Team {event.team} was given {quota} and {cap}."
-        case ClockTicked():
+        case schema.ClockTicked():
             return "A deadline came."
-        case SchedulerResumed():
+        case schema.SchedulerResumed():
             return "A scheduler resumed work, so every timeout started again."
         case _:
             assert_never(event)
@@ -156,46 +115,49 @@ def decision_sentence(decision: Decision, before: State, now_ms: int) -> str | N
     match decision:
         case Place() | Swap() | Relocate() | Defrag() | Stop():
             return _command_sentence(decision, before, now_ms)
-        case Reject():
+        case schema.Reject():
             return _because("That was rejected and changed nothing", decision.reason)
-        case Duplicate():
+        case schema.Duplicate():
             return "That was a duplicate and changed nothing."
-        case Unplaceable():
+        case schema.Unplaceable():
             return _because(f"Job {decision.job} cannot be placed as things stand", decision.reason)
-        case JobStarted():
+        case schema.JobStarted():
             return f"Job {decision.job} is running."
-        case JobEnded():
+        case schema.JobEnded():
             return f"Job {decision.job} has ended: {decision.outcome.replace('_', ' ')}."
-        case Quarantine():
+        case schema.Quarantine():
             return f"Node {decision.node} fails too often and is kept out until {instant(decision.until_ms)}."
-        case Hold():
+        case schema.Hold():
             return _hold_sentence(decision)
-        case Release():
+        case schema.Release():
             return f"The nodes held for job {decision.job} are released."
-        case Alarm():
+        case schema.Alarm():
             return _because("The policy broke and decided nothing", decision.reason)
-        case MaintenanceBegan():
-            return f"{_node_or_rack(decision)} is closed: maintenance {decision.name} has begun."
-        case MaintenanceEnded():
-            return f"{_node_or_rack(decision)} is out of maintenance {decision.name}, which has ended."
-        case RackRenamed():
+        case schema.MaintenanceBegan(node=node, rack=rack):
+            return f"{_node_or_rack(node, rack)} is closed: maintenance {decision.name} has begun."
+        case schema.MaintenanceEnded(node=node, rack=rack):
+            return f"{_node_or_rack(node, rack)} is out of maintenance {decision.name}, which has ended."
+        case schema.RackRenamed():
             return f"That is rack {decision.was} under a new name, so its jobs carry on."
-        case Recheck() | Accepted() | JobAccepted() | JobSwapped() | JobMoved() | JobRequeued():
+        case schema.JobAccepted() | schema.JobSwapped() | schema.JobMoved() | schema.JobRequeued():
+            return None
+        case schema.Recheck() | schema.Accepted():
             return None
         case _:
             assert_never(decision)
 
 
-def describe_settings(settings: SettingsChange) -> list[str]:
+def describe_settings(settings: schema.SettingsChange) -> list[str]:
     given = structs.asdict(settings).items()
     return [f"{name}={encode(value).decode()}" for name, value in given if value is not None]
 
 
-def _jobs_on(state: State, node: str) -> tuple[str, ...]:
+def _jobs_on(state: State, node: str) -> list[str]:
     """The jobs that are on a node, or not yet confirmed off it."""
-    name = views.rack_of(state, node)
-    rack = views.rack_status(state, name) if name else None
-    return next((each.jobs for each in rack.nodes if each.node == node), ()) if rack else ()
+    if node not in state.nodes:
+        return []
+    rack = state.racks[state.nodes[node].rack]
+    return [stay.job for stay in rack.stays if stay.nodes & rack.bits[node]]
 
 
 def layout_of(state: State, job: str) -> tuple[Slice, ...]:
@@ -230,7 +192,7 @@ def _command_sentence(command: Command, before: State, now_ms: int) -> str:
     return _because(f"{said} (command {command.generation})", cause)
 
 
-def _task(report: CommandSucceeded | CommandProgressed | CommandFailed, before: State) -> str:
+def _task(report: CommandReport, before: State) -> str:
     """Only a job's newest command is remembered, so an older one goes by its number alone."""
     job = before.jobs.get(report.job)
     if job is None or job.orders.command is None or job.orders.command.generation != report.generation:
@@ -238,7 +200,7 @@ def _task(report: CommandSucceeded | CommandProgressed | CommandFailed, before: 
     return f"the {_TASKS[type(job.orders.command)]} of job {report.job} (command {report.generation})"
 
 
-def _hold_sentence(hold: Hold) -> str:
+def _hold_sentence(hold: schema.Hold) -> str:
     if hold.kind == "reservation":
         start = f", to start by {instant(hold.start_by_ms)}" if hold.start_by_ms else ""
         return f"Room on {_where(hold.slices)} is being saved up for job {hold.job}{start}."
@@ -256,7 +218,7 @@ def _where(slices: tuple[Slice, ...]) -> str:
     return f"{nodes} in {'rack' if len(racks) == 1 else 'racks'} {node_list(racks)}"
 
 
-def _request(job: JobSubmitted) -> str:
+def _request(job: schema.JobSubmitted) -> str:
     size = count(job.gpus, "GPU") if job.gpus else count(job.nodes, "node")
     parts = [
         f"{size} in slices of {job.slice_size}" if job.slice_size and job.slice_size < job.nodes else size,
@@ -270,10 +232,8 @@ def _request(job: JobSubmitted) -> str:
     return ", ".join(filter(None, parts))
 
 
-def _node_or_rack(
-    event: NodeCordoned | NodeUncordoned | MaintenancePlanned | MaintenanceBegan | MaintenanceEnded,
-) -> str:
-    return f"Node {event.node}" if event.node else f"Rack {event.rack}"
+def _node_or_rack(node: str | None, rack: str | None) -> str:
+    return f"Node {node}" if node else f"Rack {rack}"
 
 
 def _fault(fault: str) -> str:

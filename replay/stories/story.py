@@ -6,37 +6,15 @@ from msgspec import Struct
 
 from keelrack.core import State
 from keelrack.core.queries import views
-from keelrack.events.schema import (
-    Alarm,
-    BaseCommand,
-    ClockTicked,
-    CommandFailed,
-    Decision,
-    Defrag,
-    Event,
-    Hold,
-    JobCancelled,
-    JobCompleted,
-    MaintenanceBegan,
-    MaintenanceEnded,
-    NodeCordoned,
-    NodeFailed,
-    NodeRecovered,
-    NodeUncordoned,
-    Quarantine,
-    RackRegistered,
-    Record,
-    Reject,
-    Relocate,
-    Slice,
-    Stop,
-    Swap,
-    Unplaceable,
-    type_of,
-)
+from keelrack.events import schema
+from keelrack.events.schema import BaseCommand, Decision, Event, Hold, Record, Slice, Stop, Swap, type_of
 from keelrack.replay.stories.sentences import decision_sentence, event_sentence, layout_of
 
-_Window = MaintenanceBegan | MaintenanceEnded
+_Window = schema.MaintenanceBegan | schema.MaintenanceEnded
+_End = schema.JobCompleted | schema.JobCancelled
+_NodeNews = schema.NodeFailed | schema.NodeRecovered | schema.NodeCordoned | schema.NodeUncordoned
+_Move = Swap | schema.Relocate | schema.Defrag
+_Setback = schema.Quarantine | schema.Unplaceable | schema.Reject | schema.Alarm
 
 
 class Subject(NamedTuple):
@@ -44,7 +22,7 @@ class Subject(NamedTuple):
     name: str
 
 
-class Line(Struct, frozen=True):
+class ToldDecision(Struct, frozen=True):
     """A decision in words."""
 
     type: str
@@ -58,7 +36,7 @@ class Entry(Struct, frozen=True, kw_only=True):
     time: str
     type: str | None
     text: str
-    decisions: tuple[Line, ...]
+    decisions: tuple[ToldDecision, ...]
     more: int
     incident: bool
 
@@ -68,11 +46,9 @@ def tell(before: State, record: Record, subject: Subject | None = None) -> Entry
     concerned, chosen = concerns(before, record, subject)
     if not concerned and not chosen:
         return None
-    now_ms = record.time_ms
-    lines = tuple(
-        Line(type_of(each), text) for each in chosen if (text := decision_sentence(each, before, now_ms))
-    )
-    if not lines and isinstance(record.event, ClockTicked):
+    said = ((type_of(each), decision_sentence(each, before, record.time_ms)) for each in chosen)
+    lines = tuple(ToldDecision(kind, text) for kind, text in said if text)
+    if not lines and isinstance(record.event, schema.ClockTicked):
         return None
     commands = [sum(isinstance(each, BaseCommand) for each in some) for some in (record.decisions, chosen)]
     return Entry(
@@ -105,31 +81,29 @@ def is_incident(record: Record) -> bool:
 
 def reach(before: State, event: Event | None) -> tuple[list[str], list[str]]:
     """The racks and the jobs whose stories may hold an event that neither names them nor changes them."""
-    if isinstance(event, JobCompleted | JobCancelled):
+    if isinstance(event, _End):
         return [part.rack for part in layout_of(before, event.job)], []
     node = getattr(event, "node", None)
     name = views.rack_of(before, node) if node else getattr(event, "rack", None)
-    if name is None or (rack := views.rack_status(before, name)) is None:
+    if name is None or name not in before.rack_numbers:
         return [], []
-    return [name], [job for each in rack.nodes for job in each.jobs]
+    return [name], [stay.job for stay in before.rack_named(name).stays]
 
 
 def _is_trouble(event: Event | None) -> bool:
-    if isinstance(event, JobCompleted):
+    if isinstance(event, schema.JobCompleted):
         return event.outcome == "failed"
-    return isinstance(event, NodeFailed | NodeRecovered | NodeCordoned | NodeUncordoned | CommandFailed)
+    return isinstance(event, _NodeNews | schema.CommandFailed)
 
 
 def _is_upset(decision: Decision) -> bool:
     if isinstance(decision, Stop):
         return decision.reason in ("failed", "no_capacity", "command_failed")
-    return isinstance(
-        decision, Swap | Relocate | Defrag | Quarantine | Unplaceable | Reject | Alarm | _Window
-    )
+    return isinstance(decision, _Move | _Setback | _Window)
 
 
 def _is_answer(decision: Decision) -> bool:
-    return not hasattr(decision, "job") and not isinstance(decision, Quarantine | _Window)
+    return not hasattr(decision, "job") and not isinstance(decision, schema.Quarantine | _Window)
 
 
 def _in_event(subject: Subject, event: Event, before: State) -> bool:
@@ -139,13 +113,13 @@ def _in_event(subject: Subject, event: Event, before: State) -> bool:
     node, rack = getattr(event, "node", None), getattr(event, "rack", None)
     if kind == "job":
         layout = layout_of(before, name) if node or rack else ()
-        if isinstance(event, RackRegistered):  # it matters if it takes a node of the job's away
+        if isinstance(event, schema.RackRegistered):  # it matters if it takes a node of the job's away
             ours = ((part.rack == rack, each) for part in layout for each in part.nodes)
             return any(here != (each in event.nodes) for here, each in ours)
         return any(part.rack == rack or node in part.nodes for part in layout)
-    if isinstance(event, JobCompleted | JobCancelled):
-        return _in_slices(subject, layout_of(before, event.job))
-    named = event.nodes if isinstance(event, RackRegistered) else (node,) if node else ()
+    if isinstance(event, _End):
+        return bool(_places(subject, layout_of(before, event.job)))
+    named = event.nodes if isinstance(event, schema.RackRegistered) else (node,) if node else ()
     if kind == "node":
         return name in named or (rack is not None and views.rack_of(before, name) == rack)
     return any(views.rack_of(before, each) == name for each in named)
@@ -154,12 +128,12 @@ def _in_event(subject: Subject, event: Event, before: State) -> bool:
 def _in_decision(subject: Subject, decision: Decision, before: State) -> bool:
     kind, name = subject
     if isinstance(decision, _Window):
-        return _in_event(subject, NodeCordoned(node=decision.node, rack=decision.rack), before)
+        return _in_event(subject, schema.NodeCordoned(node=decision.node, rack=decision.rack), before)
     if kind == "job":
         moved = [move.job for move in decision.moves] if isinstance(decision, Hold) else []
         return name in (getattr(decision, "job", None), getattr(decision, "for_job", None), *moved)
     match decision:
-        case Quarantine(node=node):
+        case schema.Quarantine(node=node):
             return name == (node if kind == "node" else views.rack_of(before, node))
         case Swap() if decision.failed == decision.replacement:
             return name == (decision.failed if kind == "node" else views.rack_of(before, decision.failed))
@@ -168,7 +142,7 @@ def _in_decision(subject: Subject, decision: Decision, before: State) -> bool:
             old, new = (_places(subject, each) for each in (layout_of(before, decision.job), decision.slices))
             return old != new
         case Hold():
-            return _in_slices(subject, decision.slices)
+            return bool(_places(subject, decision.slices))
     return False
 
 
@@ -177,7 +151,3 @@ def _places(subject: Subject, slices: tuple[Slice, ...]) -> set[str]:
     if subject.kind == "rack":
         return {node for part in slices if part.rack == subject.name for node in part.nodes}
     return {subject.name for part in slices if subject.name in part.nodes}
-
-
-def _in_slices(subject: Subject, slices: tuple[Slice, ...]) -> bool:
-    return bool(_places(subject, slices))

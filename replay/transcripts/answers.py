@@ -20,8 +20,12 @@ _TIMES = {"until_ms": "until", "start_by_ms": "start by", "not_before_ms": "not 
 
 def describe(decisions: Iterable[Decision], *left_out: str) -> list[str]:
     """Decisions as they are on the wire, a line each."""
-    wire = (json.loads(encode(decision)) for decision in decisions)
-    return [" ".join(filter(None, _words(d))) for d in wire if d["type"] not in (*_UNSHOWN, *left_out)]
+    shown = (each for each in map(wire, decisions) if each["type"] not in (*_UNSHOWN, *left_out))
+    return [" ".join(filter(None, _words(each))) for each in shown]
+
+
+def wire(value: object) -> dict[str, Any]:
+    return dict(json.loads(encode(value)))
 
 
 def clock(at_ms: int) -> str:

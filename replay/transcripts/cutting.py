@@ -7,6 +7,7 @@ commands or jobs beyond those that the journal has there.
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from msgspec import NODEFAULT, Struct, structs
 
@@ -23,7 +24,7 @@ from keelrack.events.schema import (
     type_of,
 )
 from keelrack.replay.journal.files import Journal
-from keelrack.replay.journal.rebuild import Until, is_since, states
+from keelrack.replay.journal.rebuild import Until, states
 from keelrack.replay.transcripts.playing import Stuck, lines_of, play
 from keelrack.replay.transcripts.scene import Confirm, Input, Placed, Scene, Wait
 
@@ -32,7 +33,8 @@ _RUN_UPS = (0, 4, 16, 64, 256, 1_024)
 _MOST_RECORDS = 10_000
 _MOST_PLAYED = 100_000  # inputs, over all tries. The smallest case so far then has to do.
 
-_Moment = tuple[State, Record]
+_StateAndRecord = tuple[State, Record]
+_Struct = TypeVar("_Struct", bound=Struct)
 _Try = Callable[[Sequence[Input]], list[Input] | None]
 
 
@@ -89,20 +91,17 @@ def _confirming(inputs: list[Input]) -> list[Input]:
 
 def _lead_up(
     journal: Journal, job: str | None, since: Until | None, until: Until | None, whole: bool
-) -> list[_Moment]:
+) -> list[_StateAndRecord]:
     """The record in question, after those that lead up to it."""
-    kept: deque[_Moment] = deque(maxlen=None if since else _RUN_UPS[-1] + 1)
-    later: deque[_Moment] = deque(maxlen=kept.maxlen)
-    for before, record, _ in states(journal, until):
-        if is_since(record, since):
-            later.append((before, record))
-            if whole or _commands(record, job):
-                kept.extend(later)
-                later.clear()
-            if len(kept) + len(later) > _MOST_RECORDS:
-                raise KeelrackError(
-                    f"a transcript is cut from at most {_MOST_RECORDS:,} records; narrow --since"
-                )
+    kept: deque[_StateAndRecord] = deque(maxlen=None if since else _RUN_UPS[-1] + 1)
+    later: deque[_StateAndRecord] = deque(maxlen=kept.maxlen)
+    for before, record, _ in states(journal, until, since):
+        later.append((before, record))
+        if whole or _commands(record, job):
+            kept.extend(later)
+            later.clear()
+        if len(kept) + len(later) > _MOST_RECORDS:
+            raise KeelrackError(f"a transcript is cut from at most {_MOST_RECORDS:,} records; narrow --since")
     if not kept:
         wanted = "record" if whole else "command" if job is None else f"command for job {job!r}"
         raise KeelrackError(f"{journal.name} has no {wanted} in that stretch")
@@ -117,17 +116,15 @@ def _kind(decision: Decision) -> str:
     return f"stop ({decision.reason})" if isinstance(decision, Stop) else type_of(decision)
 
 
-def _gist(command: Command) -> tuple[str, str | None, bool]:
-    """What it does, and why: a stop's cause or whether a move was planned, and whether for another job."""
-    why = command.cause if isinstance(command, Stop) else "planned" * command.planned
-    return _kind(command), why, getattr(command, "for_job", None) is not None
+def _gist(command: Command) -> tuple[str, bool, bool]:
+    """What it does, whether it is a planned move, and whether it is for another job."""
+    return _kind(command), getattr(command, "planned", False), getattr(command, "for_job", None) is not None
 
 
 def _same(today: Command, recorded: Command) -> bool:
-    """The releases recorded no causes."""
-    if isinstance(today, Stop) and isinstance(recorded, Stop) and recorded.cause is None:
-        today = structs.replace(today, cause=None)
-    return _gist(today) == _gist(recorded)
+    """Stops that were stored before they had a cause match any."""
+    causes = None, getattr(today, "cause", None)
+    return _gist(today) == _gist(recorded) and getattr(recorded, "cause", None) in causes
 
 
 def _failures(decisions: Iterable[Decision]) -> Iterator[str]:
@@ -136,7 +133,7 @@ def _failures(decisions: Iterable[Decision]) -> Iterator[str]:
 
 
 def _goal(
-    job: str, command: Command, moments: Sequence[_Moment], progress: Callable[[int], None] | None
+    job: str, command: Command, moments: Sequence[_StateAndRecord], progress: Callable[[int], None] | None
 ) -> _Try:
     """Gives the inputs that had an effect, if the last of them brings that command; else None."""
     recorded = Counter(_failures(each for _, record in moments for each in record.decisions))
@@ -206,25 +203,19 @@ def _merged(inputs: list[Input]) -> list[Input]:
 
 def _plainer(given: Input) -> Iterator[Input]:
     """The input with one of its fields, in turn, at its default."""
-    if isinstance(given, Placed):
-        # Its nodes are given, so these say what it is.
-        fixed = ("nodes", "gpus", "slice_size")
-        yield from (given._replace(job=structs.replace(given.job, **c)) for c in _defaults(given.job, *fixed))
+    if isinstance(given, Placed):  # its nodes are given, so these fields say what it is
+        yield from (Placed(job, given.slices) for job in _reset(given.job, "nodes", "gpus", "slice_size"))
     elif isinstance(given, PolicyChanged):
-        yield from (
-            PolicyChanged(settings=structs.replace(given.settings, **c)) for c in _defaults(given.settings)
-        )
+        yield from (PolicyChanged(settings=settings) for settings in _reset(given.settings))
     elif isinstance(given, Struct):
-        yield from (
-            structs.replace(given, **change) for change in _defaults(given, "node", "rack", "quota_gpus")
-        )
+        yield from _reset(given, "node", "rack", "quota_gpus")
 
 
-def _defaults(value: Struct, *fixed: str) -> Iterator[dict[str, object]]:
+def _reset(value: _Struct, *fixed: str) -> Iterator[_Struct]:
     for field in structs.fields(value):
         default = field.default if field.default_factory is NODEFAULT else field.default_factory()
         if not field.required and field.name not in fixed and getattr(value, field.name) != default:
-            yield {field.name: default}
+            yield structs.replace(value, **{field.name: default})
 
 
 def _case(title: str, inputs: Sequence[Input]) -> str:

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from keelrack.core import State, apply
+from keelrack.core.bits import members
 from keelrack.core.books.admission import objection
-from keelrack.core.queries import views
-from keelrack.events.codec import encode
 from keelrack.events.schema import (
     Alarm,
     BaseCommand,
@@ -30,8 +29,8 @@ from keelrack.events.schema import (
     type_of,
 )
 from keelrack.replay.journal.decide import Decider, Driver
-from keelrack.replay.transcripts.answers import START_MS, clock, describe, layout
-from keelrack.replay.transcripts.scene import Answer, Confirm, Input, Placed, Wait
+from keelrack.replay.transcripts.answers import START_MS, clock, describe, layout, wire
+from keelrack.replay.transcripts.scene import Confirm, Input, Placed, Reply, Wait
 
 _MOST_ROUNDS = 2_000  # of ticks in one wait, or of confirmations in one settling
 
@@ -101,7 +100,7 @@ class _Player(Driver):
                 record, command = placement(self._state, spec, slices, self.now_ms)
                 self.scheduler.state = apply(self._state, record)
                 self._send(CommandSucceeded(job=command.job, generation=command.generation))
-            case Answer():
+            case Reply():
                 return self._answer(given)
             case _:
                 event = replace(given, generation=None) if isinstance(given, JobCompleted) else given
@@ -113,18 +112,18 @@ class _Player(Driver):
 
     def _is_free(self, placed: Placed) -> bool:
         for part in placed.slices:
-            rack = views.rack_status(self._state, part.rack)
-            nodes = {each.node: each for each in rack.nodes} if rack else {}
-            if any(name not in nodes or nodes[name].faults for name in part.nodes):
+            rack = self._state.rack_named(part.rack) if part.rack in self._state.rack_numbers else None
+            if rack is None or not rack.bits.keys() >= set(part.nodes):
                 return False
-            others = (views.job_status(self._state, job) for name in part.nodes for job in nodes[name].jobs)
-            for other in others:
-                theirs = other.slices[0] if other and other.slices else None
-                if not (theirs and theirs.gpus and part.gpus and set(theirs.gpus).isdisjoint(part.gpus)):
-                    return False
+            nodes = rack.mask(part.nodes)
+            theirs = [set(members(stay.gpus)) for stay in rack.stays if stay.nodes & nodes]
+            if nodes & rack.down or not all(
+                gpus and part.gpus and gpus.isdisjoint(part.gpus) for gpus in theirs
+            ):
+                return False
         return True
 
-    def _answer(self, answer: Answer) -> Input | None:
+    def _answer(self, answer: Reply) -> Input | None:
         job = self._state.jobs.get(answer.report.job)
         if job is None or answer.behind >= len(job.orders.issued):
             return None
@@ -170,7 +169,7 @@ def lines_of(played: Sequence[Played]) -> Iterator[str]:
     assert isinstance(first, PolicyChanged)
     usual = Settings()  # `cluster` would take these two delays away
     delays = {"defrag_after_s": usual.defrag_after_s, "min_run_s": usual.min_run_s}
-    yield f"> cluster{_pairs(delays | _wire(first.settings))}"
+    yield f"> cluster{_pairs(delays | wire(first.settings))}"
     racks: set[str] = set()
     for _, sent, timed in rest:
         decisions = [decision for _, decision in timed]
@@ -183,10 +182,10 @@ def lines_of(played: Sequence[Played]) -> Iterator[str]:
             case Confirm(job):
                 line, answers = f"confirm {job}", describe(decisions)
             case Placed(spec, slices):
-                on = shlex.quote(layout(map(_wire, slices)))
-                line = f"placed {spec.job} {on}{_pairs(_wire(spec), 'job')}"
+                on = shlex.quote(layout(map(wire, slices)))
+                line = f"placed {spec.job} {on}{_pairs(wire(spec), 'job')}"
                 answers = describe(decisions, "job_started")
-            case Answer():
+            case Reply():
                 raise AssertionError("it is sent as its report")
             case _:
                 line, answers = _event_line(sent, racks), describe(decisions)
@@ -195,7 +194,7 @@ def lines_of(played: Sequence[Played]) -> Iterator[str]:
 
 
 def _event_line(event: Event, racks: set[str]) -> str:
-    fields, kind = _wire(event), type_of(event)
+    fields, kind = wire(event), type_of(event)
     if isinstance(event, PolicyChanged):
         return kind + _pairs(fields["settings"])
     if isinstance(event, RackRegistered) and event.rack not in racks:
@@ -205,11 +204,6 @@ def _event_line(event: Event, racks: set[str]) -> str:
     noun = kind.partition(".")[0]
     subject = {"command": "job", "maintenance": "name"}.get(noun, noun)
     return kind + (f" {fields[subject]}" if subject in fields else "") + _pairs(fields, subject)
-
-
-def _wire(value: object) -> dict[str, Any]:
-    fields: dict[str, Any] = json.loads(encode(value))
-    return fields
 
 
 def _pairs(fields: dict[str, Any], *left_out: str) -> str:

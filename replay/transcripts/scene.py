@@ -6,7 +6,7 @@ Racks, nodes, jobs, teams, users, faults and labels' values get plain names, and
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec import structs
 
@@ -31,7 +31,7 @@ from keelrack.events.schema import (
     to_ms,
 )
 from keelrack.events.schema.reports import Status
-from keelrack.replay.journal.decide import CommandReport, is_accepted
+from keelrack.replay.journal.decide import CommandReport
 from keelrack.replay.journal.redact import redact_run
 from keelrack.replay.transcripts.answers import START_MS
 
@@ -53,36 +53,20 @@ class Confirm(NamedTuple):
     job: str | None = None
 
 
-class Answer(NamedTuple):
+class Reply(NamedTuple):
     """A report on the command that is `behind` the job's newest, whatever number it has in the transcript."""
 
     report: CommandReport
     behind: int
 
 
-Input = Event | Placed | Wait | Confirm | Answer
+Input = Event | Placed | Wait | Confirm | Reply
+_Event = TypeVar("_Event", bound=Event)
 
-_PREFIXES = {
-    "job": "j",
-    "team": "t",
-    "user": "u",
-    "fault": "f",
-    "name": "m",
-    "rack": "r",
-    "label": "v",
-    "group": "g",
-}
+# A plain name is the first letter of its kind and a number, but for maintenance and labels' values.
+_PREFIXES = {"name": "m", "label": "v"}
 _MEANINGFUL = {("team", "default"), ("fault", "default"), ("fault", "*"), ("fault", "command")}
-_BLANK = {
-    "source": None,
-    "id": None,
-    "time": None,
-    "metadata": None,
-    "reason": "",
-    "generation_floor": None,
-    "kind": None,
-    "job_id": None,
-}
+_LEFT_OUT = ("source", "id", "time", "metadata", "generation_floor", "kind", "job_id")
 
 
 class Scene:
@@ -110,7 +94,7 @@ class Scene:
         names = self._names[kind]
         if (kind, name) in _MEANINGFUL:
             return name
-        return names.setdefault(name, f"{_PREFIXES[kind]}{len(names)}")
+        return names.setdefault(name, f"{_PREFIXES.get(kind, kind[0])}{len(names)}")
 
     def _node(self, node: str, rack: str = "r") -> str:
         if node not in self._nodes:
@@ -125,20 +109,23 @@ class Scene:
                     Slice(self.name("rack", part.rack), tuple(map(self._node, part.nodes)), part.gpus)
                     for part in slices
                 )
-                return Placed(structs.replace(job, **self._fields(job)), tuple(parts))
-            case Answer(report, behind):
-                return Answer(structs.replace(report, **self._fields(report)), behind)
+                return Placed(self._plain(job), tuple(parts))
+            case Reply(report, behind):
+                return Reply(self._plain(report), behind)
             case Wait() | Confirm():
                 return each
-        return structs.replace(each, **self._fields(each))
+        return self._plain(each)
 
-    def _fields(self, event: Event) -> dict[str, Any]:
-        return {field: self._value(event, field, value) for field, value in structs.asdict(event).items()}
+    def _plain(self, event: _Event) -> _Event:
+        fields = structs.asdict(event).items()
+        return structs.replace(event, **{field: self._value(event, field, value) for field, value in fields})
 
     def _value(self, event: Event, field: str, value: Any) -> Any:
-        if value is None or field in _BLANK:
-            return _BLANK.get(field)
+        if value is None or field in _LEFT_OUT:
+            return None
         match field:
+            case "reason":
+                return ""
             case "job" | "team" | "user" | "fault" | "name" | "rack" | "group":
                 return self.name(field, value)
             case "node" | "on_node":
@@ -167,10 +154,8 @@ def _setting(state: State, status: Status) -> Iterator[tuple[int, Input]]:
     yield 0, PolicyChanged(settings=SettingsChange(**unusual))
     for rack in status.racks:
         nodes = tuple(node.node for node in rack.nodes)
-        yield (
-            0,
-            RackRegistered(rack=rack.rack, nodes=nodes, gpus_per_node=rack.gpus_per_node, labels=rack.labels),
-        )
+        labels, gpus = rack.labels, rack.gpus_per_node
+        yield 0, RackRegistered(rack=rack.rack, nodes=nodes, gpus_per_node=gpus, labels=labels)
     for team in status.teams:
         limit = {name: getattr(team, name) for name in ("quota_gpus", "cap_gpus", "max_time_limit_s")}
         if any(each is not None for each in limit.values()) or "known_teams_only" in last:
@@ -205,8 +190,7 @@ def _troubles(state: State, status: Status) -> Iterator[Event]:
         for node in rack.nodes:
             if node.cordoned or node.quarantined or node.suspicions:
                 yield NodeCordoned(node=node.node, drain=bool(draining.intersection(node.jobs)))
-            if node.faults:
-                yield from (NodeFailed(node=node.node, fault=fault) for fault in node.faults)
+            yield from (NodeFailed(node=node.node, fault=fault) for fault in node.faults)
     for each in status.maintenance:
         ends = None if each.ends_ms is None else _time(each.ends_ms)
         yield MaintenancePlanned(
@@ -216,10 +200,10 @@ def _troubles(state: State, status: Status) -> Iterator[Event]:
 
 def _following(moments: Iterable[tuple[State, Record]]) -> Iterator[tuple[int, Input]]:
     for before, record in moments:
-        event = record.event if is_accepted(record) else None
+        event = record.event if record.accepted else None
         if isinstance(event, CommandReport):
             behind = sum(each > event.generation for each in before.jobs[event.job].orders.issued)
-            yield record.time_ms, Answer(event, behind)
+            yield record.time_ms, Reply(event, behind)
         elif event and not isinstance(event, JobProgressed):
             yield record.time_ms, event
 

@@ -22,7 +22,6 @@ from keelrack.events.schema import (
     TeamConfigured,
     limits,
 )
-from keelrack.replay.journal.decide import is_accepted
 from keelrack.replay.simulator.hardware import usual_racks
 from keelrack.replay.stories.sentences import describe_settings
 from keelrack.replay.whatif.past import Past, RecordedJob
@@ -122,8 +121,8 @@ class Alteration:
     def _faults(self) -> Iterator[_Fault]:
         for name, known in self._past.start.nodes.items():
             yield from (_Fault(0, name, fault) for fault in known.faults)
-        for record in filter(is_accepted, self._past.records):
-            match record.event:
+        for record in self._past.records:
+            match record.event if record.accepted else None:
                 case NodeFailed(node=node, fault=fault):
                     yield _Fault(record.seq, node, fault)
                 case CommandFailed(node=str(node)):
@@ -135,7 +134,8 @@ class Alteration:
             return found
         if first := next((fault for fault in faults if fault.seq and str(fault.seq) == name), None):
             # A monitor may report a fault again and again until the node recovers.
-            until = next((each.seq for each in self._past.records if _closes(each, first)), limits.COUNTER)
+            later = self._past.records[first.seq - self._past.after_seq :]
+            until = next((each.seq for each in later if _closes(each.event, first)), limits.COUNTER)
             return [fault for fault in faults if fault[1:] == first[1:] and first.seq <= fault.seq < until]
         raise BadInput(
             f"{self._past.name} has no fault to drop at {name!r}; give a node or a rack that failed, "
@@ -175,8 +175,10 @@ class Alteration:
             raise BadInput(f"{racks:,} more racks are over the limit of {limits.CLUSTER_RACKS:,} racks")
         joins = (
             record.seq
-            for record in filter(is_accepted, self._past.records)
-            if isinstance(record.event, RackRegistered) and record.event.rack == model.name
+            for record in self._past.records
+            if record.accepted
+            and isinstance(record.event, RackRegistered)
+            and record.event.rack == model.name
         )
         names = (name for number in count(1) if (name := f"what-if-{number}") not in self._end.rack_numbers)
         added = [
@@ -191,11 +193,5 @@ class Alteration:
         return {None if model.name in views.rack_names(self._past.start) else next(joins): added}
 
 
-def _closes(record: Record, fault: _Fault) -> bool:
-    event = record.event
-    return (
-        record.seq > fault.seq
-        and isinstance(event, NodeRecovered)
-        and event.node == fault.node
-        and event.fault in (fault.fault, "*")
-    )
+def _closes(event: Event | None, fault: _Fault) -> bool:
+    return isinstance(event, NodeRecovered) and event.node == fault.node and event.fault in (fault.fault, "*")

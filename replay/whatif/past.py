@@ -18,7 +18,7 @@ from keelrack.events.schema import (
     Stop,
     Swap,
 )
-from keelrack.replay.journal.decide import CommandReport, is_accepted
+from keelrack.replay.journal.decide import CommandReport
 from keelrack.replay.journal.files import Journal
 from keelrack.replay.journal.rebuild import Until, states
 from keelrack.replay.simulator.ledger import Ledger, Progress
@@ -87,7 +87,7 @@ class Past:
 
     def observe(self, before: State, record: Record, after: State) -> None:
         now_ms = self.end_ms = record.time_ms
-        event = record.event if is_accepted(record) else None
+        event = record.event if record.accepted else None
         self.records.append(record)
         if (deadline_ms := next_deadline_ms(before)) is not None and deadline_ms <= now_ms:
             self.late_ms[deadline_ms] = now_ms

@@ -31,7 +31,7 @@ from keelrack.events.schema import (
     Swap,
     format_time,
 )
-from keelrack.replay.journal.decide import LAST, Decider, is_accepted
+from keelrack.replay.journal.decide import LAST, Decider
 from keelrack.replay.simulator.engine import Simulation
 from keelrack.replay.simulator.hardware import is_up
 from keelrack.replay.simulator.ledger import Ledger, Progress
@@ -123,7 +123,7 @@ class _Rerun(Simulation):
             self.send(event, record.time_ms)
 
     def _event_today(self, record: Record, event: Event) -> Event | None:
-        if not is_accepted(record):  # nothing is known of what it would have led to, so it stays refused
+        if not record.accepted:  # nothing is known of what it would have led to, so it stays refused
             answer = step(self._decider.state, event, record.time_ms)[1]
             return event if answer and isinstance(answer[0], Reject | Duplicate) else None
         if record.seq in self._alteration.dropped_records:

@@ -13,7 +13,7 @@ from keelrack.events.errors import BadInput
 from keelrack.events.schema import JobNotice, Record, Reject, type_of
 from keelrack.replay.journal import lines
 from keelrack.replay.journal.excerpt import write_excerpt
-from keelrack.replay.journal.files import journal_id_of, read_journal, write_journal
+from keelrack.replay.journal.files import read_journal, write_journal
 from keelrack.replay.journal.rebuild import Until, parse_until, rebuild
 from keelrack.replay.journal.verify import verify
 from keelrack.replay.workloads.scenario import START_MS
@@ -218,9 +218,9 @@ def test_a_file_carries_its_journals_identity_and_a_directory_holds_one_journal(
     folder = tmp_path / "archive"
     folder.mkdir()
     save(folder / "a.jsonl", records[:2])
-    assert journal_id_of(folder) == ""
+    assert read_journal(folder).id == ""
     save(folder / "b.jsonl", records[2:], after_seq=2, journal_id="ours")
-    assert (journal_id_of(folder), read_journal(folder).id) == ("ours", "ours")
+    assert read_journal(folder).id == "ours"
     write_excerpt(read_journal(folder), tmp_path / "copy.jsonl", since=None, until=None, redact=True)
     assert read_journal(tmp_path / "copy.jsonl").id == "ours"
     save(folder / "c.jsonl", records, journal_id="theirs")

@@ -7,6 +7,7 @@ from random import Random
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from keelrack.events.errors import BadInput
 from keelrack.events.textfile import FilePath, check_values, file_name, read_text
@@ -37,11 +38,9 @@ class FaultTrace(NamedTuple):
     length_ms: int
 
     def describe(self) -> str:
-        watched = f" of {self.servers:,}" if self.servers else ""
+        servers = f"{len(self.outages):,}" + (f" of {self.servers:,}" if self.servers else "")
         faults, days = sum(map(len, self.outages)), self.length_ms / DAY_MS
-        return (
-            f"{self.name}: {faults:,} faults on {len(self.outages):,}{watched} servers over {days:,.0f} days"
-        )
+        return f"{self.name}: {faults:,} faults on {servers} servers over {days:,.0f} days"
 
     def deal(self, nodes: list[str], seed: int) -> list[Outage]:
         """Give each node one server's history.
@@ -66,27 +65,20 @@ class FaultTrace(NamedTuple):
 
 
 def _shifted(outages: list[Outage], node: str, by_ms: int) -> list[Outage]:
-    return [
-        Outage(
-            node,
-            each.start_ms + by_ms,
-            None if each.end_ms is None else each.end_ms + by_ms,
-            each.fault,
-            each.reason,
-            each.kind,
-        )
-        for each in outages
-        if each.end_ms is None or each.end_ms + by_ms >= 0
-    ]
+    shifted = []
+    for each in outages:
+        end_ms = None if each.end_ms is None else each.end_ms + by_ms
+        if end_ms is None or end_ms >= 0:
+            shifted.append(replace(each, node=node, start_ms=each.start_ms + by_ms, end_ms=end_ms))
+    return shifted
 
 
 def read_faults(path: FilePath, servers: int | None = None) -> FaultTrace:
     """`servers` is how many the trace watched, counting those that never failed."""
     name = file_name(path)
+    text = read_text(path, most_bytes=64 << 20)
     # The sort is stable, so a fault of no length keeps its start before its end.
-    reports = sorted(
-        _reports(name, read_text(path, most_bytes=64 << 20)), key=lambda each: each[1].event_time
-    )
+    reports = sorted(_reports(name, text), key=lambda each: each[1].event_time)
     by_server: dict[str, list[Outage]] = {}
     for line, report in reports:
         outages = by_server.setdefault(str(report.node_id), [])
@@ -100,7 +92,7 @@ def read_faults(path: FilePath, servers: int | None = None) -> FaultTrace:
             outages.append(Outage(str(report.node_id), at_ms, None, fault, reason, kind))
         elif still_open:
             index = next((index for index in still_open if outages[index].reason == reason), still_open[0])
-            outages[index] = msgspec.structs.replace(outages[index], end_ms=at_ms)
+            outages[index] = replace(outages[index], end_ms=at_ms)
         else:
             raise BadInput(
                 f"{name}, line {line}: a fault_end for {report.node_id!r}, which has no open fault"

@@ -1,9 +1,15 @@
-"""Reads a job trace, told apart by its header: ITP, Acme or Helios, Slurm's sacct, or a plain log."""
+"""Reads a job trace, told apart by its header: ITP, Acme or Helios, Slurm's sacct, or a plain log.
+
+Each format's reader yields a job as its row tells of it: `gpus` is the whole job's total, or None where only
+its `nodes` are known. `_fitted` then makes that a submission for the simulated fleet.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from math import ceil
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from keelrack.events.codec import decode_event, encode
 from keelrack.events.errors import BadInput, InvalidEvent
@@ -11,8 +17,7 @@ from keelrack.events.schema import JobSubmitted, limits
 from keelrack.events.textfile import FilePath
 from keelrack.replay.workloads.scenario import SECOND_MS, START_MS, Arrival, Costs, Work
 from keelrack.replay.workloads.traces import sacct
-from keelrack.replay.workloads.traces.entry import Entry, run_time_ms
-from keelrack.replay.workloads.traces.table import Row, Table, read_table
+from keelrack.replay.workloads.traces.table import Row, TextTable, read_table
 
 _ITP = ("job_id", "submission_time", "duration", "num_gpu")
 _ACME = ("job_id", "gpu_num", "submit_time", "start_time", "end_time")
@@ -21,6 +26,8 @@ _EXPECTED = (
     f"the columns {','.join(_ITP)}, or submit_s,run_s,gpus, or Acme's {','.join(_ACME)}, "
     "or the output of `sacct -P`"
 )
+
+_Logged = tuple[Row, Arrival]
 
 
 class JobTrace(NamedTuple):
@@ -37,51 +44,30 @@ def read_jobs(paths: Sequence[FilePath], gpus_per_node: int, node_gpus: float | 
     Where only a job's nodes are known, each has `node_gpus`, or else is one of ours.
     """
     starts, notes = [], []
-    jobs: dict[object, Entry] = {}
+    jobs: dict[object, _Logged] = {}
     for path in paths:
         table = read_table(path, (*_ITP, *_ACME, *_PLAIN, *sacct.COLUMNS, "State"), _EXPECTED)
         remarks: Counter[str] = Counter()
-        kind, entries = _read(table, remarks)
-        if node_gpus:
-            entries = [
-                each if each.gpus else each._replace(gpus=ceil(each.nodes * node_gpus), nodes=1)
-                for each in entries
-            ]
-        _add(jobs, entries, remarks)
+        kind = next((kind for kind, signs in _SIGNS if any(map(table.has, signs))), "sacct")
+        logged = list(_READERS[kind](table, remarks))
+        for row, arrival in logged:
+            # sacct lists a job in each period in which it ran, and only the last may know how long that was.
+            key = (arrival.job.job, arrival.at_ms, row.time_ms("Start")) if kind == "sacct" else len(jobs)
+            remarks["jobs that were listed before, counted once"] += key in jobs
+            jobs[key] = max(jobs.get(key, (row, arrival)), (row, arrival), key=_run_ms)
         remarks["rows of totals left out"] = table.totals
         said = "".join(f"; {count:,} {what}" for what, count in remarks.items() if count)
-        if not entries:
+        if not logged:
             raise BadInput(f"{table.name}: no job to simulate{said}")
-        notes.append(f"{table.name}: {len(entries):,} jobs ({kind}){said}")
-        first_ms = min(entry.submitted_ms for entry in entries)
+        notes.append(f"{table.name}: {len(logged):,} jobs ({kind}){said}")
+        first_ms = min(arrival.at_ms for _, arrival in logged)
         starts.append(min(START_MS, first_ms) if kind in ("ITP", "plain") else first_ms)
     names: set[str] = set()
-    arrivals = [_arrival(entry, _unique(entry.name, names), gpus_per_node) for entry in jobs.values()]
+    arrivals = [_fitted(each, names, gpus_per_node, node_gpus) for each in jobs.values()]
     return JobTrace(sorted(arrivals, key=lambda each: each.at_ms), min(starts), notes)
 
 
-def _add(jobs: dict[object, Entry], entries: list[Entry], remarks: Counter[str]) -> None:
-    """sacct lists a job in each period in which it ran, and only the last may know how long that was."""
-    for entry in entries:
-        key = (entry.name, entry.submitted_ms, entry.start) if entry.start is not None else len(jobs)
-        if known := jobs.get(key):
-            remarks["jobs that were listed before, counted once"] += 1
-        jobs[key] = known if known and known.run_ms >= entry.run_ms else entry
-
-
-def _read(table: Table, remarks: Counter[str]) -> tuple[str, list[Entry]]:
-    if any(map(table.has, _PLAIN)):
-        return "plain", list(_read_plain(table, remarks))
-    if table.has("submission_time") or table.has("num_gpu"):
-        return "ITP", list(_read_itp(table, remarks))
-    if any(map(table.has, _ACME[1:])):
-        return "Acme", list(_read_acme(table, remarks))
-    if table.has("duration"):
-        return "ITP", list(_read_itp(table, remarks))
-    return "sacct", list(sacct.read_sacct(table, remarks))
-
-
-def _read_plain(table: Table, remarks: Counter[str]) -> Iterator[Entry]:
+def _read_plain(table: TextTable, remarks: Counter[str]) -> Iterator[_Logged]:
     table.require("a plain log", ("submit_s",), ("run_s",), ("gpus", "nodes"))
     for number, row in enumerate(table.rows(), 1):
         gpus = row.count("gpus") if row.text("gpus") or not table.has("nodes") else None
@@ -89,41 +75,56 @@ def _read_plain(table: Table, remarks: Counter[str]) -> Iterator[Entry]:
         if gpus == 0 or nodes == 0:
             remarks["jobs left out that use no GPU"] += 1
         else:
-            name, run_ms = row.text("job_id") or str(number), round(row.amount("run_s") * SECOND_MS)
-            yield _with_owner_and_limit(Entry(row, name, _time_ms(row, "submit_s"), run_ms, gpus, nodes))
+            job = JobSubmitted(job=row.text("job_id") or str(number), gpus=gpus, nodes=nodes)
+            yield _logged(row, job, _time_ms(row, "submit_s"), round(row.amount("run_s") * SECOND_MS))
 
 
-def _with_owner_and_limit(entry: Entry) -> Entry:
-    """From the columns that any log may have."""
-    row = entry.row
-    limit_s = ceil(row.amount("limit_s")) if row.text("limit_s") else 0
-    team = next(filter(None, map(row.text, ("team", "project", "vc"))), entry.team)
-    return entry._replace(user=row.text("user"), team=team, time_limit_s=min(limit_s, limits.SECONDS) or None)
-
-
-def _read_itp(table: Table, remarks: Counter[str]) -> Iterator[Entry]:
+def _read_itp(table: TextTable, remarks: Counter[str]) -> Iterator[_Logged]:
     table.require("an ITP trace", *((column,) for column in _ITP))
     for row in table.rows():
-        at_ms, run_s, gpus = _time_ms(row, "submission_time"), row.amount("duration"), row.count("num_gpu")
-        if not gpus:
+        at_ms, run_s = _time_ms(row, "submission_time"), row.amount("duration")
+        if gpus := row.count("num_gpu"):
+            yield _logged(
+                row, JobSubmitted(job=row.cell("job_id"), gpus=gpus), at_ms, round(run_s * SECOND_MS)
+            )
+        else:
             remarks["jobs left out that use no GPU"] += 1
-            continue
-        yield _with_owner_and_limit(Entry(row, row.cell("job_id"), at_ms, round(run_s * SECOND_MS), gpus))
 
 
-def _read_acme(table: Table, remarks: Counter[str]) -> Iterator[Entry]:
+def _read_acme(table: TextTable, remarks: Counter[str]) -> Iterator[_Logged]:
     table.require("an Acme trace", *((column,) for column in _ACME))
     for row in table.rows():
         if not (gpus := row.count("gpu_num")):
             remarks["jobs left out that use no GPU"] += 1
-        elif (run_ms := run_time_ms(row, "start_time", "end_time")) is None:
+        elif (run_ms := row.span_ms("start_time", "end_time")) is None:
             remarks["jobs left out that have no start or no end"] += 1
         elif (at_ms := row.time_ms("submit_time")) is None:
             raise row.error("`submit_time` is empty")
         else:
-            yield _with_owner_and_limit(
-                Entry(row, row.cell("job_id"), at_ms, run_ms, gpus, team=row.text("user"))
-            )
+            job = JobSubmitted(job=row.cell("job_id"), gpus=gpus, team=row.text("user") or "default")
+            yield _logged(row, job, at_ms, run_ms)
+
+
+_READERS = {"plain": _read_plain, "ITP": _read_itp, "Acme": _read_acme, "sacct": sacct.read_sacct}
+# The first of these with a column in the header is the format. Acme's traces have a `duration` too.
+_SIGNS = (
+    ("plain", _PLAIN),
+    ("ITP", ("submission_time", "num_gpu")),
+    ("Acme", _ACME[1:]),
+    ("ITP", ("duration",)),
+)
+
+
+def _logged(row: Row, job: JobSubmitted, at_ms: int, run_ms: int) -> _Logged:
+    """With the owner and the time limit, from the columns that any log may have."""
+    limit_s = min(ceil(row.amount("limit_s")), limits.SECONDS) if row.text("limit_s") else 0
+    team = next(filter(None, map(row.text, ("team", "project", "vc"))), job.team)
+    job = replace(job, user=row.text("user"), team=team, time_limit_s=limit_s or None)
+    return row, Arrival(at_ms, job, Work(run_ms))
+
+
+def _run_ms(logged: _Logged) -> int:
+    return logged[1].work.run_ms or 0
 
 
 def _time_ms(row: Row, column: str) -> int:
@@ -132,29 +133,26 @@ def _time_ms(row: Row, column: str) -> int:
     return (row.time_ms(column) if at_s > limits.SECONDS else None) or START_MS + round(at_s * SECOND_MS)
 
 
-def _unique(name: str, taken: set[str]) -> str:
-    unique = f"{name}#{len(taken) + 1}" if name in taken else name
-    taken.add(unique)
-    return unique
-
-
-def _arrival(entry: Entry, name: str, gpus_per_node: int) -> Arrival:
-    if entry.run_ms > limits.SECONDS * SECOND_MS:
-        raise entry.row.error("the job runs for over ten years; durations are in seconds")
-    nodes = max(entry.nodes, -(-(entry.gpus or 0) // gpus_per_node))
-    job = JobSubmitted(
-        job=name,
+def _fitted(logged: _Logged, names: set[str], gpus_per_node: int, node_gpus: float | None) -> Arrival:
+    """The job gets a name that is not among `names`, and adds it to them."""
+    row, arrival = logged
+    if _run_ms(logged) > limits.SECONDS * SECOND_MS:
+        raise row.error("the job runs for over ten years; durations are in seconds")
+    job, gpus, nodes = arrival.job, arrival.job.gpus, arrival.job.nodes
+    if node_gpus and not gpus:
+        gpus, nodes = ceil(nodes * node_gpus), 1
+    nodes = max(nodes, -(-(gpus or 0) // gpus_per_node))
+    job = replace(
+        job,
+        job=f"{job.job}#{len(names) + 1}" if job.job in names else job.job,
         nodes=nodes,
-        gpus=entry.gpus if nodes == 1 and entry.gpus != gpus_per_node else None,
-        slice_size=entry.slice_size if entry.slice_size and nodes % entry.slice_size == 0 else None,
-        team=entry.team or "default",
-        user=entry.user,
-        priority=entry.priority,
-        time_limit_s=entry.time_limit_s,
+        gpus=gpus if nodes == 1 and gpus != gpus_per_node else None,
+        slice_size=job.slice_size if job.slice_size and nodes % job.slice_size == 0 else None,
         checkpoint_interval_s=Costs().checkpoint_ms // SECOND_MS,
     )
+    names.add(job.job)
     try:
         decode_event(encode(job))
     except (InvalidEvent, OverflowError) as error:
-        raise entry.row.error(f"not a job that can be submitted: {error}") from None
-    return Arrival(entry.submitted_ms, job, Work(entry.run_ms))
+        raise row.error(f"not a job that can be submitted: {error}") from None
+    return replace(arrival, job=job)

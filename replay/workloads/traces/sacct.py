@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterator
 from math import ceil
 
-from keelrack.events.schema import limits
-from keelrack.replay.workloads.traces.entry import Entry, run_time_ms
+from keelrack.events.schema import JobSubmitted, limits
+from keelrack.replay.workloads.scenario import Arrival, Work
 from keelrack.replay.workloads.traces.sacct_rows import split_rows
-from keelrack.replay.workloads.traces.table import Row, Table
+from keelrack.replay.workloads.traces.table import Row, TextTable
 
 COLUMNS = ("JobID", "JobIDRaw", "Submit", "Start", "End", "Elapsed", "ElapsedRaw", "AllocTRES", "NNodes")
 EXPORT = (
@@ -21,7 +21,7 @@ _COUNT = re.compile(r"(\d{1,9}(?:\.\d+(?=[KM])|\.00?)?)([KM]?)", re.IGNORECASE)
 _UNITS = {"": 1, "K": 1024, "M": 1024**2}
 
 
-def read_sacct(table: Table, remarks: Counter[str]) -> Iterator[Entry]:
+def read_sacct(table: TextTable, remarks: Counter[str]) -> Iterator[tuple[Row, Arrival]]:
     """Each run of a requeued job, array task or part of a heterogeneous job counts as a job."""
     table.require(
         "sacct output",
@@ -39,22 +39,21 @@ def read_sacct(table: Table, remarks: Counter[str]) -> Iterator[Entry]:
             remarks["job steps left out"] += 1
         elif (run_ms := _run_ms(row)) is None:
             remarks["jobs left out that never ran"] += 1
-        elif (entry := _entry(row, name, run_ms)).gpus == 0:
+        elif (submitted_ms := row.time_ms("Submit")) is None:
+            raise row.error("`Submit` is empty")
+        elif (job := _job(row, name)).gpus == 0:
             remarks["jobs left out that use no GPU"] += 1
         else:
-            remarks["jobs with 0 GPUs on record, run on whole nodes"] += entry.gpus is None
-            yield entry
+            remarks["jobs with 0 GPUs on record, run on whole nodes"] += job.gpus is None
+            yield row, Arrival(submitted_ms, job, Work(run_ms))
 
 
-def _entry(row: Row, name: str, run_ms: int) -> Entry:
-    if (submitted_ms := row.time_ms("Submit")) is None:
-        raise row.error("`Submit` is empty")
+def _job(row: Row, name: str) -> JobSubmitted:
     column = "AllocTRES" if row.text("AllocTRES") else "ReqTRES"
     resources = dict(part.partition("=")[::2] for part in (row.text(column) or "").lower().split(",") if part)
     if any(kind[:1].isdigit() for kind in resources):
-        raise row.error(
-            f"`{column}` holds a grouped number: {row.cell(column)[:60]!r}; write it without grouping"
-        )
+        cell = row.cell(column)[:60]
+        raise row.error(f"`{column}` holds a grouped number: {cell!r}; write it without grouping")
     # The untyped entry is the total; typed ones, such as gres/gpu:gb200, repeat it.
     typed = [amount for kind, amount in resources.items() if kind.startswith("gres/gpu:")]
     gpus = [resources["gres/gpu"]] if "gres/gpu" in resources else typed
@@ -62,16 +61,12 @@ def _entry(row: Row, name: str, run_ms: int) -> Entry:
     if nodes is None and not resources:
         raise row.error("the job has neither `AllocTRES` nor `NNodes`")
     segment = row.text("SegmentSize")
-    return Entry(
-        row,
-        name,
-        submitted_ms,
-        run_ms,
+    return JobSubmitted(
+        job=name,
         gpus=sum(_count(row, column, each) for each in gpus) if resources else None,
         nodes=max(1, _count(row, "NNodes", nodes or "1")),
-        team=row.text("Account"),
+        team=row.text("Account") or "default",
         user=row.text("User"),
-        start=str(row.time_ms("Start") or ""),
         priority=min(row.whole("Priority") or 0, limits.PRIORITY),
         time_limit_s=_time_limit_s(row),
         slice_size=_count(row, "SegmentSize", segment) or None if segment else None,
@@ -86,7 +81,7 @@ def _run_ms(row: Row) -> int | None:
         return row.count("ElapsedRaw") * 1000 or None
     if row.text("Elapsed"):
         return round(_seconds(row, "Elapsed") * 1000) or None
-    return run_time_ms(row, "Start", "End") or None
+    return row.span_ms("Start", "End") or None
 
 
 def _time_limit_s(row: Row) -> int | None:

@@ -9,21 +9,12 @@ from collections import Counter
 from collections.abc import Iterator
 
 from keelrack.events.errors import BadInput
-from keelrack.replay.workloads.traces.table import DATED, Row, Table
+from keelrack.replay.workloads.traces.table import DATED, Row, TextTable
 
 _FREE_TEXT = {
     *("jobname", "comment", "admincomment", "systemcomment", "constraints", "extra", "submitline"),
-    *(
-        "workdir",
-        "stdin",
-        "stdout",
-        "stderr",
-        "container",
-        "wckey",
-        "licenses",
-        "reservation",
-        "reqreservation",
-    ),
+    *("workdir", "stdin", "stdout", "stderr", "container", "wckey", "licenses"),
+    *("reservation", "reqreservation"),
 }
 _ID = re.compile(r"\d+(?:[_+.]\S*)?")
 # The columns that are read. Two ways to split a row differ only if they differ in these.
@@ -51,13 +42,13 @@ _MOST_BREAKS = 2_000
 _MOST_DELIMITERS = 500
 _ADVICE = "export without the free-text columns, or with --delimiter='|#'"
 
-_Line = tuple[int, str]
+_NumberedLine = tuple[int, str]
 
 
-def split_rows(table: Table, remarks: Counter[str]) -> Iterator[Row]:
+def split_rows(table: TextTable, remarks: Counter[str]) -> Iterator[Row]:
     """No line is dropped: one that is neither a row nor part of one raises BadInput."""
     has_free_text = not _FREE_TEXT.isdisjoint(table.columns)
-    loose: list[_Line] = []  # the lines since the last whole row
+    loose: list[_NumberedLine] = []  # the lines since the last whole row
     any_row = False
     for number, line in table.lines:
         cells = (text := line.rstrip("\n")).split(table.delimiter)
@@ -81,7 +72,7 @@ def split_rows(table: Table, remarks: Counter[str]) -> Iterator[Row]:
     _check_tail(table, loose, any_row, remarks)
 
 
-def _joined(table: Table, loose: list[_Line], text: str) -> Row | None:
+def _joined(table: TextTable, loose: list[_NumberedLine], text: str) -> Row | None:
     """The row that ends with `text`. It starts at the first loose line that is no tail."""
     start = next((at for at, (_, each) in enumerate(loose) if not _is_tail(table, each)), None)
     if start is None:  # its first line may hold too little to look like a row
@@ -91,7 +82,7 @@ def _joined(table: Table, loose: list[_Line], text: str) -> Row | None:
     return _aligned(table, loose[start][0], " ".join([*(each for _, each in loose[start:]), text]))
 
 
-def _is_tail(table: Table, text: str) -> bool:
+def _is_tail(table: TextTable, text: str) -> bool:
     """Whether a line can be the rest of the last cell above it, or the start of the first cell below."""
     row = text if table.columns[-1] else text.removesuffix(table.delimiter)  # as `sacct -p` ends its rows
     cells = [cell.strip() for cell in row.split(table.delimiter)]
@@ -103,25 +94,21 @@ def _is_tail(table: Table, text: str) -> bool:
     return not _FREE_TEXT.isdisjoint((table.columns[0], last)) and not (like_a_row and len(cells) > 1)
 
 
-def _check_tail(table: Table, loose: list[_Line], any_row: bool, remarks: Counter[str]) -> None:
-    loose = [
-        (number, text) for number, text in loose if not table.is_filler(number, text.split(table.delimiter))
-    ]
+def _check_tail(table: TextTable, loose: list[_NumberedLine], any_row: bool, remarks: Counter[str]) -> None:
+    loose = [each for each in loose if not table.is_filler(each[0], each[1].split(table.delimiter))]
     for at, (_, text) in enumerate(loose):
         if not _is_tail(table, text) or not (any_row or table.columns[0] in _FREE_TEXT):
             raise _misfit(table, loose[at:])
     remarks["lines taken as part of a free-text cell"] += len(loose)
 
 
-def _aligned(table: Table, number: int, text: str) -> Row | None:
+def _aligned(table: TextTable, number: int, text: str) -> Row | None:
     """Shares the surplus cells among the free-text columns so that every other cell has its shape."""
     cells = text.split(table.delimiter)
     if (surplus := len(cells) - len(table.columns)) < 0:
         return None
     if surplus > _MOST_DELIMITERS:
-        raise Row(table, number, {}).error(
-            f"the row has more than {_MOST_DELIMITERS} cells too many; {_ADVICE}"
-        )
+        raise table.error(number, f"the row has more than {_MOST_DELIMITERS} cells too many; {_ADVICE}")
     # By the surplus used so far, the ways to have read the columns so far. Two are enough to show doubt.
     ways: dict[int, list[tuple[str, ...]]] = {0: [()]}
     for index, column in enumerate(table.columns):
@@ -138,16 +125,14 @@ def _aligned(table: Table, number: int, text: str) -> Row | None:
                     ways[used] = so_far
     if len(found := ways.get(surplus, [])) > 1:
         column = next(name for name, a, b in zip(table.columns, *found, strict=True) if a != b)
-        raise Row(table, number, {}).error(
-            f"a cell holds `{table.delimiter}`, so that `{column}` can be read two ways; {_ADVICE}"
+        raise table.error(
+            number, f"a cell holds `{table.delimiter}`, so that `{column}` can be read two ways; {_ADVICE}"
         )
     return table.row(number, found[0]) if found else None
 
 
-def _misfit(table: Table, loose: list[_Line]) -> BadInput:
+def _misfit(table: TextTable, loose: list[_NumberedLine]) -> BadInput:
     number, text = loose[0]
     cells = text.count(table.delimiter) + 1
-    return Row(table, number, {}).error(
-        f"{cells} cells under a header of {len(table.columns)}; if a cell holds `{table.delimiter}` "
-        f"or a line break, {_ADVICE}"
-    )
+    misfit = f"{cells} cells under a header of {len(table.columns)}"
+    return table.error(number, f"{misfit}; if a cell holds `{table.delimiter}` or a line break, {_ADVICE}")

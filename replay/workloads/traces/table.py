@@ -23,7 +23,7 @@ _NO_VALUE = ("", "none", "unknown", "nan", "nat", "null", "n/a")
 _TOTALS = ("total", "totals", "grandtotal")
 _DELIMITER = re.compile(r"\|[^\w\s\"|]*|[,;\t]")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
-_DAY_AND_MONTH = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2\d{2,4}\b")
+_DAY_AND_MONTH = re.compile(r"(?<![^,;\t|#\" ])(\d{1,2})([/.-])(\d{1,2})\2\d{2,4}\b")  # at a cell's start
 
 
 @lru_cache(maxsize=1024)
@@ -34,13 +34,13 @@ def key(title: str) -> str:
 
 @dataclass
 class Row:
-    table: "Table"
+    table: "TextTable"
     line: int
     cells: dict[str, str]
     disputed: Collection[str] = ()  # columns that are given twice, and differently
 
     def error(self, message: str) -> BadInput:
-        return BadInput(f"{self.table.name}, line {self.line}: {message}")
+        return self.table.error(self.line, message)
 
     def cell(self, column: str) -> str:
         if key(column) in self.disputed:
@@ -82,9 +82,7 @@ class Row:
         return value
 
     def count(self, column: str) -> int:
-        if (value := self.amount(column)) != int(value):
-            raise self.error(f"`{column}` is not a whole number: {value:g}")
-        return int(value)
+        return self._integer(column, self.amount(column))
 
     def whole(self, column: str) -> int | None:
         """For a column that its maker writes with digits alone, where 1.000 may be a thousand or one."""
@@ -93,6 +91,9 @@ class Row:
         grouped = _GROUPED.fullmatch(text := self.cell(column).lstrip("+-"))
         if grouped and grouped[1] == "." and not grouped[2]:
             raise self.error(f"`{column}` {text!r} can be read two ways; write it without grouping")
+        return self._integer(column, value)
+
+    def _integer(self, column: str, value: float) -> int:
         if value != int(value):
             raise self.error(f"`{column}` is not a whole number: {value:g}")
         return int(value)
@@ -103,21 +104,25 @@ class Row:
             return None
         try:
             if re.fullmatch(r"[\d.]+", text) and text.count(".") < 2:
-                if not _EARLIEST_EPOCH_S <= float(text) < _LATEST_EPOCH_S:
-                    raise ValueError
-                return round(float(text) * 1000)
-            time = self._parse_time(column, text)
-            if (
-                not _EARLIEST_EPOCH_S
-                <= (time := time.replace(tzinfo=time.tzinfo or UTC)).timestamp()
-                < _LATEST_EPOCH_S
-            ):
-                raise ValueError
+                time_ms = round(float(text) * 1000)
+            else:
+                time = self._parse_time(column, text)
+                time_ms = to_ms(time.replace(tzinfo=time.tzinfo or UTC))
         except BadInput:
             raise
         except (ValueError, OverflowError):
-            raise self.error(f"`{column}` is not a time: {text[:60]!r}; write 2026-03-01T12:00:00") from None
-        return to_ms(time)
+            time_ms = 0
+        if not _EARLIEST_EPOCH_S <= time_ms / 1000 < _LATEST_EPOCH_S:
+            raise self.error(f"`{column}` is not a time: {text[:60]!r}; write 2026-03-01T12:00:00")
+        return time_ms
+
+    def span_ms(self, start: str, end: str) -> int | None:
+        start_ms, end_ms = self.time_ms(start), self.time_ms(end)
+        if start_ms is None or end_ms is None:
+            return None
+        if end_ms < start_ms:
+            raise self.error(f"`{end}` is before `{start}`")
+        return end_ms - start_ms
 
     def _parse_time(self, column: str, text: str) -> datetime:
         try:
@@ -143,7 +148,7 @@ def _zone(name: str | None, offset_s: int | None) -> int | None:
 
 
 @dataclass
-class Table:
+class TextTable:
     """`lines` are those after the header, unsplit; `columns` are keys."""
 
     name: str
@@ -154,42 +159,40 @@ class Table:
     lines: list[tuple[int, str]]
     totals: int = 0  # how many rows of totals have been skipped
 
+    def error(self, line: int, message: str) -> BadInput:
+        return BadInput(f"{self.name}, line {line}: {message}")
+
     def has(self, column: str) -> bool:
         return key(column) in self.columns
 
     def require(self, kind: str, *needs: tuple[str, ...], advice: str = "") -> None:
         """Each need is met by any one of its columns."""
         if missing := [" or ".join(need) for need in needs if not any(map(self.has, need))]:
-            raise BadInput(
-                f"{self.name}, line {self.header_line}: this looks like {kind}, but these columns are "
-                f"missing: {'; '.join(missing)}{advice}"
-            )
+            lacks = f"this looks like {kind}, but these columns are missing: {'; '.join(missing)}"
+            raise self.error(self.header_line, lacks + advice)
 
     @cached_property
     def day_first(self) -> bool | None:
         """Which way round dates such as 01/02/2026 are, if some date in the file shows it."""
-        dates = [
-            date for _, line in self.lines for date in _DAY_AND_MONTH.finditer(line) if _starts_cell(date)
-        ]
+        dates = [date for _, line in self.lines for date in _DAY_AND_MONTH.finditer(line)]
         first, second = (any(int(date[part]) > 12 for date in dates) for part in (1, 3))
         return first if first != second else None
 
     def rows(self) -> Iterator[Row]:
         """As CSV, quotes and all. Blank rows, comments, totals and repeats of the header are skipped."""
-        reader = csv.reader(
-            (line for _, line in self.lines), delimiter=self.delimiter[0], skipinitialspace=True
-        )
+        lines = (line for _, line in self.lines)
+        reader = csv.reader(lines, delimiter=self.delimiter[0], skipinitialspace=True)
         try:
             for cells in reader:
                 number = self.header_line + reader.line_num
-                if self.is_filler(number, cells) or self._is_comment(cells):
+                if self.is_filler(number, cells) or (cells[0][:1] == "#" and len(cells) < len(self.columns)):
                     continue
                 row = self.row(number, cells)
                 if "".join(cells[len(self.columns) :]).strip():
                     raise row.error(f"{len(cells)} cells under a header of {len(self.columns)}")
                 yield row
         except csv.Error as error:
-            raise BadInput(f"{self.name}, line {self.header_line + reader.line_num}: {error}") from None
+            raise self.error(self.header_line + reader.line_num, str(error)) from None
 
     def row(self, line: int, cells: Sequence[str]) -> Row:
         named = dict(zip(self.columns, cells, strict=False))
@@ -213,19 +216,12 @@ class Table:
         filled = sum(bool(cell.strip()) for cell in cells)
         return line == self._last_line or filled < sum(map(bool, self.columns))
 
-    def _is_comment(self, cells: list[str]) -> bool:
-        return cells[0].startswith("#") and len(cells) < len(self.columns)
-
     @cached_property
     def _last_line(self) -> int:
         return next((number for number, line in reversed(self.lines) if re.search(r"\w", line)), 0)
 
 
-def _starts_cell(date: re.Match[str]) -> bool:
-    return date.start() == 0 or date.string[date.start() - 1] in ',;\t|#" '
-
-
-def read_table(path: FilePath, known: Collection[str], expected: str) -> Table:
+def read_table(path: FilePath, known: Collection[str], expected: str) -> TextTable:
     """The header is the first line that has two of the `known` columns. `expected` is for the error."""
     name = file_name(path)
     lines = list(read_lines(path, strict=True, whole=True))
@@ -237,7 +233,7 @@ def read_table(path: FilePath, known: Collection[str], expected: str) -> Table:
             columns = [key(cell) for cell in line.split(delimiter)]
             if len(keys.intersection(columns)) < 2:
                 continue
-            return Table(name, number, delimiter, line.startswith('"'), columns, lines[index + 1 :])
+            return TextTable(name, number, delimiter, line.startswith('"'), columns, lines[index + 1 :])
     if not any(line.strip() for _, line in lines):
         raise BadInput(f"{name}: the file is empty; expected {expected}")
     raise BadInput(f"{name}, line 1: found no header row; expected {expected}")

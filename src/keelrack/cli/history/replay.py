@@ -2,17 +2,21 @@
 
 import os
 import re
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import click
 
+from keelrack.cli.common.options import passed_as
 from keelrack.cli.common.output import json_option
 from keelrack.cli.common.values import parse_pairs, set_option
+from keelrack.cli.history.time_machine import TimeMachine
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import SettingsChange, limits
-
-if TYPE_CHECKING:
-    from keelrack.replay.journal.rebuild import Until
+from keelrack.replay.journal.rebuild import Until, parse_until
+from keelrack.replay.stories.story import Subject
+from keelrack.replay.whatif.alteration import Change
 
 _EXAMPLES = """\b
 Examples:
@@ -26,13 +30,40 @@ Examples:
 """
 
 
-def _point(_: click.Context, __: click.Parameter, text: str | None) -> "Until | None":
-    from keelrack.replay.journal.rebuild import parse_until
-
+def _point(_: click.Context, __: click.Parameter, text: str | None) -> Until | None:
     try:
         return None if text is None else parse_until(text)
     except BadInput as error:
         raise click.BadParameter(str(error)) from None
+
+
+@passed_as("change")
+@set_option
+@click.option(
+    "--quota", "quotas", metavar="TEAM=GPUS", multiple=True, help="A change: this quota, or 'none'."
+)
+@click.option(
+    "--drop-fault",
+    "drop_faults",
+    metavar="NODE|RACK|SEQ",
+    multiple=True,
+    help="A change: no fault there, or at that record.",
+)
+@click.option(
+    "--drop-job", "drop_jobs", metavar="JOB", multiple=True, help="A change: no job of this name or id."
+)
+@click.option(
+    "--add-racks",
+    type=click.IntRange(-limits.CLUSTER_RACKS, limits.CLUSTER_RACKS),
+    metavar="N",
+    help="A change: more racks, or fewer if negative.",
+)
+def _change_options(settings: SettingsChange | None, quotas: tuple[str, ...], **others: Any) -> Change | None:
+    """None if no change is asked for. Adding no racks is a change, so that a script can count up from 0."""
+    given = {name: value for name, value in others.items() if value not in (None, ())}
+    if settings is None and not quotas and not given:
+        return None
+    return Change(settings=settings or SettingsChange(), quotas=_quotas(quotas), **given)
 
 
 @click.command(epilog=_EXAMPLES)
@@ -58,26 +89,7 @@ def _point(_: click.Context, __: click.Parameter, text: str | None) -> "Until | 
 )
 @click.option("--what-if", is_flag=True, help="Run the past again, with any changes, and compare figures.")
 @click.option("--compare", is_flag=True, help="Run the past again, with any changes, and compare commands.")
-@set_option
-@click.option(
-    "--quota", "quotas", metavar="TEAM=GPUS", multiple=True, help="A change: this quota, or 'none'."
-)
-@click.option(
-    "--drop-fault",
-    "drop_faults",
-    metavar="NODE|RACK|SEQ",
-    multiple=True,
-    help="A change: no fault there, or at that record.",
-)
-@click.option(
-    "--drop-job", "drop_jobs", metavar="JOB", multiple=True, help="A change: no job of this name or id."
-)
-@click.option(
-    "--add-racks",
-    type=click.IntRange(-limits.CLUSTER_RACKS, limits.CLUSTER_RACKS),
-    metavar="N",
-    help="A change: more racks, or fewer if negative.",
-)
+@_change_options
 @click.option("--transcript", is_flag=True, help="Cut the last command down to a test of the policy.")
 @click.option(
     "--journal",
@@ -95,8 +107,8 @@ def _point(_: click.Context, __: click.Parameter, text: str | None) -> "Until | 
 def replay(
     file: str,
     *,
-    until: "Until | None",
-    since: "Until | None",
+    until: Until | None,
+    since: Until | None,
     verify: bool,
     job: str | None,
     node: str | None,
@@ -106,11 +118,7 @@ def replay(
     find: tuple[str, ...],
     what_if: bool,
     compare: bool,
-    settings: SettingsChange | None,
-    quotas: tuple[str, ...],
-    drop_faults: tuple[str, ...],
-    drop_jobs: tuple[str, ...],
-    add_racks: int | None,
+    change: Change | None,
     transcript: bool,
     out: str | None,
     redact: bool,
@@ -124,70 +132,44 @@ def replay(
     FILE is a journal file, an event file (which is decided first) or a directory of archived segments.
     It may be gzipped, and - is standard input. With no option, print the status at its end.
     """
-    from keelrack.cli.history.time_machine import TimeMachine
-    from keelrack.replay.stories.story import Subject
-    from keelrack.replay.whatif.alteration import Change
-
-    change = Change(
-        settings=settings or SettingsChange(),
-        quotas=_quotas(quotas),
-        drop_faults=drop_faults,
-        drop_jobs=drop_jobs,
-        add_racks=add_racks or 0,
-    )
-    what_if |= not compare and (change != Change() or add_racks is not None)
-    named = (Subject("job", job or ""), Subject("node", node or ""), Subject("rack", rack or ""))
-    subjects = [each for each, name in zip(named, (job, node, rack), strict=True) if name is not None]
-    asked = {
-        "--verify": verify,
-        "--log": log,
-        "--explain": explain is not None,
-        "--find": find,
-        "--what-if": what_if,
-        "--compare": compare,
-        "--transcript": transcript,
-        "--redact" if redact else "--journal": (redact or out is not None) and not what_if,
-        "--serve": serve,
-    }
-    tasks = [name for name, given in asked.items() if given]
+    named: dict[Any, str | None] = {"job": job, "node": node, "rack": rack}
+    subjects = [Subject(kind, name) for kind, name in named.items() if name is not None]
+    machine = TimeMachine(file, since, until, subjects[0] if subjects else None, everything)
+    what_if |= change is not None and not compare
+    if redact or out is not None:
+        out = out or "-"
+    change = change or Change()
+    questions = [
+        (verify, "--verify", machine.verify),
+        (log, "--log", machine.story),
+        (explain is not None, "--explain", partial(machine.explain, explain or "")),
+        (find, "--find", partial(machine.find, find)),
+        (what_if, "--what-if", partial(machine.what_if, change, out, redact)),
+        (compare, "--compare", partial(machine.compare, change, job)),
+        (transcript, "--transcript", partial(machine.transcript, job)),
+        (
+            out and not what_if,
+            "--redact" if redact else "--journal",
+            partial(machine.write, out or "", redact),
+        ),
+        (serve, "--serve", partial(machine.serve, port or 0)),
+    ]
+    asked: list[tuple[str, Callable[[], None]]] = [
+        (name, answer) for given, name, answer in questions if given
+    ]
     # By itself a job, node or rack asks for its story. With these it says whom the question is about.
     about = bool(serve or find or ((compare or transcript) and job is not None))
-    tasks += [f"--{each.kind}" for each in subjects[about:]]
-    if len(tasks) > 1:
-        raise click.UsageError(f"{tasks[0]} and {tasks[1]} are separate questions; ask one at a time")
-    task = tasks[0] if tasks else None
+    asked += [(f"--{each.kind}", machine.story) for each in subjects[about:]]
+    if len(asked) > 1:
+        raise click.UsageError(f"{asked[0][0]} and {asked[1][0]} are separate questions; ask one at a time")
+    task, answer = asked[0] if asked else (None, partial(machine.changes, since) if since else machine.status)
     if since and task in ("--verify", "--explain"):
         raise click.UsageError(f"{task} goes through the file from its start; it takes --until, not --since")
     if port is not None and not serve:
         raise click.UsageError("--port is for --serve")
     if out not in (None, "-") and os.path.realpath(str(out)) == os.path.realpath(file):
         raise click.UsageError(f"--journal would overwrite {file}, which is being read; choose another name")
-    subject = subjects[0] if subjects else None
-    out = out or ("-" if redact else None)
-
-    machine = TimeMachine(file, since, until, as_json)
-    if verify:
-        machine.verify()
-    elif serve:
-        machine.serve(port or 0, subject)
-    elif find:
-        machine.find(find, subject)
-    elif compare:
-        machine.compare(change, job, everything)
-    elif transcript:
-        machine.transcript(job, everything)
-    elif subject or log:
-        machine.story(subject)
-    elif explain is not None:
-        machine.explain(explain)
-    elif what_if:
-        machine.what_if(change, out, redact)
-    elif task:
-        machine.write(out or "-", redact)
-    elif since:
-        machine.changes(since, everything)
-    else:
-        machine.status(everything)
+    answer()
 
 
 def _quotas(pairs: tuple[str, ...]) -> dict[str, int | None]:

@@ -1,25 +1,26 @@
 """`keelrack capacity`: usable nodes by slice size and unavailability."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 import msgspec
+from rich import box
+from rich.table import Table
 
 from keelrack.cli.common.degrees import degree_options, degrees_of
-from keelrack.cli.common.numbers import Number, share
 from keelrack.cli.common.output import console, json_option, print_json
+from keelrack.cli.common.values import Number, share
 from keelrack.cli.planning.options import RACK_SIZE, RACKS, check_fleet, progress_bar
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import limits
 from keelrack.events.words import count
 from keelrack.replay.capacity import model
 from keelrack.replay.capacity.chart import chart as draw
+from keelrack.replay.capacity.measured import Measured, measure_fleet
+from keelrack.replay.capacity.trial import Simulated, summarise, trial
+from keelrack.replay.journal.files import read_journal
+from keelrack.replay.workloads.scenario import Fleet
 from keelrack.workers.intake.racks import NVL72_GPUS_PER_NODE
-
-if TYPE_CHECKING:
-    from keelrack.replay.capacity.measured import Measured
-    from keelrack.replay.capacity.trial import Simulated
 
 _MOST_ROWS = 24
 
@@ -79,7 +80,7 @@ def capacity(
     """
     if chart and chart.suffix.lower() != ".svg":
         raise BadInput(f"--chart writes SVG, so the file's name must end in .svg: {chart}")
-    measured = _measure(journal) if journal else None
+    measured = measure_fleet(read_journal(journal)) if journal else None
     racks = racks or (measured.racks if measured else 128)
     rack_size = rack_size or (measured.rack_size if measured else 18)
     if unavailable is None:
@@ -118,17 +119,7 @@ def capacity(
     _show(plan, measured, simulated, least)
 
 
-def _measure(journal: str) -> "Measured":
-    from keelrack.replay.capacity.measured import measure_fleet
-    from keelrack.replay.journal.files import read_journal
-
-    return measure_fleet(read_journal(journal))
-
-
-def _simulate(plan: model.Capacity, seeds: range) -> "Simulated":
-    from keelrack.replay.capacity.trial import summarise, trial
-    from keelrack.replay.workloads.scenario import Fleet
-
+def _simulate(plan: model.Capacity, seeds: range) -> Simulated:
     check_fleet(plan.racks, plan.rack_size)
     fleet = Fleet(plan.racks, plan.rack_size)
     with progress_bar() as bar:
@@ -136,15 +127,12 @@ def _simulate(plan: model.Capacity, seeds: range) -> "Simulated":
         return summarise(trial(fleet, plan.slice_size, plan.unavailable, seed) for seed in shown)
 
 
-def _show(
-    plan: model.Capacity, measured: "Measured | None", simulated: "Simulated | None", least: int
-) -> None:
+def _show(plan: model.Capacity, measured: Measured | None, simulated: Simulated | None, least: int) -> None:
     if measured:
+        rough = " So few faults give only a rough rate." if measured.faults < 30 else ""
         click.echo(
             f"Measured: {measured.faults:,} faults in {measured.node_days:,.0f} node-days, with "
-            f"{measured.unavailable:.2%} of nodes down on average."
-            + " So few faults give only a rough rate."
-            * (measured.faults < 30)
+            f"{measured.unavailable:.2%} of nodes down on average.{rough}"
         )
     click.echo(
         f"{plan.usable_nodes:,.0f} of {plan.nodes:,} nodes are usable in {plan.slice_size}-node slices, "
@@ -177,15 +165,13 @@ def _show(
 
 
 def _show_sizes(plan: model.Capacity) -> None:
-    from rich import box
-    from rich.table import Table
-
     out = console()
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for title in ("Slice", "Usable", "Share"):
         table.add_column(title, justify="right")
     table.add_column(no_wrap=True)
-    named = (plan.slice_size, plan.best_slice_size, plan.best_of_any_size)
+    named = plan.slice_size, plan.best_slice_size, plan.best_of_any_size
+    block = "#" if out.options.ascii_only else "█"
     for row in reversed(plan.slice_sizes):
         size, part = row.slice_size, row.usable_nodes / plan.nodes
         if (
@@ -194,8 +180,6 @@ def _show_sizes(plan: model.Capacity) -> None:
             or size.bit_count() == 1
             or plan.rack_size % size == 0
         ):
-            bar = ("#" if out.options.ascii_only else "█") * round(40 * part) + " <" * (
-                size == plan.slice_size
-            )
+            bar = block * round(40 * part) + (" <" if size == plan.slice_size else "")
             table.add_row(str(size), f"{row.usable_nodes:,.0f}", f"{part:.1%}", bar)
     out.print(table)

@@ -1,15 +1,11 @@
 """Options and the progress bar that the planning commands share."""
 
-from typing import TYPE_CHECKING
-
 import click
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from keelrack.cli.common.output import console
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import limits
-
-if TYPE_CHECKING:
-    from rich.progress import Progress
 
 RACKS = click.IntRange(1, limits.CLUSTER_RACKS)
 RACK_SIZE = click.IntRange(1, limits.RACK_NODES)
@@ -20,10 +16,8 @@ def check_fleet(racks: int, rack_size: int) -> None:
         raise BadInput(f"{racks:,} racks of {rack_size} are over the limit of {limits.CLUSTER_NODES:,} nodes")
 
 
-def progress_bar() -> "Progress":
+def progress_bar() -> Progress:
     """On standard error, and only if that is a terminal."""
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
-
     terminal = console(stderr=True)
     return Progress(
         "{task.description}",

@@ -5,28 +5,30 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import count
-from typing import TYPE_CHECKING, get_args
+from typing import get_args
 
 import click
 import msgspec
 from click.core import ParameterSource
 
-from keelrack.cli.common.numbers import Number, share
-from keelrack.cli.common.output import console, json_option, print_json
-from keelrack.cli.common.values import set_option
+from keelrack.cli.common.output import console, json_option, print_json, wants_json
+from keelrack.cli.common.values import Number, set_option, share
 from keelrack.cli.planning.options import RACK_SIZE, RACKS, check_fleet, progress_bar
 from keelrack.cli.planning.sweep import rack_steps, sweep
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import Record, SettingsChange, limits
 from keelrack.events.schema.fields import Recovery
+from keelrack.replay import tables
+from keelrack.replay.journal.files import JournalWriter, write_journal
 from keelrack.replay.simulator.baselines import RULES, SCATTER_PENALTY
+from keelrack.replay.simulator.compare import KEELRACK, large_job, run
 from keelrack.replay.simulator.figures import Figures, average, measure
 from keelrack.replay.simulator.ledger import Ledger
+from keelrack.replay.stories.sentences import describe_settings
 from keelrack.replay.workloads.scenario import Costs, Fleet, Scenario
+from keelrack.replay.workloads.traces.faults import read_faults
+from keelrack.replay.workloads.traces.jobs import read_jobs
 from keelrack.replay.workloads.workload import Workload
-
-if TYPE_CHECKING:
-    from keelrack.replay.journal.files import JournalWriter
 
 _PLAIN_PROGRESS_S = 5
 _DEFAULTS = "defaults"
@@ -129,14 +131,9 @@ def simulate(
       keelrack simulate --racks 32 --compare
       keelrack simulate --recorded march.jsonl --add-racks 2,4,8
     """
-    from keelrack.replay.journal.files import write_journal
-    from keelrack.replay.simulator.compare import KEELRACK, run
-    from keelrack.replay.workloads.traces.faults import read_faults
-    from keelrack.replay.workloads.traces.jobs import read_jobs
-
     if recorded is not None:
         _refuse_other_workloads()
-        sweep(recorded, add_racks or (0,), settings, price, as_json)
+        sweep(recorded, add_racks or (0,), settings, price)
         return
     if add_racks:
         raise click.UsageError("--add-racks goes with --recorded. For other workloads, give --racks.")
@@ -180,7 +177,7 @@ def simulate(
                 _warn_of_leftovers(column, ledger)
                 results[column].append(measure(ledger).priced(price))
     figures = {column: average(each) for column, each in results.items()}
-    _report(workload, range(seed, seed + runs), settings, scatter_penalty, figures, as_json)
+    _report(workload, range(seed, seed + runs), settings, scatter_penalty, figures)
 
 
 def _refuse_other_workloads() -> None:
@@ -205,7 +202,7 @@ def _check_journal(journal: str, runs: int, inputs: list[str]) -> None:
 
 @contextmanager
 def _watching(
-    title: str, scenario: Scenario, writer: "JournalWriter | None"
+    title: str, scenario: Scenario, writer: JournalWriter | None
 ) -> Iterator[Callable[[Record, Ledger], None]]:
     """Show progress: a bar on a terminal, or else a line now and then."""
     total, shown_at = len(scenario.work), time.monotonic()
@@ -244,15 +241,10 @@ def _report(
     settings: SettingsChange | None,
     scatter_penalty: float,
     figures: dict[str, Figures],
-    as_json: bool,
 ) -> None:
-    from keelrack.replay import tables
-    from keelrack.replay.simulator.compare import KEELRACK, large_job
-    from keelrack.replay.stories.sentences import describe_settings
-
     compared = len(figures) > 1
     large = {rule: large_job(rule, scatter_penalty) for rule in (KEELRACK, "naive") if compared}
-    if as_json:
+    if wants_json():
         inputs: dict[str, object] = msgspec.structs.asdict(workload.fleet) | {
             "workload": workload.describe(),
             "seeds": list(seeds),

@@ -5,10 +5,16 @@ from collections.abc import Sequence
 
 import click
 
-from keelrack.cli.common.output import console, print_json
+from keelrack.cli.common.output import console, print_json, wants_json
 from keelrack.cli.planning.options import progress_bar
 from keelrack.core.queries import views
 from keelrack.events.schema import SettingsChange
+from keelrack.replay import tables
+from keelrack.replay.journal.files import read_journal
+from keelrack.replay.whatif.alteration import Alteration, Change
+from keelrack.replay.whatif.past import read_past
+from keelrack.replay.whatif.rerun import rerun
+from keelrack.replay.whatif.weighing import measure_alike
 
 _MOST_RUNS = 12
 _STEP = re.compile(r"([+-]?\d{1,6})(?:\.\.([+-]?\d{1,6}))?", re.ASCII)
@@ -27,16 +33,7 @@ def rack_steps(text: str) -> tuple[int, ...]:
     return tuple(sorted(steps))
 
 
-def sweep(
-    journal: str, steps: Sequence[int], settings: SettingsChange | None, price: float | None, as_json: bool
-) -> None:
-    from keelrack.replay import tables
-    from keelrack.replay.journal.files import read_journal
-    from keelrack.replay.whatif.alteration import Alteration, Change
-    from keelrack.replay.whatif.past import read_past
-    from keelrack.replay.whatif.rerun import rerun
-    from keelrack.replay.whatif.weighing import measure_alike
-
+def sweep(journal: str, steps: Sequence[int], settings: SettingsChange | None, price: float | None) -> None:
     past = read_past(read_journal(journal))
     changes = [Change(settings=settings or SettingsChange(), add_racks=step) for step in steps]
     for change in changes:
@@ -45,7 +42,7 @@ def sweep(
         ledgers = [rerun(past, change) for change in bar.track(changes, description="Runs")]
     recorded, *figures = (each.priced(price) for each in measure_alike(past, [past.ledger, *ledgers]))
     racks = len(views.rack_names(past.ledger.state))
-    if as_json:
+    if wants_json():
         runs = [
             {"racks": racks + step, "added_racks": step, "figures": each}
             for step, each in zip(steps, figures, strict=True)

@@ -1,27 +1,31 @@
 """Stories, findings, comparisons, changes and verifications as text."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import zip_longest
+from typing import TypeVar
 
 import click
+from msgspec.structs import astuple
 from rich.console import Console
 
-from keelrack.cli.render.terminal import print_columns, printable, say
+from keelrack.cli.common.output import print_columns, printable, say
 from keelrack.events.codec import encode
 from keelrack.events.schema import Decision
 from keelrack.events.schema.reports import JobStatus, NodeStatus, TeamStatus
 from keelrack.events.words import count, listing, node_list
 from keelrack.replay.journal.verify import Verification
-from keelrack.replay.stories.changes import Change, Changes, RackFacts
-from keelrack.replay.stories.conditions import Found
+from keelrack.replay.stories.changes import Changed, Changes, RackFacts
+from keelrack.replay.stories.conditions import Finding
 from keelrack.replay.stories.story import Entry, Subject
 from keelrack.replay.whatif.comparison import Comparison, WordedCommand
 
-MOST_ROWS = 40
+_MOST_ROWS = 40
 _MOST_JOBS_COMPARED = 10
-_MOST_ORDERS = 4
+_MOST_COMMANDS = 4
 _LONGEST_JSON = 2_000
+
+T = TypeVar("T")
 
 
 def print_entry(entry: Entry) -> None:
@@ -33,7 +37,7 @@ def print_entry(entry: Entry) -> None:
     click.echo("\n".join(lines))
 
 
-def print_found(console: Console, conditions: str, subject: Subject | None, found: Found | None) -> None:
+def print_finding(console: Console, found: Finding | None, conditions: str, subject: Subject | None) -> None:
     asked = f"{conditions} {f'of {subject.kind} {subject.name}' if subject else 'of the cluster'}"
     if found is None:
         say(console, f"At no record does {asked} hold.")
@@ -47,9 +51,8 @@ def print_found(console: Console, conditions: str, subject: Subject | None, foun
 def print_comparison(console: Console, result: Comparison, everything: bool) -> None:
     versions = listing([str(each) for each in result.recorded_policies]) or "unknown"
     change = f", with {', '.join(words)}" if (words := result.change.in_words()) else ""
-    say(
-        console, f"Recorded under policy version {versions}; run again under version {result.policy}{change}."
-    )
+    again = f"run again under version {result.policy}{change}"
+    say(console, f"Recorded under policy version {versions}; {again}.")
     differences, jobs = result.differences, count(result.jobs, "job")
     if not differences:
         say(console, f"The commands are the same for {'all ' * (result.jobs > 1)}{jobs}.", "bold")
@@ -61,17 +64,19 @@ def print_comparison(console: Console, result: Comparison, everything: bool) -> 
     for each in shown:
         say(console)
         say(console, f"Job {each.job}", "bold")
-        _print_orders("recorded", each.recorded, None if everything else _MOST_ORDERS)
-        _print_orders("today", each.today, None if everything else _MOST_ORDERS)
+        _print_commands("recorded", each.recorded, None if everything else _MOST_COMMANDS)
+        _print_commands("today", each.today, None if everything else _MOST_COMMANDS)
     if left := len(differences) - len(shown):
         say(console)
         say(console, f"and {count(left, 'more job')}; --all lists them, and --job picks one", "dim")
 
 
-def _print_orders(side: str, orders: Sequence[WordedCommand], most: int | None) -> None:
-    lines = [f"{each.time[:19]}Z  {printable(each.text)}" for each in orders[:most]] or ["no further command"]
-    if most and len(orders) > most:
-        lines.append(f"and {len(orders) - most:,} more")
+def _print_commands(side: str, commands: Sequence[WordedCommand], most: int | None) -> None:
+    lines = [f"{each.time[:19]}Z  {printable(each.text)}" for each in commands[:most]] or [
+        "no further command"
+    ]
+    if most and len(commands) > most:
+        lines.append(f"and {len(commands) - most:,} more")
     for label, line in zip_longest([side], lines, fillvalue=""):
         click.echo(f"  {label:<8}  {line}")
 
@@ -88,11 +93,8 @@ def print_verification(console: Console, result: Verification) -> None:
         _print_decisions(console, "replayed", difference.replayed, difference.recorded)
         say(console, f"{count(result.passed, 'record')} passed before it.")
     elif result.passed:
-        say(
-            console,
-            f"Verified {count(result.passed, 'record')}: the policy decides each as recorded.",
-            "bold",
-        )
+        passed = count(result.passed, "record")
+        say(console, f"Verified {passed}: the policy decides each as recorded.", "bold")
     else:
         say(console, "No record could be checked.", "bold yellow")
     if result.skipped:
@@ -105,8 +107,7 @@ def _print_decisions(
     console: Console, side: str, ours: Sequence[Decision], theirs: Sequence[Decision]
 ) -> None:
     """From the first one that differs."""
-    same = next((i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), None)
-    same = min(len(ours), len(theirs)) if same is None else same
+    same = next(at for at, (a, b) in enumerate(zip_longest(ours, theirs)) if a != b)
     for decision in ours[same : same + 3]:
         say(console, f"  {side}  {_json(decision)}")
     if len(ours) <= same:
@@ -118,8 +119,8 @@ def _json(value: object) -> str:
     return text if len(text) <= _LONGEST_JSON else f"{text[:_LONGEST_JSON]}... (--json has all of it)"
 
 
-def print_changes(console: Console, changes: Changes, most_rows: int | None = MOST_ROWS) -> None:
-    start, end = changes.start, changes.end
+def print_changes(console: Console, changes: Changes, everything: bool) -> None:
+    start, end, most_rows = changes.start, changes.end, None if everything else _MOST_ROWS
     if start.seq == end.seq:
         say(console, f"Nothing changed: no record lies in that stretch. The last before it is {end.seq}.")
         return
@@ -131,12 +132,10 @@ def print_changes(console: Console, changes: Changes, most_rows: int | None = MO
         "TOTAL": [
             [_total(each.name), f"{each.before or 0:,}", f"{each.after or 0:,}"] for each in changes.totals
         ],
-        "RACK": [[each.name, _rack(each.before), _rack(each.after)] for each in changes.racks],
+        "RACK": _rows(changes.racks, _rack),
         "NODES": _node_rows(changes.nodes),
-        "JOB": [
-            [each.name, _job(each.before, each.after), _job(each.after, each.before)] for each in changes.jobs
-        ],
-        "TEAM": [[each.name, _team(each.before), _team(each.after)] for each in changes.teams],
+        "JOB": [[name, _job(old, new), _job(new, old)] for name, old, new in map(astuple, changes.jobs)],
+        "TEAM": _rows(changes.teams, _team),
     }
     for title, rows in tables.items():
         if rows:
@@ -146,30 +145,32 @@ def print_changes(console: Console, changes: Changes, most_rows: int | None = MO
             say(console, f"and {len(rows) - most_rows:,} more; --all lists them", "dim")
 
 
+def _rows(changes: Iterable[Changed[T]], words: Callable[[T], str]) -> list[list[str]]:
+    return [
+        [name, *(words(side) if side else "-" for side in sides)] for name, *sides in map(astuple, changes)
+    ]
+
+
 def _total(name: str) -> str:
     return name.replace("_", " ").replace("gpus", "GPUs")
 
 
-def _rack(rack: RackFacts | None) -> str:
-    if rack is None:
-        return "-"
+def _rack(rack: RackFacts) -> str:
     parts = [f"{count(len(rack.nodes), 'node')} of {count(rack.gpus_per_node, 'GPU')}"]
     parts += [f"{label}={value}" for label, value in rack.labels.items()]
     return ", ".join(parts + ["cordoned"] * rack.cordoned)
 
 
-def _node_rows(changes: Iterable[Change[NodeStatus]]) -> list[list[str]]:
+def _node_rows(changes: Iterable[Changed[NodeStatus]]) -> list[list[str]]:
     """Nodes that changed alike share a row, and those that went down or came back go first."""
     groups = defaultdict(list)
-    for each in changes:
-        groups[_node(each.before), _node(each.after)].append(each.name)
+    for name, before, after in _rows(changes, _node):
+        groups[before, after].append(name)
     order = sorted(groups, key=lambda pair: not any(side.startswith("down") for side in pair))
     return [[node_list(groups[pair]), *pair] for pair in order]
 
 
-def _node(node: NodeStatus | None) -> str:
-    if node is None:
-        return "-"
+def _node(node: NodeStatus) -> str:
     faults = f" ({', '.join(node.faults)})" if node.faults else ""
     cordoned = ", cordoned" if node.cordoned and node.state != "cordoned" else ""
     return f"{node.state}{faults}{cordoned}{': ' if node.jobs else ''}{listing(node.jobs, 4)}"
@@ -192,10 +193,7 @@ def _job(job: JobStatus | None, other: JobStatus | None) -> str:
     return text
 
 
-def _team(team: TeamStatus | None) -> str:
-    if team is None:
-        return "-"
-    limits = [
-        f"{name} {n:,}" for name, n in (("quota", team.quota_gpus), ("cap", team.cap_gpus)) if n is not None
-    ]
+def _team(team: TeamStatus) -> str:
+    given = ("quota", team.quota_gpus), ("cap", team.cap_gpus)
+    limits = [f"{name} {gpus:,}" for name, gpus in given if gpus is not None]
     return ", ".join([f"{count(team.gpus_used, 'GPU')} in use", *limits])
