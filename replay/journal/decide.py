@@ -1,18 +1,18 @@
 """Runs a scheduler in virtual time, with no server: for event files, transcripts, the simulator and what-if.
 
-`Decider` is the scheduler's part. `Driver` is the one loop around it: it keeps an agenda of what is yet to
-be sent, and puts a tick in wherever a deadline comes first. Whoever plays the workers overrides `_took`,
-sees each record there, and adds their answers to the agenda.
+`Decider` is the scheduler's part, which the models of other rules replace. `Driver` is the one loop around
+it: it keeps an agenda of what is yet to be sent, and puts a tick in wherever a deadline comes first. Whoever
+plays the workers overrides `_took`, sees each record there, and adds their answers to the agenda.
 """
 
 from collections.abc import Callable, Iterator, Mapping
 from heapq import heappop, heappush
 from itertools import count
 from math import inf
-from typing import Protocol
 
 from keelrack.core import POLICY_VERSION, State, initial_state, next_deadline_ms, step
 from keelrack.events.schema import (
+    BaseCommand,
     ClockTicked,
     CommandFailed,
     CommandProgressed,
@@ -28,17 +28,8 @@ CommandReport = CommandSucceeded | CommandProgressed | CommandFailed
 FIRST, LAST = 0, inf
 
 _TICK = ClockTicked()
-_Action = Callable[[], Record | None]
-
-
-class Scheduler(Protocol):
-    """Keelrack's reducer, or a model of another rule."""
-
-    state: State
-
-    def decide(self, event: Event, now_ms: int, /) -> Record: ...
-    def deadline_ms(self) -> int | None: ...
-    def tick(self, deadline_ms: int, now_ms: int, /) -> Record: ...
+_Test = Callable[[], bool]
+_Planned = Event | Callable[[], Record | None]  # an event to send, or an action that may decide one record
 
 
 class Decider:
@@ -75,23 +66,16 @@ class Decider:
 class Driver:
     """`late_ms` has deadlines that are to wait, and until when. `idle_ticks` came with nothing planned."""
 
-    def __init__(self, scheduler: Scheduler, late_ms: Mapping[int, int] | None = None) -> None:
+    def __init__(self, scheduler: Decider, late_ms: Mapping[int, int] | None = None) -> None:
         self.scheduler = scheduler
         self.now_ms = scheduler.state.now_ms
         self.idle_ticks = 0
         self._late_ms = late_ms or {}
-        self._agenda: list[tuple[int, float, int, Event | _Action, Callable[[], bool] | None]] = []
+        self._agenda: list[tuple[int, float, int, _Planned, _Test | None]] = []
         self._turn = count()
 
-    def plan(
-        self,
-        what: Event | _Action,
-        at_ms: int,
-        order: float = FIRST,
-        *,
-        unless: Callable[[], bool] | None = None,
-    ) -> None:
-        """An action may decide one record. `unless` tells that the plan has become void."""
+    def plan(self, what: _Planned, at_ms: int, order: float = FIRST, unless: _Test | None = None) -> None:
+        """`unless` tells that the plan has become void."""
         heappush(self._agenda, (at_ms, order, next(self._turn), what, unless))
 
     def run(self, goes_on: Callable[[int, float], bool]) -> Iterator[Record]:
@@ -126,6 +110,11 @@ class Driver:
         self.now_ms = max(self.now_ms, time_ms)
         self._took(record := self.scheduler.decide(event, self.now_ms))
         return record
+
+    def confirm(self, command: BaseCommand, at_ms: int, restarted: bool | None = None) -> None:
+        self.plan(
+            CommandSucceeded(job=command.job, generation=command.generation, restarted=restarted), at_ms
+        )
 
     def _took(self, record: Record) -> None:
         pass

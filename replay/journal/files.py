@@ -1,4 +1,10 @@
-"""Reads and writes journal files. An event file reads as the journal that deciding it gives."""
+"""Reads and writes journal files. An event file reads as the journal that deciding it gives.
+
+Whoever reads `Journal.records` gets each record once, numbered without a gap from `after_seq` + 1, or else an
+error that names the file and the line. Files are streamed, so the records before any damage can be read.
+Three things are forgiven, because sound tools cause them: segments that overlap, a last line that a crash
+cut off, and decisions of a type that only a later release knows.
+"""
 
 import gzip
 import os
@@ -253,11 +259,8 @@ def _decode_leniently(where: str, line: str, warn: Warn, unknown: set[str]) -> R
         if "seq" not in fields and fields.get("type") in EVENT_TYPES:
             raise BadInput(f"{where}: a bare event among journal records; a file holds one kind or the other")
         if isinstance(decisions := fields.get("decisions"), list):
-            for kind in (each["type"] for each in decisions if _is_unknown(each)):
-                if kind not in unknown:
-                    warn(
-                        f"{where}: decisions of the unknown type {kind[:60]!r} are left out; upgrade Keelrack"
-                    )
+            for kind in sorted({each["type"] for each in decisions if _is_unknown(each)} - unknown):
+                warn(f"{where}: decisions of the unknown type {kind[:60]!r} are left out; upgrade Keelrack")
                 unknown.add(kind)
             fields["decisions"] = [each for each in decisions if not _is_unknown(each)]
         return _records.decode(encode(fields))
@@ -272,17 +275,15 @@ def _is_unknown(decision: object) -> bool:
     return isinstance(kind, str) and kind not in _DECISION_TYPES
 
 
-class JournalWriter:
-    """Writes a header, then records, to a stream of the caller's."""
+class JournalWriter(NamedTuple):
+    """Adds records to a file whose header has been written."""
 
-    def __init__(self, stream: BinaryIO, header: _Header) -> None:
-        self._stream = stream
-        stream.writelines(readable(encode(header)))
+    stream: BinaryIO
 
     def write(self, record: Record | bytes) -> None:
         """Bytes are records that are JSON already, one on a line, with no line end after the last."""
         lines = record.split(b"\n") if isinstance(record, bytes) else [encode(record)]
-        self._stream.write(b"".join(chain.from_iterable(map(readable, lines))))
+        self.stream.write(b"".join(chain.from_iterable(map(readable, lines))))
 
 
 @contextmanager
@@ -298,9 +299,9 @@ def write_journal(
         stream: Any = _private_stdout() if str(path) == "-" else stack.enter_context(_private_file(path))
         if os.fspath(path).endswith(".gz"):
             stream = stack.enter_context(gzip.GzipFile("", "wb", compresslevel=6, fileobj=stream, mtime=0))
-        yield JournalWriter(
-            stream, _Header(FORMAT_VERSION, journal_id, after_seq, msgspec.Raw(snapshot or b""))
-        )
+        start = msgspec.Raw(snapshot) if snapshot else _NO_SNAPSHOT
+        stream.writelines(readable(encode(_Header(FORMAT_VERSION, journal_id, after_seq, start))))
+        yield JournalWriter(stream)
         stream.flush()
 
 

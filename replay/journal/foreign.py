@@ -22,7 +22,6 @@ from keelrack.events.eventfile import Warn
 from keelrack.events.schema import (
     BaseCommand,
     ClockTicked,
-    CommandSucceeded,
     Event,
     JobCancelled,
     JobCompleted,
@@ -91,8 +90,7 @@ class _Playback(Driver):
     """The file speaks for Keelrack's own workers, so a late or missing report is part of its story."""
 
     def __init__(self, file: str, lines: list[_EventLine], warn: Warn) -> None:
-        self._decider = Decider()
-        super().__init__(self._decider)
+        super().__init__(Decider())
         self._file, self._lines, self._warn = file, lines, warn
         self.misfits: Counter[str] = Counter()
 
@@ -157,7 +155,7 @@ class _Translation(_Playback):
     def _took(self, record: Record) -> None:
         for each in record.decisions:
             if isinstance(each, BaseCommand):  # before any tick, even one that is overdue
-                self.plan(CommandSucceeded(job=each.job, generation=each.generation), 0)
+                self.confirm(each, 0)
             elif isinstance(each, JobStarted) and each.job in self._over:
                 self._started.append(each.job)
 
@@ -184,7 +182,7 @@ class _Translation(_Playback):
         """A job that was kept only for the sake of those that run after it ends as soon as it starts."""
         for record in records:
             yield record
-            while self._started and record.seq == self._decider.seq:
+            while self._started and record.seq == self.scheduler.seq:
                 _, end = self._over.get(job := self._started.pop(), (None, None))
                 if end and end.outcome == "succeeded":
                     del self._over[job]
@@ -192,7 +190,7 @@ class _Translation(_Playback):
 
     def _take(self, line: _EventLine) -> Iterator[Record]:
         event = line.event
-        if (key := identity(event)) is not None and key in self._decider.state.seen:
+        if (key := identity(event)) is not None and key in self.scheduler.state.seen:
             yield from self._settle(event, line.time_ms)
         elif isinstance(event, CommandReport):
             text = "the file's reports do not answer Keelrack's commands, so they are left out"
@@ -205,7 +203,7 @@ class _Translation(_Playback):
             yield from self._send(line, event)
 
     def _complete(self, line: _EventLine, event: JobCompleted) -> Iterator[Record]:
-        state, name = self._decider.state, event.job
+        state, name = self.scheduler.state, event.job
         if (job := state.jobs.get(name)) is None:
             yield from self._send(line, event)
             return
@@ -234,7 +232,7 @@ class _Translation(_Playback):
     def _withdraw(self, name: str, time_ms: int) -> Iterator[Record]:
         """End a job that is over in the file, unless it has ended by itself."""
         line, end = self._over[name]
-        if name not in self._decider.state.jobs:
+        if name not in self.scheduler.state.jobs:
             del self._over[name]
             return
         if end.outcome == "failed":

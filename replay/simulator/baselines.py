@@ -3,6 +3,11 @@
 They face the same delays as Keelrack. Where a rule leaves a choice open they get the better one: they
 decide at once on every event, small jobs share nodes, and preemption picks the racks that need the
 fewest nodes cleared and stops nobody unless the whole job will then fit.
+
+A model shares no code with Keelrack's policy, and keeps its own pool of nodes. Each job is in one place: a
+queue, `_claims` while its victims leave, `_placed`, or nowhere while its stop is unconfirmed. A node stays
+its tenant's until a worker confirms that the job is off it. Every record also goes through the core's
+bookkeeping into `state`, from which the figures are read.
 """
 
 from bisect import insort
@@ -11,9 +16,10 @@ from collections.abc import Set
 from dataclasses import dataclass, field
 from heapq import heapify, heappop, heappush
 from math import inf
+from operator import attrgetter
 from typing import Any, NamedTuple
 
-from keelrack.core import apply, initial_state
+from keelrack.core import apply
 from keelrack.events.schema import (
     ClockTicked,
     CommandSucceeded,
@@ -26,10 +32,8 @@ from keelrack.events.schema import (
     NodeRecovered,
     Outcome,
     Place,
-    PolicyChanged,
     RackRegistered,
     Record,
-    Settings,
     Slice,
     Stop,
     StopReason,
@@ -37,6 +41,7 @@ from keelrack.events.schema import (
     Unplaceable,
     format_time,
 )
+from keelrack.replay.journal.decide import Decider
 from keelrack.replay.simulator.fair_share import FairShare
 from keelrack.replay.simulator.pool import Pool
 from keelrack.replay.workloads.scenario import SECOND_MS
@@ -62,18 +67,18 @@ RULES = {
 }
 
 
-@dataclass(order=True, slots=True)
+@dataclass(eq=False, slots=True)
 class _Job:
-    turn: tuple[int, int, int]
-    spec: JobSubmitted = field(compare=False)
-    sizes: list[int] = field(compare=False)
-    submitted_ms: int = field(compare=False)
-    gpus: int = field(compare=False, default=0)  # that it is charged for
-    nodes: list[str] = field(compare=False, default_factory=list)
-    leaving: list[str] = field(compare=False, default_factory=list)
-    unconfirmed: Place | Swap | Stop | None = field(compare=False, default=None)
-    placed_ms: int = field(compare=False, default=0)
-    latest: Place | Swap | None = field(compare=False, default=None)
+    turn: tuple[int, int, int]  # its priority negated, 0 if it was requeued at the front, and its number
+    spec: JobSubmitted
+    sizes: list[int]  # of its slices
+    submitted_ms: int
+    gpus: int = 0  # that it is charged for
+    nodes: list[str] = field(default_factory=list)
+    leaving: list[str] = field(default_factory=list)
+    unconfirmed: Place | Swap | Stop | None = None
+    placed_ms: int = 0
+    ends_ms: float = inf  # at its time limit
 
     @property
     def shape(self) -> tuple[object, ...]:
@@ -90,17 +95,13 @@ class _Reservation(NamedTuple):
     priority: int
 
 
-class Model:
-    """A scheduler that follows one rule. It knows the events that the simulator makes, and no others.
-
-    Its records go through the core's bookkeeping into `state`, from which the figures are read.
-    """
+class Model(Decider):
+    """A scheduler that follows one rule. It knows the events that the simulator makes, and no others."""
 
     def __init__(self, rule: Rule, scatter_penalty: float = SCATTER_PENALTY) -> None:
-        self.state = initial_state()
+        super().__init__()
         self._rule = rule
         self._scatter_penalty = scatter_penalty
-        self._settings = Settings()
         self._pool = Pool()
         self._shares = FairShare()
         self._jobs: dict[str, _Job] = {}
@@ -110,7 +111,7 @@ class Model:
         self._limits: list[tuple[float, str]] = []
         self._clearable_by_priority: dict[int, dict[str, list[str]]] = {}  # until anything changes
         self._decisions: list[Decision] = []
-        self._seq = self._generation = self._now_ms = 0
+        self._generation = 0
 
     def slowdown(self, job: JobSubmitted, layout: tuple[Slice, ...]) -> float:
         return 1 + self._scatter_penalty if len(layout) > len(self._jobs[job.job].sizes) else 1
@@ -118,30 +119,25 @@ class Model:
     def deadline_ms(self) -> int | None:
         while self._limits:
             at_ms, name = self._limits[0]
-            if (job := self._placed.get(name)) and job.placed_ms + job.limit_ms == at_ms:
+            if (job := self._placed.get(name)) and job.ends_ms == at_ms:
                 return int(at_ms)
             heappop(self._limits)
         return None
 
-    def tick(self, deadline_ms: int, now_ms: int) -> Record:
-        return self.decide(ClockTicked(), max(deadline_ms, now_ms))
-
     def decide(self, event: Event, now_ms: int) -> Record:
-        self._now_ms, self._decisions = now_ms, []
-        self._seq += 1
+        self.now_ms, self._decisions = now_ms, []
+        self.seq += 1
         self._clearable_by_priority.clear()
         if self._observe(event):
             self._start_claimants()
             self._serve_queue()
-        record = Record(self._seq, format_time(now_ms), event, tuple(self._decisions))
+        record = Record(self.seq, format_time(now_ms), event, tuple(self._decisions))
         self.state = apply(self.state, record)
         return record
 
     def _observe(self, event: Event) -> bool:
         """Return whether a waiting job might now start."""
         match event:
-            case PolicyChanged():  # `slice_size` and `default_recovery` count, as facts about the jobs
-                self._settings = self._settings.changed(event.settings)
             case RackRegistered():
                 self._pool.register(event)
             case NodeFailed():
@@ -159,15 +155,17 @@ class Model:
             case CommandSucceeded():
                 return self._confirm(self._jobs[event.job], event.generation)
             case ClockTicked():
-                while (at_ms := self.deadline_ms()) is not None and at_ms <= self._now_ms:
+                while (at_ms := self.deadline_ms()) is not None and at_ms <= self.now_ms:
                     self._stop(self._placed[self._limits[0][1]], "time_limit")
         return True
 
     def _submit(self, spec: JobSubmitted) -> None:
         rack_sizes = [len(rack.nodes) for rack in self._pool.racks.values()]
-        size = spec.slice_size or (spec.nodes if spec.nodes <= max(rack_sizes) else self._settings.slice_size)
+        size = spec.slice_size or (
+            spec.nodes if spec.nodes <= max(rack_sizes) else self.state.settings.slice_size
+        )
         whole, rest = divmod(spec.nodes, size)
-        job = _Job((-spec.priority, 1, self._seq), spec, [size] * whole + [rest] * bool(rest), self._now_ms)
+        job = _Job((-spec.priority, 1, self.seq), spec, [size] * whole + [rest] * bool(rest), self.now_ms)
         self._jobs[spec.job] = job
         if self._choose(job, {name: set(rack.nodes) for name, rack in self._pool.racks.items()}, {}):
             self._enqueue(job)
@@ -176,7 +174,7 @@ class Model:
 
     def _enqueue(self, job: _Job) -> None:
         owner = job.spec.user if self._rule.fair_share else None
-        insort(self._queues.setdefault((job.shape, owner), []), job)
+        insort(self._queues.setdefault((job.shape, owner), []), job, key=attrgetter("turn"))
 
     def _confirm(self, job: _Job, generation: int) -> bool:
         command = job.unconfirmed
@@ -250,12 +248,12 @@ class Model:
         if not self._rule.fair_share:
             return job.turn
         *rank, number = job.turn
-        return *rank, -self._shares.priority(job.spec.user, job.submitted_ms, self._now_ms), number
+        return *rank, -self._shares.priority(job.spec.user, job.submitted_ms, self.now_ms), number
 
     def _barred(self, job: _Job, reservation: _Reservation | None) -> Set[str]:
         if reservation is None or (job.spec.preemptible and job.spec.priority < reservation.priority):
             return frozenset()
-        end_ms = self._now_ms + job.limit_ms
+        end_ms = self.now_ms + job.limit_ms
         return frozenset() if end_ms < inf and end_ms <= reservation.start_ms else reservation.nodes
 
     def _try_to_start(self, job: _Job, barred: Set[str]) -> bool:
@@ -285,20 +283,16 @@ class Model:
         """By rack, the nodes that preemption would free, those of the latest starts first."""
         pool = self._pool
         if (priority := job.spec.priority) not in self._clearable_by_priority:
-            placed = reversed(self._placed.items())
-            victims = {
-                n: each for n, each in placed if each.spec.preemptible and each.spec.priority < priority
-            }
+            lower = (each for each in reversed(self._placed.values()) if each.spec.priority < priority)
+            victims = {each.spec.job: each for each in lower if each.spec.preemptible}
             by_rack = self._clearable_by_priority[priority] = {}
             for node in dict.fromkeys(node for each in victims.values() for node in each.nodes):
                 if pool.is_open(node) and pool.tenants[node].keys() <= victims.keys():
                     by_rack.setdefault(pool.rack_of[node], []).append(node)
         by_rack = self._clearable_by_priority[priority]
-        return (
-            {rack: [node for node in nodes if node not in barred] for rack, nodes in by_rack.items()}
-            if barred
-            else by_rack
-        )
+        if not barred:
+            return by_rack
+        return {rack: [node for node in nodes if node not in barred] for rack, nodes in by_rack.items()}
 
     def _choose(self, job: _Job, idle: dict[str, set[str]], busy: dict[str, list[str]]) -> list[str]:
         """The job's nodes in rank order, or none. Nodes in `busy` are a last resort, in their order."""
@@ -328,9 +322,7 @@ class Model:
         nothing can be shown to end before it.
         """
         pool = self._pool
-        ending = sorted(
-            self._placed.values(), key=lambda each: (each.placed_ms + each.limit_ms, each.placed_ms)
-        )
+        ending = sorted(self._placed.values(), key=attrgetter("ends_ms", "placed_ms"))
         soon = self._clearable(job, frozenset())
         room = {rack: nodes | set(soon.get(rack, ())) for rack, nodes in pool.idle.items()}
         later: dict[str, list[str]] = {}
@@ -346,20 +338,20 @@ class Model:
                     later.setdefault(rack, []).append(node)
                     missing -= (len(room[rack]) + len(later[rack])) % size == 0
             if missing <= 0 and (nodes := self._choose(job, room, later)):
-                return _Reservation(set(nodes), other.placed_ms + other.limit_ms, job.spec.priority)
+                return _Reservation(set(nodes), other.ends_ms, job.spec.priority)
         return None
 
     def _place(self, job: _Job, nodes: list[str]) -> None:
         self._pool.take(job.spec.job, nodes, job.spec.gpus)
-        job.nodes, job.placed_ms = nodes, self._now_ms
+        job.nodes, job.placed_ms, job.ends_ms = nodes, self.now_ms, self.now_ms + job.limit_ms
         self._placed[job.spec.job] = job
         self._charge(job, sum(len(self._pool.tenants[node][job.spec.job]) for node in nodes))
         if job.limit_ms < inf:
-            heappush(self._limits, (job.placed_ms + job.limit_ms, job.spec.job))
+            heappush(self._limits, (job.ends_ms, job.spec.job))
         self._issue(job, Place, reason="it fits")
 
     def _charge(self, job: _Job, gpus: int) -> None:
-        self._shares.change(job.spec.user, gpus - job.gpus, self._now_ms)
+        self._shares.change(job.spec.user, gpus - job.gpus, self.now_ms)
         job.gpus = gpus
 
     def _stop(self, job: _Job, reason: StopReason) -> None:
@@ -378,22 +370,16 @@ class Model:
         job.unconfirmed = kind(
             job=name, generation=self._generation, slices=layout, leaving=tuple(job.leaving), **fields
         )
-        job.latest = job.latest if isinstance(job.unconfirmed, Stop) else job.unconfirmed
         self._decisions.append(job.unconfirmed)
 
     def _restarts(self, job: _Job, layout: tuple[Slice, ...], replacement: str | None) -> dict[str, Any]:
         """What starts again at a place, or at a swap that brings in `replacement`."""
-        default, now, latest = self._settings.default_recovery, self._generation, job.latest
+        default, now = self.state.settings.default_recovery, self._generation
         recovery = job.spec.recovery or ("restart" if default == "none" else default)
-        attempt = (latest.attempt if latest else 0) + (replacement is None)
         restart, slices = now, (now,) * len(layout) if recovery == "slice" else ()
-        if replacement and latest and recovery != "restart":
-            pairs = zip(layout, latest.slice_generations, strict=False)
-            restart = latest.restart_generation
+        if replacement and recovery != "restart":
+            was = self.state.jobs[job.spec.job].stint
+            pairs = zip(layout, was.slice_generations, strict=False)
+            restart = was.restart_generation
             slices = tuple(now if replacement in part.nodes else old for part, old in pairs)
-        return {
-            "recovery": recovery,
-            "attempt": attempt,
-            "restart_generation": restart,
-            "slice_generations": slices,
-        }
+        return {"recovery": recovery, "restart_generation": restart, "slice_generations": slices}

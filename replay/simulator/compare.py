@@ -16,6 +16,7 @@ from keelrack.replay.workloads.scenario import (
     SECOND_MS,
     START_MS,
     Arrival,
+    Costs,
     Fleet,
     Scenario,
     Work,
@@ -38,9 +39,9 @@ def run(
         change = (scenario.events[0][0], PolicyChanged(settings=settings))
         scenario = structs.replace(scenario, events=(change, *scenario.events))
     if rule == KEELRACK:
-        return Simulation(scenario, Decider(), watch=watch).play()
+        return Simulation(scenario, Decider(), Ledger(Costs()), watch).play()
     model = Model(RULES[rule], scatter_penalty)
-    return Simulation(scenario, model, Ledger(scenario.costs, model.slowdown), watch).play()
+    return Simulation(scenario, model, Ledger(Costs(), model.slowdown), watch).play()
 
 
 class LargeJob(Struct, frozen=True, kw_only=True):

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Mapping
+from typing import Literal
 
 from keelrack.events.schema import (
     BaseCommand,
@@ -12,7 +13,7 @@ from keelrack.events.schema import (
     JobSubmitted,
     Record,
 )
-from keelrack.replay.journal.decide import FIRST, Driver, Scheduler
+from keelrack.replay.journal.decide import FIRST, Decider, Driver
 from keelrack.replay.simulator.ledger import Ledger, Progress
 from keelrack.replay.workloads.scenario import Scenario
 
@@ -26,15 +27,13 @@ class Simulation(Driver):
     def __init__(
         self,
         scenario: Scenario,
-        scheduler: Scheduler,
-        ledger: Ledger | None = None,
+        scheduler: Decider,
+        ledger: Ledger,
         watch: Callable[[Record, Ledger], None] | None = None,
         late_ms: Mapping[int, int] | None = None,
     ) -> None:
         super().__init__(scheduler, late_ms)
-        self._scenario = scenario
-        self._ledger = ledger or Ledger(scenario.costs)
-        self._watch = watch
+        self._scenario, self._ledger, self._watch = scenario, ledger, watch
         self._arrivals_left = sum(isinstance(event, JobSubmitted) for _, event in scenario.events)
         for at_ms, event in scenario.events:
             self.plan(event, at_ms, FIRST + 1)
@@ -71,11 +70,7 @@ class Simulation(Driver):
         self._arrivals_left -= 1
 
     def _obey(self, command: BaseCommand) -> None:
-        self._confirm(command, None)
-
-    def _confirm(self, command: BaseCommand, restarted: bool | None) -> None:
-        confirmation = CommandSucceeded(job=command.job, generation=command.generation, restarted=restarted)
-        self.plan(confirmation, self.now_ms + self._scenario.costs.confirm_ms)
+        self.confirm(command, self.now_ms + self._ledger.costs.confirm_ms)
 
     def _report_later(self, job: Progress) -> None:
         """Plan a running job's next checkpoint, or else its end. Either is void if the job is disturbed."""
@@ -89,10 +84,8 @@ class Simulation(Driver):
         if saved < len(work.checkpoints_ms):
             due_ms, report = work.checkpoints_ms[saved], JobCheckpointed(job=name)
         elif work.run_ms is not None:
-            due_ms = work.run_ms
-            report = JobCompleted(
-                job=name, outcome="failed" if work.fails else "succeeded", generation=generation
-            )
+            outcome: Literal["failed", "succeeded"] = "failed" if work.fails else "succeeded"
+            due_ms, report = work.run_ms, JobCompleted(job=name, outcome=outcome, generation=generation)
         else:
             return
         at_ms = from_ms + round(max(0, due_ms - job.done_ms) * job.slowdown)

@@ -1,4 +1,9 @@
-"""Plays a scene's inputs as tests/core/test_transcripts.py would, and writes them with their answers."""
+"""Plays a scene's inputs as tests/core/test_transcripts.py would, and writes them with their answers.
+
+Cutting takes inputs away at will, so any that are left may have lost their sense. The player leaves such an
+input out instead of sending it. What it writes is therefore a case that the test can run, and in which
+every input has an effect.
+"""
 
 import json
 import shlex
@@ -117,9 +122,8 @@ class _Player(Driver):
                 return False
             nodes = rack.mask(part.nodes)
             theirs = [set(members(stay.gpus)) for stay in rack.stays if stay.nodes & nodes]
-            if nodes & rack.down or not all(
-                gpus and part.gpus and gpus.isdisjoint(part.gpus) for gpus in theirs
-            ):
+            shares = all(gpus and part.gpus and gpus.isdisjoint(part.gpus) for gpus in theirs)
+            if nodes & rack.down or not shares:
                 return False
         return True
 

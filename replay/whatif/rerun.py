@@ -72,10 +72,9 @@ class _Rerun(Simulation):
 
     def __init__(self, past: Past, alteration: Alteration, watch: Watch | None) -> None:
         self._past, self._alteration, self._see = past, alteration, watch
-        self._decider = Decider(past.start, past.after_seq)
         ledger, all_ended = Ledger(past.costs).adopt(past.start), not past.ledger.live
-        scenario = Scenario(events=(), work={}, costs=ledger.costs, end_ms=past.end_ms, drain=all_ended)
-        super().__init__(scenario, self._decider, ledger, late_ms=past.late_ms)
+        scenario = Scenario(events=(), work={}, end_ms=past.end_ms, drain=all_ended)
+        super().__init__(scenario, Decider(past.start, past.after_seq), ledger, late_ms=past.late_ms)
         self._runs: dict[str, RecordedJob] = {}
         self._repeaters: dict[str, _Repeater] = {}
         self._names: dict[str, str | None] = {}  # today's name of each recorded name's latest run
@@ -93,7 +92,7 @@ class _Rerun(Simulation):
             for event in self._alteration.following(record):
                 self.send(event, record.time_ms)
         deque(self.run(self._goes_on), maxlen=0)
-        if self._decider.now_ms < past.end_ms:  # so that its journal covers the same time
+        if self.scheduler.now_ms < past.end_ms:  # so that its journal covers the same time
             self.send(ClockTicked(), past.end_ms)
         self._ledger.close(past.end_ms)
         return self._ledger
@@ -117,24 +116,24 @@ class _Rerun(Simulation):
     def _repeat(self, record: Record) -> None:
         """Send what would have happened anyway. Workers' reports come from the jobs' recorded steps."""
         if record.event is None:
-            self._decider.seq, self.now_ms = self._decider.seq + 1, max(self.now_ms, record.time_ms)
-            self._took(replace(record, seq=self._decider.seq, time=format_time(self.now_ms)))
+            self.scheduler.seq, self.now_ms = self.scheduler.seq + 1, max(self.now_ms, record.time_ms)
+            self._took(replace(record, seq=self.scheduler.seq, time=format_time(self.now_ms)))
         elif (event := self._event_today(record, record.event)) is not None:
             self.send(event, record.time_ms)
 
     def _event_today(self, record: Record, event: Event) -> Event | None:
         if not record.accepted:  # nothing is known of what it would have led to, so it stays refused
-            answer = step(self._decider.state, event, record.time_ms)[1]
+            answer = step(self.scheduler.state, event, record.time_ms)[1]
             return event if answer and isinstance(answer[0], Reject | Duplicate) else None
         if record.seq in self._alteration.dropped_records:
             return None
-        if isinstance(event, CommandFailed) and event.node and is_up(self._decider.state, event.node):
+        if isinstance(event, CommandFailed) and event.node and is_up(self.scheduler.state, event.node):
             return NodeFailed(node=event.node, fault="command", reason=event.reason)
         if isinstance(event, JobSubmitted):
             spec = self._submission(self._past.submitted[record.seq], event)
             return spec and self._alteration.altered(spec)
         if isinstance(event, JobUpdated | JobCancelled):
-            live = self._decider.state.jobs.get(self._names.get(event.job) or "")
+            live = self.scheduler.state.jobs.get(self._names.get(event.job) or "")
             return replace(event, job=live.name, job_id=event.job_id and live.number) if live else None
         return None if isinstance(event, Report) else self._alteration.altered(event)
 
@@ -181,11 +180,11 @@ class _Rerun(Simulation):
             report = replace(report, generation=repeater.generations.get(generation, generation))
         repeater.next += 1
         self._plan_next(repeater)
-        return self._decider.decide(replace(report, job=repeater.job.spec.job), self.now_ms)
+        return self.scheduler.decide(replace(report, job=repeater.job.spec.job), self.now_ms)
 
     def _holds(self, repeater: _Repeater, due: RecordedStep) -> bool:
         """Whether the job is as it was when its workers said this."""
-        job = self._decider.state.jobs[repeater.job.spec.job]
+        job = self.scheduler.state.jobs[repeater.job.spec.job]
         if due.stalled != bool(job.lost):
             return False
         nodes = (node for part in job.layout for node in part.nodes)
@@ -214,7 +213,7 @@ class _Rerun(Simulation):
         self._scenario.work[job.spec.job] = work
         if work.keeps_work:
             job.keeps_work, job.done_ms, job.undone_ms = True, job.done_ms + job.undone_ms, 0
-        if repeater.command is not None and self._decider.state.jobs[job.spec.job].unconfirmed:
+        if repeater.command is not None and self.scheduler.state.jobs[job.spec.job].unconfirmed:
             self._confirm_later(repeater.command)
         else:
             self._report_later(job)
@@ -226,7 +225,7 @@ class _Rerun(Simulation):
             lead = self._past.restarts.get(command.recovery)
             usual = None if lead is None else lead > 0
             restarted = self._runs[command.job].restarts.get(command.recovery, usual)
-        self._confirm(command, restarted)
+        self.confirm(command, self.now_ms + self._ledger.costs.confirm_ms, restarted)
 
 
 def _alike(command: BaseCommand, recorded: Command) -> bool:

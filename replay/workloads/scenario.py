@@ -49,7 +49,6 @@ class Scenario(Struct, frozen=True, kw_only=True):
 
     events: tuple[Timed, ...]
     work: dict[str, Work]
-    costs: Costs = Costs()
     end_ms: int = 0
     drain: bool = True
 

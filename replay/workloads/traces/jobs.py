@@ -5,7 +5,7 @@ its `nodes` are known. `_fitted` then makes that a submission for the simulated 
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from math import ceil
 from typing import NamedTuple
 
@@ -48,8 +48,8 @@ def read_jobs(paths: Sequence[FilePath], gpus_per_node: int, node_gpus: float | 
     for path in paths:
         table = read_table(path, (*_ITP, *_ACME, *_PLAIN, *sacct.COLUMNS, "State"), _EXPECTED)
         remarks: Counter[str] = Counter()
-        kind = next((kind for kind, signs in _SIGNS if any(map(table.has, signs))), "sacct")
-        logged = list(_READERS[kind](table, remarks))
+        kind, read = _format(table)
+        logged = list(read(table, remarks))
         for row, arrival in logged:
             # sacct lists a job in each period in which it ran, and only the last may know how long that was.
             key = (arrival.job.job, arrival.at_ms, row.time_ms("Start")) if kind == "sacct" else len(jobs)
@@ -84,9 +84,8 @@ def _read_itp(table: TextTable, remarks: Counter[str]) -> Iterator[_Logged]:
     for row in table.rows():
         at_ms, run_s = _time_ms(row, "submission_time"), row.amount("duration")
         if gpus := row.count("num_gpu"):
-            yield _logged(
-                row, JobSubmitted(job=row.cell("job_id"), gpus=gpus), at_ms, round(run_s * SECOND_MS)
-            )
+            job = JobSubmitted(job=row.cell("job_id"), gpus=gpus)
+            yield _logged(row, job, at_ms, round(run_s * SECOND_MS))
         else:
             remarks["jobs left out that use no GPU"] += 1
 
@@ -105,14 +104,14 @@ def _read_acme(table: TextTable, remarks: Counter[str]) -> Iterator[_Logged]:
             yield _logged(row, job, at_ms, run_ms)
 
 
-_READERS = {"plain": _read_plain, "ITP": _read_itp, "Acme": _read_acme, "sacct": sacct.read_sacct}
-# The first of these with a column in the header is the format. Acme's traces have a `duration` too.
-_SIGNS = (
-    ("plain", _PLAIN),
-    ("ITP", ("submission_time", "num_gpu")),
-    ("Acme", _ACME[1:]),
-    ("ITP", ("duration",)),
-)
+def _format(table: TextTable) -> tuple[str, Callable[[TextTable, Counter[str]], Iterator[_Logged]]]:
+    if any(map(table.has, _PLAIN)):
+        return "plain", _read_plain
+    if table.has("submission_time") or table.has("num_gpu"):
+        return "ITP", _read_itp
+    if any(map(table.has, _ACME[1:])):  # which has a `duration` too
+        return "Acme", _read_acme
+    return ("ITP", _read_itp) if table.has("duration") else ("sacct", sacct.read_sacct)
 
 
 def _logged(row: Row, job: JobSubmitted, at_ms: int, run_ms: int) -> _Logged:

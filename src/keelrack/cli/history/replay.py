@@ -138,8 +138,8 @@ def replay(
     what_if |= change is not None and not compare
     if redact or out is not None:
         out = out or "-"
-    change = change or Change()
-    questions = [
+    change, writing = change or Change(), "--redact" if redact else "--journal"
+    questions: list[tuple[object, str, Callable[[], None]]] = [
         (verify, "--verify", machine.verify),
         (log, "--log", machine.story),
         (explain is not None, "--explain", partial(machine.explain, explain or "")),
@@ -147,16 +147,10 @@ def replay(
         (what_if, "--what-if", partial(machine.what_if, change, out, redact)),
         (compare, "--compare", partial(machine.compare, change, job)),
         (transcript, "--transcript", partial(machine.transcript, job)),
-        (
-            out and not what_if,
-            "--redact" if redact else "--journal",
-            partial(machine.write, out or "", redact),
-        ),
+        (out and not what_if, writing, partial(machine.write, out or "-", redact)),
         (serve, "--serve", partial(machine.serve, port or 0)),
     ]
-    asked: list[tuple[str, Callable[[], None]]] = [
-        (name, answer) for given, name, answer in questions if given
-    ]
+    asked = [(name, answer) for given, name, answer in questions if given]
     # By itself a job, node or rack asks for its story. With these it says whom the question is about.
     about = bool(serve or find or ((compare or transcript) and job is not None))
     asked += [(f"--{each.kind}", machine.story) for each in subjects[about:]]

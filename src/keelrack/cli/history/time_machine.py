@@ -115,9 +115,7 @@ class TimeMachine:
 
     def verify(self) -> None:
         if self._journal.decided:
-            note(
-                "note: this is an event file and records no decisions, so the policy can only agree with itself"
-            )
+            note("note: an event file records no decisions, so the policy can only agree with itself")
         with _patience():
             result = verify(self._journal, self.until)
         show(result, render.print_verification)

@@ -165,7 +165,8 @@ def _node_rows(changes: Iterable[Changed[NodeStatus]]) -> list[list[str]]:
     """Nodes that changed alike share a row, and those that went down or came back go first."""
     groups = defaultdict(list)
     for name, before, after in _rows(changes, _node):
-        groups[before, after].append(name)
+        if before != after:  # else it differs only in what these words leave out
+            groups[before, after].append(name)
     order = sorted(groups, key=lambda pair: not any(side.startswith("down") for side in pair))
     return [[node_list(groups[pair]), *pair] for pair in order]
 
