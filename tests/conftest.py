@@ -35,6 +35,7 @@ def _own_environment(tmp_path_factory):
         patch.delenv("KEELRACK_OWNER", raising=False)
         for name in [name for name in os.environ if name.startswith("KEELRACK_TLS_")]:
             patch.delenv(name)
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or each process compiles the package again
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         patch.setenv("KEELRACK_ALLOW_ROOT", "1")  # CI runs as root
         patch.setenv("SLURM_CONF", os.devnull)  # or a real Slurm would ask DNS for a controller

@@ -29,26 +29,26 @@ _RENEW_S = 0.5
 _WATCH_S = 0.2
 _WRITE_TIMEOUT_S = 1.0
 _FREE = b"free"
-_NOTE_HEADER = "Keelrack-Note"
+_MARK_HEADER = "Keelrack-Note"
 
 
-class FoundNote(NamedTuple):
-    """The last holder's note, and `clock.wall_offset_s` at the moment when this process first read it."""
+class FoundMark(NamedTuple):
+    """The last holder's mark, and `clock.wall_offset_s` at the moment when this process first read it."""
 
-    note: str
+    mark: str
     wall_offset_s: float
 
 
 class Lease:
     """`lapses` counts the times that this holder was out of touch for so long that it may have lost it.
 
-    A holder leaves a note for the next by setting `write_note`. Until then it passes on the one it `found`.
+    A holder leaves a mark for the next by setting `write_mark`. Until then it passes on the one it `found`.
     """
 
     def __init__(self, cluster: Cluster, name: str) -> None:
         self.lapses = 0
-        self.found = FoundNote("", clock.wall_offset_s())
-        self.write_note: Callable[[], str] | None = None
+        self.found = FoundMark("", clock.wall_offset_s())
+        self.write_mark: Callable[[], str] | None = None
         self._cluster = cluster
         self._name = name
         self._me = f"{socket.gethostname()} {os.getpid()} {uuid.uuid4().hex}".encode()
@@ -76,10 +76,10 @@ class Lease:
         seen, seen_since = -1, 0.0
         while not self.held:
             asked_at = time.monotonic()
-            revision, holder, note = await self._read()
+            revision, holder, mark = await self._read()
             now = time.monotonic()
-            if note != self.found.note or not note:
-                self.found = FoundNote(note, clock.wall_offset_s())
+            if mark != self.found.mark or not mark:
+                self.found = FoundMark(mark, clock.wall_offset_s())
             if revision != seen or now - asked_at > LEASE_S:  # after an outage the holder gets its chance
                 seen, seen_since = revision, now
             ours_to_take = seize or holder in (_FREE, self._me) or now - seen_since >= LEASE_S
@@ -109,7 +109,7 @@ class Lease:
                 yield
         finally:
             await self._release()
-            self.write_note = None
+            self.write_mark = None
 
     async def _keep(self) -> None:
         while True:
@@ -132,10 +132,10 @@ class Lease:
                     await self._write(revision, _FREE)
 
     async def _read(self) -> tuple[int, bytes, str]:
-        """The revision, the holder and the note."""
+        """The revision, the holder and the mark."""
         if (last := await self._last()) is None:
             return 0, _FREE, ""
-        return last.seq or 0, last.data or _FREE, (last.headers or {}).get(_NOTE_HEADER, "")
+        return last.seq or 0, last.data or _FREE, (last.headers or {}).get(_MARK_HEADER, "")
 
     async def _last(self) -> RawStreamMsg | None:
         return await self._cluster.retry("read the lease", lambda: read_note(self._cluster, self._name))
@@ -143,8 +143,8 @@ class Lease:
     async def _write(self, revision: int, holder: bytes) -> bool:
         async def attempt() -> bool:
             sent_at, sent_s = time.monotonic(), clock.steady_s()
-            note = self.write_note() if self.write_note else self.found.note
-            headers = {_NOTE_HEADER: note} if note else None
+            mark = self.write_mark() if self.write_mark else self.found.mark
+            headers = {_MARK_HEADER: mark} if mark else None
             written = await replace_note(
                 self._cluster, self._name, revision, holder, headers, _WRITE_TIMEOUT_S
             )

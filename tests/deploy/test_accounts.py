@@ -9,7 +9,7 @@ import pytest
 from nats.js.api import ConsumerConfig
 from nats.js.errors import NotFoundError
 
-from keelrack.events.client.feed import NoticeFeed
+from keelrack.events.client.listening import NoticeRouter
 from keelrack.events.jetstream.cluster import connect
 from keelrack.events.jetstream.notices import notice_body
 from keelrack.events.jetstream.streams import StreamOptions, create_streams, describe, describe_as_restored
@@ -115,7 +115,7 @@ async def test_after_a_restore_users_read_the_new_feed(deployment, cluster):
 
 async def test_a_user_hears_each_verdict_once_and_before_the_mirror_has_it(deployment, cluster):
     async with connect(deployment.endpoint("user-ann")) as ann:
-        feed = NoticeFeed(ann)
+        feed = NoticeRouter(ann)
         await feed.open()
         with feed.listen([("user/ann", "x")]) as verdicts:
             # An account's import passes on what no stream stores, as it does what a paused mirror lacks.

@@ -8,7 +8,8 @@ from pathlib import Path
 def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
     """A reader sees the old content or the new, even after a power failure."""
     draft = path.with_name(f".{path.name}.new")
-    with open(draft, "wb") as file:
+    draft.unlink(missing_ok=True)  # it is made afresh, so that nobody else can have it open
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
         os.fchmod(file.fileno(), mode)
         file.write(content)
         file.flush()

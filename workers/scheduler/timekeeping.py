@@ -55,12 +55,12 @@ class JournalClock:
         # A journal that no lease speaks for was written by clocks that are taken to have been right.
         mark = ClockMark(last_ms / 1000, last_ms / 1000, last_ms / 1000)
         with suppress(msgspec.DecodeError):
-            mark = msgspec.json.decode(lease.found.note, type=ClockMark)
+            mark = msgspec.json.decode(lease.found.mark, type=ClockMark)
         # The wall clock is read as it stood when the mark was first seen, so a later step counts for nothing.
         time_s = time_after(mark, now_s + lease.found.wall_offset_s, now_s + server_offset_s)
         self._offset_s = max(time_s, last_ms / 1000) - now_s
         self._goal_s = trusted_offset_s
-        lease.write_note = self._mark
+        lease.write_mark = self._mark
 
     def now_ms(self) -> int:
         wall_offset_s, now_s = clock.wall_offset_s(), clock.steady_s()

@@ -136,7 +136,7 @@ async def test_a_day_without_a_scheduler_counts_as_a_day(endpoint, cluster):
     async with lease.hold():
         now_s = time.time()
         note = f'{{"journal_s": {now_s}, "wall_s": {now_s - DAY_S}, "server_s": {now_s - DAY_S}}}'
-        lease.write_note = lambda: note
+        lease.write_mark = lambda: note
     async with scheduler(endpoint):
         stop = await take(cluster)
         assert (stop["job"], stop["reason"]) == ("a", "time_limit")

@@ -15,7 +15,7 @@ from tenacity import RetryError, Retrying, retry_if_result, stop_after_delay, wa
 
 from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.endpoint import LocalServer, card_path
-from keelrack.workers.hosting.disk import try_lock
+from keelrack.workers.hosting.disk import try_lock, write_atomically
 from keelrack.workers.hosting.embedded.binary import find_nats_server
 
 _START_TIMEOUT_S = 120  # a large store is checked first
@@ -58,7 +58,7 @@ def embedded_server(
         # In a file, because any user can read a process's arguments.
         settings = "jetstream { sync_interval: always }\n" if syncing else "jetstream {}\n"
         settings += f'authorization {{ token: "{token}" }}\n' if token else ""
-        _write_private(home / "server.conf", settings.encode())
+        write_atomically(home / "server.conf", settings.encode())
         for stale in home.glob("*.ports"):
             stale.unlink()
         log = home / "server.log"
@@ -68,8 +68,8 @@ def embedded_server(
         stack.callback(stop_tethered, process)
         server = EmbeddedServer(_wait_for_port(process, home, port, log), token, log, process)
         with suppress(OSError, RuntimeError):  # a user without a writable home does without a card
-            card = card_path(server.port)
-            _write_private(card, msgspec.json.encode(LocalServer(os.getpid(), str(home.parent), token)))
+            (card := card_path(server.port)).parent.mkdir(0o700, parents=True, exist_ok=True)
+            write_atomically(card, msgspec.json.encode(LocalServer(os.getpid(), str(home.parent), token)))
             stack.callback(card.unlink, missing_ok=True)
         yield server
 
@@ -109,18 +109,10 @@ def _lock(home: Path) -> int:
     raise KeelrackError(f"another Keelrack is running in {home.parent}; stop it, or choose another --dir")
 
 
-def _write_private(path: Path, content: bytes) -> None:
-    """Write a file that only its owner can ever have read."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    path.unlink(missing_ok=True)
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-        file.write(content)
-
-
 def _token(path: Path) -> str:
     """Kept across restarts, so that running agents get back in."""
     if not path.exists() or not path.read_text().strip().isalnum():
-        _write_private(path, secrets.token_hex(24).encode())
+        write_atomically(path, secrets.token_hex(24).encode())
     return path.read_text().strip()
 
 
