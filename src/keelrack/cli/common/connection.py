@@ -14,29 +14,30 @@ from keelrack.events.jetstream.local import DEFAULT_URL
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
-def _setting(name: str, meaning: str, **how: Any) -> Callable[[Function], Function]:
+def setting(name: str, meaning: str, **how: Any) -> Callable[[Function], Function]:
+    """An option that the variable KEELRACK_<NAME> can give too."""
     flag, variable = f"--{name.replace('_', '-')}", f"KEELRACK_{name.upper()}"
     return click.option(flag, envvar=variable, show_envvar=True, show_default=True, help=meaning, **how)
 
 
-cluster_option = _setting("cluster", "The cluster's name.", default="default")
+cluster_option = setting("cluster", "The cluster's name.", default="default")
 
 
 @passed_as("access")
-@_setting("user", "NATS user.")
-@_setting("password", "That user's password; safer in the environment.")
-@_setting("token", "NATS token; safer in the environment.")
-@_setting("creds", "NATS credentials file.", type=_FILE)
-@_setting("nkey", "File with a NATS user seed.", type=_FILE)
-@_setting("tls_ca", "CA certificate to check the server against.", type=_FILE)
-@_setting("tls_cert", "Client certificate.", type=_FILE)
-@_setting("tls_key", "The client certificate's key.", type=_FILE)
+@setting("user", "NATS user.")
+@setting("password", "That user's password; safer in the environment.")
+@setting("token", "NATS token; safer in the environment.")
+@setting("creds", "NATS credentials file.", type=_FILE)
+@setting("nkey", "File with a NATS user seed.", type=_FILE)
+@setting("tls_ca", "CA certificate to check the server against.", type=_FILE)
+@setting("tls_cert", "Client certificate.", type=_FILE)
+@setting("tls_key", "The client certificate's key.", type=_FILE)
 def access_options(**access: Any) -> dict[str, Any]:
     return access
 
 
 @passed_as("endpoint")
-@_setting("url", "NATS server, or several with commas.", default=DEFAULT_URL)
+@setting("url", "NATS server, or several with commas.", default=DEFAULT_URL)
 @cluster_option
 @access_options
 def connection_options(url: str, cluster: str, access: dict[str, Any]) -> Endpoint:
