@@ -85,6 +85,20 @@ class Ordered(Generic[Item]):
 NOTHING: Ordered[Any] = Ordered()
 
 
+def stored(index: Map[Key, Value], key: Key, value: Value) -> Map[Key, Value]:
+    """An index leaves out what is empty or zero, so that equal states have equal indexes."""
+    return index.set(key, value) if value else index.delete(key)
+
+
+def refiled(index: Map[Key, Ordered[Item]], key: Key, old: Any, new: Any) -> Map[Key, Ordered[Item]]:
+    """The index with one item under `key` in place of another."""
+    return stored(index, key, index.get(key, NOTHING).replace(old, new))
+
+
+def added(totals: Map[Key, int], key: Key, more: int) -> Map[Key, int]:
+    return stored(totals, key, totals.get(key, 0) + more)
+
+
 class Table(Mapping[str, Value]):
     """Values by name, in no fixed order. It is for where a `Map` would have 100,000 entries.
 

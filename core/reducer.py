@@ -14,17 +14,8 @@ from keelrack.core.books.state import Draft, State, draft_of
 from keelrack.core.policy import wake
 from keelrack.core.policy.actions import reserve
 from keelrack.core.policy.schedule import decide, look_after_placed_jobs
-from keelrack.events.schema import (
-    Alarm,
-    Decision,
-    Event,
-    JobNotice,
-    JobSubmitted,
-    RackRegistered,
-    RackRenamed,
-    Reject,
-    limits,
-)
+from keelrack.events import schema
+from keelrack.events.schema import Alarm, Decision, Event, Reject, limits
 
 
 def step(state: State, event: Event, now_ms: int, *, seq: int = 0) -> tuple[State, tuple[Decision, ...]]:
@@ -44,7 +35,7 @@ def step_with_error(
         return state, (answer,), None
     if (reason := objection(state, event, now_ms) or reserve.objection(state, event)) is not None:
         return state, (Reject(reason=reason),), None
-    if isinstance(event, JobSubmitted) and seq > state.submissions:
+    if isinstance(event, schema.JobSubmitted) and seq > state.submissions:
         state = replace(state, submissions=seq - 1)
     draft = draft_of(state, now_ms)
     try:
@@ -57,16 +48,16 @@ def step_with_error(
 
 def _enter(draft: Draft, event: Event) -> None:
     # A renaming is recorded, because the first release took the same event to mean that the nodes had moved.
-    was = former_name(draft, event) if isinstance(event, RackRegistered) else None
+    was = former_name(draft, event) if isinstance(event, schema.RackRegistered) else None
     enter_event(draft, event, was)
-    if isinstance(event, RackRegistered) and was is not None:
-        draft.decisions.append(RackRenamed(rack=event.rack, was=was))
+    if isinstance(event, schema.RackRegistered) and was is not None:
+        draft.decisions.append(schema.RackRenamed(rack=event.rack, was=was))
 
 
 def _decided(draft: Draft, event: Event) -> tuple[Decision, ...]:
     """In the order in which they were made, but a new job's `job_accepted` follows its `place`."""
     made = draft.decisions
-    if isinstance(event, JobSubmitted) and made[1:] and not isinstance(made[1], JobNotice):
+    if isinstance(event, schema.JobSubmitted) and made[1:] and not isinstance(made[1], schema.JobNotice):
         return made[1], made[0], *made[2:]
     return tuple(made)
 

@@ -10,7 +10,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from keelrack.core.books.job_ledger import count_job, put_job
-from keelrack.core.books.jobs import Ended, Job, Orders, Owner, Stint, Trouble, Wait
+from keelrack.core.books.jobs import Ended, Job, Orders, Owner, Placement, Trouble, Wait
+from keelrack.core.books.node_facts import cordoned
 from keelrack.core.books.queue_ledger import finished
 from keelrack.core.books.rack_ledger import enter_node, open_rack, reshape_rack
 from keelrack.core.books.racks import Cordon, Node, Rack
@@ -34,6 +35,10 @@ from keelrack.events.schema import LayoutCommand, Outcome, Run, Settings
 
 # The fields of the structs stored here are part of this format: add only ones that have a default.
 SNAPSHOT_VERSION = 3
+
+# The facts that are stored as the books have them, and the maps that are stored as objects.
+_VALUES = "now_ms", "settings", "generation", "submissions", "recheck_ms", "rest_until_ms", "resume_at"
+_MAPS = "teams", "rosters", "windows", "strikes"
 
 
 class _Versioned(Struct):
@@ -100,29 +105,21 @@ def _stored_state(state: State) -> _Snapshot:
     then = state.review.use
     table, seen = RunTable(), state.seen.items()
     job_runs = {job.name: table.add(job.spec.run) for job in jobs if job.spec.run is not None}
+    plain = {name: getattr(state, name) for name in _VALUES}
+    plain |= {name: dict(getattr(state, name)) for name in _MAPS}
     return _Snapshot(
         version=SNAPSHOT_VERSION,
-        now_ms=state.now_ms,
-        settings=state.settings,
-        generation=state.generation,
-        submissions=state.submissions,
-        recheck_ms=state.recheck_ms,
-        rest_until_ms=state.rest_until_ms,
+        **plain,
         racks=[_stored(state, rack) for rack in racks],
         jobs=[_with_run(job.bare(), None) for job in jobs],
-        teams=dict(state.teams.items()),
         seen=[key for key, _ in seen],
         seen_as=[first for _, first in seen],
         runs=table.runs,
         job_runs=job_runs,
         ended=[ended for _, ended in state.ended.items()],
-        rosters=dict(state.rosters.items()),
         use=sorted(state.use.items()),
         use_ms=state.review.at_ms,
         reviewed=[(name, then.get(name)) for name, now in sorted(state.use.items()) if then.get(name) != now],
-        resume_at=state.resume_at,
-        windows=dict(state.windows.items()),
-        strikes=dict(state.strikes.items()),
         failures=sorted(state.failures.items(), key=lambda each: (each[0][0], each[0][1] or "")),
         untold=list(state.untold),
     )
@@ -159,7 +156,7 @@ def load(data: bytes) -> State:
 
 def _from_version_1(old: dict[str, Any]) -> _Snapshot:
     """Version 1 kept the fields of a job's parts in the job itself, and only teams that had limits."""
-    parts: dict[str, type[Struct]] = {"wait": Wait, "stint": Stint, "orders": Orders, "trouble": Trouble}
+    parts: dict[str, type[Struct]] = {"wait": Wait, "stint": Placement, "orders": Orders, "trouble": Trouble}
     for job in old["jobs"]:
         job["since_ms"] = job["submitted_ms"]
         for name, part in parts.items():
@@ -169,33 +166,18 @@ def _from_version_1(old: dict[str, Any]) -> _Snapshot:
 
 
 def _rebuilt(snapshot: _Snapshot) -> State:
-    draft = Draft(
-        now_ms=snapshot.now_ms,
-        settings=snapshot.settings,
-        generation=snapshot.generation,
-        submissions=snapshot.submissions,
-        recheck_ms=snapshot.recheck_ms,
-        rest_until_ms=snapshot.rest_until_ms,
-        resume_at=snapshot.resume_at,
-    )
-    draft.teams = draft.teams.update(snapshot.teams)
-    draft.rosters = draft.rosters.update(snapshot.rosters)
-    draft.use = draft.use.update(snapshot.use)
+    draft = Draft(**{name: getattr(snapshot, name) for name in _VALUES})
+    for name in (*_MAPS, "use", "failures"):
+        setattr(draft, name, Map(getattr(snapshot, name)))
     then = dict(snapshot.use) | dict(snapshot.reviewed)
     draft.review = Review(snapshot.use_ms, Map({name: use for name, use in then.items() if use}))
-    draft.strikes = draft.strikes.update(snapshot.strikes)
-    draft.failures = draft.failures.update(snapshot.failures)
-    draft.windows = draft.windows.update(snapshot.windows)
     for name, window in snapshot.windows.items():
         draft.window_times = draft.window_times.replace(None, next_stage(name, window))
     for entry in snapshot.untold:
         draft.untold = draft.untold.add(entry)
     for stored in snapshot.racks:
-        rack = replace(
-            open_rack(draft, stored.name),
-            cordon=stored.cordon,
-            cordon_reason=stored.cordon_reason,
-            drain_by_ms=stored.drain_by_ms,
+        rack = cordoned(
+            open_rack(draft, stored.name), stored.cordon, stored.cordon_reason, stored.drain_by_ms
         )
         for name, node in stored.nodes:
             enter_node(draft, name, node)

@@ -2,69 +2,51 @@
 
 from keelrack.core.books.jobs import Imposed, Job
 from keelrack.core.books.state import Books
-from keelrack.events.schema import (
-    CommandFailed,
-    CommandProgressed,
-    CommandSucceeded,
-    Event,
-    JobCancelled,
-    JobCheckpointed,
-    JobCompleted,
-    JobProgressed,
-    JobSubmitted,
-    JobUpdated,
-    MaintenanceCancelled,
-    MaintenancePlanned,
-    NodeCordoned,
-    NodeFailed,
-    NodeRecovered,
-    NodeSuspected,
-    NodeUncordoned,
-    RackRegistered,
-    Stop,
-    TeamConfigured,
-    limits,
-    to_ms,
-)
+from keelrack.events import schema
+from keelrack.events.schema import Event, limits, to_ms
 
 
 def objection(books: Books, event: Event, now_ms: int) -> str | None:
     """The reason to reject the event, if there is one."""
+    if isinstance(event, schema.JobSubmitted):
+        return _of_submission(books, event)
+    if (name := getattr(event, "job", None)) is not None:
+        return _of_job(books, name, event)
     match event:
-        case JobSubmitted():
-            return _of_submission(books, event)
-        case CommandSucceeded() | CommandProgressed() | CommandFailed():
-            job = books.jobs.get(event.job)
-            return _unknown_job(books, event.job) if job is None else _of_report(books, job, event)
-        case JobCompleted():
-            job = books.jobs.get(event.job)
-            return _unknown_job(books, event.job) if job is None else _of_completion(job, event)
-        case JobUpdated() | JobCancelled():
-            job = books.jobs.get(event.job)
-            return _unknown_job(books, event.job) if job is None else _of_request(books, job, event)
-        case JobCheckpointed() | JobProgressed():
-            return None if event.job in books.jobs else _unknown_job(books, event.job)
-        case NodeFailed():
-            return _of_fault(books, event.node, event.fault, event.if_suspected)
-        case NodeSuspected():
-            return _of_fault(books, event.node, event.fault)
-        case NodeRecovered() | NodeCordoned() | NodeUncordoned() | MaintenancePlanned() if event.node:
-            return (
-                _of_window(books, event, now_ms) if event.node in books.nodes else _unknown_node(event.node)
-            )
-        case NodeCordoned() | NodeUncordoned() | MaintenancePlanned():
-            known = event.rack in books.rack_numbers
-            return _of_window(books, event, now_ms) if known else f"no rack {event.rack!r} is registered"
-        case MaintenanceCancelled() if event.name not in books.windows:
-            return f"no maintenance called {event.name!r} is planned"
-        case RackRegistered():
+        case schema.RackRegistered():
             return _of_rack(books, event)
-        case TeamConfigured() if event.team not in books.rosters:
+        case schema.NodeFailed():
+            return _of_fault(books, event.node, event.fault, event.if_suspected)
+        case schema.NodeSuspected():
+            return _of_fault(books, event.node, event.fault)
+        case schema.MaintenanceCancelled() if event.name not in books.windows:
+            return f"no maintenance called {event.name!r} is planned"
+        case schema.TeamConfigured() if event.team not in books.rosters:
             return _beyond(len(books.rosters) + 1, limits.CLUSTER_TEAMS, "configured teams")
+    if (node := getattr(event, "node", None)) is not None and node not in books.nodes:
+        return _unknown_node(node)
+    if (rack := getattr(event, "rack", None)) is not None and rack not in books.rack_numbers:
+        return f"no rack {rack!r} is registered"
+    return _of_window(books, event, now_ms) if isinstance(event, schema.MaintenancePlanned) else None
+
+
+def _of_job(books: Books, name: str, event: Event) -> str | None:
+    if (job := books.jobs.get(name)) is None:
+        ended = books.ended.get(name)
+        return f"no job is called {name!r}" if ended is None else f"job {name!r} has ended ({ended.outcome})"
+    match event:
+        case schema.CommandSucceeded() | schema.CommandProgressed() | schema.CommandFailed():
+            if event.generation not in job.orders.issued:
+                return f"generation {event.generation} is not a recent command of job {name!r}"
+            return _of_failure(books, job, event) if isinstance(event, schema.CommandFailed) else None
+        case schema.JobCompleted():
+            return _of_completion(job, event)
+        case schema.JobUpdated() | schema.JobCancelled():
+            return _of_request(books, job, event)
     return None
 
 
-def _of_submission(books: Books, spec: JobSubmitted) -> str | None:
+def _of_submission(books: Books, spec: schema.JobSubmitted) -> str | None:
     if spec.job in books.jobs:
         return f"the name {spec.job!r} is in use until that job has ended and left its nodes"
     if books.settings.known_teams_only and spec.team not in books.rosters:
@@ -85,21 +67,21 @@ def _of_submission(books: Books, spec: JobSubmitted) -> str | None:
     return too_many or _of_roster(books, spec.team, spec)
 
 
-def _of_request(books: Books, job: Job, event: JobUpdated | JobCancelled) -> str | None:
+def _of_request(books: Books, job: Job, event: schema.JobUpdated | schema.JobCancelled) -> str | None:
     """A request that names no user comes from a trusted sender."""
     if event.user is not None and event.user != job.spec.user:
         owner = "no user" if job.spec.user is None else repr(job.spec.user)
         return f"job {job.name!r} belongs to {owner}, so {event.user!r} may not change or cancel it"
     if event.job_id not in (None, job.number):
         return f"the job that is now called {job.name!r} has the id {job.number}, not {event.job_id}"
-    if isinstance(event, JobCancelled):
+    if isinstance(event, schema.JobCancelled):
         return None
     if event.user is not None and (undone := _undone(job.imposed, event)):
         return f"an operator {undone}, and only an operator can undo that"
     return _of_roster(books, job.spec.team, event)
 
 
-def _undone(imposed: Imposed, event: JobUpdated) -> str | None:
+def _undone(imposed: Imposed, event: schema.JobUpdated) -> str | None:
     if imposed.held and event.held is False:
         return f"holds job {event.job!r}"
     if imposed.priority is not None and event.priority is not None and event.priority > imposed.priority:
@@ -109,7 +91,7 @@ def _undone(imposed: Imposed, event: JobUpdated) -> str | None:
     return None
 
 
-def _of_roster(books: Books, team: str, asked: JobSubmitted | JobUpdated) -> str | None:
+def _of_roster(books: Books, team: str, asked: schema.JobSubmitted | schema.JobUpdated) -> str | None:
     if (roster := books.rosters.get(team)) is None:
         return None
     user, priority, most_s = asked.user, asked.priority, roster.max_time_limit_s
@@ -122,9 +104,7 @@ def _of_roster(books: Books, team: str, asked: JobSubmitted | JobUpdated) -> str
     return None
 
 
-def _of_window(books: Books, event: Event, now_ms: int) -> str | None:
-    if not isinstance(event, MaintenancePlanned):
-        return None
+def _of_window(books: Books, event: schema.MaintenancePlanned, now_ms: int) -> str | None:
     if event.ends is not None and to_ms(event.ends) <= now_ms:
         return f"maintenance {event.name!r} would end in the past"
     count = len(books.windows) + (event.name not in books.windows)
@@ -133,11 +113,6 @@ def _of_window(books: Books, event: Event, now_ms: int) -> str | None:
 
 def _beyond(count: int, limit: int, what: str) -> str | None:
     return f"a cluster holds at most {limit:,} {what}" if count > limit else None
-
-
-def _unknown_job(books: Books, name: str) -> str:
-    ended = books.ended.get(name)
-    return f"no job is called {name!r}" if ended is None else f"job {name!r} has ended ({ended.outcome})"
 
 
 def _unknown_node(name: str) -> str:
@@ -156,7 +131,7 @@ def _of_fault(books: Books, name: str, fault: str, if_suspected: bool = False) -
     return None
 
 
-def _of_rack(books: Books, event: RackRegistered) -> str | None:
+def _of_rack(books: Books, event: schema.RackRegistered) -> str | None:
     known = event.rack in books.rack_numbers
     members = books.rack_named(event.rack).nodes if known else ()
     added = sum(name not in books.nodes for name in event.nodes) - len(set(members) - set(event.nodes))
@@ -164,13 +139,7 @@ def _of_rack(books: Books, event: RackRegistered) -> str | None:
     return too_many_racks or _beyond(len(books.nodes) + added, limits.CLUSTER_NODES, "nodes")
 
 
-def _of_report(
-    books: Books, job: Job, event: CommandSucceeded | CommandProgressed | CommandFailed
-) -> str | None:
-    if event.generation not in job.orders.issued:
-        return f"generation {event.generation} is not a recent command of job {job.name!r}"
-    if not isinstance(event, CommandFailed):
-        return None
+def _of_failure(books: Books, job: Job, event: schema.CommandFailed) -> str | None:
     if event.generation <= job.orders.confirmed:
         return f"generation {event.generation} of job {job.name!r} is already confirmed"
     if event.node is not None:
@@ -180,11 +149,9 @@ def _of_report(
     return None
 
 
-def _of_completion(job: Job, event: JobCompleted) -> str | None:
+def _of_completion(job: Job, event: schema.JobCompleted) -> str | None:
     if not job.layout:
-        doing = (
-            "is being stopped" if isinstance(job.orders.command, Stop) and job.unconfirmed else "is waiting"
-        )
+        doing = "is being stopped" if job.unconfirmed else "is waiting"
         return f"job {job.name!r} {doing}, so it cannot have ended by itself"
     if job.outcome is not None:
         return f"job {job.name!r} is already ending ({job.outcome})"
@@ -194,7 +161,7 @@ def _of_completion(job: Job, event: JobCompleted) -> str | None:
         return None
     if event.generation > job.generation:
         return f"job {job.name!r} has had no command of generation {event.generation}"
-    oldest = job.generation if event.outcome == "failed" else job.stint.restart_generation
+    oldest = job.generation if event.outcome == "failed" else job.placement.restart_generation
     if event.generation < oldest:
         return f"the report on job {job.name!r} is of generation {event.generation}, older than {oldest}"
     return None

@@ -4,10 +4,10 @@ from msgspec.structs import replace
 
 from keelrack.core.books.endings import end
 from keelrack.core.books.job_facts import quoted
-from keelrack.core.books.job_ledger import put_job
+from keelrack.core.books.job_ledger import change_job
 from keelrack.core.books.jobs import NO_TROUBLE, Job
 from keelrack.core.books.node_facts import open_fault
-from keelrack.core.books.state import Draft
+from keelrack.core.books.state import Draft, due
 from keelrack.events.schema import CommandFailed, CommandSucceeded, JobStarted, Stop
 
 _PROMPT_STOP_RETRIES = 10
@@ -15,17 +15,20 @@ _LONGEST_STOP_RETRY_S = 60
 
 
 def confirm(draft: Draft, job: Job, event: CommandSucceeded) -> None:
-    generation, stint, orders, trouble = event.generation, job.stint, job.orders, job.trouble
+    generation, placement, orders, trouble = event.generation, job.placement, job.orders, job.trouble
     if generation <= orders.confirmed:
         return
-    if job.layout and generation >= stint.placed_generation:
-        if orders.confirmed < stint.restart_generation <= generation and _restarted_whole(job):
-            stint = replace(stint, working_ms=draft.now_ms)
-        elif event.restarted and stint.announced:  # a swap that the job could not take in
-            stint = replace(stint, working_ms=draft.now_ms, restarts=stint.restarts + 1)
-        if not stint.announced:
+    if job.layout and generation >= placement.placed_generation:
+        whole = all(
+            each > orders.confirmed for each in placement.slice_generations
+        )  # else a slice has the work
+        if orders.confirmed < placement.restart_generation <= generation and whole:
+            placement = replace(placement, working_ms=draft.now_ms)
+        elif event.restarted and placement.announced:  # a swap that the job could not take in
+            placement = replace(placement, working_ms=draft.now_ms, restarts=placement.restarts + 1)
+        if not placement.announced:
             draft.tell(JobStarted, job)
-            stint = replace(stint, announced=True)
+            placement = replace(placement, announced=True)
     leaving = job.leaving and tuple(left for left in job.leaving if left.generation > generation)
     if generation < job.generation:
         orders = replace(orders, confirmed=generation)
@@ -37,15 +40,10 @@ def confirm(draft: Draft, job: Job, event: CommandSucceeded) -> None:
         warm_ms = draft.now_ms + 1000 * warm_s if warm_s else None
         orders = replace(orders, confirmed=generation, asked_ms=None, moving=0, failures=0, warm_ms=warm_ms)
         if warm_ms is not None:
-            stint = replace(stint, confirmed_ms=draft.now_ms)
+            placement = replace(placement, confirmed_ms=draft.now_ms)
         if trouble.stop_due == "command_failed" and job.outcome is None:  # it worked after all
             trouble = replace(trouble, stop_due=None)
-    put_job(draft, job, replace(job, stint=stint, orders=orders, trouble=trouble, leaving=leaving))
-
-
-def _restarted_whole(job: Job) -> bool:
-    """Under the recovery "slice", one slice that ran on still has the job's work."""
-    return all(each > job.orders.confirmed for each in job.stint.slice_generations)
+    change_job(draft, job, placement=placement, orders=orders, trouble=trouble, leaving=leaving)
 
 
 def _confirm_stop(draft: Draft, job: Job, stop: Stop) -> None:
@@ -54,7 +52,8 @@ def _confirm_stop(draft: Draft, job: Job, stop: Stop) -> None:
         reason = "cancelled while it was being stopped" if overtaken else stop.detail or stop.reason
         end(draft, job, job.outcome, reason)
         return
-    requeued = replace(
+    change_job(
+        draft,
         job,
         wait=replace(job.wait, queued_ms=draft.now_ms, queued_generation=draft.generation),
         orders=replace(job.orders, confirmed=stop.generation, asked_ms=None, moving=0, stop_failures=0),
@@ -62,13 +61,12 @@ def _confirm_stop(draft: Draft, job: Job, stop: Stop) -> None:
         leaving=(),
         retry_ms=draft.now_ms + 1000 * stop.backoff_s if stop.backoff_s else None,
     )
-    put_job(draft, job, requeued)
 
 
 def progress(draft: Draft, job: Job, generation: int) -> None:
     """Work on an older command counts too, since the newer one may be waiting behind it."""
     if job.orders.asked_ms is not None and generation > job.orders.confirmed:
-        put_job(draft, job, replace(job, orders=replace(job.orders, asked_ms=draft.now_ms)))
+        change_job(draft, job, orders=replace(job.orders, asked_ms=draft.now_ms))
 
 
 def fail(draft: Draft, event: CommandFailed) -> None:
@@ -77,7 +75,8 @@ def fail(draft: Draft, event: CommandFailed) -> None:
     job = draft.jobs[event.job]
     if event.generation < job.generation or job.orders.asked_ms is None or job.trouble.stop_due is not None:
         return
-    orders, trouble, retry_ms = replace(job.orders, asked_ms=None), job.trouble, job.retry_ms
+    orders = replace(job.orders, asked_ms=None)
+    trouble, retry_ms, outcome = job.trouble, job.retry_ms, job.outcome
     if isinstance(orders.command, Stop):
         # Again at once at first; later more slowly, or a broken worker would make a busy loop.
         wait_s = min(_LONGEST_STOP_RETRY_S, 2 ** min(orders.stop_failures, 20) // 2**_PROMPT_STOP_RETRIES)
@@ -85,30 +84,26 @@ def fail(draft: Draft, event: CommandFailed) -> None:
         trouble = replace(trouble, stop_due=orders.command.reason)
     elif event.node is None:
         trouble = replace(trouble, stop_due="command_failed", detail=quoted(event.reason))
-        if event.final:
-            put_job(draft, job, replace(job, orders=orders, trouble=trouble, outcome="failed"))
-            return
+        outcome = "failed" if event.final else outcome
     elif any(node == event.node for node, _ in job.lost):  # the repair's command will take its place
         orders = replace(orders, failures=orders.failures + 1)
         trouble = replace(trouble, detail=quoted(event.reason))
     else:  # a node that it was leaving, which now counts as left: the worker may yet succeed
         return
-    put_job(draft, job, replace(job, orders=orders, trouble=trouble, retry_ms=retry_ms))
+    change_job(draft, job, orders=orders, trouble=trouble, retry_ms=retry_ms, outcome=outcome)
 
 
 def end_waits(draft: Draft) -> None:
-    while (first := draft.warming.first()) is not None and first[0] <= draft.now_ms:
-        job = draft.jobs[first[1]]
-        put_job(draft, job, replace(job, orders=replace(job.orders, warm_ms=None)))
-    while (first := draft.retries.first()) is not None and first[0] <= draft.now_ms:
-        job = draft.jobs[first[1]]
-        put_job(draft, job, replace(job, retry_ms=None))
+    for job in draft.jobs_in(due(draft.warming, draft.now_ms)):
+        change_job(draft, job, orders=replace(job.orders, warm_ms=None))
+    for job in draft.jobs_in(due(draft.retries, draft.now_ms)):
+        change_job(draft, job, retry_ms=None)
 
 
 def restart_timeouts(draft: Draft) -> None:
     """After a pause or an outage nobody has had a fair chance to answer. Time limits run on."""
     now_ms = draft.now_ms
-    for name in sorted({name for _, name in draft.timers} | {rank[2] for rank in draft.troubled}):
+    for name in sorted({job.name for job in draft.jobs_in((*draft.timers, *draft.troubled))}):
         job = draft.jobs[name]
         orders, trouble = job.orders, job.trouble
         if orders.asked_ms is not None:
@@ -118,4 +113,4 @@ def restart_timeouts(draft: Draft) -> None:
         if trouble.lost:
             trouble = replace(trouble, lost=tuple((node, now_ms) for node, _ in trouble.lost))
         if orders is not job.orders or trouble is not job.trouble:
-            put_job(draft, job, replace(job, orders=orders, trouble=trouble))
+            change_job(draft, job, orders=orders, trouble=trouble)

@@ -5,35 +5,16 @@ from msgspec.structs import replace
 from keelrack.core.bits import EVERYWHERE
 from keelrack.core.books import strikes, use
 from keelrack.core.books.estimates import kind_of_job
-from keelrack.core.books.job_ledger import put_job
-from keelrack.core.books.jobs import NO_TROUBLE, Job, Leaving, Orders, Stint
+from keelrack.core.books.job_ledger import change_job, put_job
+from keelrack.core.books.jobs import NO_TROUBLE, Job, Leaving, Orders, Placement
 from keelrack.core.books.rack_ledger import put_node
 from keelrack.core.books.state import Draft
 from keelrack.core.books.tenancy import gpus_in
-from keelrack.events.schema import (
-    Alarm,
-    Command,
-    Decision,
-    Defrag,
-    Hold,
-    JobMoved,
-    JobRequeued,
-    JobSwapped,
-    Outcome,
-    Place,
-    Quarantine,
-    Recheck,
-    Release,
-    Relocate,
-    Slice,
-    Stop,
-    StopReason,
-    Swap,
-    Unplaceable,
-)
+from keelrack.events import schema
+from keelrack.events.schema import Command, Decision, Defrag, Place, Relocate, Slice, Stop, Swap
 
 # The reasons for which a stop can end a job.
-OUTCOMES: dict[StopReason, Outcome] = {
+OUTCOMES: dict[schema.StopReason, schema.Outcome] = {
     "cancelled": "cancelled",
     "completed": "succeeded",
     "failed": "failed",
@@ -54,24 +35,22 @@ def enter_decision(draft: Draft, decision: Decision) -> None:
             _stop(draft, draft.jobs[decision.job], decision)
         case Swap() | Relocate() | Defrag():
             _rearrange(draft, draft.jobs[decision.job], decision)
-        case Hold():
+        case schema.Hold() | schema.Release():
+            change_job(
+                draft, draft.jobs[decision.job], hold=decision if isinstance(decision, schema.Hold) else None
+            )
+        case schema.Unplaceable():
             job = draft.jobs[decision.job]
-            put_job(draft, job, replace(job, hold=decision))
-        case Release():
-            job = draft.jobs[decision.job]
-            put_job(draft, job, replace(job, hold=None))
-        case Unplaceable():
-            job = draft.jobs[decision.job]
-            put_job(draft, job, replace(job, wait=replace(job.wait, unplaceable=True)))
-        case Quarantine():
+            change_job(draft, job, wait=replace(job.wait, unplaceable=True))
+        case schema.Quarantine():
             node = replace(draft.nodes[decision.node], quarantined_until_ms=decision.until_ms, outages_ms=())
-            put_node(draft, decision.node, replace(node, since_ms=draft.now_ms))
+            put_node(draft, replace(node, since_ms=draft.now_ms), decision.node)
             strikes.forget(draft, decision.node)
-        case Recheck(resume_at=None):
+        case schema.Recheck(resume_at=None):
             draft.recheck_ms = decision.at_ms
-        case Recheck():
+        case schema.Recheck():
             draft.resume_at = decision.resume_at
-        case Alarm():
+        case schema.Alarm():
             draft.recheck_ms = draft.now_ms
             draft.rest_until_ms = draft.now_ms + _REST_AFTER_ALARM_MS
 
@@ -95,7 +74,8 @@ def requeues(stop: Stop) -> bool:
 
 def _place(draft: Draft, job: Job, command: Place) -> None:
     now_ms, spec = draft.now_ms, job.spec
-    stint = Stint(
+    kind = kind_of_job(spec.user, spec.nodes, spec.gpus, spec.time_limit_s)
+    placement = Placement(
         placed_ms=now_ms,
         placed_generation=command.generation,
         recovery=command.recovery,
@@ -103,18 +83,16 @@ def _place(draft: Draft, job: Job, command: Place) -> None:
         restart_generation=command.generation,
         slice_generations=command.slice_generations,
         working_ms=now_ms,
-        checkpointed_ms=job.stint.checkpointed_ms,
+        checkpointed_ms=job.placement.checkpointed_ms,
         attempts=command.attempt,
-        restarts=job.stint.restarts,
+        restarts=job.placement.restarts,
         estimate_s=command.estimate_s,
-        kind=None
-        if command.estimate_s is None
-        else kind_of_job(spec.user, spec.nodes, spec.gpus, spec.time_limit_s),
+        kind=None if command.estimate_s is None else kind,
     )
     placed = replace(
         job,
         wait=replace(job.wait, unplaceable=False) if job.wait.unplaceable else job.wait,
-        stint=stint,
+        placement=placement,
         orders=_ordered(draft, job, command),
         hold=None,
         layout=command.slices,
@@ -129,26 +107,22 @@ def _place(draft: Draft, job: Job, command: Place) -> None:
 def _rearrange(draft: Draft, job: Job, command: Swap | Relocate | Defrag) -> None:
     left = left_behind(job.layout, command.slices)
     mended = {node for part in left for node in part.nodes}
-    orders = _ordered(draft, job, command)
+    new, orders, reason = job, _ordered(draft, job, command), command.reason
     if isinstance(command, Swap):
-        if job.trouble.failing_ms is not None and command.failed == command.replacement:
+        if job.failing and command.failed == command.replacement:  # it starts again in place after a crash
             used = job.retries_used + (job.trouble.cause is None)
             new = replace(job, trouble=NO_TROUBLE, exit_code=None, retries_used=used)
-            put_job(draft, job, new)
-            job = draft.jobs[job.name]
         mended.add(command.failed)
         draft.tell(
-            JobSwapped, job, failed=command.failed, replacement=command.replacement, reason=command.reason
+            schema.JobSwapped, job, failed=command.failed, replacement=command.replacement, reason=reason
         )
     else:
-        draft.tell(JobMoved, job, racks=tuple(part.rack for part in command.slices), reason=command.reason)
-    if isinstance(command, Defrag):
-        orders = replace(orders, moving=orders.moving + len(mended))
+        draft.tell(schema.JobMoved, job, racks=tuple(part.rack for part in command.slices), reason=reason)
     new = replace(
-        job,
-        stint=_disturbed(job.stint, command, draft.now_ms),
-        orders=orders,
-        trouble=replace(job.trouble, lost=tuple(each for each in job.lost if each[0] not in mended)),
+        new,
+        placement=_disturbed(job.placement, command, draft.now_ms),
+        orders=replace(orders, moving=orders.moving + len(mended)) if isinstance(command, Defrag) else orders,
+        trouble=replace(new.trouble, lost=tuple(each for each in new.lost if each[0] not in mended)),
         layout=command.slices,
         leaving=(*job.leaving, Leaving(command.generation, left)) if left else job.leaving,
         gpus=gpus_in(draft, command.slices),
@@ -157,19 +131,19 @@ def _rearrange(draft: Draft, job: Job, command: Swap | Relocate | Defrag) -> Non
     use.charge(draft, job, new.gpus - job.gpus)
 
 
-def _disturbed(stint: Stint, command: Swap | Relocate | Defrag, now_ms: int) -> Stint:
-    stint = replace(
-        stint, slice_generations=command.slice_generations, rank_generations=command.rank_generations
+def _disturbed(placement: Placement, command: Swap | Relocate | Defrag, now_ms: int) -> Placement:
+    placement = replace(
+        placement, slice_generations=command.slice_generations, rank_generations=command.rank_generations
     )
     if command.restart_generation != command.generation:
         if isinstance(command, Swap):
-            return stint
+            return placement
         if command.recovery == "hot":  # the ranks that stay have the job's work
-            return replace(stint, restarted_ms=now_ms)
-    stint = replace(stint, restarted_ms=now_ms, restart_generation=command.generation)
-    if any(each != command.generation for each in command.slice_generations):
-        return stint  # a slice runs on, so no work is lost
-    return replace(stint, working_ms=now_ms, restarts=stint.restarts + bool(stint.attempts))
+            return replace(placement, restarted_ms=now_ms)
+    placement = replace(placement, restarted_ms=now_ms, restart_generation=command.generation)
+    if command.slice_generations and not command.restarts_job:
+        return placement  # a slice runs on, so no work is lost
+    return replace(placement, working_ms=now_ms, restarts=placement.restarts + bool(placement.attempts))
 
 
 def _stop(draft: Draft, job: Job, command: Stop) -> None:
@@ -178,24 +152,23 @@ def _stop(draft: Draft, job: Job, command: Stop) -> None:
     if command.cause == "requeue":  # or a job could keep its place at the front for ever
         wait = replace(wait, since_ms=draft.now_ms)
     start_failed = command.reason == "command_failed" and not again
-    if job.stint.attempts and not again:  # the first release kept no evidence
+    if job.placement.attempts and not again:  # the first release kept no evidence
         use.charge(draft, job, -job.gpus, -1, ended=not requeues(command))
         if command.reason == "completed":
-            strikes.forgive(draft, job.layout)
+            strikes.forgive(draft, job)
         elif crashed:
             strikes.strike(draft, job)
-        tried = [node for part in job.layout for node in part.nodes]
-        avoids = tuple(dict.fromkeys([*tried, *wait.avoids]))[:_REMEMBERED_NODES] if start_failed else ()
+        avoids = tuple(dict.fromkeys([*job.nodes, *wait.avoids]))[:_REMEMBERED_NODES] if start_failed else ()
         wait = replace(wait, avoids=avoids)
     if requeues(command) and not again:
-        draft.tell(JobRequeued, job, reason=command.reason, detail=command.detail, cause=command.cause)
+        draft.tell(schema.JobRequeued, job, reason=command.reason, detail=command.detail, cause=command.cause)
     orders = _ordered(draft, job, command)
-    stopping = replace(
+    stop_failures = orders.stop_failures + again
+    change_job(
+        draft,
         job,
         wait=wait,
-        orders=replace(
-            orders, failures=orders.failures + start_failed, stop_failures=orders.stop_failures + again
-        ),
+        orders=replace(orders, failures=orders.failures + start_failed, stop_failures=stop_failures),
         trouble=NO_TROUBLE,
         hold=None,
         layout=(),
@@ -205,10 +178,9 @@ def _stop(draft: Draft, job: Job, command: Stop) -> None:
         retries_used=job.retries_used + (crashed and command.requeued and not again),
         outcome=job.outcome or (None if requeues(command) else OUTCOMES[command.reason]),
     )
-    put_job(draft, job, stopping)
     if command.cause == "short_job" and (short := draft.jobs.get(command.for_job or "")) is not None:
-        put_job(draft, short, replace(short, wait=replace(short.wait, went_first=True)))
-    if stopping.orders.stop_failures == 1:
+        change_job(draft, short, wait=replace(short.wait, went_first=True))
+    if stop_failures == 1:
         draft.open(EVERYWHERE)  # whoever waits for these nodes had better look elsewhere
 
 

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from keelrack.core.books import strikes, use
-from keelrack.core.books.job_ledger import count_job, drop_job, put_job
+from keelrack.core.books.job_ledger import change_job, count_job, drop_job, put_job
 from keelrack.core.books.jobs import Ended, Job, Wait
 from keelrack.core.books.state import Books, Draft
 from keelrack.events.schema import JobEnded, Outcome
@@ -16,18 +16,18 @@ def end(draft: Draft, job: Job, outcome: Outcome, reason: str) -> None:
     count_job(draft, job, -1)
     use.charge(draft, job, -job.gpus, -1, ended=True)
     if outcome == "succeeded":
-        strikes.forgive(draft, job.layout)
-    spec, stint = job.spec, job.stint
+        strikes.forgive(draft, job)
+    spec, placement = job.spec, job.placement
     if spec.run is not None or spec.after or spec.after_any or spec.exclude:
         spec = replace(spec, run=None, after=(), after_any=(), exclude=())
-    placed_ms = stint.placed_ms if job.generation else None
-    past = job.number, draft.now_ms, job.exit_code, stint.attempts, stint.restarts
+    placed_ms = placement.placed_ms if job.generation else None
+    past = job.number, draft.now_ms, job.exit_code, placement.attempts, placement.restarts
     ended = Ended(spec, outcome, reason, job.submitted_ms, placed_ms, job.generation, *past)
     draft.ended = draft.ended.add(job.name, ended)
     draft.tell(JobEnded, job, outcome=outcome, exit_code=job.exit_code, reason=reason)
     for awaited, _ in job.wait.awaits:
         draft.dependents = draft.dependents.remove((awaited, job.number, job.name))
-    if has_dependents(draft, job.number):
+    if first_dependent(draft, job.number):
         draft.untold = draft.untold.add((job.number, job.name, outcome))
 
 
@@ -50,7 +50,7 @@ def tell_dependents(draft: Draft) -> None:
         if (first := draft.untold.first()) is None:
             return
         number, name, outcome = first
-        if (entry := _first_dependent(draft, number)) is None:
+        if (entry := first_dependent(draft, number)) is None:
             draft.untold = draft.untold.remove(first)
         elif outcome != "succeeded" and name in draft.jobs[entry[2]].spec.after:
             _cancel_after(draft, entry[2], name, outcome)
@@ -58,7 +58,7 @@ def tell_dependents(draft: Draft) -> None:
             job = draft.jobs[entry[2]]
             awaits = tuple(each for each in job.wait.awaits if each[0] != number)
             draft.dependents = draft.dependents.remove(entry)
-            put_job(draft, job, replace(job, wait=replace(joining(draft, job), awaits=awaits)))
+            change_job(draft, job, wait=replace(joining(draft, job), awaits=awaits))
 
 
 def joining(draft: Draft, job: Job) -> Wait:
@@ -68,11 +68,7 @@ def joining(draft: Draft, job: Job) -> Wait:
     )
 
 
-def has_dependents(books: Books, number: int) -> bool:
-    return _first_dependent(books, number) is not None
-
-
-def _first_dependent(books: Books, number: int) -> tuple[int, int, str] | None:
+def first_dependent(books: Books, number: int) -> tuple[int, int, str] | None:
     entry = next(books.dependents.since((number,)), None) if books.dependents else None
     return entry if entry is not None and entry[0] == number else None
 

@@ -29,9 +29,8 @@ def estimate_for(review: Review, user: str | None, nodes: int, gpus: int | None,
 
     def refined(guess_s: float, account: Account, weight: int = 1) -> float:
         use = faded(review.use.get(account, UNUSED), review.at_ms)
-        return min(
-            limit_s or NEVER_MS, max(use.least_s, (use.run_s + weight * guess_s) / (use.ended + weight))
-        )
+        mean_s = (use.run_s + weight * guess_s) / (use.ended + weight)
+        return min(limit_s or NEVER_MS, max(use.least_s, mean_s))
 
     guess_s = refined(_FIRST_GUESS_S, EVERYONE) if limit_s is None else limit_s / 2
     guess_s = max(guess_s, refined(guess_s, ("user", user or "")))
@@ -40,10 +39,10 @@ def estimate_for(review: Review, user: str | None, nodes: int, gpus: int | None,
 
 def expected_end_ms(job: Job, at_ms: int) -> int:
     """Of a placed job, as seen at that time: its limit, or else its estimate or twice what it has run."""
-    stint, limit_s = job.stint, job.spec.time_limit_s
-    if limit_s is not None:
-        return stint.placed_ms + 1000 * limit_s
-    return stint.placed_ms + max(1000 * (stint.estimate_s or _FIRST_GUESS_S), 2 * (at_ms - stint.placed_ms))
+    if job.spec.time_limit_s is not None:
+        return job.limit_ms
+    placed_ms = job.placement.placed_ms
+    return placed_ms + max(1000 * (job.placement.estimate_s or _FIRST_GUESS_S), 2 * (at_ms - placed_ms))
 
 
 def stays_until_ms(books: Books, stay: Stay) -> int:

@@ -6,34 +6,11 @@ from keelrack.core.bits import EVERYWHERE
 from keelrack.core.books import command_facts, endings, job_facts, node_facts, repeats, use, windows
 from keelrack.core.books.job_ledger import lifted, mature, note_borrowing
 from keelrack.core.books.state import Draft, Roster, Team
-from keelrack.events.schema import (
-    ClockTicked,
-    CommandFailed,
-    CommandProgressed,
-    CommandSucceeded,
-    Event,
-    JobCancelled,
-    JobCheckpointed,
-    JobCompleted,
-    JobProgressed,
-    JobSubmitted,
-    JobUpdated,
-    MaintenanceCancelled,
-    MaintenancePlanned,
-    NodeCordoned,
-    NodeFailed,
-    NodeRecovered,
-    NodeSuspected,
-    NodeUncordoned,
-    PolicyChanged,
-    RackRegistered,
-    SchedulerResumed,
-    Settings,
-    TeamConfigured,
-)
+from keelrack.events import schema
+from keelrack.events.schema import Event, Settings
 
-_ALWAYS_REVIEWED = RackRegistered, TeamConfigured, SchedulerResumed
-_BRING_TURNS = JobSubmitted, JobCompleted, NodeRecovered, NodeUncordoned
+_ALWAYS_REVIEWED = schema.RackRegistered, schema.TeamConfigured, schema.SchedulerResumed
+_BRING_TURNS = schema.JobSubmitted, schema.JobCompleted, schema.NodeRecovered, schema.NodeUncordoned
 
 
 def enter_event(draft: Draft, event: Event, renames: str | None = None) -> None:
@@ -45,8 +22,11 @@ def enter_event(draft: Draft, event: Event, renames: str | None = None) -> None:
     draft.unfinished, draft.resume_at = draft.resume_at, None  # the policy notes again what it leaves over
     if draft.window_times:
         windows.follow_time(draft)
-    if draft.woken and (not draft.before_policy_3 or isinstance(event, ClockTicked)):
-        _pay_recheck(draft)
+    if draft.woken and (not draft.before_policy_3 or isinstance(event, schema.ClockTicked)):
+        draft.recheck_ms = None  # whichever event comes first does the work that is due, and no later one
+        if draft.rest_until_ms:  # the policy broke before, so anything may have been left undone
+            draft.rest_until_ms = 0
+            draft.open(EVERYWHERE)
     _enter(draft, event, renames)
     _review_after(draft, event)
     if draft.untold:
@@ -56,75 +36,68 @@ def enter_event(draft: Draft, event: Event, renames: str | None = None) -> None:
 def _review_after(draft: Draft, event: Event) -> None:
     """Racks and teams bear on the order, so they always bring a review. Settings never do."""
     if draft.before_policy_3:
-        if isinstance(event, NodeRecovered | NodeUncordoned | RackRegistered | TeamConfigured):
+        if isinstance(
+            event,
+            schema.NodeRecovered | schema.NodeUncordoned | schema.RackRegistered | schema.TeamConfigured,
+        ):
             use.review(draft)
     elif draft.woken or isinstance(event, _ALWAYS_REVIEWED):
         use.review(draft)
-    elif isinstance(event, _BRING_TURNS) or (
-        isinstance(event, CommandSucceeded) and _has_left(draft, event.job)
-    ):
+    elif isinstance(event, _BRING_TURNS):
         use.review_if_due(draft)
-
-
-def _has_left(draft: Draft, name: str) -> bool:
-    return (job := draft.jobs.get(name)) is None or not job.layout
+    elif isinstance(event, schema.CommandSucceeded) and not (
+        (job := draft.jobs.get(event.job)) and job.layout
+    ):
+        use.review_if_due(draft)  # a job has left its nodes
 
 
 def _enter(draft: Draft, event: Event, renames: str | None) -> None:
     match event:
-        case JobSubmitted():
+        case schema.JobSubmitted():
             job_facts.submit(draft, event)
-        case CommandSucceeded():
+        case schema.CommandSucceeded():
             command_facts.confirm(draft, draft.jobs[event.job], event)
-        case JobCompleted():
+        case schema.JobCompleted():
             job_facts.complete(draft, draft.jobs[event.job], event)
-        case JobCheckpointed():
+        case schema.JobCheckpointed():
             job_facts.checkpoint(draft, draft.jobs[event.job])
-        case JobProgressed():
+        case schema.JobProgressed():
             job_facts.progress(draft, draft.jobs[event.job], event.ago_s)
-        case JobCancelled():
+        case schema.JobCancelled():
             job_facts.cancel(draft, draft.jobs[event.job])
-        case JobUpdated():
+        case schema.JobUpdated():
             job_facts.update(draft, draft.jobs[event.job], event)
-        case CommandProgressed():
+        case schema.CommandProgressed():
             command_facts.progress(draft, draft.jobs[event.job], event.generation)
-        case CommandFailed():
+        case schema.CommandFailed():
             command_facts.fail(draft, event)
-        case NodeFailed():
+        case schema.NodeFailed():
             node_facts.open_fault(draft, event.node, event.fault, event.reason)
-        case NodeSuspected():
+        case schema.NodeSuspected():
             node_facts.suspect(draft, event)
-        case NodeRecovered():
+        case schema.NodeRecovered():
             node_facts.close_fault(draft, event.node, event.fault)
-        case NodeCordoned() | NodeUncordoned():
+        case schema.NodeCordoned() | schema.NodeUncordoned():
             node_facts.set_cordon(draft, event)
-        case RackRegistered():
+        case schema.RackRegistered():
             node_facts.register(draft, event, renames)
-        case MaintenancePlanned():
+        case schema.MaintenancePlanned():
             windows.plan(draft, event)
-        case MaintenanceCancelled():
-            windows.put_window(draft, event.name, None)
-        case PolicyChanged():
+        case schema.MaintenanceCancelled():
+            windows.put_windows(draft, {event.name: None})
+        case schema.PolicyChanged():
             _change_settings(draft, draft.settings.changed(event.settings))
-        case TeamConfigured():
+        case schema.TeamConfigured():
             _configure_team(draft, event)
-        case ClockTicked():
+        case schema.ClockTicked():
             node_facts.end_quarantines(draft)
             command_facts.end_waits(draft)
-        case SchedulerResumed():
+        case schema.SchedulerResumed():
             draft.generation = max(draft.generation, event.generation_floor or 0)
             command_facts.restart_timeouts(draft)
             draft.open(EVERYWHERE)  # the policy may be a newer one
         case _:
             assert_never(event)
-
-
-def _pay_recheck(draft: Draft) -> None:
-    """Whichever event comes first after a recheck is due does the work, and no later one."""
-    draft.recheck_ms = None
-    if draft.rest_until_ms:  # the policy broke before, so anything may have been left undone
-        draft.rest_until_ms = 0
-        draft.open(EVERYWHERE)
 
 
 def _change_settings(draft: Draft, new: Settings) -> None:
@@ -141,10 +114,9 @@ def _change_settings(draft: Draft, new: Settings) -> None:
     draft.open(EVERYWHERE)
 
 
-def _configure_team(draft: Draft, event: TeamConfigured) -> None:
-    draft.rosters = draft.rosters.set(
-        event.team, Roster(event.members, event.max_priority, event.max_time_limit_s)
-    )
+def _configure_team(draft: Draft, event: schema.TeamConfigured) -> None:
+    roster = Roster(event.members, event.max_priority, event.max_time_limit_s)
+    draft.rosters = draft.rosters.set(event.team, roster)
     limited = event.quota_gpus is not None or event.cap_gpus is not None
     # The placed jobs of a team with limits have an index of their own.
     stale = () if limited == (event.team in draft.teams) else draft.jobs.values()

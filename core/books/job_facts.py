@@ -3,10 +3,9 @@
 from msgspec.structs import replace
 
 from keelrack.core.books import endings, runs
-from keelrack.core.books.job_ledger import count_job, put_job
-from keelrack.core.books.jobs import Imposed, Job, Wait
+from keelrack.core.books.job_ledger import change_job, count_job, put_job
+from keelrack.core.books.jobs import Imposed, Job, Trouble, Wait
 from keelrack.core.books.state import Draft
-from keelrack.core.books.tenancy import racks_under
 from keelrack.events.schema import JobAccepted, JobCompleted, JobSubmitted, JobUpdated, limits
 
 # Marks a worker's own words, which may quote the job's `run`. Redaction cuts what follows, so they come last.
@@ -54,7 +53,7 @@ def update(draft: Draft, job: Job, event: JobUpdated) -> None:
         new = replace(new, hold=None, wait=endings.joining(draft, job))
     put_job(draft, job, new)
     if job.leaving:
-        draft.open(racks_under(job))
+        draft.open(job.racks)
 
 
 def cancel(draft: Draft, job: Job) -> None:
@@ -62,33 +61,31 @@ def cancel(draft: Draft, job: Job) -> None:
         return
     if job.layout:
         trouble = replace(job.trouble, stop_due="cancelled", detail="")
-        put_job(draft, job, replace(job, outcome="cancelled", trouble=trouble))
+        change_job(draft, job, outcome="cancelled", trouble=trouble)
     elif job.unconfirmed:  # it is being stopped already, and now will not be requeued
-        put_job(draft, job, replace(job, outcome="cancelled"))
+        change_job(draft, job, outcome="cancelled")
     else:
         endings.end(draft, job, "cancelled", "cancelled while it waited")
 
 
 def complete(draft: Draft, job: Job, event: JobCompleted) -> None:
     if event.outcome == "failed":
-        if not job.lost and job.trouble.failing_ms is None:
+        if not job.lost and not job.failing:
             detail = quoted(event.reason) or job.trouble.detail
-            trouble = replace(
-                job.trouble, failing_ms=draft.now_ms, detail=detail, rank=event.rank, cause=event.cause
-            )
-            put_job(draft, job, replace(job, trouble=trouble, exit_code=event.exit_code))
+            trouble = Trouble((), draft.now_ms, job.trouble.stop_due, detail, event.rank, event.cause)
+            change_job(draft, job, trouble=trouble, exit_code=event.exit_code)
     elif job.unconfirmed:
         trouble = replace(job.trouble, stop_due="completed", detail="")
-        put_job(draft, job, replace(job, outcome="succeeded", trouble=trouble, exit_code=event.exit_code))
+        change_job(draft, job, outcome="succeeded", trouble=trouble, exit_code=event.exit_code)
     else:
         endings.end(draft, replace(job, exit_code=event.exit_code), "succeeded", "it completed")
 
 
 def checkpoint(draft: Draft, job: Job) -> None:
-    put_job(draft, job, replace(job, stint=replace(job.stint, checkpointed_ms=draft.now_ms)))
+    change_job(draft, job, placement=replace(job.placement, checkpointed_ms=draft.now_ms))
 
 
 def progress(draft: Draft, job: Job, ago_s: int) -> None:
-    at_ms = max(draft.now_ms - 1000 * ago_s, job.stint.progress_ms or job.stint.placed_ms)
-    orders = replace(job.orders, warm_ms=None) if at_ms >= job.stint.confirmed_ms else job.orders
-    put_job(draft, job, replace(job, stint=replace(job.stint, progress_ms=at_ms), orders=orders))
+    at_ms = max(draft.now_ms - 1000 * ago_s, job.placement.progress_ms or job.placement.placed_ms)
+    orders = replace(job.orders, warm_ms=None) if at_ms >= job.placement.confirmed_ms else job.orders
+    change_job(draft, job, placement=replace(job.placement, progress_ms=at_ms), orders=orders)

@@ -1,28 +1,23 @@
-"""The one place where jobs are written, so that their indexes stay true."""
+"""The one place where jobs are written, so that their indexes stay true.
+
+Every index is a function of the stored jobs. So a write takes out what the old version of a job had entered,
+enters what the new one calls for, and notes in the draft what that has opened for others. A snapshot stores
+no index, and the tests hold the live ones to those that loading works out afresh.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from immutables import Map
 from msgspec.structs import replace
 
 from keelrack.core.bits import EVERYWHERE, NO_RACKS, RackMask, mask_of
-from keelrack.core.books.jobs import Job, Rank
+from keelrack.core.books import tenancy
+from keelrack.core.books.jobs import Job, Seniority
 from keelrack.core.books.lifecycle import phase_of, timeouts
-from keelrack.core.books.queue_ledger import Key, refiled
 from keelrack.core.books.racks import Rack
 from keelrack.core.books.state import Books, Draft, Timer
-from keelrack.core.books.tenancy import (
-    ends_by_ms,
-    exchange_holds,
-    exchange_stays,
-    gpus_in,
-    held_by,
-    leave_by_ms,
-    racks_under,
-    stays_of,
-)
+from keelrack.core.containers import added, refiled, stored
 
 
 def put_job(draft: Draft, old: Job | None, new: Job) -> None:
@@ -32,19 +27,22 @@ def put_job(draft: Draft, old: Job | None, new: Job) -> None:
         draft.jobs = draft.jobs.set(new.name, new)
         return
     if old is None:
-        changed = bool(new.layout or new.leaving or new.hold)
-    else:
-        changed = not (
-            new.layout is old.layout
-            and new.leaving is old.leaving
-            and new.spec is old.spec
-            and new.hold is old.hold
-            and new.stint.restarted_ms == old.stint.restarted_ms
-        )
-    if changed:
+        if new.layout or new.leaving or new.hold:
+            new = _housed(draft, old, new)
+    elif not (
+        new.layout is old.layout
+        and new.leaving is old.leaving
+        and new.spec is old.spec
+        and new.hold is old.hold
+        and new.placement.restarted_ms == old.placement.restarted_ms
+    ):
         new = _housed(draft, old, new)
     draft.jobs = draft.jobs.set(new.name, new)
     _reindex(draft, new.name, old, new)
+
+
+def change_job(draft: Draft, job: Job, **fields: object) -> None:
+    put_job(draft, job, replace(job, **fields))
 
 
 def drop_job(draft: Draft, job: Job) -> None:
@@ -56,9 +54,9 @@ def drop_job(draft: Draft, job: Job) -> None:
 
 
 def _unindex(draft: Draft, job: Job) -> None:
-    exchange_stays(draft, job.name, job.stays, ())
-    if job.held:
-        exchange_holds(draft, job.name, job.held, ())
+    tenancy.exchange_stays(draft, job.name, job.stays, ())
+    if job.hold_parts:
+        tenancy.exchange_holds(draft, job.name, job.hold_parts, ())
     _reindex(draft, job.name, job, None)
 
 
@@ -93,8 +91,8 @@ def mature(draft: Draft, until_ms: int) -> None:
     """Let the jobs whose `min_run_s` is over by then be moved and stopped."""
     while (first := draft.young.first()) is not None and first[0] <= until_ms:
         job = draft.jobs[first[1]]
-        stays = stays_of(draft, job, young=False)
-        exchange_stays(draft, job.name, job.stays, stays)
+        stays = tenancy.stays_of(draft, job, young=False)
+        tenancy.exchange_stays(draft, job.name, job.stays, stays)
         draft.jobs = draft.jobs.set(job.name, replace(job, stays=stays, young_until_ms=None))
         draft.young = draft.young.remove(first)
 
@@ -103,35 +101,31 @@ def note_drains(draft: Draft, rack: Rack) -> None:
     """For when drains on this rack have changed."""
     for stay in rack.stays:
         job = draft.jobs[stay.job]
-        if job.leave_by_ms != (at_ms := leave_by_ms(draft, job, job.stays)):
-            put_job(draft, job, replace(job, leave_by_ms=at_ms))
+        if job.leave_by_ms != (at_ms := tenancy.leave_by_ms(draft, job, job.stays)):
+            change_job(draft, job, leave_by_ms=at_ms)
 
 
 def _housed(draft: Draft, old: Job | None, new: Job) -> Job:
-    young_until_ms = _young_until_ms(draft, new)
-    stays, held = stays_of(draft, new, young_until_ms is not None), held_by(draft, new)
-    exchange_stays(draft, new.name, old.stays if old else (), stays)
-    if held != (was_held := old.held if old else ()):
-        exchange_holds(draft, new.name, was_held, held)
-    leave_by = leave_by_ms(draft, new, stays)
-    claimed = gpus_in(draft, new.hold.slices) if new.hold and new.claim and not new.layout else 0
+    """Enter the job's stays and its hold on their racks, and return it with its own index entries."""
+    until_ms = new.placement.restarted_ms + 1000 * draft.settings.min_run_s
+    disturbable = bool(new.layout) and (new.spec.preemptible or new.movable(draft.settings))
+    young = disturbable and until_ms > draft.now_ms
+    stays, held = tenancy.stays_of(draft, new, young), tenancy.hold_parts_of(draft, new)
+    tenancy.exchange_stays(draft, new.name, old.stays if old else (), stays)
+    if held != (was_held := old.hold_parts if old else ()):
+        tenancy.exchange_holds(draft, new.name, was_held, held)
+    claimed = tenancy.gpus_in(draft, new.hold.slices) if new.hold and new.claim and not new.layout else 0
     if held and old is not None and old.spec is not new.spec:
-        draft.open(old.held_racks)  # the hold may bind other jobs than it did
+        draft.open(old.hold_racks)  # the hold may bind other jobs than it did
     return replace(
         new,
-        held_racks=mask_of(RackMask, [each.rack for each in held]) if held else NO_RACKS,
+        hold_racks=mask_of(RackMask, [each.rack for each in held]) if held else NO_RACKS,
         claimed_gpus=claimed,
         stays=stays,
-        held=held,
-        young_until_ms=young_until_ms,
-        leave_by_ms=leave_by,
+        hold_parts=held,
+        young_until_ms=until_ms if young else None,
+        leave_by_ms=tenancy.leave_by_ms(draft, new, stays),
     )
-
-
-def _young_until_ms(books: Books, job: Job) -> int | None:
-    until_ms = job.stint.restarted_ms + 1000 * books.settings.min_run_s
-    disturbable = job.layout and (job.spec.preemptible or job.movable(books.settings))
-    return until_ms if disturbable and until_ms > books.now_ms else None
 
 
 def _reindex(draft: Draft, name: str, old: Job | None, new: Job | None) -> None:
@@ -146,21 +140,21 @@ def _reindex(draft: Draft, name: str, old: Job | None, new: Job | None) -> None:
     if old and before.reservers and not after.reservers:
         draft.elect = True
     elif old and new and before.reservers and old.hold is not new.hold:
-        draft.open(old.held_racks)  # it may be due later than it was
+        draft.open(old.hold_racks)  # it may be due later than it was
     if old and new and new.stays and (old.trouble is not new.trouble or old.hold or new.outcome):
         failing = old.trouble.failing_ms != new.trouble.failing_ms
         if failing or (new.settled and not old.settled) or old.outcome != new.outcome:
-            draft.open(racks_under(new))  # others may now count on moving it, or on its end
+            draft.open(new.racks)  # others may now count on moving it, or on its end
     _count(draft, old, new)
 
 
 class _Entries(NamedTuple):
     """A job's entry in each of the books' indexes of these names, if it has one there."""
 
-    blocked: Rank | None = None
-    claimants: Rank | None = None
-    reservers: Rank | None = None
-    troubled: Rank | None = None
+    blocked: Seniority | None = None
+    claimants: Seniority | None = None
+    reservers: Seniority | None = None
+    troubled: Seniority | None = None
     timers: Timer | None = None
     retries: Timer | None = None
     young: Timer | None = None
@@ -178,25 +172,23 @@ def _entries(books: Books, job: Job | None) -> _Entries:
         return _NO_ENTRIES
     phase = phase_of(job)
     if phase == "queued":
-        return _QUEUED if job.hold is None else _Entries(reservers=job.rank, queued=True)
+        return _QUEUED if job.hold is None else _Entries(reservers=job.seniority, queued=True)
     if phase == "clearing":
-        return _Entries(claimants=job.rank)
+        return _Entries(claimants=job.seniority)
     if phase == "blocked" or job.retry_ms is not None:
         retry = None if job.retry_ms is None else (job.retry_ms, job.name)
-        return _Entries(blocked=job.rank if phase == "blocked" else None, retries=retry)
+        return _Entries(blocked=job.seniority if phase == "blocked" else None, retries=retry)
     due = timeouts(job, books.settings)
     needs_care = job.trouble.stop_due or (job.layout and (job.trouble.lost or job.draining or job.hold))
     timer = (min(due)[0], job.name) if due else None
     young = None if job.young_until_ms is None else (job.young_until_ms, job.name)
     warm = None if job.orders.warm_ms is None else (job.orders.warm_ms, job.name)
-    return _Entries(None, None, None, job.rank if needs_care else None, timer, None, young, warm)
+    return _Entries(None, None, None, job.seniority if needs_care else None, timer, None, young, warm)
 
 
 def _count(draft: Draft, old: Job | None, new: Job | None) -> None:
     # A rebuild that puts off indexing can see a job requeued and placed again as one change.
-    same = (
-        old and new and old.gpus == new.gpus and old.spec is new.spec and ends_by_ms(old) == ends_by_ms(new)
-    )
+    same = old and new and old.gpus == new.gpus and old.spec is new.spec and old.limit_ms == new.limit_ms
     same_claim = (old.claimed_gpus if old else 0) == (new.claimed_gpus if new else 0)
     if (old and old.spec.group) or (new and new.spec.group):
         _count_in_group(draft, old, new)
@@ -210,18 +202,17 @@ def _count(draft: Draft, old: Job | None, new: Job | None) -> None:
         if job.hold is not None:
             draft.changed_teams.add(team)
         if job.claimed_gpus and not same_claim:
-            draft.claimed_gpus = _added(draft.claimed_gpus, key, sign * job.claimed_gpus)
+            draft.claimed_gpus = added(draft.claimed_gpus, key, sign * job.claimed_gpus)
         if job.gpus and not same:
             draft.placed_jobs += sign
             draft.movable_jobs += sign * job.movable(draft.settings)
-            draft.team_gpus = _added(draft.team_gpus, key, sign * job.gpus)
+            draft.team_gpus = added(draft.team_gpus, key, sign * job.gpus)
             note_borrowing(draft, team)
             if team in draft.teams:
                 draft.changed_teams.add(team)
-                entry = ends_by_ms(job), job.name
-                draft.team_jobs = refiled(
-                    draft.team_jobs, team, *((None, entry) if sign > 0 else (entry, None))
-                )
+                entry = job.limit_ms, job.name
+                was, now = (None, entry) if sign > 0 else (entry, None)
+                draft.team_jobs = refiled(draft.team_jobs, team, was, now)
 
 
 def _count_in_group(draft: Draft, old: Job | None, new: Job | None) -> None:
@@ -229,7 +220,7 @@ def _count_in_group(draft: Draft, old: Job | None, new: Job | None) -> None:
     assert job is not None and job.group is not None
     placed = [bool(each and (each.layout or each.unconfirmed or each.claim)) for each in (old, new)]
     if placed[0] != placed[1]:
-        draft.group_placed = _added(draft.group_placed, job.group, placed[1] - placed[0])
+        draft.group_placed = added(draft.group_placed, job.group, placed[1] - placed[0])
     if placed[0] != placed[1] or (old and old.hold):
         draft.changed_teams.update(team for team, _ in draft.group_heads.get(job.group, ()))
     was, now = (job.name if each and each.down else None for each in (old, new))
@@ -242,21 +233,14 @@ def _count_in_group(draft: Draft, old: Job | None, new: Job | None) -> None:
 def count_job(draft: Draft, job: Job, more: int) -> None:
     """For when a job is submitted, and when it ends."""
     if job.spec.user is not None:
-        draft.user_jobs = _added(draft.user_jobs, job.spec.user, more)
+        draft.user_jobs = added(draft.user_jobs, job.spec.user, more)
     if job.spec.max_disrupted is not None and job.group is not None:
-        draft.group_budgets = _added(draft.group_budgets, job.group, more)
+        draft.group_budgets = added(draft.group_budgets, job.group, more)
     if job.spec.gpus is not None:
         draft.elect |= not draft.small_jobs or not draft.small_jobs + more
         draft.small_jobs += more
 
 
 def note_borrowing(draft: Draft, team: str) -> None:
-    if (draft.borrowed_gpus(team) > 0) != (team in draft.borrowers):
-        draft.borrowers = (
-            draft.borrowers.delete(team) if team in draft.borrowers else draft.borrowers.set(team, None)
-        )
-
-
-def _added(totals: Map[Key, int], key: Key, more: int) -> Map[Key, int]:
-    total = totals.get(key, 0) + more
-    return totals.set(key, total) if total else totals.delete(key)
+    if (borrows := draft.borrowed_gpus(team) > 0) != (team in draft.borrowers):
+        draft.borrowers = stored(draft.borrowers, team, borrows)

@@ -3,22 +3,13 @@
 from typing import Literal
 
 from msgspec import Struct, field
-from msgspec.structs import replace
+from msgspec.structs import astuple
 
-from keelrack.core.bits import NO_RACKS, RackMask
-from keelrack.core.books.racks import Held, Stay
-from keelrack.events.schema import (
-    Command,
-    Hold,
-    JobSubmitted,
-    Outcome,
-    Recovery,
-    Settings,
-    Slice,
-    StopReason,
-)
+from keelrack.core.bits import NO_RACKS, RackMask, mask_of
+from keelrack.core.books.racks import NEVER_MS, HoldPart, Stay
+from keelrack.events.schema import Command, Hold, JobSubmitted, Outcome, Recovery, Settings, Slice, StopReason
 
-Rank = tuple[int, int, str]
+Seniority = tuple[int, int, str]
 """Sorts by priority, then age: the priority negated, the id, and the name."""
 
 Owner = tuple[str, str | None]
@@ -47,7 +38,7 @@ class Wait(Struct, frozen=True, omit_defaults=True, gc=False):
     went_first: bool = False  # longer jobs were stopped for it, under `short_jobs_first`
 
 
-class Stint(Struct, frozen=True, omit_defaults=True, gc=False):
+class Placement(Struct, frozen=True, omit_defaults=True, gc=False):
     """The job's time on nodes, from its latest `place`."""
 
     placed_ms: int = 0
@@ -111,7 +102,7 @@ class Job(Struct, frozen=True, omit_defaults=True, gc=False):
     spec: JobSubmitted
     submitted_ms: int
     wait: Wait
-    stint: Stint = field(default_factory=Stint)
+    placement: Placement = field(default_factory=Placement, name="stint")
     orders: Orders = field(default_factory=Orders)
     trouble: Trouble = field(default_factory=Trouble)
     imposed: Imposed = Imposed()
@@ -126,15 +117,19 @@ class Job(Struct, frozen=True, omit_defaults=True, gc=False):
 
     # Index entries, which the ledger works out and snapshots leave out.
     stays: tuple[Stay, ...] = ()
-    held: tuple[Held, ...] = ()
-    held_racks: RackMask = NO_RACKS
+    hold_parts: tuple[HoldPart, ...] = ()
+    hold_racks: RackMask = NO_RACKS
     young_until_ms: int | None = None
     claimed_gpus: int = 0  # in the claim of a waiting job
     leave_by_ms: int | None = None  # set on a draining node; NEVER_MS if the drain has no deadline
 
     @property
-    def rank(self) -> Rank:
+    def seniority(self) -> Seniority:
         return -self.spec.priority, self.number, self.name
+
+    @property
+    def stint(self) -> Placement:
+        return self.placement
 
     @property
     def owner(self) -> Owner:
@@ -150,7 +145,7 @@ class Job(Struct, frozen=True, omit_defaults=True, gc=False):
         """It has run, and a fault or a command has kept it from its work since."""
         if not self.orders.issued or self.outcome is not None:
             return False
-        works = self.running and not (self.lost or self.trouble.failing_ms is not None)
+        works = self.running and not (self.lost or self.failing)
         return not works or self.unconfirmed or self.orders.warm_ms is not None
 
     @property
@@ -172,6 +167,30 @@ class Job(Struct, frozen=True, omit_defaults=True, gc=False):
         return self.trouble.lost
 
     @property
+    def failing(self) -> bool:
+        return self.trouble.failing_ms is not None
+
+    @property
+    def nodes(self) -> list[str]:
+        """Those of its layout, in the order of their ranks."""
+        return [node for part in self.layout for node in part.nodes]
+
+    @property
+    def nodes_being_left(self) -> list[str]:
+        return [node for left in self.leaving for part in left.slices for node in part.nodes]
+
+    @property
+    def racks(self) -> RackMask:
+        """Those that it is on, or is yet to leave."""
+        return mask_of(RackMask, [stay.rack for stay in self.stays])
+
+    @property
+    def limit_ms(self) -> int:
+        """When a placed job reaches its time limit."""
+        limit_s = self.spec.time_limit_s
+        return NEVER_MS if limit_s is None else self.placement.placed_ms + 1000 * limit_s
+
+    @property
     def draining(self) -> bool:
         return self.leave_by_ms is not None
 
@@ -183,7 +202,7 @@ class Job(Struct, frozen=True, omit_defaults=True, gc=False):
     @property
     def settled(self) -> bool:
         """It runs, and nothing else is about to happen to it."""
-        return self.running and not (self.trouble.lost or self.hold or self.trouble.failing_ms is not None)
+        return self.running and not (self.trouble.lost or self.hold or self.failing)
 
     @property
     def interrupted(self) -> bool:
@@ -197,10 +216,10 @@ class Job(Struct, frozen=True, omit_defaults=True, gc=False):
 
         State can be lost only to a swap or a move, so a job that says so at every start is not believed.
         """
-        if self.stint.recovery != "hot":
+        if self.placement.recovery != "hot":
             return False
         if self.trouble.cause == "state_lost":
-            return self.generation > self.stint.restart_generation
+            return self.generation > self.placement.restart_generation
         alone = self.trouble.cause is None and self.trouble.rank is not None and self.spec.nodes > 1
         return alone and self.retries_used < self.spec.retries
 
@@ -221,22 +240,14 @@ class Job(Struct, frozen=True, omit_defaults=True, gc=False):
 
     def bare(self) -> "Job":
         """Without its index entries."""
-        return replace(
-            self,
-            stays=(),
-            held=(),
-            held_racks=NO_RACKS,
-            young_until_ms=None,
-            claimed_gpus=0,
-            leave_by_ms=None,
-        )
+        return Job(*astuple(self)[: Job.__struct_fields__.index("stays")])
 
     def unsaved_ms(self, now_ms: int, warm_up_ms: int = 0) -> int:
         """The work that a restart now would lose. A checkpoint interval counts from after the warm-up."""
-        stint, interval_s = self.stint, self.spec.checkpoint_interval_s
-        if stint.checkpointed_ms is not None or interval_s is None:
-            return now_ms - max(stint.working_ms, stint.checkpointed_ms or 0)
-        return max(0, now_ms - stint.working_ms - warm_up_ms) % (1000 * interval_s)
+        placement, interval_s = self.placement, self.spec.checkpoint_interval_s
+        if placement.checkpointed_ms is not None or interval_s is None:
+            return now_ms - max(placement.working_ms, placement.checkpointed_ms or 0)
+        return max(0, now_ms - placement.working_ms - warm_up_ms) % (1000 * interval_s)
 
 
 class Ended(Struct, frozen=True, omit_defaults=True, gc=False):

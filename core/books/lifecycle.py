@@ -73,7 +73,7 @@ def phase_of(job: Job) -> Phase:
             return "repairing"
         if trouble.failing_ms is not None:
             return "failing"
-        return "running" if job.stint.announced else "starting"
+        return "running" if job.placement.announced else "starting"
     if job.unconfirmed:
         return "stopping"
     if job.spec.held or job.wait.awaits or job.retry_ms is not None:
@@ -83,9 +83,8 @@ def phase_of(job: Job) -> Phase:
 
 def command_timeout_s(job: Job, settings: Settings) -> int:
     """Any command but a place may have to wait for the job to save."""
-    run = job.spec.run
-    saves = run is not None and job.generation != job.stint.placed_generation
-    return settings.command_timeout_s + (run.stop_grace_s or 0 if run and saves else 0)
+    saves = job.generation != job.placement.placed_generation
+    return settings.command_timeout_s + (job.grace_ms // 1000 if saves else 0)
 
 
 def timeouts(job: Job, settings: Settings) -> list[tuple[int, StopReason]]:
@@ -97,8 +96,8 @@ def timeouts(job: Job, settings: Settings) -> list[tuple[int, StopReason]]:
     if asked_ms is not None and trouble.failing_ms is None:  # a requeue would forget the failure
         due.append((asked_ms + 1000 * command_timeout_s(job, settings), "command_failed"))
     if job.layout:
-        if (limit_s := job.spec.time_limit_s) is not None:
-            due.append((job.stint.placed_ms + 1000 * limit_s, "time_limit"))
+        if job.spec.time_limit_s is not None:
+            due.append((job.limit_ms, "time_limit"))
         if trouble.failing_ms is not None:
             at_once = job.restarts_in_place or trouble.cause == "requeue"  # no node is to blame
             grace_s = 0 if at_once else settings.failure_grace_s

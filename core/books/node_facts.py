@@ -1,16 +1,21 @@
 """What events about racks and nodes mean for the books."""
 
+from collections.abc import Iterator
+from typing import TypeVar
+
 from msgspec.structs import replace
 
 from keelrack.core.bits import EVERYWHERE, RackMask, bit
 from keelrack.core.books import strikes, windows
-from keelrack.core.books.job_ledger import lifted, note_drains, put_job
+from keelrack.core.books.job_ledger import change_job, lifted, note_drains
 from keelrack.core.books.jobs import Job, Leaving
 from keelrack.core.books.rack_ledger import enter_node, open_rack, put_node, put_rack, reshape_rack
 from keelrack.core.books.racks import LEAVING, Cordon, Node, Rack, summarised
-from keelrack.core.books.state import Books, Draft
+from keelrack.core.books.state import Books, Draft, due
 from keelrack.events.schema import NodeCordoned, NodeSuspected, NodeUncordoned, RackRegistered, Slice, limits
 from keelrack.events.schema.reports import Suspicion
+
+_Closable = TypeVar("_Closable", Node, Rack)
 
 
 def former_name(books: Books, event: RackRegistered) -> str | None:
@@ -46,9 +51,7 @@ def register(draft: Draft, event: RackRegistered, was: str | None) -> None:
         if was is not None:
             jobs[:] = [_renamed(job, was, rack.name) for job in jobs]
             (old,) = donors
-            closed = replace(
-                rack, cordon=old.cordon, cordon_reason=old.cordon_reason, drain_by_ms=old.drain_by_ms
-            )
+            closed = cordoned(rack, old.cordon, old.cordon_reason, old.drain_by_ms)
             draft.racks = draft.racks.set(rack.number, closed)
         for name in gone:
             enter_node(draft, name, None)
@@ -76,21 +79,12 @@ def _renamed(job: Job, was: str, name: str) -> Job:
     return replace(job, layout=tuple(map(one, job.layout)), leaving=leaving, hold=hold)
 
 
-def _jobs_naming(draft: Draft, nodes: set[str]) -> list[str]:
+def _jobs_naming(draft: Draft, nodes: set[str]) -> Iterator[str]:
     """A forgotten node may return while a job still has it in its layout, or is yet to leave it."""
-    suspects = [rank[2] for rank in draft.troubled]
-    if draft.open_commands:
-        suspects += [name for _, name in (*draft.timers, *draft.retries)]
-    return [
-        job.name
-        for job in map(draft.jobs.__getitem__, suspects)
-        if (job.lost or job.leaving)
-        and any(
-            not nodes.isdisjoint(part.nodes)
-            for parts in (job.layout, *(left.slices for left in job.leaving))
-            for part in parts
-        )
-    ]
+    ordered = (*draft.timers, *draft.retries) if draft.open_commands else ()
+    for job in draft.jobs_in((*draft.troubled, *ordered)):
+        if (job.lost or job.leaving) and not nodes.isdisjoint(job.nodes + job.nodes_being_left):
+            yield job.name
 
 
 def suspect(draft: Draft, event: NodeSuspected) -> None:
@@ -100,7 +94,7 @@ def suspect(draft: Draft, event: NodeSuspected) -> None:
     since_ms = next((each.since_ms for each in node.suspicions if each.fault == event.fault), draft.now_ms)
     reason = event.reason[: limits.REASON_CHARS]
     new = Suspicion(event.fault, since_ms, reason, event.kind, event.source, event.report_id)
-    put_node(draft, event.node, replace(node, suspicions=(*_cleared(node, event.fault).suspicions, new)))
+    put_node(draft, replace(node, suspicions=(*_cleared(node, event.fault).suspicions, new)), event.node)
 
 
 def _cleared(node: Node, fault: str) -> Node:
@@ -119,9 +113,8 @@ def open_fault(draft: Draft, name: str, fault: str, reason: str) -> None:
         if node.stage != "begun":  # a reboot during maintenance says nothing against the node
             outages = (*recent, draft.now_ms)[-max(1, settings.quarantine_failures) :]
     reason = reason[: limits.REASON_CHARS] or node.fault_reason
-    put_node(
-        draft, name, replace(node, faults=(*node.faults, fault), outages_ms=outages, fault_reason=reason)
-    )
+    node = replace(node, faults=(*node.faults, fault), outages_ms=outages, fault_reason=reason)
+    put_node(draft, node, name)
     _lose(draft, name)
 
 
@@ -130,52 +123,48 @@ def close_fault(draft: Draft, name: str, fault: str) -> None:
     faults = () if fault == "*" else tuple(each for each in old.faults if each != fault)
     if (node := replace(_cleared(old, fault), faults=faults)) != old:
         recovered = old.faults and not faults
-        put_node(draft, name, replace(node, fault_reason="", since_ms=draft.now_ms) if recovered else node)
+        put_node(draft, replace(node, fault_reason="", since_ms=draft.now_ms) if recovered else node, name)
         if not faults:
             draft.open(bit(RackMask, node.rack))
 
 
 def set_cordon(draft: Draft, event: NodeCordoned | NodeUncordoned) -> None:
     if event.node is not None:
-        node = draft.nodes[event.node]
-        cordon, reason, by_ms = _closure(draft, node, event)
-        since_ms = node.since_ms if node.faults or bool(cordon) == bool(node.cordon) else draft.now_ms
-        node = replace(node, cordon=cordon, cordon_reason=reason, drain_by_ms=by_ms, since_ms=since_ms)
-        if cordon is None and node.quarantined_until_ms is not None:
+        node = _following(draft, old := draft.nodes[event.node], event)
+        if not node.faults and bool(node.cordon) != bool(old.cordon):
+            node = replace(node, since_ms=draft.now_ms)
+        if node.cordon is None and node.quarantined_until_ms is not None:
             node = replace(node, quarantined_until_ms=None, outages_ms=())
-        put_node(draft, event.node, node)
+        put_node(draft, node, event.node)
         number = node.rack
     else:
-        assert event.rack is not None
-        rack = draft.rack_named(event.rack)
-        cordon, reason, by_ms = _closure(draft, rack, event)
-        marked = replace(rack, cordon=cordon, cordon_reason=reason, drain_by_ms=by_ms)
-        put_rack(draft, rack, summarised(marked, rack.stays))
+        rack = draft.rack_named(event.rack or "")
+        put_rack(draft, rack, summarised(_following(draft, rack, event), rack.stays))
         number = rack.number
     note_drains(draft, draft.racks[number])
     draft.open(bit(RackMask, number))
 
 
-def _closure(
-    draft: Draft, old: Node | Rack, event: NodeCordoned | NodeUncordoned
-) -> tuple[Cordon | None, str, int | None]:
-    """The cordon, its reason and its deadline. Only an uncordon ends a drain, or gives it more time."""
+def _following(draft: Draft, old: _Closable, event: NodeCordoned | NodeUncordoned) -> _Closable:
+    """Only an uncordon ends a drain, or gives it more time."""
     if isinstance(event, NodeUncordoned):
-        return None, "", None
+        return cordoned(old, None, "", None)
     reason = event.reason[: limits.REASON_CHARS]
     by_ms = None if event.deadline_s is None else draft.now_ms + 1000 * event.deadline_s
     if old.cordon != "drain" or draft.before_policy_3:  # back then, the latest event counted
-        return "drain" if event.drain else "cordon", reason, by_ms
-    deadlines = [each for each in (old.drain_by_ms, by_ms) if each is not None]
-    return "drain", (event.drain and reason) or old.cordon_reason, min(deadlines, default=None)
+        return cordoned(old, "drain" if event.drain else "cordon", reason, by_ms)
+    by_ms = min([each for each in (old.drain_by_ms, by_ms) if each is not None], default=None)
+    return cordoned(old, "drain", (event.drain and reason) or old.cordon_reason, by_ms)
+
+
+def cordoned(old: _Closable, cordon: Cordon | None, reason: str, by_ms: int | None) -> _Closable:
+    return replace(old, cordon=cordon, cordon_reason=reason, drain_by_ms=by_ms)
 
 
 def end_quarantines(draft: Draft) -> None:
-    while (first := draft.quarantines.first()) is not None and first[0] <= draft.now_ms:
-        put_node(
-            draft, first[1], replace(draft.nodes[first[1]], quarantined_until_ms=None, since_ms=first[0])
-        )
-        draft.open(bit(RackMask, draft.nodes[first[1]].rack))
+    for at_ms, name in due(draft.quarantines, draft.now_ms):
+        put_node(draft, replace(draft.nodes[name], quarantined_until_ms=None, since_ms=at_ms), name)
+        draft.open(bit(RackMask, draft.nodes[name].rack))
 
 
 def _lose(draft: Draft, name: str) -> None:
@@ -185,12 +174,7 @@ def _lose(draft: Draft, name: str) -> None:
         if stay.kind != LEAVING and stay.nodes & rack.bits[name]:
             job = draft.jobs[stay.job]
             if all(node != name for node, _ in job.lost):
-                trouble = replace(
-                    job.trouble,
-                    lost=(*job.lost, (name, draft.now_ms)),
-                    failing_ms=None,
-                    rank=None,
-                    cause=None,
-                )
+                lost = *job.lost, (name, draft.now_ms)
+                trouble = replace(job.trouble, lost=lost, failing_ms=None, rank=None, cause=None)
                 exit_code = job.exit_code if job.outcome else None  # a crash is put down to the node
-                put_job(draft, job, replace(job, trouble=trouble, exit_code=exit_code))
+                change_job(draft, job, trouble=trouble, exit_code=exit_code)

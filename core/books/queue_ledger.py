@@ -4,7 +4,6 @@ They are brought up to date only before they are read, since most jobs start in 
 """
 
 from itertools import islice
-from typing import TypeVar
 
 from immutables import Map
 
@@ -12,9 +11,7 @@ from keelrack.core.books.jobs import Job
 from keelrack.core.books.lifecycle import phase_of
 from keelrack.core.books.state import Draft, State, frozen
 from keelrack.core.books.tickets import Ticket, ticket_of
-from keelrack.core.containers import NOTHING, Item, Ordered
-
-Key = TypeVar("Key")
+from keelrack.core.containers import NOTHING, Ordered, refiled, stored
 
 _LINE_DEPTH = 64  # jobs of one line that are looked through for shorter ones
 
@@ -65,14 +62,6 @@ def _exchange(draft: Draft, like: Ticket, old: Ticket | None, new: Ticket | None
         if line.throttle is not None:
             was, now = ((each.team, each.number) if each else None for each in (gone, come))
             draft.group_heads = refiled(draft.group_heads, line.throttle[0], was, now)
-    draft.heads = draft.heads.set(like.urgency, sizes) if sizes else draft.heads.delete(like.urgency)
+    draft.heads = stored(draft.heads, like.urgency, sizes)
     draft.newcomers += arrived
     draft.changed_teams.add(line.demand.team)
-
-
-def refiled(
-    index: Map[Key, Ordered[Item]], key: Key, old: Item | None, new: Item | None
-) -> Map[Key, Ordered[Item]]:
-    """The index with one item under `key` in place of another. An empty set is left out."""
-    items = index.get(key, NOTHING).replace(old, new)
-    return index.set(key, items) if items else index.delete(key)

@@ -1,15 +1,14 @@
 """The one place where racks and nodes are written, so that their indexes stay true."""
 
-from typing import TypeVar
-
 from immutables import Map
 from msgspec.structs import replace
 
 from keelrack.core.bits import NO_NODES, NO_RACKS, Mask, NodeMask, RackMask, bit, members, moved
 from keelrack.core.books.racks import Node, Rack, kind_of, summarised
 from keelrack.core.books.state import Draft
+from keelrack.core.containers import Key, stored
 
-Key = TypeVar("Key")
+_BY_NODES = "by_size", "by_idle", "by_free", "by_room", "by_unfixed", "by_reach", "by_closed", "by_usable"
 
 
 def put_rack(draft: Draft, old: Rack, new: Rack) -> None:
@@ -63,15 +62,9 @@ def open_rack(draft: Draft, name: str) -> Rack:
     one = bit(RackMask, rack.number)
     draft.racks = draft.racks.set(rack.number, rack)
     draft.rack_numbers = draft.rack_numbers.set(name, rack.number)
-    draft.by_size = moved(draft.by_size, one, None, 0)
     draft.by_gpus = moved(draft.by_gpus, one, None, rack.gpus)
-    draft.by_idle = moved(draft.by_idle, one, None, 0)
-    draft.by_free = moved(draft.by_free, one, None, 0)
-    draft.by_room = moved(draft.by_room, one, None, 0)
-    draft.by_unfixed = moved(draft.by_unfixed, one, None, 0)
-    draft.by_reach = moved(draft.by_reach, one, None, 0)
-    draft.by_closed = moved(draft.by_closed, one, None, 0)
-    draft.by_usable = moved(draft.by_usable, one, None, 0)
+    for index in _BY_NODES:
+        setattr(draft, index, moved(getattr(draft, index), one, None, 0))
     return rack
 
 
@@ -82,19 +75,12 @@ def reshape_rack(draft: Draft, old: Rack, nodes: tuple[str, ...], gpus: int, lab
     draft.by_gpus = moved(draft.by_gpus, one, old.gpus, gpus)
     for key, value in sorted(old.labels.items() ^ labels.items()):
         values = _toggled(draft.by_label.get(key, Map()), value, one)
-        draft.by_label = draft.by_label.set(key, values) if values else draft.by_label.delete(key)
+        draft.by_label = stored(draft.by_label, key, values)
     bits = {node: bit(NodeMask, position) for position, node in enumerate(nodes)}
-    rack = Rack(
-        old.number, old.name, nodes, bits, gpus, labels, old.cordon, old.cordon_reason, old.drain_by_ms
-    )
+    cordon = old.cordon, old.cordon_reason, old.drain_by_ms
+    rack, unmarked = Rack(old.number, old.name, nodes, bits, gpus, labels, *cordon), Node(old.number)
     for name in nodes:
-        if (
-            (node := draft.nodes[name]).faults
-            or node.cordon
-            or node.suspicions
-            or node.stage
-            or node.quarantined_until_ms is not None
-        ):
+        if (node := draft.nodes[name]) != unmarked:
             rack = _marked(rack, bits[name], node)
     for each in (old, rack):
         if each.nodes:
@@ -102,17 +88,12 @@ def reshape_rack(draft: Draft, old: Rack, nodes: tuple[str, ...], gpus: int, lab
     put_rack(draft, old, summarised(rack, ()))
 
 
-def put_node(draft: Draft, name: str, node: Node) -> None:
-    """Store a node whose health changed."""
-    put_nodes(draft, [name], node)
-
-
-def put_nodes(draft: Draft, names: list[str], node: Node) -> None:
-    """Store several nodes of one rack that are now all alike."""
+def put_node(draft: Draft, node: Node, *names: str) -> None:
+    """Store a node whose health changed, or several of one rack that are now all alike."""
     for name in names:
         enter_node(draft, name, node)
     rack = draft.racks[node.rack]
-    put_rack(draft, rack, summarised(_marked(rack, rack.mask(tuple(names)), node), rack.stays))
+    put_rack(draft, rack, summarised(_marked(rack, rack.mask(names), node), rack.stays))
 
 
 def enter_node(draft: Draft, name: str, node: Node | None) -> None:
@@ -145,5 +126,4 @@ def _marked(rack: Rack, one: NodeMask, node: Node) -> Rack:
 
 
 def _toggled(index: Map[Key, RackMask], key: Key, one: RackMask) -> Map[Key, RackMask]:
-    racks = index.get(key, NO_RACKS) ^ one
-    return index.set(key, racks) if racks else index.delete(key)
+    return stored(index, key, index.get(key, NO_RACKS) ^ one)

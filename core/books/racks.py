@@ -60,7 +60,7 @@ class Stay(Struct, frozen=True, order=True, gc=False):
     team: str = ""
 
 
-class Held(Struct, frozen=True, order=True, gc=False):
+class HoldPart(Struct, frozen=True, order=True, gc=False):
     """The part of a job's hold that lies on one rack."""
 
     job: str
@@ -89,7 +89,7 @@ class Rack(Struct, frozen=True, gc=False):
     serviced: NodeMask = NO_NODES  # nodes whose maintenance has begun
     closing: tuple[tuple[int, NodeMask], ...] = ()  # when planned maintenance starts, and on which nodes
     stays: tuple[Stay, ...] = ()
-    holds: tuple[Held, ...] = ()
+    holds: tuple[HoldPart, ...] = ()
 
     # The rest is worked out by `summarised`.
     usable: NodeMask = NO_NODES
@@ -122,6 +122,10 @@ class Rack(Struct, frozen=True, gc=False):
 
     def to_drain(self) -> NodeMask:
         return first(NodeMask, len(self.nodes)) if self.cordon == "drain" else self.draining
+
+    def unused(self, used: GpuMask) -> GpuMask:
+        """The other GPUs of one of its nodes."""
+        return ~used & first(GpuMask, self.gpus)
 
     def gpus_used(self) -> int:
         whole = self.occupied.bit_count() - len(self.shared)
@@ -186,7 +190,7 @@ def summarised(rack: Rack, stays: tuple[Stay, ...]) -> Rack:
     room = (usable & ~pinned).bit_count() - pinned_spares
     gaps = unused = 0
     for node, used in shared.items():
-        if node & usable and (left := (~used & first(GpuMask, rack.gpus)).bit_count()):
+        if node & usable and (left := rack.unused(used).bit_count()):
             gaps |= 1 << gap_key(left, bool(node & pinned))
             unused += left
     return replace(

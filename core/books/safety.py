@@ -66,10 +66,9 @@ def _beyond_budget(books: Books, job: Job, command: Command) -> str | None:
     """A fault, a deadline, a priority, a quota and a cap may take a group beyond its `max_disrupted`."""
     if job.spec.max_disrupted is None or job.group is None or not job.layout or job.down:
         return None
-    if isinstance(command, Stop):
-        chosen = command.reason == "preempted" and command.cause in ("drain", "maintenance", "short_job")
-    else:
-        chosen = True
+    chosen = not isinstance(command, Stop) or (
+        command.reason == "preempted" and command.cause in ("drain", "maintenance", "short_job")
+    )
     overdue = job.leave_by_ms is not None and job.leave_by_ms <= books.now_ms
     if chosen and not overdue and len(books.group_down.get(job.group, ())) >= job.spec.max_disrupted:
         return "too many jobs of its group are down"

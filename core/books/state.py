@@ -1,6 +1,7 @@
 """The state, and the draft in which one step builds the next."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from typing import Any
 
 from immutables import Map
@@ -8,22 +9,15 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from keelrack.core.bits import EVERYWHERE, NO_RACKS, Buckets, RackMask, mask_of
-from keelrack.core.books.jobs import Ended, Group, Job, Owner, Rank
+from keelrack.core.books.jobs import Ended, Group, Job, Owner, Seniority
 from keelrack.core.books.racks import Kind, Node, Rack, Stage
 from keelrack.core.books.tickets import Line, Size, Ticket
 from keelrack.core.containers import Ordered, Recent, Table
-from keelrack.events.schema import (
-    Decision,
-    JobNotice,
-    Outcome,
-    Settings,
-    Slice,
-    limits,
-)
+from keelrack.events.schema import Decision, JobNotice, Outcome, Settings, Slice, limits
 
 Timer = tuple[int, str]
 Position = tuple[int, int, int]
-"""Where in its work the policy stopped: a stage, and the start of a job's rank."""
+"""Where in its work the policy stopped: a stage, and the start of a job's `Seniority`."""
 
 
 class Team(Struct, frozen=True, gc=False):
@@ -110,17 +104,15 @@ class Books(Struct):
     windows: Map[str, Window] = Map()
     strikes: Map[str, tuple[Strike, ...]] = Map()  # by node
     failures: Map[Owner, tuple[int, ...]] = Map()  # when each owner's latest jobs failed, on whatever nodes
-    untold: Ordered[tuple[int, str, Outcome]] = (
-        Ordered()
-    )  # ended jobs whose dependents are yet to learn of it
+    untold: Ordered[tuple[int, str, Outcome]] = Ordered()  # ended jobs whose dependents are yet to be told
     seen: Recent[tuple[str, str], Seen] = Recent(limits.REMEMBERED_IDS)
     ended: Recent[str, Ended] = Recent(limits.REMEMBERED_JOBS)
 
     # Indexes of racks, which `rack_ledger` keeps. Their values are sets of rack numbers.
     rack_numbers: Map[str, int] = Map()
     by_size: Buckets = ()
-    by_gpus: Buckets = ()
-    by_idle: Buckets = ()
+    by_gpus: Buckets = ()  # in each node
+    by_idle: Buckets = ()  # this and the next six are by the rack's field of that name
     by_free: Buckets = ()
     by_room: Buckets = ()
     by_unfixed: Buckets = ()
@@ -148,17 +140,19 @@ class Books(Struct):
     group_heads: Map[Group, Ordered[tuple[str, int]]] = Map()  # teams and ids of those with a `max_running`
 
     # Indexes of jobs, which `job_ledger` keeps.
-    claimants: Ordered[Rank] = Ordered()  # waiting jobs for which room is being made; they leave their line
-    reservers: Ordered[Rank] = Ordered()
-    blocked: Ordered[Rank] = Ordered()  # held, waiting for other jobs, or backing off
-    troubled: Ordered[Rank] = Ordered()  # in need of a repair or a stop
+    claimants: Ordered[Seniority] = (
+        Ordered()
+    )  # waiting jobs for which room is being made; they leave their line
+    reservers: Ordered[Seniority] = Ordered()
+    blocked: Ordered[Seniority] = Ordered()  # held, waiting for other jobs, or backing off
+    troubled: Ordered[Seniority] = Ordered()  # in need of a repair or a stop
     timers: Ordered[Timer] = Ordered()
     retries: Ordered[Timer] = Ordered()
     young: Ordered[Timer] = Ordered()  # jobs that only `min_run_s` keeps from being moved or stopped
     warming: Ordered[Timer] = Ordered()  # jobs that count as down until they make progress, or until then
     dependents: Ordered[tuple[int, int, str]] = Ordered()  # an awaited id, and the id and name that await it
     team_gpus: Map[tuple[str, bool], int] = Map()  # by team and whether preemptible
-    borrowers: Map[str, None] = Map()  # teams that use more than their quota, or have none
+    borrowers: Map[str, bool] = Map()  # teams that use more than their quota, or have none
     claimed_gpus: Map[tuple[str, bool], int] = Map()
     team_jobs: Map[str, Ordered[Timer]] = Map()  # the placed jobs of teams with limits, by when they end
     user_jobs: Map[str, int] = Map()  # waiting or placed
@@ -174,11 +168,29 @@ class Books(Struct):
     def rack_named(self, name: str) -> Rack:
         return self.racks[self.rack_numbers[name]]
 
+    def jobs_in(self, index: Iterable[Seniority | Timer]) -> Iterator[Job]:
+        return (self.jobs[entry[-1]] for entry in index)
+
+    @property
+    def largest_rack(self) -> int:
+        """The most nodes in a rack."""
+        return len(self.by_size) - 1
+
+    @property
+    def largest_node(self) -> int:
+        """The most GPUs in a node."""
+        return len(self.by_gpus) - 1
+
+    def has_quota(self, team: str) -> bool:
+        return team in self.teams and self.teams[team].quota_gpus is not None
+
+    def used_gpus(self, team: str) -> int:
+        return self.team_gpus.get((team, False), 0) + self.team_gpus.get((team, True), 0)
+
     def borrowed_gpus(self, name: str) -> int:
         """What the team uses beyond its quota. All the work of a team without one is borrowed."""
         team = self.teams.get(name)
-        used = self.team_gpus.get((name, False), 0) + self.team_gpus.get((name, True), 0)
-        return used - (team.quota_gpus or 0 if team else 0)
+        return self.used_gpus(name) - (team.quota_gpus or 0 if team else 0)
 
     def racks_of(self, slices: Iterable[Slice]) -> RackMask:
         return mask_of(RackMask, [self.rack_numbers[part.rack] for part in slices])
@@ -254,3 +266,7 @@ def draft_of(state: State, now_ms: int) -> Draft:
 def frozen(draft: Books) -> State:
     """The caller owes that the queue's indexes are up to date; `queue_ledger.finished` sees to that."""
     return State(*astuple(draft)[:_FIELDS])
+
+
+def due(timers: Ordered[Timer], now_ms: int) -> list[Timer]:
+    return list(takewhile(lambda timer: timer[0] <= now_ms, timers))

@@ -2,7 +2,6 @@
 
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.state import Books, Draft, Strike
-from keelrack.events.schema import Slice
 
 _MOST_STRIKES = 16  # that are kept for a node, and for an owner
 
@@ -11,7 +10,7 @@ def strike(draft: Draft, job: Job) -> None:
     """An owner counts once, so that one broken script, however often it runs, is one piece of evidence."""
     now_ms, oldest_ms = draft.now_ms, _oldest_ms(draft)
     owner = ("", job.spec.user) if job.spec.user else job.owner  # a user is one owner, in whatever team
-    for node in (node for part in job.layout for node in part.nodes if node in draft.nodes):
+    for node in filter(draft.nodes.__contains__, job.nodes):
         recent = {each.owner: each for each in draft.strikes.get(node, ()) if each.at_ms > oldest_ms}
         own = Strike(owner, now_ms, 1 + (recent.pop(owner).jobs if owner in recent else 0))
         draft.strikes = draft.strikes.set(node, (*recent.values(), own)[-_MOST_STRIKES:])
@@ -31,10 +30,9 @@ def _oldest_ms(books: Books) -> int:
     return books.now_ms - 1000 * books.settings.quarantine_window_s
 
 
-def forgive(draft: Draft, layout: tuple[Slice, ...]) -> None:
-    for part in layout if draft.strikes else ():
-        for node in part.nodes:
-            forget(draft, node)
+def forgive(draft: Draft, job: Job) -> None:
+    for node in job.nodes if draft.strikes else ():
+        forget(draft, node)
 
 
 def forget(draft: Draft, node: str) -> None:

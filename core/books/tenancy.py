@@ -1,21 +1,14 @@
 """Enters jobs on racks. A job names its nodes; racks hold the same as bit masks, for speed."""
 
+from collections.abc import Iterable
+
 from msgspec.structs import replace
 
 from keelrack.core.bits import NO_GPUS, NO_NODES, GpuMask, NodeMask, RackMask, bit, mask_of, select
+from keelrack.core.books import racks
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.rack_ledger import put_rack
-from keelrack.core.books.racks import (
-    LEAVING,
-    NEVER_MS,
-    NO_SLICE,
-    PINNED,
-    PREEMPTIBLE,
-    Held,
-    Stay,
-    spares_wanted,
-    summarised,
-)
+from keelrack.core.books.racks import LEAVING, NEVER_MS, NO_SLICE, PINNED, PREEMPTIBLE, HoldPart, Stay
 from keelrack.core.books.state import Books, Draft
 from keelrack.events.schema import Slice
 
@@ -26,34 +19,30 @@ def locate(books: Books, part: Slice) -> list[tuple[int, NodeMask]]:
     try:
         return [(rack.number, rack.mask(part.nodes))]
     except KeyError:
-        masks = {rack.number: NO_NODES}
-    for name in part.nodes:
+        return list(({rack.number: NO_NODES} | by_rack(books, part.nodes)).items())
+
+
+def by_rack(books: Books, names: Iterable[str]) -> dict[int, NodeMask]:
+    """Those of the nodes that are registered."""
+    masks: dict[int, NodeMask] = {}
+    for name in names:
         if (node := books.nodes.get(name)) is not None:
             masks[node.rack] = masks.get(node.rack, NO_NODES) | books.racks[node.rack].bits[name]
-    return list(masks.items())
+    return masks
 
 
 def gpus_in(books: Books, layout: tuple[Slice, ...]) -> int:
     return sum([len(p.gpus) if p.gpus else len(p.nodes) * books.rack_named(p.rack).gpus for p in layout])
 
 
-def ends_by_ms(job: Job) -> int:
-    limit_s = job.spec.time_limit_s
-    return NEVER_MS if limit_s is None else job.stint.placed_ms + 1000 * limit_s
-
-
-def racks_under(job: Job) -> RackMask:
-    return mask_of(RackMask, [stay.rack for stay in job.stays])
-
-
 def stays_of(books: Books, job: Job, young: bool) -> tuple[Stay, ...]:
     name, spec, stays = job.name, job.spec, []
     kind, movable = PREEMPTIBLE if spec.preemptible else PINNED, job.movable(books.settings)
-    terms = kind, spec.priority, ends_by_ms(job), young, movable, spec.team
+    terms = kind, spec.priority, job.limit_ms, young, movable, spec.team
     for index, part in enumerate(job.layout):
         gpus = mask_of(GpuMask, part.gpus) if part.gpus else NO_GPUS
         (home, nodes), *strays = locate(books, part)
-        spares = spares_wanted(spec.spares, len(part.nodes), books.racks[home], books.settings)
+        spares = racks.spares_wanted(spec.spares, len(part.nodes), books.racks[home], books.settings)
         if nodes:
             stays.append(Stay(name, index, home, nodes, gpus, spares, *terms))
         for rack, nodes in strays:
@@ -65,15 +54,15 @@ def stays_of(books: Books, job: Job, young: bool) -> tuple[Stay, ...]:
     return tuple(stays)
 
 
-def held_by(books: Books, job: Job) -> tuple[Held, ...]:
+def hold_parts_of(books: Books, job: Job) -> tuple[HoldPart, ...]:
     if job.hold is None:
         return ()
     claim, held = job.hold.kind == "claim", []
     for index, part in enumerate((*job.hold.slices, *(move.to for move in job.hold.moves))):
         rack, nodes = locate(books, part)[0]
         future_slice = claim and not job.layout and index < len(job.hold.slices)
-        wanted = spares_wanted(job.spec.spares, len(part.nodes), books.racks[rack], books.settings)
-        held.append(Held(job.name, rack, nodes, claim, wanted if future_slice else 0))
+        wanted = racks.spares_wanted(job.spec.spares, len(part.nodes), books.racks[rack], books.settings)
+        held.append(HoldPart(job.name, rack, nodes, claim, wanted if future_slice else 0))
     return tuple(held)
 
 
@@ -88,13 +77,13 @@ def exchange_stays(draft: Draft, name: str, old: tuple[Stay, ...], new: tuple[St
         rack = draft.racks[number]
         stays += [stay for stay in rack.stays if stay.job != name] if old else rack.stays
         stays.sort()
-        put_rack(draft, rack, summarised(rack, tuple(stays)))
+        put_rack(draft, rack, racks.summarised(rack, tuple(stays)))
         if old:
             draft.open(bit(RackMask, number))
 
 
-def exchange_holds(draft: Draft, name: str, old: tuple[Held, ...], new: tuple[Held, ...]) -> None:
-    arriving: dict[int, list[Held]] = {held.rack: [] for held in old}
+def exchange_holds(draft: Draft, name: str, old: tuple[HoldPart, ...], new: tuple[HoldPart, ...]) -> None:
+    arriving: dict[int, list[HoldPart]] = {held.rack: [] for held in old}
     for held in new:
         arriving.setdefault(held.rack, []).append(held)
     for number, holds in arriving.items():
@@ -108,17 +97,12 @@ def exchange_holds(draft: Draft, name: str, old: tuple[Held, ...], new: tuple[He
 
 def leave_by_ms(books: Books, job: Job, stays: tuple[Stay, ...]) -> int | None:
     """When the job must be off its draining nodes: NEVER_MS with no deadline, and None if it has none."""
-    deadlines = []
+    deadlines: list[int | None] = []
     for stay in stays if job.spec.on_node is None else ():
         rack = books.racks[stay.rack]
         if stay.kind != LEAVING and (draining := stay.nodes & rack.to_drain()):
             for node in map(books.nodes.__getitem__, select(rack.nodes, draining)):
-                times = (
-                    rack.drain_by_ms,
-                    node.drain_by_ms,
-                    None
-                    if node.closes_ms is None or node.stage == "planned"
-                    else node.closes_ms - job.grace_ms,
-                )
-                deadlines.append(min(NEVER_MS if at_ms is None else at_ms for at_ms in times))
-    return min(deadlines, default=None)
+                deadlines += rack.drain_by_ms, node.drain_by_ms, NEVER_MS
+                if node.closes_ms is not None and node.stage != "planned":
+                    deadlines.append(node.closes_ms - job.grace_ms)
+    return min([each for each in deadlines if each is not None]) if deadlines else None

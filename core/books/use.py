@@ -25,9 +25,9 @@ LONGEST_REVIEW_MS = 300_000
 
 def charge(draft: Draft, job: Job, gpus: int, runs: int = 0, ended: bool = False) -> None:
     """The job holds that many more GPUs from now on, or fewer. `runs` is 1 at a start and -1 at a stop."""
-    if not gpus or not job.stint.attempts:  # the first release counted neither attempts nor use
+    if not gpus or not job.placement.attempts:  # the first release counted neither attempts nor use
         return
-    now_ms, (team, user), kind = draft.now_ms, job.owner, job.stint.kind
+    now_ms, (team, user), kind = draft.now_ms, job.owner, job.placement.kind
     names = [EVERYONE, ("team", team)]
     if kind is not None:
         names += ("user", user or ""), ("kind", kind)
@@ -36,10 +36,8 @@ def charge(draft: Draft, job: Job, gpus: int, runs: int = 0, ended: bool = False
     with draft.use.mutate() as accounts:
         for account in names:
             use = faded(accounts.get(account, UNUSED), now_ms)
-            least_s = (
-                max(use.least_s, _hidden_s(use, job)) if runs < 0 and account[0] == "kind" else use.least_s
-            )
-            runs_so_far = use.run_s, use.running + runs, use.ended + ended, least_s
+            hidden_s = _hidden_s(use, job) if runs < 0 and account[0] == "kind" else 0
+            runs_so_far = use.run_s, use.running + runs, use.ended + ended, max(use.least_s, hidden_s)
             accounts[account] = Use(use.gpu_s, use.gpus + gpus, now_ms, *runs_so_far)
         draft.use = accounts.finish()
     if draft.before_policy_3:
@@ -48,7 +46,7 @@ def charge(draft: Draft, job: Job, gpus: int, runs: int = 0, ended: bool = False
 
 def _hidden_s(use: Use, job: Job) -> float:
     """How long the job ran, if it was a long one behind many tiny ones of its kind; else 0."""
-    ran_s = (use.at_ms - job.stint.placed_ms) / 1000
+    ran_s = (use.at_ms - job.placement.placed_ms) / 1000
     if ran_s < _LONG_S or use.ended < _MANY_JOBS:
         return 0
     others_s = use.run_s - FADE_S * (1 - _left(ran_s / FADE_S))

@@ -1,15 +1,14 @@
 """Planned maintenance. A window passes through stages as time goes by, and its nodes follow."""
 
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
 
 from msgspec.structs import replace
 
 from keelrack.core.bits import EVERYWHERE
 from keelrack.core.books.job_ledger import catch_up, note_drains
-from keelrack.core.books.rack_ledger import put_nodes
+from keelrack.core.books.rack_ledger import put_node
 from keelrack.core.books.racks import Node, Stage
-from keelrack.core.books.state import Books, Draft, Timer, Window
+from keelrack.core.books.state import Books, Draft, Timer, Window, due
 from keelrack.events.schema import MaintenanceBegan, MaintenanceEnded, MaintenancePlanned, to_ms
 
 NEAR_MS = 2 * 3_600_000  # this long before the start, its nodes begin to drain
@@ -19,13 +18,13 @@ def plan(draft: Draft, event: MaintenancePlanned) -> None:
     """A window of the same name is replaced."""
     nodes = (event.node,) if event.node else draft.rack_named(event.rack or "").nodes
     ends_ms = None if event.ends is None else to_ms(event.ends)
-    put_window(draft, event.name, Window(event.node, event.rack, nodes, to_ms(event.starts), ends_ms))
+    put_windows(draft, {event.name: Window(event.node, event.rack, nodes, to_ms(event.starts), ends_ms)})
 
 
 def follow_time(draft: Draft) -> None:
-    if due := [name for _, name in takewhile(lambda each: each[0] <= draft.now_ms, draft.window_times)]:
+    if times := due(draft.window_times, draft.now_ms):
         catch_up(draft)
-        _put_windows(draft, {name: draft.windows[name] for name in due})
+        put_windows(draft, {name: draft.windows[name] for _, name in times})
 
 
 def follow_rack(draft: Draft, rack: str, joining: Sequence[str], was: str | None) -> None:
@@ -38,16 +37,14 @@ def follow_rack(draft: Draft, rack: str, joining: Sequence[str], was: str | None
         elif not new.isdisjoint(window.nodes):
             changed[name] = window
     if changed:
-        _put_windows(draft, changed)
+        put_windows(draft, changed)
 
 
-def put_window(draft: Draft, name: str, window: Window | None) -> None:
-    """Store the window at the stage that it has reached, or forget it."""
-    _put_windows(draft, {name: window})
+def put_windows(draft: Draft, windows: Mapping[str, Window | None]) -> None:
+    """Store each window at the stage that it has reached, or forget it.
 
-
-def _put_windows(draft: Draft, windows: Mapping[str, Window | None]) -> None:
-    """A whole cluster's windows can start together, so each rack is written once, or a few times."""
+    A whole cluster's windows can start together, so each rack is written once, or a few times.
+    """
     covering: dict[str, list[str]] = {}  # by node that any of them had or has: those that have it now
     for name, window in windows.items():
         old, new = draft.windows.get(name), window and _staged(window, draft.now_ms)
@@ -66,7 +63,7 @@ def _put_windows(draft: Draft, windows: Mapping[str, Window | None]) -> None:
             alike.setdefault((node, tuple(names)), []).append(each)
     for (node, changed), nodes in alike.items():
         others = (name for name in node.windows if name not in windows)
-        put_nodes(draft, nodes, _under(draft, node, tuple(sorted([*others, *changed]))))
+        put_node(draft, _under(draft, node, tuple(sorted([*others, *changed]))), *nodes)
     for number in sorted({node.rack for node, _ in alike}):
         note_drains(draft, draft.racks[number])
     draft.open(EVERYWHERE)

@@ -13,13 +13,13 @@ from keelrack.core.books.safety import misfit
 from keelrack.core.books.state import Books, Draft
 from keelrack.core.books.tenancy import gpus_in, locate
 from keelrack.core.policy import budget, orders
-from keelrack.core.policy.plan import Plan
+from keelrack.core.policy.plan import RoomPlan
 from keelrack.core.policy.rules import gate, teams
 from keelrack.core.policy.rules.victims import cause_of
 from keelrack.events.schema import Hold, Move, Slice
 
 
-def start(draft: Draft, job: Job, plan: Plan, reason: str) -> None:
+def start(draft: Draft, job: Job, plan: RoomPlan, reason: str) -> None:
     """For a waiting job."""
     if not is_ready(draft, plan):
         claim(draft, job, plan)
@@ -29,7 +29,7 @@ def start(draft: Draft, job: Job, plan: Plan, reason: str) -> None:
         orders.place(draft, job, plan.slices, reason)
 
 
-def claim(draft: Draft, job: Job, plan: Plan, disturbed: tuple[str, ...] = ()) -> None:
+def claim(draft: Draft, job: Job, plan: RoomPlan, disturbed: tuple[str, ...] = ()) -> None:
     """`disturbed` names the jobs of an earlier claim that this one takes over."""
     disturbed += _take_over(draft, job, plan.slices)
     hold = Hold(
@@ -59,25 +59,13 @@ def _take_over(draft: Draft, job: Job, slices: tuple[Slice, ...]) -> tuple[str, 
     return disturbed
 
 
-def swap(draft: Draft, name: str, index: int, causes: dict[str, str], spares: Slice) -> None:
-    """Give one slice of a placed job the `spares`, in the place of the nodes that `causes` names."""
-    for (failed, cause), spare in zip(causes.items(), spares.nodes, strict=True):
-        if budget.may_decide(draft):
-            orders.swap(draft, draft.jobs[name], index, failed, replace(spares, nodes=(spare,)), cause)
-
-
-def relocate(draft: Draft, job: Job, slices: dict[int, Slice], reason: str) -> None:
-    orders.relocate(draft, job, slices, reason)
-
-
 def keep_under_cap(draft: Draft, team: str, more_gpus: int = 0, for_job: str | None = None) -> bool:
     """Stop the team's own preemptible jobs as far as its cap requires. False if the step ran out first."""
     for victim in teams.over_cap(draft, team, more_gpus):
         if not budget.may_decide(draft):
             return False
-        orders.stop(
-            draft, victim, "preempted", "stopped to keep its team under its cap", for_job, cause="cap"
-        )
+        detail = "stopped to keep its team under its cap"
+        orders.stop(draft, victim, "preempted", detail, for_job=for_job, cause="cap")
     return True
 
 
@@ -97,7 +85,7 @@ def pursue(draft: Draft, job: Job) -> None:
         for victim in map(draft.jobs.__getitem__, victims):
             cause = cause_of(draft, job, victim)
             if budget.may_decide(draft) and gate.may_disturb(draft, victim, cause, at_once=True):
-                orders.stop(draft, victim, "preempted", f"stopped {purpose}", job.name, cause=cause)
+                orders.stop(draft, victim, "preempted", f"stopped {purpose}", for_job=job.name, cause=cause)
         moves = tuple(move for move in hold.moves if move.job not in victims)
         orders.hold(draft, job.name, replace(hold, moves=move(draft, moves, job.name)))
 
@@ -111,11 +99,8 @@ def move(draft: Draft, moves: tuple[Move, ...], for_job: str | None) -> tuple[Mo
         nodes = sum(len(part.nodes) for part in changes.values())
         affordable = draft.moving_nodes + nodes <= draft.settings.defrag_max_nodes
         ready = affordable and all(vacant(draft, part) for part in changes.values())
-        if (
-            ready
-            and budget.may_decide(draft)
-            and gate.may_disturb(draft, draft.jobs[name], "defrag", at_once=True)
-        ):
+        allowed = gate.may_disturb(draft, draft.jobs[name], "defrag", at_once=True)
+        if ready and allowed and budget.may_decide(draft):
             orders.defrag(draft, draft.jobs[name], changes, for_job)
             del by_job[name]
     return tuple(each for each in moves if each.job in by_job)
@@ -136,9 +121,8 @@ def yet_to_stop(books: Books, hold: Hold) -> list[str] | None:
                 return None
         elif (stay.job, stay.slice) not in moving:
             victim = books.jobs[stay.job]
-            if stay.job not in hold.disturbs or not gate.worth_waiting_for(
-                books, victim, cause_of(books, books.jobs[hold.job], victim)
-            ):
+            cause = cause_of(books, books.jobs[hold.job], victim)
+            if stay.job not in hold.disturbs or not gate.worth_waiting_for(books, victim, cause):
                 return None
             found[stay.job] = None
     return list(found)
@@ -146,9 +130,7 @@ def yet_to_stop(books: Books, hold: Hold) -> list[str] | None:
 
 def _can_move(books: Books, hold: Hold, one: Move) -> bool:
     mover, settings = books.jobs.get(one.job), books.settings
-    if mover is None or not (
-        settings.defrag and mover.settled and gate.worth_waiting_for(books, mover, "defrag")
-    ):
+    if not (mover and settings.defrag and mover.settled and gate.worth_waiting_for(books, mover, "defrag")):
         return False
     changes = {each.index: each.to for each in hold.moves if each.job == one.job}
     part = mover.layout[one.index]
@@ -160,7 +142,7 @@ def _can_move(books: Books, hold: Hold, one: Move) -> bool:
     )
 
 
-def is_ready(books: Books, plan: Plan) -> bool:
+def is_ready(books: Books, plan: RoomPlan) -> bool:
     """Whether nothing stands on the plan's nodes."""
     return not (plan.stops or plan.moves or any(tenants(books, part) for part in plan.slices))
 

@@ -3,54 +3,36 @@
 from collections.abc import Collection
 from typing import Any
 
+from msgspec.structs import replace
+
 from keelrack.core.books.decisions import OUTCOMES, enter_decision, left_behind
 from keelrack.core.books.estimates import estimate_s
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.safety import check_command
-from keelrack.core.books.state import Draft, Position
-from keelrack.events.schema import (
-    Command,
-    Defrag,
-    Hold,
-    Notice,
-    Place,
-    Recheck,
-    Release,
-    Relocate,
-    Slice,
-    Stop,
-    StopCause,
-    StopReason,
-    Swap,
-    Unplaceable,
-)
+from keelrack.core.books.state import Draft
+from keelrack.events import schema
+from keelrack.events.schema import Command, Defrag, Place, Relocate, Slice, Stop, StopReason, Swap
 
 
-def notify(draft: Draft, notice: Notice) -> None:
+def notify(draft: Draft, notice: schema.Notice) -> None:
     draft.decisions.append(notice)
     enter_decision(draft, notice)
 
 
 def unplaceable(draft: Draft, job: Job, reason: str) -> None:
-    draft.tell(Unplaceable, job, reason=reason)
+    draft.tell(schema.Unplaceable, job, reason=reason)
     enter_decision(draft, draft.decisions[-1])
 
 
 def recheck(draft: Draft, at_ms: int | None) -> None:
     if at_ms is not None and (draft.recheck_ms is None or at_ms < draft.recheck_ms):
-        notify(draft, Recheck(at_ms=at_ms))
+        notify(draft, schema.Recheck(at_ms=at_ms))
 
 
-def resume(draft: Draft, at: Position | None) -> None:
-    """Ask for an immediate tick, at which to carry on from there."""
-    if at is not None:
-        notify(draft, Recheck(at_ms=draft.now_ms, resume_at=at))
-
-
-def hold(draft: Draft, name: str, wanted: Hold | None) -> None:
+def hold(draft: Draft, name: str, wanted: schema.Hold | None) -> None:
     """Make `wanted` the job's hold, saying nothing if it already is."""
     if wanted != draft.jobs[name].hold:
-        notify(draft, wanted or Release(job=name))
+        notify(draft, wanted or schema.Release(job=name))
 
 
 def place(draft: Draft, job: Job, layout: tuple[Slice, ...], reason: str) -> None:
@@ -62,7 +44,7 @@ def swap(draft: Draft, job: Job, index: int, failed: str, to: Slice, reason: str
     """Put the one node of `to` in the place of `failed`, in the slice at `index`."""
     nodes = tuple([to.nodes[0] if node == failed else node for node in job.layout[index].nodes])
     terms = _terms(draft, job, with_slices(job.layout, {index: Slice(to.rack, nodes, to.gpus)}), [index])
-    if job.stint.recovery in ("hot", "slice"):
+    if job.placement.recovery in ("hot", "slice"):
         terms |= _running_on(job)
     _issue(draft, Swap(reason=reason, failed=failed, replacement=to.nodes[0], **terms))
 
@@ -70,34 +52,27 @@ def swap(draft: Draft, job: Job, index: int, failed: str, to: Slice, reason: str
 def restart_in_place(draft: Draft, job: Job) -> None:
     """Start the rank that crashed again on its node, or every rank if the job has lost its state."""
     rank = job.trouble.rank or 0
-    node = [node for part in job.layout for node in part.nodes][rank]
+    node = job.nodes[rank]
     terms = _terms(draft, job, job.layout, range(len(job.layout)))
     terms["planned"] = False
     reason = "no copy of a lost worker's state was left, so every rank starts again"
     if job.trouble.cause is None:
         reason = f"rank {rank} crashed, and starts again alone"
-        ranks = dict(job.stint.rank_generations) | {rank: terms["generation"]}
+        ranks = dict(job.placement.rank_generations) | {rank: terms["generation"]}
         terms.update(_running_on(job), rank_generations=tuple(sorted(ranks.items())))
     _issue(draft, Swap(reason=reason, failed=node, replacement=node, **terms))
 
 
 def _running_on(job: Job) -> dict[str, Any]:
     """The fields by which a command lets the ranks that it does not move keep their processes."""
-    return {
-        "restart_generation": job.stint.restart_generation,
-        "rank_generations": job.stint.rank_generations,
-        "restarts": _restarts(job),
-    }
+    past = job.placement
+    return {"restart_generation": past.restart_generation, "rank_generations": past.rank_generations}
 
 
 def _secrets_team(draft: Draft, job: Job) -> str:
     """Anybody may name a team that lists no members, so that alone earns none of its secrets."""
     roster, user = draft.rosters.get(job.spec.team), job.spec.user
     return job.spec.team if user is None or (roster and user in (roster.members or ())) else "default"
-
-
-def _restarts(job: Job) -> int:
-    return max(0, job.stint.attempts - 1) + job.stint.restarts
 
 
 def relocate(draft: Draft, job: Job, changes: dict[int, Slice], reason: str) -> None:
@@ -112,58 +87,49 @@ def defrag(draft: Draft, job: Job, changes: dict[int, Slice], for_job: str | Non
 
 def _terms(draft: Draft, job: Job, layout: tuple[Slice, ...], changed: Collection[int]) -> dict[str, Any]:
     """The fields of every command that gives a job a layout. `changed` has the slices that are new."""
-    generation, stint = draft.generation + 1, job.stint
+    generation, placement = draft.generation + 1, job.placement
     default = draft.settings.default_recovery
-    recovery = stint.recovery if job.layout else job.spec.recovery or (None if default == "none" else default)
+    recovery = (
+        placement.recovery if job.layout else job.spec.recovery or (None if default == "none" else default)
+    )
     runs_on = recovery == "hot" and len(changed) < len(layout)
-    limit_s, ran_s = job.spec.time_limit_s, (draft.now_ms - stint.placed_ms) // 1000 if job.layout else 0
-    slices = range(len(layout) if recovery == "slice" else 0)
+    ran_s = (draft.now_ms - placement.placed_ms) // 1000 if job.layout else 0
+    attempt, slices = placement.attempts + (not job.layout), range(len(layout) if recovery == "slice" else 0)
+    by_slice = [generation if at in changed else placement.slice_generations[at] for at in slices]
+    left = [node for part in left_behind(job.layout, layout) for node in part.nodes] if job.layout else []
     return {
         "job": job.name,
         "job_id": job.number,
         "generation": generation,
         "slices": layout,
-        "leaving": _leaving(job, layout) if job.layout else (),
+        "leaving": (*job.nodes_being_left, *left) if job.layout else (),
         "run": job.spec.run,
         "recovery": recovery or "restart",
         "user": job.spec.user,
         "secrets_team": _secrets_team(draft, job),
         "warm_spares": job.spec.warm_spares,
         "restart_generation": generation,
-        "slice_generations": tuple(
-            generation if at in changed else stint.slice_generations[at] for at in slices
-        ),
-        "attempt": stint.attempts + (not job.layout),
-        "restarts": _restarts(job)
-        + (bool(job.generation) and (recovery != "slice" or len(changed) == len(layout))),
-        "time_left_s": limit_s and max(0, limit_s - ran_s),
+        "slice_generations": tuple(by_slice),
+        "attempt": attempt,
+        "restarts": max(0, attempt - 1) + placement.restarts,  # so far
+        "time_left_s": job.spec.time_limit_s and max(0, job.spec.time_limit_s - ran_s),
         "planned": bool(job.layout) and not job.lost,
         **(_running_on(job) if runs_on else {}),
     }
 
 
-def stop(
-    draft: Draft,
-    job: Job,
-    reason: StopReason,
-    detail: str,
-    for_job: str | None = None,
-    backoff_s: int = 0,
-    retry: bool = False,
-    cause: StopCause | None = None,
-) -> None:
+def stop(draft: Draft, job: Job, reason: StopReason, detail: str, retry: bool = False, **more: Any) -> None:
+    """`more` may have the command's `cause`, `for_job` and `backoff_s`."""
     command = Stop(
         job=job.name,
         job_id=job.number,
         generation=draft.generation + 1,
         reason=reason,
         slices=(),
-        leaving=_leaving(job, ()),
+        leaving=(*job.nodes_being_left, *job.nodes),
         detail=detail,
-        for_job=for_job,
-        backoff_s=backoff_s,
-        cause=cause,
         requeued=job.outcome is None and (retry or reason not in OUTCOMES),
+        **more,
     )
     _issue(draft, command)
 
@@ -172,12 +138,9 @@ def with_slices(layout: tuple[Slice, ...], changes: dict[int, Slice]) -> tuple[S
     return tuple([changes.get(index, part) for index, part in enumerate(layout)])
 
 
-def _leaving(job: Job, layout: tuple[Slice, ...]) -> tuple[str, ...]:
-    groups = (*(left.slices for left in job.leaving), left_behind(job.layout, layout))
-    return tuple([node for parts in groups for part in parts for node in part.nodes])
-
-
 def _issue(draft: Draft, command: Command) -> None:
+    if isinstance(command, Swap | Relocate | Defrag) and command.restart_generation == command.generation:
+        command = replace(command, restarts=command.restarts + command.restarts_job)
     check_command(draft, command)
     draft.work += 2 + len(command.slices)
     draft.decisions.append(command)

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from keelrack.core.bits import NO_RACKS, NodeMask, RackMask
 from keelrack.core.books.tickets import Demand
@@ -21,15 +22,12 @@ class Purpose(Struct, frozen=True, gc=False, cache_hash=True):
     urgent: bool = False  # need not leave smaller jobs their `min_run_s`
 
 
-# fmt: off
-START              = Purpose("start", stops=True)
-RESTART            = Purpose("start", stops=True, urgent=True)  # of a job that a fault or a drain put back
-REPAIR             = Purpose("fault", stops=True, urgent=True)
-REPAIR_PREEMPTIBLE = Purpose("fault", stops=True)
-DRAIN              = Purpose("drain", stops=True, outranks_equals=True)
-DRAIN_PREEMPTIBLE  = Purpose("drain")
-FREE_RACK          = Purpose("start")
-# fmt: on
+START = Purpose("start", stops=True)
+RESTART = Purpose("start", stops=True, urgent=True)  # of a job that a fault or a drain put back
+FREE_RACK = Purpose("start")
+# For a regular job, and for a preemptible one.
+REPAIR = Purpose("fault", stops=True, urgent=True), Purpose("fault", stops=True)
+DRAIN = Purpose("drain", stops=True, outranks_equals=True), Purpose("drain")
 
 
 class Request(Struct, frozen=True, kw_only=True, gc=False):
@@ -40,12 +38,12 @@ class Request(Struct, frozen=True, kw_only=True, gc=False):
     sizes: Sizes
     racks: RackMask  # where it may go; all of one kind of node
     name: str = ""  # the job's, only if it has nodes or a hold, or has had a start fail
-    held_racks: RackMask = NO_RACKS
+    hold_racks: RackMask = NO_RACKS
     until_ms: int = 0  # nodes that close for maintenance before then are of no use to it
-    barred: tuple[tuple[int, NodeMask], ...] = ()  # by rack: nodes that it must not be given
+    barred: dict[int, NodeMask] = {}  # by rack: nodes that it must not be given
     within_quota: bool = False  # so it may stop work that other teams run beyond theirs
     behind: frozenset[str] = frozenset()  # the jobs whose reservations come before it
-    backfills: frozenset[str] = frozenset()  # those of them that let it through
+    kept_off: frozenset[str] = frozenset()  # those of them that do not let it through
     work_gpu_s: int | None = None  # its estimated work, if it may stop far longer jobs
 
     # How far this attempt goes.
@@ -60,12 +58,17 @@ class Request(Struct, frozen=True, kw_only=True, gc=False):
         return self.purpose.need != "start"
 
     @property
+    def for_good(self) -> "Request":
+        """For nodes that would not be given back in time, so that no reservation lets it through."""
+        return replace(self, kept_off=self.behind)
+
+    @property
     def recalls(self) -> bool:
         """It may stop a job that has borrowed a spare."""
         return self.swaps and self.purpose.stops
 
 
-class Plan(Struct, frozen=True, gc=False):
+class RoomPlan(Struct, frozen=True, gc=False):
     """`slices` are free once the `stops` and `moves` are done, and jobs that are leaving them have left."""
 
     slices: tuple[Slice, ...]
@@ -79,15 +82,7 @@ class Plan(Struct, frozen=True, gc=False):
         return tuple(dict.fromkeys([*self.stops, *(move.job for move in self.moves)]))
 
 
-Cause = Literal[
-    "unplaceable", "paused", "dependency", "held", "back-off", "group", "quota", "maintenance",
-    "queue", "fragmentation", "capacity",
-]  # fmt: skip
-
-
 class Refusal(Struct, frozen=True, gc=False):
-    """Why there is no plan: `cause` for programs, and `reason` for people."""
+    """There is no plan. `queries/reasons.py` tells a user why."""
 
-    cause: Cause = "capacity"
-    reason: str = ""
     work: int = 0

@@ -1,87 +1,80 @@
-"""The order of business, which is also the order of claim on a free node."""
+"""The order of business, which is also the order of claim on a free node.
+
+A *round* has these stages: repairs and the stops that are due, timeouts and caps, the claims that are being
+cleared, the queue, and last the racks to keep free. One decision can open the way for another, so a step goes
+round until a round decides nothing. What must always be true is that no job is served while one with a better
+claim on the same nodes could be, and that each step does bounded work.
+
+Those two meet when the budget runs out. The step then records a `Position`, which is a stage and a job in it,
+and asks for an immediate tick. If it had made progress in order, the position is the top, and the order holds
+across steps. If it had only read, starting over would read the same again for ever, so the next tick carries
+on from that job. Until the work left over is done, other events see to their own news and keep the position.
+"""
 
 from collections.abc import Callable
 
 from keelrack.core.bits import EVERYWHERE
-from keelrack.core.books.jobs import Job, Rank
+from keelrack.core.books.jobs import Job, Seniority
 from keelrack.core.books.queue_ledger import update_queue
 from keelrack.core.books.state import Draft, Position
 from keelrack.core.containers import Ordered
 from keelrack.core.policy import budget, commit, orders, wake
 from keelrack.core.policy.actions import free_racks, quarantine, queue, repair, start, stops
-from keelrack.events.schema import (
-    BaseCommand,
-    ClockTicked,
-    CommandFailed,
-    CommandSucceeded,
-    Event,
-    NodeFailed,
-    Recheck,
-    Unplaceable,
-)
+from keelrack.events import schema
+from keelrack.events.schema import BaseCommand, Event, Recheck
 
-# The stages of a step. One that runs out of budget is resumed at its stage and at a job's rank.
-CAPS, REPAIRS, CLAIMS = range(queue.OWNERS)
-_FIRST = -(2**31)
-TOP: Position = (CAPS, _FIRST, 0)
+CAPS, REPAIRS, CLAIMS = range(queue.OWNERS)  # the stages that come before the queue's
+TOP: Position = (CAPS, -(2**31), 0)
 
 _MOST_IDLE_ROUNDS = 16  # in which only holds change
 
 
 def decide(draft: Draft, event: Event) -> None:
     """Record every decision that the event, already entered in the draft, calls for."""
-    if isinstance(event, NodeFailed | CommandFailed) and event.node is not None:
+    if isinstance(event, schema.NodeFailed | schema.CommandFailed) and event.node is not None:
         quarantine.if_flapping(draft, event.node)
     if draft.settings.paused:
         return
     budget.begin(draft)
-    wake.open_everything_if_off(draft)
-    resume_at = draft.unfinished
-    urgent = isinstance(event, NodeFailed | CommandSucceeded)  # its commands wait for no work left over
-    if resume_at is None:
-        orders.resume(draft, _work(draft, event, TOP))
-    elif resume_at == TOP and urgent:
-        _before_the_queue(draft, event, TOP)
-        orders.resume(draft, TOP)
-    elif resume_at == TOP:
+    if not wake.ENABLED:
         draft.open(EVERYWHERE)
-        orders.resume(draft, _work(draft, event, TOP))
-    elif not isinstance(event, ClockTicked):
-        orders.resume(draft, min(resume_at, _work(draft, event, TOP) or resume_at))
-    elif wake.has_news(draft) and (stopped_at := _work(draft, event, TOP)) is not None:
-        orders.resume(draft, min(resume_at, stopped_at))
-    else:  # a tick with no news gives all of its budget to the work left over, so that this comes to an end
-        draft.open(EVERYWHERE)
-        orders.resume(draft, _work(draft, event, resume_at))
+    left_at = draft.unfinished
+    stopped_at = _work(draft, event, TOP) if left_at is None else _carry_on(draft, event, left_at)
+    if stopped_at is not None:
+        orders.notify(draft, Recheck(at_ms=draft.now_ms, resume_at=stopped_at))
+
+
+def _carry_on(draft: Draft, event: Event, left_at: Position) -> Position | None:
+    if left_at == TOP and isinstance(event, schema.NodeFailed | schema.CommandSucceeded):
+        _before_the_queue(draft, event, TOP)  # its commands wait for no work left over
+        return TOP
+    if left_at != TOP and not isinstance(event, schema.ClockTicked):
+        return min(left_at, _work(draft, event, TOP) or left_at)
+    has_news = left_at != TOP and (draft.touched_jobs or wake.queue(draft))
+    if has_news and (stopped_at := _work(draft, event, TOP)) is not None:
+        return min(left_at, stopped_at)
+    draft.open(EVERYWHERE)  # the notes of the step that stopped are gone
+    return _work(draft, event, left_at)
 
 
 def _work(draft: Draft, event: Event, since: Position) -> Position | None:
-    """Go round until nothing more is decided, since one decision can open the way for another."""
-    began = len(draft.decisions)
-    for _ in range(_MOST_IDLE_ROUNDS):
-        while True:
-            decided = len(draft.decisions)
-            stopped_at = _round(draft, event, since)
-            news = draft.decisions[decided:]
-            if stopped_at is not None:
-                # Starting over keeps the order, but could go on for ever without real progress. A pass that
-                # has already lost the order carries on, or it would read the queue again for every start.
-                progress = any(isinstance(d, BaseCommand | Unplaceable) for d in draft.decisions[began:])
-                return TOP if progress and since[0] < queue.OWNERS else stopped_at
-            idle = not (
-                draft.heads
-                or draft.claimants
-                or draft.troubled
-                or draft.teams
-                or draft.settings.keep_free_racks
+    """Go round until nothing more is decided. Returns where the budget ran out, if it did."""
+    began, idle_rounds = len(draft.decisions), 0
+    while idle_rounds < _MOST_IDLE_ROUNDS:
+        decided = len(draft.decisions)
+        if (stopped_at := _round(draft, event, since)) is not None:
+            # A pass that has already lost the order carries on, or it would read the queue for every start.
+            progress = any(
+                isinstance(each, BaseCommand | schema.Unplaceable) for each in draft.decisions[began:]
             )
-            if (idle and not isinstance(event, ClockTicked)) or all(
-                isinstance(each, Recheck) for each in news
-            ):
-                return None
-            since = TOP
-            if not any(isinstance(each, BaseCommand) for each in news):
-                break
+            return TOP if progress and since[0] < queue.OWNERS else stopped_at
+        wanting = draft.heads or draft.claimants or draft.troubled or draft.teams
+        if not (wanting or draft.settings.keep_free_racks or isinstance(event, schema.ClockTicked)):
+            return None
+        news = [each for each in draft.decisions[decided:] if not isinstance(each, Recheck)]
+        if not news:
+            return None
+        since, idle_rounds = TOP, idle_rounds + all(not isinstance(each, BaseCommand) for each in news)
     orders.recheck(draft, draft.now_ms + 10_000)
     return None
 
@@ -99,7 +92,7 @@ def _round(draft: Draft, event: Event, since: Position) -> Position | None:
         return stopped_at
     queue.start_at_once(draft)
     update_queue(draft)
-    if draft.heads and wake.queue(draft) and (stopped_at := queue.Pass(draft, since).run()) is not None:
+    if draft.heads and wake.queue(draft) and (stopped_at := queue.QueuePass(draft, since).run()) is not None:
         return stopped_at
     if draft.settings.keep_free_racks and wake.queue(draft):
         free_racks.prepare(draft)
@@ -116,7 +109,7 @@ def look_after_placed_jobs(draft: Draft, event: Event, since: Position = TOP) ->
                 _mend(draft, job)
         if (stopped_at := _each(draft, REPAIRS, draft.troubled, since, _mend)) is not None:
             return stopped_at
-    if isinstance(event, ClockTicked):
+    if isinstance(event, schema.ClockTicked):
         stops.fire_timeouts(draft)
     if draft.teams and since[0] == CAPS:
         for team in sorted(draft.teams if draft.opened == EVERYWHERE else draft.changed_teams):
@@ -125,7 +118,7 @@ def look_after_placed_jobs(draft: Draft, event: Event, since: Position = TOP) ->
 
 
 def _each(
-    draft: Draft, stage: int, jobs: Ordered[Rank], since: Position, act: Callable[[Draft, Job], None]
+    draft: Draft, stage: int, jobs: Ordered[Seniority], since: Position, act: Callable[[Draft, Job], None]
 ) -> Position | None:
     if since[0] > stage:
         return None
@@ -141,7 +134,7 @@ def _mend(draft: Draft, job: Job) -> None:
         return
     draft.mended[job.name] = len(draft.decisions)
     if job.trouble.stop_due is not None:
-        stops.issue_due(draft, job)
+        stops.stop(draft, job, job.trouble.stop_due, job.trouble.detail)
     elif job.layout and (job.lost or job.draining or job.hold):
         draft.work += 1
         repair.mend(draft, job)

@@ -1,11 +1,12 @@
 """Why a job waits and what would help. It asks the policy's own searches, and changes nothing."""
 
 from collections import Counter
-from itertools import islice, takewhile
+from heapq import merge
+from itertools import chain, islice, takewhile
 
 from msgspec.structs import replace
 
-from keelrack.core.bits import NO_NODES, at_least, descending, members, select
+from keelrack.core.bits import at_least, descending, members, select
 from keelrack.core.books.estimates import estimate_s
 from keelrack.core.books.job_ledger import mature
 from keelrack.core.books.jobs import Job
@@ -14,9 +15,9 @@ from keelrack.core.books.racks import NEVER_MS, Rack
 from keelrack.core.books.state import Books, Draft, State, draft_of
 from keelrack.core.books.tickets import demand_of
 from keelrack.core.policy import commit
-from keelrack.core.policy import plan as search
 from keelrack.core.policy.actions import free_racks, start
-from keelrack.core.policy.rules import holds, teams, windows
+from keelrack.core.policy.plan import RoomPlan
+from keelrack.core.policy.rules import holds, teams
 from keelrack.core.policy.rules.costs import restart_cost
 from keelrack.core.policy.rules.demand import constraints, pool_of
 from keelrack.core.policy.search.sketch import Sketch
@@ -83,15 +84,11 @@ def dry_run(state: State, event: JobSubmitted, now_ms: int) -> Explanation:
 def defrag_plans(state: State, now_ms: int) -> list[Plan]:
     """What would be moved for each of the first waiting jobs, delays aside; else to empty one more rack."""
     books = draft_of(state, now_ms)
-    heads = sorted(
-        ticket
-        for sizes in books.heads.values()
-        for each in sizes.values()
-        for ticket in islice(each, _MOST_PLANS)
-    )
-    waiting = [*(rank[2] for rank in books.claimants), *(ticket.name for ticket in heads)][:_MOST_PLANS]
+    by_size = (tickets for sizes in books.heads.values() for tickets in sizes.values())
+    heads = (ticket.name for ticket in merge(*by_size))
+    waiting = islice(chain((name for _, _, name in books.claimants), heads), _MOST_PLANS)
     plans = [plan for name in waiting if (plan := _plan_for(books, books.jobs[name])) and plan.moves]
-    if not plans and isinstance(found := free_racks.find_moves(_without_delays(books)), search.Plan):
+    if not plans and isinstance(found := free_racks.find_moves(_without_delays(books)), RoomPlan):
         return [_priced(books, None, found.slices, found.moves, [])] if found.moves else []
     return plans
 
@@ -107,8 +104,8 @@ def _plan_for(books: Draft, job: Job) -> Plan | None:
         return _priced(books, job.name, claim.slices, claim.moves, stops)
     eager = _without_delays(books)
     requests = start.requests_for(eager, job, teams.allowance(eager, job.spec.team))
-    found = start.find_start(eager, job, requests, moves=True) if requests else None
-    if not isinstance(found, search.Plan) or commit.is_ready(books, found):
+    found = start.find_start(eager, job, requests, moves=True)
+    if not isinstance(found, RoomPlan) or commit.is_ready(books, found):
         return None
     return _priced(books, job.name, found.slices, found.moves, list(found.stops))
 
@@ -130,29 +127,10 @@ def _with_racks(answer: Explanation, books: Books, job: Job) -> Explanation:
     tests = [(label, passing) for _, label, passing in constraints(books, demand)]
     for label, passing in (*tests, ("too small", at_least(books.by_size, size))):
         counts[label], left = (left & ~passing).bit_count(), left & passing
-    counts.update(_obstacle(sketch, books.racks[number], size) for number in members(left))
+    counts.update(sketch.what_removes(books.racks[number], size) or "" for number in members(left))
     with_room = counts.pop("", 0)
     nearest = [_near(sketch, books.racks[n], size) for n in islice(descending(books.by_idle, left), _NEAREST)]
     return replace(answer, racks=dict(+counts), racks_with_room=with_room, nearest=tuple(nearest))
-
-
-def _obstacle(sketch: Sketch, rack: Rack, size: int) -> str:
-    idle, takeable = sketch.vacancy(rack)
-    if rack.cordon:
-        return "cordoned"
-    if rack.usable.bit_count() < size:
-        return "too many nodes down or closed"
-    if (rack.usable & ~windows.closing(rack, sketch.request.until_ms)).bit_count() < size:
-        return "due for maintenance"
-    if (rack.usable & ~sketch.taken.get(rack.number, NO_NODES)).bit_count() < size:
-        return "too many nodes excluded"
-    if rack.idle < size:
-        return "busy"
-    if (rack.usable & ~rack.occupied & ~sketch.taken.get(rack.number, NO_NODES)).bit_count() < size:
-        return "the idle nodes are excluded"
-    if idle.bit_count() < size:
-        return "held for another job"
-    return "kept as spares" if takeable < size else ""
 
 
 def _near(sketch: Sketch, rack: Rack, size: int) -> NearRack:

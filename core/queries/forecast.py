@@ -9,17 +9,15 @@ the cluster will need for the work that is still ahead of that job.
 from collections import deque
 from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
-from itertools import takewhile
 from typing import NamedTuple
 
-from keelrack.core.books.endings import has_dependents
+from keelrack.core.books.endings import first_dependent
 from keelrack.core.books.estimates import expected_end_ms
-from keelrack.core.books.state import State
-from keelrack.core.books.tenancy import ends_by_ms
+from keelrack.core.books.state import State, due
 from keelrack.core.policy.rules.order import order_of
 from keelrack.core.queries.views import open_commands, tickets_in_order
 from keelrack.core.reducer import next_deadline_ms, step
-from keelrack.events.schema import BaseCommand, ClockTicked, CommandSucceeded, Event, JobCompleted, Place
+from keelrack.events.schema import BaseCommand, ClockTicked, Event, JobCompleted, Place
 
 MOST_STEPS = 1_500
 _FEW_JOBS = 100  # with more, each step costs more, and `explain` takes fewer of them
@@ -40,10 +38,7 @@ class Future:
         self.state, self.now_ms = state, max(now_ms, state.now_ms)
         self.estimated = False  # a job with no limit has been taken to end
         self.over = False  # nothing more will happen
-        self._due: deque[Event] = deque(events)
-        self._due += [
-            CommandSucceeded(job=each.job, generation=each.generation) for each in open_commands(state)
-        ]
+        self._due = deque[Event]([*events, *(each.confirmation() for each in open_commands(state))])
         self._ends: list[tuple[int, int, str]] = []  # of jobs with no limit, each with its `place`
 
     def commands(self, steps: int, until_ms: int | None = None) -> Iterator[BaseCommand]:
@@ -65,43 +60,41 @@ class Future:
             self.state, decisions = step(self.state, self._due.popleft(), self.now_ms)
             for command in (each for each in decisions if isinstance(each, BaseCommand)):
                 quiet = 0
-                self._due.append(CommandSucceeded(job=command.job, generation=command.generation))
+                self._due.append(command.confirmation())
                 if isinstance(command, Place) and until_ms is None:
                     self._expect_end(command.job)
                 yield command
 
+    def starts(self, steps: int) -> Iterator[tuple[str, Start]]:
+        places = (each for each in self.commands(steps) if isinstance(each, Place))
+        return ((place.job, Start(self.now_ms, self.estimated)) for place in places)
+
     def _expect_end(self, name: str) -> None:
         if (job := self.state.jobs[name]).layout and job.spec.time_limit_s is None:
-            heappush(self._ends, (expected_end_ms(job, self.now_ms), job.stint.placed_generation, name))
+            heappush(self._ends, (expected_end_ms(job, self.now_ms), job.placement.placed_generation, name))
 
     def _next_event(self) -> Event:
         """A job that others run after is taken to succeed just as its limit ends, so that they get a turn."""
         state = self.state
         while self._ends and self._ends[0][0] <= self.now_ms:
             _, generation, name = heappop(self._ends)
-            if (job := state.jobs.get(name)) and job.running and job.stint.placed_generation == generation:
+            if (
+                (job := state.jobs.get(name))
+                and job.running
+                and job.placement.placed_generation == generation
+            ):
                 self.estimated = True
                 return JobCompleted(job=name)
-        for _, name in takewhile(lambda timer: timer[0] <= self.now_ms, state.timers):
-            job = state.jobs[name]
-            if (
-                job.running
-                and not job.lost
-                and ends_by_ms(job) <= self.now_ms
-                and has_dependents(state, job.number)
-            ):
-                return JobCompleted(job=name)
+        for job in state.jobs_in(due(state.timers, self.now_ms)):
+            at_limit = job.running and not job.lost and job.limit_ms <= self.now_ms
+            if at_limit and first_dependent(state, job.number):
+                return JobCompleted(job=job.name)
         return ClockTicked()
 
 
 def starts(state: State, now_ms: int) -> Iterator[tuple[str, Start]]:
     """The jobs that would be placed, and when, in order."""
-    future = Future(state, now_ms)
-    return (
-        (each.job, Start(future.now_ms, future.estimated))
-        for each in future.commands(MOST_STEPS)
-        if isinstance(each, Place)
-    )
+    return Future(state, now_ms).starts(MOST_STEPS)
 
 
 class Forecast:
@@ -111,37 +104,33 @@ class Forecast:
         self.state, self.now_ms = state, now_ms
         self._future = Future(state, now_ms)
         steps = int(MOST_STEPS * (_FEW_JOBS / max(_FEW_JOBS, len(state.jobs))) ** 1.5)
-        self._commands: Iterator[BaseCommand] | None = self._future.commands(max(_LEAST_STEPS, steps))
+        self._coming = self._all_starts(max(_LEAST_STEPS, steps))
         self._starts: dict[str, Start] = {}
+
+    def _all_starts(self, steps: int) -> Iterator[tuple[str, Start]]:
+        yield from self._future.starts(steps)
+        if not self._future.over:
+            yield from _reckoned(self._future)
 
     def start_of(self, name: str) -> Start | str:
         """When the job starts, or else why that is unknown."""
-        future = self._future
-        while name not in self._starts and self._commands is not None:
-            if (command := next(self._commands, None)) is None:
-                self._commands = None
-                self._starts = ({} if future.over else _reckoned(future)) | self._starts
-            elif isinstance(command, Place):
-                self._starts.setdefault(command.job, Start(future.now_ms, future.estimated))
-        if future.over:
+        while name not in self._starts and (found := next(self._coming, None)):
+            self._starts.setdefault(*found)
+        if self._future.over:
             return self._starts.get(name, "it would still wait once every running job had ended")
         return self._starts.get(name, "it waits for other jobs, beyond what is worked out ahead")
 
 
-def _reckoned(future: Future) -> dict[str, Start]:
+def _reckoned(future: Future) -> Iterator[tuple[str, Start]]:
     """As if the queue's jobs ran for their estimates, in order, and filled the cluster without a gap."""
-    state, found, ahead_gpu_ms = future.state, dict[str, Start](), 0
+    state, order, ahead_gpu_ms = future.state, order_of(future.state), 0
     gpus = sum(rack.gpus * rack.usable.bit_count() for rack in state.racks.values())
-    order, node_gpus = order_of(state), len(state.by_gpus) - 1
-    for rank in state.claimants:
-        found[rank[2]] = Start(future.now_ms, True)
+    yield from ((name, Start(future.now_ms, True)) for _, _, name in state.claimants)
     for ticket in tickets_in_order(state) if gpus else ():
         size = ticket.line.size
-        ahead_gpu_ms += (
-            (size.gpus or size.nodes * node_gpus) * order[ticket].estimate_ms * (not ticket.line.unplaceable)
-        )
-        found[ticket.name] = Start(future.now_ms + ahead_gpu_ms // gpus, True)
-    return found
+        if not ticket.line.unplaceable:
+            ahead_gpu_ms += (size.gpus or size.nodes * state.largest_node) * order[ticket].estimate_ms
+        yield ticket.name, Start(future.now_ms + ahead_gpu_ms // gpus, True)
 
 
 class Forecasts:

@@ -8,22 +8,12 @@ from keelrack.core.books.tickets import ticket_of
 from keelrack.core.containers import NOTHING
 from keelrack.core.policy import commit
 from keelrack.core.policy.actions import start
-from keelrack.core.policy.plan import Cause
 from keelrack.core.policy.rules import teams
 from keelrack.core.policy.search import timeline
 from keelrack.core.queries.forecast import Future
-from keelrack.events.schema import (
-    Defrag,
-    Event,
-    JobCancelled,
-    JobUpdated,
-    Place,
-    PolicyChanged,
-    SettingsChange,
-    Slice,
-    Stop,
-    limits,
-)
+from keelrack.core.queries.reasons import Cause
+from keelrack.events import schema
+from keelrack.events.schema import Defrag, Event, Place, Slice, Stop, limits
 from keelrack.events.schema.reports import Plan
 
 _NAMED = 5
@@ -53,10 +43,10 @@ def remedy(state: State, job: Job, cause: Cause, plan: Plan | None, ahead: Seque
     settings = state.settings
     soon_ms = now_ms + 1000 * (settings.defrag_after_s + settings.min_run_s + settings.checkpoint_wait_s)
 
-    def works(*events: Event) -> str | None:
+    def works(*events: Event, by_ms: int = soon_ms) -> str | None:
         """If the job would soon start after these events: what would be done for it on the way."""
         done: dict[str, list[str]] = {"move": [], "stop": []}
-        for command in Future(state, now_ms, events).commands(_MOST_STEPS, soon_ms):
+        for command in Future(state, now_ms, events).commands(_MOST_STEPS, by_ms):
             if isinstance(command, Place) and command.job == job.name:
                 return f"; then: {_actions(done)}" if any(done.values()) else ""
             if isinstance(command, Defrag | Stop) and command.for_job == job.name:
@@ -64,27 +54,29 @@ def remedy(state: State, job: Job, cause: Cause, plan: Plan | None, ahead: Seque
         return None
 
     if cause == "maintenance":
-        at_once = Future(state, now_ms, [JobUpdated(job=job.name, time_limit_s=1)]).commands(
-            _MOST_STEPS, now_ms
-        )
-        if any(isinstance(command, Place) and command.job == job.name for command in at_once):
+        if works(schema.JobUpdated(job=job.name, time_limit_s=1), by_ms=now_ms) is not None:
             return "give it a time limit that ends before the maintenance, or wait until that is over"
         return "wait until the maintenance is over, or cancel it"
     if works() is not None:
         delays = ", once `defrag_after_s` and `min_run_s` allow"
         return "none is needed: it is about to start" if plan is None else in_words(plan) + delays
-    if plan is not None and works(PolicyChanged(settings=SettingsChange(defrag=True))) is not None:
+    if (
+        plan is not None
+        and works(schema.PolicyChanged(settings=schema.SettingsChange(defrag=True))) is not None
+    ):
         return f"{in_words(plan)}, once `defrag` is on"
     roster = state.rosters.get(job.spec.team)
     top = limits.PRIORITY if roster is None or roster.max_priority is None else roster.max_priority
-    promotion = JobUpdated(job=job.name, priority=max(top, job.spec.priority))
+    promotion = schema.JobUpdated(job=job.name, priority=max(top, job.spec.priority))
     if (then := works(promotion)) is not None:
         return "raise its priority" + (f" above that of {listed(ahead)}" if ahead else "") + then
-    if (then := works(PolicyChanged(settings=SettingsChange(movable_by_default=True)))) is not None:
+    if (
+        then := works(schema.PolicyChanged(settings=schema.SettingsChange(movable_by_default=True)))
+    ) is not None:
         return f"set `movable_by_default`{then}"
     if (blockers := _in_the_way(state, job)) is None:
         return "recover or uncordon nodes: the usable ones would not hold it even if they were idle"
-    cancellations = [JobCancelled(job=name) for name in blockers]
+    cancellations = [schema.JobCancelled(job=name) for name in blockers]
     or_limits = ", or raise its team's limits" if cause == "quota" else ""
     if blockers and works(*cancellations) is not None:
         return f"wait for, or cancel, {listed(blockers)}{or_limits}"
@@ -98,10 +90,8 @@ def _in_the_way(state: State, job: Job) -> list[str] | None:
     """Its team's jobs if it lacks quota, or else those on the racks that it could have soonest."""
     ticket = ticket_of(job)
     if not (requests := start.requests_for(state, job, teams.allowance(state, job.spec.team), (), ticket)):
-        own = [name for _, name in state.team_jobs.get(job.spec.team, NOTHING)]
-        return [name for name in own if job.spec.preemptible or not state.jobs[name].spec.preemptible][
-            :_NAMED
-        ]
+        own = state.jobs_in(state.team_jobs.get(job.spec.team, NOTHING))
+        return [each.name for each in own if job.spec.preemptible or not each.spec.preemptible][:_NAMED]
     if job.spec.on_node is not None:
         rack = state.racks[state.nodes[job.spec.on_node].rack]
         return [stay.job for stay in commit.tenants(state, Slice(rack.name, (job.spec.on_node,)))]
@@ -119,9 +109,8 @@ def in_words(plan: Plan) -> str:
 
 
 def _actions(jobs: dict[str, list[str]]) -> str:
-    return " and ".join(
-        f"{verb} {listed(list(dict.fromkeys(names)))}" for verb, names in jobs.items() if names
-    )
+    actions = (f"{verb} {listed(list(dict.fromkeys(names)))}" for verb, names in jobs.items() if names)
+    return " and ".join(actions)
 
 
 def listed(names: Sequence[str]) -> str:

@@ -7,36 +7,24 @@ from itertools import islice
 from typing import get_args
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from keelrack.core.bits import NO_NODES, NodeMask, first, lowest, members, union
 from keelrack.core.books import use
 from keelrack.core.books.jobs import Ended, Job
 from keelrack.core.books.lifecycle import PHASES, phase_of
 from keelrack.core.books.racks import Rack
-from keelrack.core.books.state import Books
+from keelrack.core.books.state import Books, Team
 from keelrack.core.books.tickets import Ticket, demand_of
 from keelrack.core.books.windows import begun_on
 from keelrack.core.policy.rules import demand
 from keelrack.core.policy.rules.order import order_of, weights
 from keelrack.core.queries.reasons import reason_for
-from keelrack.events.schema import Command
-from keelrack.events.schema.reports import (
-    Closure,
-    Condition,
-    JobState,
-    JobStatus,
-    MaintenanceStatus,
-    NodeState,
-    NodeStatus,
-    RackStatus,
-    Status,
-    TeamStatus,
-    Totals,
-)
+from keelrack.events.schema import Command, reports
+from keelrack.events.schema.reports import Closure, JobState, JobStatus, NodeState, RackStatus, Status
 
 NODE_STATES: tuple[NodeState, ...] = get_args(NodeState)
-CONDITIONS: tuple[Condition, ...] = get_args(Condition)
+CONDITIONS: tuple[reports.Condition, ...] = get_args(reports.Condition)
 
 
 class Gauges(Struct, frozen=True):
@@ -55,12 +43,8 @@ def node_masks(state: Books, rack: Rack) -> dict[NodeState, NodeMask]:
     closed = first(NodeMask, len(rack.nodes)) & ~(rack.down | rack.occupied | rack.usable)
     cordoned = closed if rack.cordon else closed & (rack.cordoned | rack.serviced)
     unheld = idle & ~held
-    spare = unheld ^ lowest(unheld, max(0, unheld.bit_count() - rack.spares)) if rack.spares else NO_NODES
-    lent = NO_NODES
-    if rack.spares > rack.idle and (state.settings.lend_spares or not rack.room):
-        lent = rack.loanable ^ lowest(
-            rack.loanable, max(0, rack.loanable.bit_count() - rack.spares + rack.idle)
-        )
+    spare = _last(unheld, rack.spares)
+    lent = _last(rack.loanable, rack.spares - rack.idle if state.settings.lend_spares or not rack.room else 0)
     return {
         "down": rack.down,
         "busy": occupied & ~lent,
@@ -71,6 +55,10 @@ def node_masks(state: Books, rack: Rack) -> dict[NodeState, NodeMask]:
         "spare": spare,
         "free": unheld & ~spare,
     }
+
+
+def _last(nodes: NodeMask, count: int) -> NodeMask:
+    return nodes ^ lowest(nodes, max(0, nodes.bit_count() - count)) if count > 0 else NO_NODES
 
 
 def rack_names(state: Books) -> list[str]:
@@ -109,7 +97,7 @@ def _rack_status(state: Books, rack: Rack) -> RackStatus:
             node.suspicions,
             closures(state, rack, name),
         )
-        nodes.append(NodeStatus(name, states[at], jobs.get(at, ()), min(gpus[at], rack.gpus), *marks))
+        nodes.append(reports.NodeStatus(name, states[at], jobs.get(at, ()), min(gpus[at], rack.gpus), *marks))
     closed = rack.cordon is not None
     return RackStatus(rack.name, rack.gpus, dict(rack.labels), closed, tuple(nodes), rack.cordon_reason)
 
@@ -155,7 +143,7 @@ def job_status(state: Books, name: str) -> JobStatus | None:
 
 def status_of(state: Books, job: Job | Ended) -> JobStatus:
     spec = job.spec
-    past = job if isinstance(job, Ended) else job.stint
+    past = job if isinstance(job, Ended) else job.placement
     status = JobStatus(
         job=spec.job,
         job_id=job.number,
@@ -181,12 +169,11 @@ def status_of(state: Books, job: Job | Ended) -> JobStatus:
     )
     if isinstance(job, Ended):
         return replace(status, outcome=job.outcome, ended_ms=job.ended_ms)
-    recovery = job.stint.recovery or spec.recovery
     return replace(
         status,
         held=spec.held,
-        recovery=recovery,
-        progress_ms=job.stint.progress_ms,
+        recovery=job.placement.recovery or spec.recovery,
+        progress_ms=job.placement.progress_ms,
         retries_left=spec.retries - job.retries_used,
     )
 
@@ -201,12 +188,12 @@ def waiting_jobs(state: Books) -> int:
     return len(state.jobs) - state.placed_jobs
 
 
-def totals(state: Books) -> Totals:
+def totals(state: Books) -> reports.Totals:
     nodes = dict.fromkeys(NODE_STATES, 0)
     for rack in state.racks.values():
         for kind, mask in node_masks(state, rack).items():
             nodes[kind] += mask.bit_count()
-    return Totals(
+    return reports.Totals(
         nodes=nodes,
         gpus=sum(rack.gpus * len(rack.nodes) for rack in state.racks.values()),
         gpus_used=sum(rack.gpus_used() for rack in state.racks.values()),
@@ -237,65 +224,58 @@ def tickets_in_order(state: Books) -> Iterator[Ticket]:
 
 def in_queue_order(state: Books, now_ms: int) -> Iterator[str]:
     """The waiting jobs: those for which room is being made, the queue in its order, and the blocked ones."""
-    yield from (rank[2] for rank in state.claimants)
+    yield from (name for _, _, name in state.claimants)
     yield from (ticket.name for ticket in tickets_in_order(state))
-    yield from (rank[2] for rank in state.blocked)
-
-
-def queue(state: Books, most: int) -> list[JobStatus]:
-    """The first waiting jobs, in their order."""
-    return [status_of(state, state.jobs[name]) for name in islice(in_queue_order(state, state.now_ms), most)]
+    yield from (name for _, _, name in state.blocked)
 
 
 def status(state: Books, now_ms: int, most_waiting: int = 200) -> Status:
     racks = list(map(state.rack_named, rack_names(state)))
     housed = {stay.job for rack in racks for stay in rack.stays}
-    housed.update(rank[2] for rank in state.troubled)  # and those whose nodes are all gone
+    housed.update(name for _, _, name in state.troubled)  # and those whose nodes are all gone
     housed.update(name for _, name in (*state.timers, *state.retries) if state.jobs[name].unconfirmed)
     names = sorted(housed, key=lambda name: state.jobs[name].number)
+    names += islice(in_queue_order(state, now_ms), most_waiting)
     return Status(
         time_ms=max(now_ms, state.now_ms),
         settings=state.settings,
         totals=totals(state),
         racks=tuple(_rack_status(state, rack) for rack in racks),
-        jobs=(*filter(None, (job_status(state, name) for name in names)), *queue(state, most_waiting)),
+        jobs=tuple(status_of(state, state.jobs[name]) for name in names),
         teams=teams(state, max(now_ms, state.now_ms)),
         maintenance=tuple(
-            MaintenanceStatus(name=name, node=w.node, rack=w.rack, starts_ms=w.starts_ms, ends_ms=w.ends_ms)
+            reports.MaintenanceStatus(
+                name=name, node=w.node, rack=w.rack, starts_ms=w.starts_ms, ends_ms=w.ends_ms
+            )
             for name, w in sorted(state.windows.items(), key=lambda each: (each[1].starts_ms, each[0]))
         ),
     )
 
 
-def teams(state: Books, now_ms: int) -> tuple[TeamStatus, ...]:
+def teams(state: Books, now_ms: int) -> tuple[reports.TeamStatus, ...]:
     """Those that are configured, hold GPUs, or have had a noticeable part of recent use."""
     everyone = use.faded(state.use.get(use.EVERYONE, use.UNUSED), now_ms).gpu_s or 1
     parts = {n: use.faded(each, now_ms).gpu_s / everyone for (k, n), each in state.use.items() if k == "team"}
     names = {*state.rosters, *(team for team, _ in state.team_gpus), *(n for n in parts if parts[n] > 0.001)}
     weight = weights(state)
     all_shares = sum(weight.get(name, 1) for name in sorted(names)) or 1
-    found = []
-    for name in sorted(names):
+
+    def one(name: str) -> reports.TeamStatus:
         limits, roster = state.teams.get(name), state.rosters.get(name)
-        found.append(
-            TeamStatus(
-                name,
-                *((limits.quota_gpus, limits.cap_gpus) if limits else (None, None)),
-                state.team_gpus.get((name, False), 0) + state.team_gpus.get((name, True), 0),
-                *((roster.members, roster.max_priority) if roster else (None, None)),
-                recent_use=round(parts.get(name, 0), 4),
-                share=round(weight.get(name, 1) / all_shares, 4),
-                max_time_limit_s=roster.max_time_limit_s if roster else None,
-            )
+        return reports.TeamStatus(
+            team=name,
+            **asdict(limits or Team(None, None)),
+            **(asdict(roster) if roster else {}),
+            gpus_used=state.used_gpus(name),
+            recent_use=round(parts.get(name, 0), 4),
+            share=round(weight.get(name, 1) / all_shares, 4),
         )
-    return tuple(found)
+
+    return tuple(map(one, sorted(names)))
 
 
 def open_commands(state: Books) -> list[Command]:
     """Each job's newest command, where a worker is yet to answer it; oldest first."""
-    jobs = (
-        (job for job in state.jobs.values() if job.orders.asked_ms is not None) if state.open_commands else ()
-    )
-    return sorted(
-        (job.orders.command for job in jobs if job.orders.command), key=lambda command: command.generation
-    )
+    jobs = state.jobs.values() if state.open_commands else ()
+    commands = [job.orders.command for job in jobs if job.orders.command and job.orders.asked_ms is not None]
+    return sorted(commands, key=lambda command: command.generation)

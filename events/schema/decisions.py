@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from keelrack.events.schema.events import Run
+from keelrack.events.schema.events import CommandSucceeded, Run
 from keelrack.events.schema.fields import Recovery
 
 StopReason = Literal[
@@ -38,6 +38,9 @@ class BaseCommand(Struct, frozen=True, kw_only=True, tag_field="type"):
     leaving: tuple[str, ...] = ()
     job_id: int = 0
 
+    def confirmation(self) -> CommandSucceeded:
+        return CommandSucceeded(job=self.job, generation=self.generation)
+
 
 class LayoutCommand(BaseCommand, frozen=True, kw_only=True):
     """A command under which the job runs.
@@ -49,9 +52,8 @@ class LayoutCommand(BaseCommand, frozen=True, kw_only=True):
     pairs of a rank and a generation, for ranks that crashed alone.
 
     `attempt` counts the job's places. A `planned` command moves ranks that are alive, so they can save
-    first. The job may have the secrets of `user` and of `secrets_team`.
-    `restarts` counts the times that the whole job has started again,
-    for whatever reason, and `time_left_s` is what remains of its time limit.
+    first. The job may have the secrets of `user` and of `secrets_team`. `restarts` counts the times that the
+    whole job has started again, for whatever reason, and `time_left_s` is what remains of its time limit.
     """
 
     restart_generation: int = 0

@@ -4,17 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from keelrack.events.schema import limits
-from keelrack.events.schema.decisions import (
-    JobAccepted,
-    JobEnded,
-    JobMoved,
-    JobRequeued,
-    JobStarted,
-    JobSwapped,
-    Outcome,
-    Unplaceable,
-)
+from keelrack.events.schema import decisions, limits
+from keelrack.events.schema.decisions import Outcome
 from keelrack.events.schema.reports import JobState, JobStatus
 
 PAGE_JOBS = 100
@@ -22,7 +13,15 @@ MOST_PAGE_JOBS = 10_000
 MOST_CHOICES = 100
 
 StateFilter = Literal[JobState, Outcome, "held"]
-StoryNotice = JobAccepted | JobStarted | JobSwapped | JobMoved | JobRequeued | JobEnded | Unplaceable
+StoryNotice = (
+    decisions.JobAccepted
+    | decisions.JobStarted
+    | decisions.JobSwapped
+    | decisions.JobMoved
+    | decisions.JobRequeued
+    | decisions.JobEnded
+    | decisions.Unplaceable
+)
 
 _Text = Annotated[str, Meta(max_length=2 * limits.NAME_BYTES)]
 _Texts = Annotated[tuple[_Text, ...], Meta(max_length=MOST_CHOICES)]

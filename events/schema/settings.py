@@ -9,10 +9,10 @@ from keelrack.events.schema.fields import (
     Levels,
     Name,
     NodeCount,
-    Order,
     OutageCount,
     Percent,
     PositiveSeconds,
+    QueueOrder,
     Recovery,
     Seconds,
     SpareCount,
@@ -42,7 +42,7 @@ class SettingsChange(Struct, frozen=True, kw_only=True, omit_defaults=True, forb
     quarantine_s: Seconds | None = None
     quarantine_max_percent: Percent | None = None
     levels: Levels | None = None
-    order: Order | None = None
+    order: QueueOrder | None = None
     known_teams_only: bool | None = None
     default_recovery: Literal["none", Recovery] | None = None
     max_stop_grace_s: Seconds | None = None
@@ -73,7 +73,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     quarantine_s: int = 86_400
     quarantine_max_percent: int = 10
     levels: tuple[str, ...] = ()
-    order: Order = "fair"
+    order: QueueOrder = "fair"
     known_teams_only: bool = False
     default_recovery: Literal["none", Recovery] = "none"
     max_stop_grace_s: int = 900

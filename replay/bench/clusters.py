@@ -1,61 +1,54 @@
 """Synthetic clusters in known conditions, built through the reducer."""
 
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Callable
 from random import Random
+from time import thread_time_ns
 from typing import Any
 
-from keelrack.core import State, initial_state, next_deadline_ms, step
+from keelrack.core import initial_state, next_deadline_ms, step
+from keelrack.events import schema
 from keelrack.events.errors import KeelrackError
-from keelrack.events.schema import (
-    Alarm,
-    BaseCommand,
-    ClockTicked,
-    CommandSucceeded,
-    Decision,
-    Event,
-    JobCompleted,
-    JobSubmitted,
-    RackRegistered,
-)
+from keelrack.events.schema import BaseCommand, Decision, Event, JobCompleted, JobSubmitted
 
 START_MS = 1_767_225_600_000
 RACK_NODES = 18
 TEAMS = 50
 
+Watcher = Callable[[int, Event, tuple[Decision, ...], float], object]
+
 
 class Cluster:
-    """A state with workers that confirm every command at once."""
+    """A state with workers that confirm every command at once. `watch` sees each step, with its µs of CPU."""
 
-    def __init__(self, racks: int) -> None:
-        self.state: State = initial_state()
-        self.now_ms = START_MS
+    def __init__(self, racks: int, watch: Watcher | None = None) -> None:
+        self.state, self.now_ms, self.watch = initial_state(), START_MS, watch
         for rack in range(racks):
             nodes = tuple(f"rack{rack:04}-node{node:02}" for node in range(RACK_NODES))
             labels = {"hall": f"h{rack // 100}", "spine": f"s{rack // 10}", "gpu": "ab"[rack % 2]}
-            self.send(RackRegistered(rack=f"rack{rack:04}", nodes=nodes, labels=labels))
+            self.send(schema.RackRegistered(rack=f"rack{rack:04}", nodes=nodes, labels=labels))
 
-    def step(self, event: Event) -> tuple[Decision, ...]:
-        self.state, decisions = step(self.state, event, self.now_ms)
-        if decisions and isinstance(decisions[-1], Alarm):
-            raise KeelrackError(f"the policy broke during the benchmark: {decisions[-1].reason}")
-        return decisions
+    @property
+    def waiting(self) -> int:
+        return len(self.state.jobs) - self.state.placed_jobs
 
     def send(self, event: Event) -> None:
         """The event, with the confirmations and ticks that follow from it."""
-        events = [event]
+        events = deque([event])
         while events:
-            events += [
-                CommandSucceeded(job=each.job, generation=each.generation)
-                for each in self.step(events.pop(0))
-                if isinstance(each, BaseCommand)
-            ]
+            event, began = events.popleft(), thread_time_ns()
+            self.state, decisions = step(self.state, event, self.now_ms)
+            if self.watch:
+                self.watch(self.now_ms, event, decisions, (thread_time_ns() - began) / 1000)
+            if decisions and isinstance(decisions[-1], schema.Alarm):
+                raise KeelrackError(f"the policy broke during the benchmark: {decisions[-1].reason}")
+            events += [each.confirmation() for each in decisions if isinstance(each, BaseCommand)]
             deadline_ms = next_deadline_ms(self.state)
             if not events and deadline_ms is not None and deadline_ms <= self.now_ms:
-                events.append(ClockTicked())
+                events.append(schema.ClockTicked())
 
-    def send_all(self, events: Iterable[Event]) -> None:
-        for event in events:
-            self.send(event)
+    def configure(self, **settings: Any) -> None:
+        self.send(schema.PolicyChanged(settings=schema.SettingsChange(**settings)))
 
 
 def half_full(racks: int) -> Cluster:
@@ -74,8 +67,9 @@ def fragmented(racks: int) -> Cluster:
         nodes = chance.choice((1, 2, 2, 4))
         cluster.send(JobSubmitted(job=f"small{cluster.state.submissions}", nodes=nodes, movable=True))
     for number in range(racks):
-        stays = cluster.state.racks[number].stays
-        cluster.send_all(JobCompleted(job=stay.job) for stay in stays[2:] if chance.random() < 0.45)
+        for stay in cluster.state.racks[number].stays[2:]:
+            if chance.random() < 0.45:
+                cluster.send(JobCompleted(job=stay.job))
     cluster.now_ms += 3_600_000
     return cluster
 

@@ -13,20 +13,14 @@ from keelrack.replay.journal.files import read_journal, write_journal
 from keelrack.replay.journal.rebuild import rebuild
 
 
-class _Recorded(Cluster):
-    def __init__(self, racks: int) -> None:
-        self.records: list[Record] = []
-        super().__init__(racks)
-
-    def step(self, event: Event) -> tuple[Decision, ...]:
-        decisions = super().step(event)
-        self.records.append(Record(len(self.records) + 1, format_time(self.now_ms), event, decisions))
-        return decisions
-
-
 def rebuilding(quick: bool) -> Iterator[Figure]:
     """Jobs of 1 to 16 nodes are submitted, confirmed and completed on 128 racks, 200 at a time."""
-    cluster, chance = _Recorded(128), Random(4)
+    records: list[Record] = []
+
+    def record(now_ms: int, event: Event, decisions: tuple[Decision, ...], _: float) -> None:
+        records.append(Record(len(records) + 1, format_time(now_ms), event, decisions))
+
+    cluster, chance = Cluster(128, record), Random(4)
     for number in range(2_000 if quick else 33_000):
         cluster.now_ms += 1_000
         cluster.send(JobSubmitted(job=f"job{number}", nodes=chance.choice((1, 1, 2, 4, 8, 16))))
@@ -35,9 +29,9 @@ def rebuilding(quick: bool) -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "journal.jsonl")
         with write_journal(path) as writer:
-            for record in cluster.records:
-                writer.write(record)
-        cluster.records.clear()  # or the garbage collector's visits to them would be timed too
+            for each in records:
+                writer.write(each)
+        records.clear()  # or the garbage collector's visits to them would be timed too
         began = thread_time()
         count = rebuild(read_journal(path)).records
         rate = count / (thread_time() - began)

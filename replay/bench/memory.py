@@ -20,7 +20,8 @@ def _resident_mb() -> float:
 def _at_scale(count: int) -> float:
     """Every rack busy and `count` jobs waiting, each with an id and a command, while a snapshot is taken."""
     cluster, chance = Cluster(-(-count // RACK_NODES)), Random(5)
-    cluster.send_all(JobSubmitted(job=f"running{n}", nodes=16) for n in range(len(cluster.state.racks)))
+    for number in range(len(cluster.state.racks)):
+        cluster.send(JobSubmitted(job=f"running{number}", nodes=16))
     for number in range(count):
         name = f"waiting{number}"
         run = Run(command=("python", "train.py", "--name", name), env={"SEED": str(number)})

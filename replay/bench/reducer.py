@@ -11,21 +11,9 @@ from statistics import fmean, median, quantiles
 from time import thread_time_ns
 
 from keelrack.core import step
+from keelrack.events import schema
 from keelrack.events.errors import KeelrackError
-from keelrack.events.schema import (
-    Decision,
-    Defrag,
-    Event,
-    JobCompleted,
-    JobSubmitted,
-    NodeFailed,
-    NodeRecovered,
-    Place,
-    PolicyChanged,
-    SettingsChange,
-    TeamConfigured,
-    type_of,
-)
+from keelrack.events.schema import Decision, Defrag, Event, JobSubmitted, Place, type_of
 from keelrack.replay.bench.clusters import TEAMS, Cluster, fragmented, half_full, mixed_job, team_job
 from keelrack.replay.bench.figures import Figure
 
@@ -62,77 +50,67 @@ def placement(quick: bool) -> Iterator[Figure]:
 def defrag(quick: bool) -> Iterator[Figure]:
     for racks, most_ms in ((128, 20),) if quick else ((128, 20), (1_280, 200)):
         cluster = fragmented(racks)
-        cluster.send(PolicyChanged(settings=SettingsChange(defrag_after_s=0)))
+        cluster.configure(defrag_after_s=0)
         cost = _step_us(cluster, JobSubmitted(job="large", nodes=128), Defrag, 9)
         yield Figure(f"Defrag step for 128 nodes, {racks:,} racks", cost / 1000, "ms", at_most=most_ms)
 
 
-class _Timed(Cluster):
-    def __init__(self, racks: int) -> None:
-        self.samples: defaultdict[str, list[float]] = defaultdict(list)
-        super().__init__(racks)
-
-    def step(self, event: Event) -> tuple[Decision, ...]:
-        began = thread_time_ns()
-        decisions = super().step(event)
-        self.samples[type_of(event)].append((thread_time_ns() - began) / 1000)
-        return decisions
+def _timing(cluster: Cluster) -> dict[str, list[float]]:
+    """The times of its steps from now on, by the type of their events."""
+    samples = defaultdict[str, list[float]](list)
+    cluster.watch = lambda _, event, __, cost_us: samples[type_of(event)].append(cost_us)
+    gc.collect()
+    return samples
 
 
-def _turn_over(
-    cluster: _Timed, chance: Random, rounds: int, every_ms: int, submit: Callable[[], None]
-) -> None:
+def _turn_over(cluster: Cluster, chance: Random, rounds: int, gap_ms: int, add: Callable[[], None]) -> None:
     """In each round a job ends and others come, and in every tenth a node fails and recovers."""
     for turn in range(rounds):
-        cluster.now_ms += every_ms
+        cluster.now_ms += gap_ms
         racks = cluster.state.racks
         if stays := racks[chance.randrange(len(racks))].stays:
-            cluster.send(JobCompleted(job=chance.choice(stays).job))
-        submit()
+            cluster.send(schema.JobCompleted(job=chance.choice(stays).job))
+        add()
         if turn % 10 == 0:
             node = chance.choice(racks[chance.randrange(len(racks))].nodes)
-            cluster.send_all((NodeFailed(node=node), NodeRecovered(node=node)))
+            cluster.send(schema.NodeFailed(node=node))
+            cluster.send(schema.NodeRecovered(node=node))
 
 
 def _churn(waiting: int, rounds: int) -> dict[str, list[float]]:
     """Step times by event type on 128 racks, with that many jobs kept waiting."""
-    cluster, chance = _Timed(128), Random(3)
+    cluster, chance = Cluster(128), Random(3)
 
     def top_up() -> None:
-        while len(cluster.state.jobs) - cluster.state.placed_jobs < waiting:
+        while cluster.waiting < waiting:
             cluster.send(mixed_job(f"job{cluster.state.submissions}", chance))
 
     top_up()
-    cluster.samples.clear()
-    gc.collect()
+    samples = _timing(cluster)
     _turn_over(cluster, chance, rounds, 10_000, top_up)
-    return cluster.samples
+    return samples
 
 
 def _after_a_pause(racks: int, waiting: int, rounds: int) -> list[float]:
     """Step times from the end of a pause in which a queue built up. The quotas add up to 150% of the GPUs."""
-    cluster, chance = _Timed(racks), Random(4)
+    cluster, chance = Cluster(racks), Random(4)
 
     def submit() -> None:
         cluster.send(team_job(f"job{cluster.state.submissions}", chance))
 
-    cluster.send(PolicyChanged(settings=SettingsChange(levels=("spine", "hall"))))
-    cluster.send_all(
-        TeamConfigured(team=f"team{n}", quota_gpus=racks * 72 * 3 // 2 // TEAMS) for n in range(TEAMS)
-    )
-    while (
-        cluster.state.idle_nodes > 3 * racks and len(cluster.state.jobs) - cluster.state.placed_jobs < TEAMS
-    ):
+    cluster.configure(levels=("spine", "hall"))
+    for team in range(TEAMS):
+        cluster.send(schema.TeamConfigured(team=f"team{team}", quota_gpus=racks * 72 * 3 // 2 // TEAMS))
+    while cluster.state.idle_nodes > 3 * racks and cluster.waiting < TEAMS:
         submit()
     cluster.now_ms += 700_000
-    cluster.send(PolicyChanged(settings=SettingsChange(paused=True)))
+    cluster.configure(paused=True)
     for _ in range(waiting):
         submit()
-    cluster.samples.clear()
-    gc.collect()
-    cluster.send(PolicyChanged(settings=SettingsChange(paused=False)))
+    samples = _timing(cluster)
+    cluster.configure(paused=False)
     _turn_over(cluster, chance, rounds, 1_000, submit)
-    return list(chain(*cluster.samples.values()))
+    return list(chain(*samples.values()))
 
 
 def many_teams(quick: bool) -> Iterator[Figure]:

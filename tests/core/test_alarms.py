@@ -7,7 +7,7 @@ import pytest
 from keelrack.core import apply, next_deadline_ms, reducer, step
 from keelrack.core.policy import commit, orders
 from keelrack.core.policy.actions import start
-from keelrack.core.policy.plan import Plan
+from keelrack.core.policy.plan import RoomPlan
 from keelrack.core.queries import views
 from keelrack.events import decode_event
 from keelrack.events.schema import Alarm, Record, Reject, Slice, format_time
@@ -102,7 +102,7 @@ def test_an_unsafe_placement_is_never_issued(monkeypatch, fields, layout, proble
     bench.send("node.failed", node="r0n2")
     bench.send("node.cordoned", node="r0n3")
     bench.register("r1", 2, labels={"hall": "east"})
-    plan = Plan(tuple(Slice(rack, (node,)) for rack, node in layout))
+    plan = RoomPlan(tuple(Slice(rack, (node,)) for rack, node in layout))
     monkeypatch.setattr(start, "pool_of", lambda *_: -1)
     monkeypatch.setattr(start, "find_start", lambda *_, **__: plan)
     monkeypatch.setattr(commit, "is_ready", lambda *_: True)

@@ -7,8 +7,13 @@ three ways:
 - A rack that it could use has *opened*: something there has ended, healed, or become possible to stop.
 - A reservation lets it through that did not. So reserved racks count as opened when the leaders may change.
 
-Jobs are ruled out by bounds that err only towards yes: by size, then by team, and then one by one. A refusal
-also carries over to later jobs that ask for no less. A rule that forbids more needs no change here.
+What must always be true is that a job which is left out would have been refused. So each test is a bound that
+errs only towards yes, and a rule that forbids more needs no change here. They go from cheap to dear:
+
+1. `batches` reads only sizes that the opened racks could give at most, and teams that have quota for them.
+2. `racks_for` finds the opened racks that could give one job a slice. It also carries a refusal over to later
+   jobs that ask for no less, which holds because nothing comes free within a pass.
+3. `worth_trying` surveys those racks, by the rules of the searches themselves.
 """
 
 from collections.abc import Callable, Iterator, Sequence, Set
@@ -24,10 +29,9 @@ from keelrack.core.books.state import Draft
 from keelrack.core.books.tickets import Demand, Size, Ticket, ticket_of
 from keelrack.core.containers import NOTHING, Ordered
 from keelrack.core.policy import wake
-from keelrack.core.policy.plan import Plan, Request
+from keelrack.core.policy.plan import Request, RoomPlan
 from keelrack.core.policy.rules import holds, short_jobs, teams, victims
 from keelrack.core.policy.rules.order import Turn, order_of
-from keelrack.core.policy.rules.saving import Saving
 from keelrack.core.policy.search import ladder
 from keelrack.core.policy.search.sketch import Sketch
 from keelrack.core.policy.search.survey import survey
@@ -73,7 +77,7 @@ class Agenda:
 
     def __init__(self, draft: Draft, first_borrower: int | None) -> None:
         self._draft = draft
-        self.leaders = [ticket_of(draft.jobs[rank[2]]) for rank in draft.reservers]
+        self.leaders = list(map(ticket_of, draft.jobs_in(draft.reservers)))
         self._leading = set(self.leaders)
         self._everyone = draft.opened == EVERYWHERE
         self._fresh: dict[Ticket, None] = {}
@@ -86,24 +90,19 @@ class Agenda:
         if not self._everyone:
             for team in sorted({*draft.changed_teams, *(draft.teams if wake.reviewed(draft) else ())}):
                 self._follow_team(team)
-            if (
-                draft.teams
-                and draft.heads is not draft.previous.heads
-                and first_borrower != teams.first_borrower(draft.previous)
-            ):
-                draft.elect = True
-        for job in (draft.jobs[each.name] for each in self.leaders):
-            if draft.elect or (
-                job.held_racks & draft.touched_racks and job.hold and not job.hold.start_by_ms
-            ):
-                self._racks |= job.held_racks
+            if draft.teams and draft.heads is not draft.previous.heads:
+                draft.elect |= first_borrower != teams.first_borrower(draft.previous)
+        for job in draft.jobs_in(draft.reservers):
+            unsure = job.hold is not None and not job.hold.start_by_ms
+            if draft.elect or (unsure and job.hold_racks & draft.touched_racks):
+                self._racks |= job.hold_racks
         if draft.elect:  # a large job may no longer be waiting for sound racks
             self._racks |= at_least(draft.by_closed, 1) & at_least(draft.by_unfixed, len(draft.by_size) // 2)
         if wake.reviewed(draft) and short_jobs.enabled(draft):
             self._racks |= union(draft.by_lowest_priority.values())
         self.renew(())
 
-    def renew(self, leaders: Sequence[Saving]) -> None:
+    def renew(self, leaders: Sequence[holds.Saving]) -> None:
         """For when a job has taken some of the room, left its line, or become one of the `leaders`."""
         draft, self._ahead = self._draft, leaders
         self._fresh |= dict.fromkeys(draft.newcomers[self._known :])
@@ -117,9 +116,7 @@ class Agenda:
 
     def urgencies(self, looks_ahead: bool) -> list[int]:
         """The priorities that have jobs on the agenda, first to last."""
-        return sorted(
-            self._draft.heads if self._racks or looks_ahead else {each.urgency for each in self._named}
-        )
+        return sorted(self._draft.heads if self._racks or looks_ahead else {t.urgency for t in self._named})
 
     def is_fresh(self, ticket: Ticket) -> bool:
         return self._everyone or ticket in self._fresh
@@ -164,9 +161,8 @@ class Agenda:
     def _may_be_unplaceable(self, turn: Turn) -> bool:
         if not self._everyone or turn.ticket.line.unplaceable:
             return False
-        return (
-            self._draft.unfinished is None or (turn.alike, turn.ticket.line.size.nodes) not in self.placeable
-        )
+        known = (turn.alike, turn.ticket.line.size.nodes) in self.placeable
+        return self._draft.unfinished is None or not known
 
     def _wanted(self, urgency: int, looked_for: LookedFor) -> dict[Size, Set[str]]:
         """The sizes of that priority that are worth reading, each with the teams that are not."""
@@ -184,9 +180,7 @@ class Agenda:
                 if not room[1] or (least := _least(size, slice_size)) > room[1]:
                     continue
                 if least > room[0]:  # only for teams that may stop their own work
-                    able = {
-                        team for team in self._owners if self._at_most(size, urgency, team).anywhere >= least
-                    }
+                    able = {t for t in self._owners if self._at_most(size, urgency, t).anywhere >= least}
                     skipped = {*draft.teams, *filter(None, self._owners)} - able
             wanted[size] = skipped | self._out_of_round(size) if draft.teams else skipped
         return wanted
@@ -195,10 +189,8 @@ class Agenda:
         """Teams whose quotas are sure to give jobs of that size no turn in this round."""
         if self._quota_left is None:
             self._quota_left = teams.quota_left(self._draft)
-        left, gpus = (
-            self._quota_left[size.preemptible],
-            size.gpus or size.nodes * min(self._draft.by_kind, default=(0,))[0],
-        )
+        left = self._quota_left[size.preemptible]
+        gpus = size.gpus or size.nodes * min(self._draft.by_kind, default=(0,))[0]
         if self.borrowing:
             return _NOBODY if size.preemptible else left.keys()
         return {team for team, most in left.items() if gpus > most}
@@ -208,19 +200,12 @@ class Agenda:
         draft, ticket, size = self._draft, turn.ticket, turn.ticket.line.size
         fresh = self.is_fresh(ticket)
         if size.privileged or ticket in self._leading:
-            return (
-                EVERYWHERE
-                if fresh
-                else self._racks | draft.jobs[ticket.name].held_racks & draft.touched_racks
-            )
+            own = draft.jobs[ticket.name].hold_racks & draft.touched_racks
+            return EVERYWHERE if fresh else self._racks | own
         whose: tuple[str | None, ...] = (None, ticket.team) if ticket.team in self._owners else (None,)
         if self._is_refused(turn, turn.alike):  # but that job could not stop this one's own team's work
-            own = (
-                draft.teams
-                and victims.may_stop_own(draft, ticket)
-                and not self._is_refused(turn, ticket.line.demand)
-            )
-            whose = (ticket.team,) if own else ()
+            stops_own = draft.teams and victims.may_stop_own(draft, ticket)
+            whose = (ticket.team,) if stops_own and not self._is_refused(turn, ticket.line.demand) else ()
         elif fresh:
             return EVERYWHERE
         needed, found = _least(size, draft.settings.slice_size), NO_RACKS
@@ -236,21 +221,19 @@ class Agenda:
         if (known := self._most.get(key)) is None:
             draft, ahead, found = self._draft, [each.turn.ticket.name for each in self._ahead], []
             racks = EVERYWHERE if everywhere else self._racks
-            for number in members(
-                racks if team is None else racks & draft.by_victim_team.get(team, NO_RACKS)
-            ):
+            racks &= EVERYWHERE if team is None else draft.by_victim_team.get(team, NO_RACKS)
+            for number in members(racks):
                 if not ((rack := draft.racks[number]).unfixed or size.gpus):
                     continue
                 claimed = kept = NO_NODES
                 for held in rack.holds:
-                    claimed |= (
-                        held.nodes if held.claim and draft.jobs[held.job].rank[0] <= urgency else NO_NODES
-                    )
-                    kept |= held.nodes if held.job in ahead else NO_NODES
+                    if held.claim and draft.jobs[held.job].seniority[0] <= urgency:
+                        claimed |= held.nodes
+                    if held.job in ahead:
+                        kept |= held.nodes
                 if (most := victims.at_most(draft, rack, size, -urgency, team, claimed)) > 0:
-                    rest = (
-                        victims.at_most(draft, rack, size, -urgency, team, claimed | kept) if kept else most
-                    )
+                    both = claimed | kept
+                    rest = victims.at_most(draft, rack, size, -urgency, team, both) if kept else most
                     found.append((number, most, rest))
             known = self._most[key] = _Most(max([each[1] for each in found], default=0), found)
         return known
@@ -258,17 +241,16 @@ class Agenda:
     def worth_trying(self, racks: RackMask, requests: list[Request]) -> bool:
         """Whether one of these racks really has room for one of the job's slices."""
         draft = self._draft
-        if racks == EVERYWHERE or requests[0].demand.on_node or racks.bit_count() > wake.FEW_RACKS:
+        if wake.too_many(racks) or requests[0].demand.on_node:
             return True
         if requests[0].demand.gpus is not None:
             found = ladder.find_room(draft, [replace(each, racks=each.racks & racks) for each in requests])
             draft.work += found.work
-            return isinstance(found, Plan)
+            return isinstance(found, RoomPlan)
         for request in requests:
             for number in members(racks & request.racks):
                 draft.work += 1
-                there = survey(Sketch(draft, request), draft.racks[number])
-                if there.capacity(request.takes_spares) >= request.sizes[-1][0]:
+                if survey(Sketch(draft, request), draft.racks[number]).capacity >= request.sizes[-1][0]:
                     return True
         return False
 
@@ -280,10 +262,9 @@ class Agenda:
         if not wake.ENABLED or untried or uneven or (goes_first and request.work_gpu_s is None):
             return
         terms = ticket.urgency, ticket.length_ms * bool(draft.windows), turn.work_gpu_s * goes_first
-        refused = _Refused(request.demand.nodes, *terms, request.behind - request.backfills)
-        if (not draft.teams or self.borrowing or request.within_quota) and not self._is_refused(
-            turn, turn.alike
-        ):
+        refused = _Refused(request.demand.nodes, *terms, request.kept_off)
+        holds_for_all_teams = not draft.teams or self.borrowing or request.within_quota
+        if holds_for_all_teams and not self._is_refused(turn, turn.alike):
             self._refused.setdefault(turn.alike, []).append(refused)
         if draft.teams:
             self._refused.setdefault(request.demand, []).append(refused)
@@ -299,10 +280,8 @@ class Agenda:
         return False
 
     def _kept_off(self, turn: Turn) -> frozenset[str]:
-        team = self._draft.teams.get(turn.ticket.team)
-        within_quota = team is not None and team.quota_gpus is not None and not self.borrowing
-        behind, backfills = holds.place_in_queue(self._draft, self._ahead, turn, within_quota)
-        return behind - backfills
+        within_quota = self._draft.has_quota(turn.ticket.team) and not self.borrowing
+        return holds.place_in_queue(self._draft, self._ahead, turn, within_quota).kept_off
 
     def _follow_team(self, name: str) -> None:
         """Whose jobs are better off with the team, and who is better off against it."""
@@ -313,16 +292,13 @@ class Agenda:
             if beyond > 0:
                 self._racks |= draft.by_victim_team.get(name, NO_RACKS)
             elif name in draft.by_victim_team:  # its regular jobs have first call on what is left
-                most_gpus = len(draft.by_gpus) - 1
+                most_gpus = draft.largest_node
                 self._fresh |= {t: None for t in heads[0] if beyond + t.line.size.nodes * most_gpus > 0}
         led = [each for each in self.leaders if each.team == name]
         draft.elect |= any(teams.standings(draft, new, t) != teams.standings(before, old, t) for t in led)
         same_leaders = draft.reservers is before.reservers or not draft.group_heads
-        if (
-            same_leaders
-            and draft.group_placed is before.group_placed
-            and teams.no_better(old, new, wake.reviewed(draft))
-        ):
+        same_groups = same_leaders and draft.group_placed is before.group_placed
+        if same_groups and teams.no_better(old, new, wake.reviewed(draft)):
             return
         most_nodes = limits.JOB_NODES
         if new is not None and new.quota is not None and draft.by_kind:

@@ -8,7 +8,7 @@ from keelrack.core.books.racks import Rack, is_large
 from keelrack.core.books.state import Books, Draft
 from keelrack.core.books.tickets import demand_of
 from keelrack.core.policy import commit
-from keelrack.core.policy.plan import FREE_RACK, Plan, Refusal, Request
+from keelrack.core.policy.plan import FREE_RACK, Refusal, Request, RoomPlan
 from keelrack.core.policy.search import defrag
 from keelrack.core.policy.search.clearing import options
 from keelrack.core.policy.search.sketch import Sketch
@@ -26,16 +26,16 @@ def prepare(draft: Draft) -> None:
         return
     free = (number for number in members(draft.empty_racks) if _mostly_usable(draft.racks[number]))
     too_few = len(list(islice(free, settings.keep_free_racks))) < settings.keep_free_racks
-    if too_few and isinstance(plan := find_moves(draft), Plan):
+    if too_few and isinstance(plan := find_moves(draft), RoomPlan):
         commit.move(draft, plan.moves, None)
 
 
-def find_moves(books: Books) -> Plan | Refusal:
+def find_moves(books: Books) -> RoomPlan | Refusal:
     """The cheapest moves that leave one more rack empty."""
     in_use = at_least(books.by_size, 1) & ~books.empty_racks
-    everyone = frozenset([rank[2] for rank in books.reservers])
+    everyone = frozenset([name for _, _, name in books.reservers])
     request = Request(demand=_YET_TO_COME, purpose=FREE_RACK, sizes=(), racks=in_use, behind=everyone)
-    sketch, menus = Sketch(books, request), []
+    sketch, menus = Sketch(books, request.for_good), []
     for number in islice(descending(books.by_idle, in_use), _CHOICES):
         rack = books.racks[number]
         if _mostly_usable(rack) and not rack.holds and not rack.occupied & ~rack.usable:
@@ -44,6 +44,5 @@ def find_moves(books: Books) -> Plan | Refusal:
 
 
 def _mostly_usable(rack: Rack) -> bool:
-    return (
-        is_large(rack.usable.bit_count(), len(rack.nodes)) or rack.usable.bit_count() == len(rack.nodes) == 1
-    )
+    usable, size = rack.usable.bit_count(), len(rack.nodes)
+    return is_large(usable, size) or usable == size == 1

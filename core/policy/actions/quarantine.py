@@ -3,7 +3,7 @@
 from keelrack.core.books.state import Draft
 from keelrack.core.books.strikes import witnesses
 from keelrack.core.policy import orders
-from keelrack.events.schema import Quarantine, Slice
+from keelrack.events.schema import Quarantine
 
 
 def if_flapping(draft: Draft, name: str) -> None:
@@ -13,9 +13,9 @@ def if_flapping(draft: Draft, name: str) -> None:
         _quarantine(draft, name)
 
 
-def if_to_blame(draft: Draft, layout: tuple[Slice, ...]) -> None:
+def if_to_blame(draft: Draft, nodes: list[str]) -> None:
     """Called when a job has failed there. Nodes that share the evidence equally are all given the doubt."""
-    counts = {node: witnesses(draft, node) for part in layout for node in part.nodes}
+    counts = {node: witnesses(draft, node) for node in nodes}
     most = max(counts.values())
     suspects = [node for node, count in counts.items() if count == most]
     enough = draft.settings.quarantine_failures

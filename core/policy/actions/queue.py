@@ -5,9 +5,17 @@ second round. Within a priority, ripe jobs come first, in their order. Each star
 cannot *leads*: racks are saved up for it. A job that can use other racks than the leader leads on those. The
 jobs that are left then fill gaps, least work first, wherever the leaders let them through.
 
-What must always be true is that a pass which ends leaves no job that could start. So when something comes
-free during a pass, the pass stops, and `schedule` begins another. A pass does not read the whole queue:
-`Agenda` gives it the jobs that could have a new answer, and the others would only be refused again.
+What must always be true, and why:
+
+- A pass that ends leaves no job that could start, since `wake` counts on that. A start only takes room away,
+  so earlier refusals stand. But if something comes free, the pass stops, and `schedule` begins another.
+- A job is bound only by the leaders that came before it in this pass. So each pass meets its leaders again,
+  and a job that no longer leads loses its reservation when its turn comes.
+- A pass does not read the whole queue. `Agenda` gives it the jobs that could have a new answer, and the
+  others would only be refused again. Jobs that cannot start matter only while a leader is wanted, or a job
+  to make moves for: the pass then *looks ahead*.
+- A pass that ran out of budget is resumed at a job's id. The rest of that priority is then served by age,
+  under the leaders that it had, because only so does each step get further than the last.
 """
 
 from heapq import heapify, heappop, heappush
@@ -21,11 +29,11 @@ from keelrack.core.books.use import LONGEST_REVIEW_MS
 from keelrack.core.policy import budget, commit, orders
 from keelrack.core.policy.actions import reserve, start
 from keelrack.core.policy.actions.agenda import Agenda, LookedFor
-from keelrack.core.policy.plan import Plan, Request
+from keelrack.core.policy.plan import Request, RoomPlan
 from keelrack.core.policy.rules import short_jobs, teams
 from keelrack.core.policy.rules.demand import could_hold
+from keelrack.core.policy.rules.holds import Saving
 from keelrack.core.policy.rules.order import Turn, order_of
-from keelrack.core.policy.rules.saving import Saving
 from keelrack.core.policy.search import defrag
 
 OWNERS, BORROWERS = 3, 4  # the two rounds, numbered as stages of a step
@@ -46,12 +54,12 @@ def start_at_once(draft: Draft) -> None:
     if job is None or job.generation or job.spec.held or job.wait.awaits or job.spec.max_running:
         return
     requests = start.requests_for(draft, job, teams.allowance(draft, job.spec.team))
-    found = start.find_start(draft, job, requests, moves=False) if requests else None
-    if isinstance(found, Plan) and not (found.stops or found.moves):
+    found = start.find_start(draft, job, requests, moves=False)
+    if isinstance(found, RoomPlan) and not (found.stops or found.moves):
         commit.start(draft, job, found, "it fits on idle nodes")
 
 
-class Pass:
+class QueuePass:
     def __init__(self, draft: Draft, since: Position) -> None:
         """If `since` lies within the queue, it only carries on with a pass that ran out of budget there."""
         self.draft, self.since, self.order = draft, since, order_of(draft)
@@ -72,8 +80,7 @@ class Pass:
         for stage in (OWNERS,) if self.first_borrower is None else (OWNERS, BORROWERS):
             self.agenda.borrowing = stage == BORROWERS
             for urgency in urgencies:
-                stopped_at = self._serve_priority(stage, urgency)
-                if stopped_at is not None:
+                if (stopped_at := self._serve_priority(stage, urgency)) is not None:
                     return stage, urgency, stopped_at
                 if self._interrupted():
                     return None
@@ -142,9 +149,7 @@ class Pass:
                 for other in others:
                     heappush(rest, other)
                 in_vain = 0
-            elif (
-                in_vain := in_vain + 1
-            ) > patience:  # the rest may all be in vain too, so drop them together
+            elif (in_vain := in_vain + 1) > patience:  # the rest may be in vain too, so drop them together
                 turns = self.agenda.sift([each[2] for each in front] + rest, self._looked_for())
                 draft.work += (len(front) + len(rest)) // _READ_IN_A_UNIT
                 (front, rest), in_vain, patience = self._lined_up(turns, by_age), 0, 4 + len(turns) // 8
@@ -178,9 +183,8 @@ class Pass:
             return
         if allowed and (requests := self._requests(ticket)):
             moves = may_search and self._search_for_moves(ticket, requests)
-            if (moves or (racks and self.agenda.worth_trying(racks, requests))) and self._start(
-                job, requests, moves
-            ):
+            worth_trying = moves or (racks and self.agenda.worth_trying(racks, requests))
+            if worth_trying and self._start(job, requests, moves):
                 return
             if racks:
                 self.agenda.note_refusal(turn, requests)
@@ -210,10 +214,10 @@ class Pass:
     def _start(self, job: Job, requests: list[Request], moves: bool) -> bool:
         found = start.find_start(self.draft, job, requests, moves)
         self.draft.work += found.work + 2
-        if isinstance(found, Plan):
+        if isinstance(found, RoomPlan):
             self.draft.work += 8
             commit.start(self.draft, job, found, "it fits on idle nodes")
-        return isinstance(found, Plan)
+        return isinstance(found, RoomPlan)
 
     def _flag(self, turn: Turn) -> bool:
         """Tell the job, once, if it can never fit. The next of its line then has a turn, and is told too."""
@@ -222,7 +226,7 @@ class Pass:
         if ticket.line.unplaceable or (known and not teams.never_allowed(draft, demand)):
             return False
         draft.work += 1
-        if (reason := start.unplaceable(draft, demand)) is None:
+        if (reason := teams.unplaceable(draft, demand)) is None:
             self.agenda.placeable.add((turn.alike, demand.nodes))
             return False
         orders.hold(draft, ticket.name, None)
@@ -232,7 +236,10 @@ class Pass:
     def _could_lead(self, size: Size) -> bool:
         """The smallest jobs need no reservation, since they take whatever comes free first."""
         smallest = size.gpus == 1 or (size.nodes == 1 and not self.draft.small_jobs)
-        return bool(self.unled) and len(self.leaders) < _MOST_LEADERS and not smallest
+        return not smallest and self._wants_leader()
+
+    def _wants_leader(self) -> bool:
+        return bool(self.unled) and len(self.leaders) < _MOST_LEADERS
 
     def _lead(self, turn: Turn, requests: list[Request]) -> bool:
         draft, demand = self.draft, turn.ticket.line.demand
@@ -275,9 +282,7 @@ class Pass:
 
     def _looks_ahead(self) -> bool:
         """Whether jobs matter that cannot start now: to lead, or to have others moved for them."""
-        return self._wants_moves() or (
-            self.draft.elect and bool(self.unled) and len(self.leaders) < _MOST_LEADERS
-        )
+        return self._wants_moves() or (self.draft.elect and self._wants_leader())
 
     def _looked_for(self) -> LookedFor:
         if self._wants_moves():

@@ -10,23 +10,15 @@ from keelrack.core.books.queue_ledger import finished
 from keelrack.core.books.racks import Rack
 from keelrack.core.books.safety import misfit
 from keelrack.core.books.state import Books, Draft, draft_of
+from keelrack.core.books.tenancy import by_rack
 from keelrack.core.books.tickets import demand_of, ticket_of
 from keelrack.core.books.windows import NEAR_MS
 from keelrack.core.policy import budget, commit, orders
 from keelrack.core.policy.actions import start, stops
-from keelrack.core.policy.plan import (
-    DRAIN,
-    DRAIN_PREEMPTIBLE,
-    REPAIR,
-    REPAIR_PREEMPTIBLE,
-    Plan,
-    Request,
-    Sizes,
-)
+from keelrack.core.policy.plan import DRAIN, REPAIR, Request, RoomPlan, Sizes
 from keelrack.core.policy.rules import gate, holds, teams, windows
 from keelrack.core.policy.rules.costs import restart_cost
-from keelrack.core.policy.rules.demand import by_rack, label_values, other_homes, pool_of
-from keelrack.core.policy.rules.kinds import like
+from keelrack.core.policy.rules.demand import label_values, like, other_homes, pool_of
 from keelrack.core.policy.search import ladder, placement
 from keelrack.events.schema import Move, Slice
 
@@ -38,7 +30,7 @@ def mend(draft: Draft, job: Job) -> None:
     """Repair what can be repaired now, and claim the room that the rest will need."""
     if job.orders.failures >= _MOST_BLAMED_NODES:
         stops.give_up(draft, job, job.trouble.detail)
-    elif job.trouble.failing_ms is not None:
+    elif job.failing:
         orders.hold(draft, job.name, None)
     else:
         if job.hold is not None:
@@ -83,13 +75,11 @@ class _Repair:
         if self.relocations:
             job, index = self.job, min(self.relocations)
             cause = _cause(draft, job, self._ailing(index)[0])
-            commit.relocate(
-                draft, job, self.relocations, f"{cause}, and rack {job.layout[index].rack} has too few spares"
-            )
+            reason = f"{cause}, and rack {job.layout[index].rack} has too few spares"
+            orders.relocate(draft, job, self.relocations, reason)
         if self.parts:
-            commit.claim(
-                draft, self.job, Plan(tuple(self.parts), tuple(self.stops), tuple(self.moves)), self.disturbed
-            )
+            plan = RoomPlan(tuple(self.parts), tuple(self.stops), tuple(self.moves))
+            commit.claim(draft, self.job, plan, self.disturbed)
         else:
             orders.hold(draft, self.name, None)
 
@@ -104,7 +94,7 @@ class _Repair:
         if not (needed := len(self._ailing(index))):
             return
         if self.job.spec.on_node is None:
-            if self.job.stint.recovery in ("restart", "slice") and self._relocate(index, at_once=True):
+            if self.job.placement.recovery in ("restart", "slice") and self._relocate(index, at_once=True):
                 return  # the slice starts again anyway, so it goes where it can start soonest
             if self._carry_on(rack.name, needed):
                 return
@@ -121,25 +111,27 @@ class _Repair:
 
     def _swap(self, index: int, count: int) -> bool:
         """Put idle nodes of its rack in the place of that many ailing ones, if there are enough."""
-        draft = self.draft
-        if self.job.spec.on_node is not None or not budget.may_decide(draft):
+        if self.job.spec.on_node is not None or not budget.may_decide(self.draft):
             return False
-        for request in self._in_rack(index, count):
-            if isinstance(plan := placement.search(draft, request), Plan):
-                causes = {node: _cause(draft, self.job, node) for node in self._ailing(index)[:count]}
-                commit.swap(draft, self.name, index, causes, plan.slices[0])
-                return True
-        return False
+        if slices := self._on_idle_nodes(self._in_rack(index, count)):
+            causes = {node: _cause(self.draft, self.job, node) for node in self._ailing(index)[:count]}
+            for (failed, cause), spare in zip(causes.items(), slices[0].nodes, strict=True):
+                self._replace(index, failed, replace(slices[0], nodes=(spare,)), cause)
+        return bool(slices)
+
+    def _replace(self, index: int, failed: str, by: Slice, cause: str) -> None:
+        if budget.may_decide(self.draft):
+            orders.swap(self.draft, self.job, index, failed, by, cause)
 
     def _restart_returned(self, index: int, among: NodeMask) -> None:
         """A lost node that has come back is its own replacement."""
         part = self.job.layout[index]
         for node, _ in self.job.lost:
             if node in part.nodes and self._rack(index).bits.get(node, NO_NODES) & among:
-                causes = {node: f"{node} came back before it was replaced"}
-                commit.swap(self.draft, self.name, index, causes, replace(part, nodes=(node,)))
+                cause = f"{node} came back before it was replaced"
+                self._replace(index, node, replace(part, nodes=(node,)), cause)
 
-    def _cheaper_than_restart(self, plan: Plan) -> bool:
+    def _cheaper_than_restart(self, plan: RoomPlan) -> bool:
         draft = self.draft
         cost = sum(restart_cost(draft.jobs[move.job], draft.now_ms) for move in plan.moves)
         return cost < restart_cost(self.job, draft.now_ms)
@@ -150,19 +142,17 @@ class _Repair:
         racks = other_homes(draft, job, index) & ~here
         if job.spec.spread:
             racks &= ~draft.racks_of((*self.parts, *self.relocations.values()))
-        claimed = next(
-            (p for p in self.earlier if len(p.nodes) == size and racks & draft.racks_of([p])), None
-        )
+        suitable = (p for p in self.earlier if len(p.nodes) == size and racks & draft.racks_of([p]))
+        claimed = next(suitable, None)
         if claimed is not None and commit.vacant(draft, claimed):
             self.earlier.remove(claimed)
             self.relocations[index] = claimed
             return True
         regions = _by_nearness(draft, job, index, racks)
         requests = self._requests(index, ((size, 1),), regions, in_rack=False)
-        for request in requests:
-            if isinstance(plan := placement.search(draft, request), Plan):
-                self.relocations[index] = plan.slices[0]
-                return True
+        if slices := self._on_idle_nodes(requests):
+            self.relocations[index] = slices[0]
+            return True
         if at_once:
             return False
         if claimed is not None:
@@ -175,10 +165,8 @@ class _Repair:
         if job.spec.same or misfit(draft, job.spec, job.layout):
             sizes = tuple(Counter(len(part.nodes) for part in job.layout).items())
             racks = pool_of(draft, demand_of(job)) & like(draft, self._rack(0))
-            if isinstance(
-                plan := placement.search(draft, self._requests(0, sizes, [racks], False)[-1]), Plan
-            ):
-                self.relocations, self.stuck = dict(enumerate(plan.slices)), []
+            if slices := self._on_idle_nodes(self._requests(0, sizes, [racks], in_rack=False)[-1:]):
+                self.relocations, self.stuck = dict(enumerate(slices)), []
 
     def _give_way(self) -> bool:
         """Stop the job if that is the quickest way on, for it or for a drain. True if it was stopped."""
@@ -186,13 +174,8 @@ class _Repair:
         if job.spec.preemptible:
             drained = (n for at in self.stuck for n in self._ailing(at) if windows.is_drained(draft, n))
             if (node := next(drained, None)) is not None:
-                orders.stop(
-                    draft,
-                    job,
-                    "preempted",
-                    f"{node} is being drained, and there is no room to move to",
-                    cause="drain",
-                )
+                detail = f"{node} is being drained, and there is no room to move to"
+                orders.stop(draft, job, "preempted", detail, cause="drain")
             return node is not None
         lost = next((node for at in self.stuck for node, _ in job.lost if node in job.layout[at].nodes), None)
         if lost is None or job.spec.held or job.spec.on_node:
@@ -204,12 +187,12 @@ class _Repair:
         stopped = trial.jobs[job.name]
         team = teams.allowance(trial, job.spec.team, stopped)
         requests = start.requests_for(trial, stopped, team, leaders=(), ticket=ticket_of(stopped))
-        found = start.find_start(trial, stopped, requests, moves=True) if requests else None
-        draft.work += found.work if found else 0
-        if isinstance(found, Plan):
+        found = start.find_start(trial, stopped, requests, moves=True)
+        draft.work += found.work
+        if isinstance(found, RoomPlan):
             orders.stop(draft, job, "no_capacity", detail, cause="fault")
             commit.claim(draft, self.job, found)
-        return isinstance(found, Plan)
+        return isinstance(found, RoomPlan)
 
     def _in_rack(self, index: int, count: int) -> list[Request]:
         return self._requests(index, ((count, 1),), [bit(RackMask, self._rack(index).number)], in_rack=True)
@@ -219,20 +202,19 @@ class _Repair:
         draft, job = self.draft, self.job
         spec, nodes = job.spec, job.layout[index].nodes
         lost = sum(node in nodes for node, _ in job.lost)
-        purposes = (REPAIR_PREEMPTIBLE, DRAIN_PREEMPTIBLE) if spec.preemptible else (REPAIR, DRAIN)
         planned = (*self.parts, *self.relocations.values(), *(move.to for move in self.moves))
-        behind, backfills = holds.place_by_priority(draft, job)
+        behind, kept_off = holds.place_by_priority(draft, job)
         request = Request(
             demand=demand_of(job),
-            purpose=purposes[not lost],
+            purpose=(REPAIR if lost else DRAIN)[spec.preemptible],
             sizes=sizes,
             racks=NO_RACKS,
             name=job.name,
-            held_racks=job.held_racks,
+            hold_racks=job.hold_racks,
             barred=by_rack(draft, [*spec.exclude, *(node for part in planned for node in part.nodes)]),
             within_quota=teams.runs_within_quota(draft, job),
             behind=behind,
-            backfills=backfills,
+            kept_off=kept_off,
             swaps=in_rack,
             takes_spares=in_rack or (spec.preemptible and draft.settings.lend_spares),
             moves=not self.moves,
@@ -244,9 +226,7 @@ class _Repair:
             horizons += [0] * (sizes[0][0] <= lost)  # a spare that closes soon is better than none
         else:
             horizons = windows.horizons(draft, job, nodes)
-        may_override = (
-            not spec.preemptible and (lost > 0 or in_rack) and bool(draft.reservers or draft.claimants)
-        )
+        may_override = not spec.preemptible and (lost or in_rack) and (draft.reservers or draft.claimants)
         return [
             replace(request, racks=racks, overrides_holds=way, until_ms=until_ms)
             for until_ms in horizons
@@ -254,10 +234,14 @@ class _Repair:
             for racks in regions
         ]
 
-    def _find(self, requests: list[Request]) -> Plan | None:
+    def _on_idle_nodes(self, requests: list[Request]) -> tuple[Slice, ...]:
+        found = (placement.search(self.draft, request) for request in requests)
+        return next((plan.slices for plan in found if isinstance(plan, RoomPlan)), ())
+
+    def _find(self, requests: list[Request]) -> RoomPlan | None:
         found = ladder.find_room(self.draft, requests)
         self.draft.work += found.work
-        return found if isinstance(found, Plan) else None
+        return found if isinstance(found, RoomPlan) else None
 
     def _carry_on(self, rack: str, size: int) -> bool:
         """Keep a part of the old claim that answers this need and is still being cleared."""
@@ -268,7 +252,7 @@ class _Repair:
                 return True
         return False
 
-    def _claim(self, plan: Plan) -> bool:
+    def _claim(self, plan: RoomPlan) -> bool:
         if commit.is_ready(self.draft, plan):
             return False  # there is nothing to wait for, so whatever kept it from these nodes still does
         self.parts += plan.slices
@@ -285,10 +269,8 @@ class _Repair:
         part = job.layout[index]
         nodes = [node for node, _ in job.lost if node in part.nodes]
         if job.draining and self.may_leave:
-            draining = (
-                n for n in part.nodes if rack.bits.get(n, NO_NODES) & rack.to_drain() and n not in nodes
-            )
-            nodes += [node for node in draining if self._is_time_to_leave(node)]
+            draining = [n for n in part.nodes if rack.bits.get(n, NO_NODES) & rack.to_drain()]
+            nodes += [node for node in draining if node not in nodes and self._is_time_to_leave(node)]
         return nodes
 
     def _is_time_to_leave(self, name: str) -> bool:
@@ -304,11 +286,7 @@ class _Repair:
 
 def _cause(books: Books, job: Job, node: str) -> str:
     if all(node != lost for lost, _ in job.lost):
-        return (
-            f"{node} is being drained"
-            if windows.is_drained(books, node)
-            else f"{node} is due for maintenance"
-        )
+        return f"{node} is {'being drained' if windows.is_drained(books, node) else 'due for maintenance'}"
     home = next(part.rack for part in job.layout if node in part.nodes)
     return f"{node} failed" if node in books.rack_named(home).bits else f"{node} left rack {home}"
 

@@ -14,11 +14,6 @@ _FIRST_BACKOFF_S = 10
 _LONGEST_RETRY_BACKOFF_S = 600
 
 
-def issue_due(draft: Draft, job: Job) -> None:
-    assert job.trouble.stop_due is not None
-    _stop(draft, job, job.trouble.stop_due, job.trouble.detail)
-
-
 def fire_timeouts(draft: Draft) -> None:
     settings = draft.settings
     while (first := draft.timers.first()) and first[0] <= draft.now_ms and budget.may_decide(draft):
@@ -29,9 +24,8 @@ def fire_timeouts(draft: Draft) -> None:
             detail = f"it reached its time limit of {job.spec.time_limit_s} s"
         elif reason == "failed":
             code = "" if job.exit_code is None else f" with exit code {job.exit_code}"
-            detail = (
-                f"it reported failure{code}, and none of its nodes failed within {settings.failure_grace_s} s"
-            )
+            grace_s = settings.failure_grace_s
+            detail = f"it reported failure{code}, and none of its nodes failed within {grace_s} s"
             detail += job.trouble.detail and f"; {job.trouble.detail}"
         elif reason == "no_capacity" and not job.lost:
             detail = "its nodes had to be vacated by now, and there was no room to move it to"
@@ -39,15 +33,17 @@ def fire_timeouts(draft: Draft) -> None:
             detail = f"it lost {job.lost[0][0]}, and no repair was found within {settings.repair_wait_s} s"
         else:
             detail = f"no worker answered within {command_timeout_s(job, settings)} s"
-        _stop(draft, job, reason, detail)
+        stop(draft, job, reason, detail)
 
 
-def _stop(draft: Draft, job: Job, reason: StopReason, detail: str) -> None:
+def stop(draft: Draft, job: Job, reason: StopReason, detail: str) -> None:
+    """Or restart it in place, if it may. A stop that has failed is given again as it was."""
     if not job.layout:
         assert isinstance(job.orders.command, Stop)
         last = job.orders.command
         reason = "cancelled" if job.outcome == "cancelled" else last.reason
-        orders.stop(draft, job, reason, last.detail, last.for_job, last.backoff_s, last.requeued, last.cause)
+        terms = {"for_job": last.for_job, "backoff_s": last.backoff_s, "cause": last.cause}
+        orders.stop(draft, job, reason, last.detail, last.requeued, **terms)
     elif reason == "failed" and job.trouble.cause == "requeue":
         orders.stop(draft, job, reason, "it asked to be requeued", backoff_s=1, retry=True, cause="requeue")
     elif reason == "failed" and job.restarts_in_place:
@@ -57,7 +53,7 @@ def _stop(draft: Draft, job: Job, reason: StopReason, detail: str) -> None:
         retry = job.retries_used < job.spec.retries
         backoff_s = min(_LONGEST_RETRY_BACKOFF_S, _FIRST_BACKOFF_S * 3**job.retries_used) if retry else 0
         orders.stop(draft, job, reason, detail, backoff_s=backoff_s, retry=retry, cause=cause)
-        quarantine.if_to_blame(draft, job.layout)
+        quarantine.if_to_blame(draft, job.nodes)
     elif reason == "no_capacity":
         orders.stop(draft, job, reason, detail, cause=windows.why_leaving(draft, job))
     elif reason != "command_failed":

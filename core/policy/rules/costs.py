@@ -18,7 +18,7 @@ def restart_cost(job: Job, now_ms: int) -> int:
 def next_checkpoint_ms(job: Job, now_ms: int, slack_ms: int) -> int | None:
     """When a job that does not report its checkpoints will have written the next; now, if it just has."""
     interval_s = job.spec.checkpoint_interval_s
-    if interval_s is None or job.stint.checkpointed_ms is not None:
+    if interval_s is None or job.placement.checkpointed_ms is not None:
         return None
     since_ms = (job.unsaved_ms(now_ms, RESTART_MS) - _CHECKPOINT_MS) % (1000 * interval_s)
     return now_ms if since_ms <= slack_ms else now_ms + 1000 * interval_s - since_ms

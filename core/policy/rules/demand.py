@@ -1,29 +1,16 @@
-"""What a job asks of the cluster: which racks it may use, and the sizes of its slices."""
+"""What a job asks of the cluster: which racks it may use, one kind of node, and the sizes of its slices."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from immutables import Map
 
-from keelrack.core.bits import (
-    NO_NODES,
-    NO_RACKS,
-    Buckets,
-    NodeMask,
-    RackMask,
-    at_least,
-    bit,
-    first,
-    highest,
-    moved,
-    slots,
-    union,
-)
+from keelrack.core.bits import NO_RACKS, Buckets, RackMask, at_least, bit, first, highest, moved, slots, union
 from keelrack.core.books.jobs import Job
-from keelrack.core.books.racks import is_large
+from keelrack.core.books.racks import Rack, is_large, kind_of
 from keelrack.core.books.state import Books
+from keelrack.core.books.tenancy import by_rack
 from keelrack.core.books.tickets import Demand, demand_of
 from keelrack.core.policy.plan import Sizes
-from keelrack.core.policy.rules.kinds import by_kind, like
 
 _NO_VALUES: Map[str, RackMask] = Map()
 _MANY_SLICES = 4
@@ -45,11 +32,8 @@ def constraints(books: Books, demand: Demand) -> Iterator[tuple[str, str, RackMa
         yield f"{gpus} GPUs in a node", "too few GPUs in a node", at_least(books.by_gpus, gpus)
     if (name := demand.on_node) is not None:
         known = name in books.nodes and name not in demand.exclude
-        yield (
-            f"a node {name}",
-            f"no node {name}",
-            bit(RackMask, books.nodes[name].rack) if known else NO_RACKS,
-        )
+        home = bit(RackMask, books.nodes[name].rack) if known else NO_RACKS
+        yield f"a node {name}", f"no node {name}", home
 
 
 def pool_of(books: Books, demand: Demand) -> RackMask:
@@ -60,13 +44,14 @@ def pool_of(books: Books, demand: Demand) -> RackMask:
     return pool
 
 
-def by_rack(books: Books, names: Iterable[str]) -> tuple[tuple[int, NodeMask], ...]:
-    """Those of the nodes that are registered, as `Request.barred` wants them."""
-    nodes: dict[int, NodeMask] = {}
-    for name in names:
-        if (node := books.nodes.get(name)) is not None:
-            nodes[node.rack] = nodes.get(node.rack, NO_NODES) | books.racks[node.rack].bits[name]
-    return tuple(nodes.items())
+def by_kind(books: Books, racks: RackMask) -> list[tuple[int, RackMask]]:
+    """`racks`, split by kind, each part with its GPUs per node. Those with the fewest come first."""
+    return [(kind[0], part) for kind, members in sorted(books.by_kind.items()) if (part := members & racks)]
+
+
+def like(books: Books, rack: Rack) -> RackMask:
+    """The racks of the same kind as this one."""
+    return books.by_kind.get(kind_of(rack), NO_RACKS)
 
 
 def domains(books: Books, key: str | None, racks: RackMask) -> list[RackMask]:
@@ -95,14 +80,13 @@ def least_gpus(books: Books, demand: Demand) -> int:
     if len(books.by_kind) == 1:
         return demand.nodes * next(iter(books.by_kind))[0]
     kinds = by_kind(books, pool_of(books, demand))
-    return demand.nodes * next(
-        (n for n, racks in kinds if len(kinds) == 1 or could_ever_hold(books, demand, racks)), 0
-    )
+    fitting = (gpus for gpus, racks in kinds if len(kinds) == 1 or could_ever_hold(books, demand, racks))
+    return demand.nodes * next(fitting, 0)
 
 
 def could_ever_hold(books: Books, demand: Demand, racks: RackMask) -> bool:
     sizes, counts = sizes_of(books, demand, racks), books.by_size
-    for number, nodes in by_rack(books, demand.exclude):
+    for number, nodes in by_rack(books, demand.exclude).items():
         size = len(books.racks[number].nodes)
         counts = moved(counts, bit(RackMask, number), size, size - nodes.bit_count())
     return any(could_hold(counts, part, sizes, demand.spread) for part in domains(books, demand.same, racks))
@@ -119,7 +103,7 @@ def sound_racks(books: Books, demand: Demand, racks: RackMask, since_ms: int) ->
     patient = settings.order == "fair" and books.review.at_ms - since_ms < _PATIENCE_MS
     sizes = sizes_of(books, demand, racks)
     size, count = sizes[0]
-    wants_spares = count >= _MANY_SLICES and is_large(size, len(books.by_size) - 1)
+    wants_spares = count >= _MANY_SLICES and is_large(size, books.largest_rack)
     if not (patient and wants_spares) or demand.interrupted or demand.same:
         return racks
     sound = racks & (at_least(books.by_usable, size + 1) | ~at_least(books.by_closed, 1))
@@ -164,8 +148,7 @@ def never_fits(books: Books, demand: Demand) -> str | None:
         return f"a slice needs {size} nodes, and the largest rack that it may use has {largest}"
     within = f" within one {demand.same}" if demand.same else ""
     within += " without the nodes that it excludes" if demand.exclude else ""
+    wanted = f"{demand.nodes} nodes in slices of {size}{within}"
     if could_ever_hold(books, demand, pool):
-        return (
-            f"a job gets one kind of node, and no kind has {demand.nodes} nodes in slices of {size}{within}"
-        )
-    return f"the racks that it may use cannot hold {demand.nodes} nodes in slices of {size}{within}"
+        return f"a job gets one kind of node, and no kind has {wanted}"
+    return f"the racks that it may use cannot hold {wanted}"

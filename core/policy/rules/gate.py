@@ -38,18 +38,12 @@ PROTECTIONS: dict[Cause, Protection] = {
 def may_disturb(books: Books, job: Job, cause: Cause, so_far: int = 0, at_once: bool = False) -> bool:
     """`so_far` jobs of its group are to go with it. With `at_once`, the asker overrides its `min_run_s`."""
     needs, min_run_s, max_disrupted = PROTECTIONS[cause]
-    spec = job.spec
-    if needs is not None and not (
-        spec.preemptible if needs == "preemptible" else job.movable(books.settings)
-    ):
+    spec, most_down = job.spec, job.spec.max_disrupted
+    if needs and not (spec.preemptible if needs == "preemptible" else job.movable(books.settings)):
         return False
     if min_run_s and job.young_until_ms is not None and not at_once:
         return False
-    if (
-        max_disrupted
-        and spec.max_disrupted is not None
-        and len(down(books, job)) + so_far >= spec.max_disrupted
-    ):
+    if max_disrupted and most_down is not None and len(down(books, job)) + so_far >= most_down:
         return cause == "closing" and job.leave_by_ms is not None and job.leave_by_ms <= books.now_ms
     return True
 

@@ -42,7 +42,7 @@ class Turn(Struct, frozen=True, order=True, gc=False):
     alike: Demand  # the same for jobs that differ only in their nodes, priorities and teams
 
 
-class Order(dict[Ticket, Turn]):
+class Turns(dict[Ticket, Turn]):
     """The turns at one review. Each is worked out when it is first asked for."""
 
     def __init__(self, books: Books) -> None:
@@ -50,7 +50,6 @@ class Order(dict[Ticket, Turn]):
         self._books = replace(frozen(books), review=self._review)
         self._fair = books.settings.order == "fair"
         self._weights = weights(books)
-        self._largest = len(books.by_size) - 1, len(books.by_gpus) - 1
         self._everyone = self._used(EVERYONE)
         self._for_use: dict[Owner, int] = {}
         self._estimates: dict[tuple[str | None, int, int | None, int | None], int] = {}
@@ -59,21 +58,19 @@ class Order(dict[Ticket, Turn]):
 
     def __missing__(self, ticket: Ticket) -> Turn:
         line, size = ticket.line, ticket.line.size
-        if (
-            estimate_s := self._estimates.get(key := (line.user, size.nodes, size.gpus, ticket.limit_s))
-        ) is None:
+        key = line.user, size.nodes, size.gpus, ticket.limit_s
+        if (estimate_s := self._estimates.get(key)) is None:
             estimate_s = self._estimates[key] = estimate_for(self._review, *key)
         work = at_ms = 0
         ripe = True
         if self._fair and not line.demand.interrupted:  # which has waited its turn once already
-            work = _work(self._largest, size.nodes, size.gpus, estimate_s)
+            work = work_gpu_s(self._books, size.nodes, size.gpus, estimate_s)
             handicap_ms = self._handicap_for_use((line.demand.team, line.user))
             handicap_ms += MOST_FOR_WORK_MS * work // (work + _HALF_AT_GPU_S)
             at_ms = ticket.since_ms + handicap_ms
             ripe = self._review.at_ms - ticket.since_ms >= RIPE_AFTER * handicap_ms
-        where = self._demands.get(line.demand) or self._demands.setdefault(
-            line.demand, self._where(line.demand)
-        )
+        if (where := self._demands.get(line.demand)) is None:
+            where = self._demands[line.demand] = self._where(line.demand)
         turn = self[ticket] = Turn(work, at_ms, ticket.number, ripe, 1000 * estimate_s, ticket, *where)
         return turn
 
@@ -97,22 +94,17 @@ class Order(dict[Ticket, Turn]):
         return faded(self._review.use.get(account, UNUSED), self._review.at_ms).gpu_s
 
 
-def order_of(books: Books) -> Order:
+def order_of(books: Books) -> Turns:
     """It is kept with the review and the settings. All else that it reads brings a review if it changes."""
-    kept: dict[Any, Order] = books.review.__dict__
+    kept: dict[Any, Turns] = books.review.__dict__
     if (order := kept.get(books.settings)) is None:
-        order = kept[books.settings] = Order(books)
+        order = kept[books.settings] = Turns(books)
     return order
 
 
 def work_gpu_s(books: Books, nodes: int, gpus: int | None, estimate_s: int) -> int:
-    return _work((len(books.by_size) - 1, len(books.by_gpus) - 1), nodes, gpus, estimate_s)
-
-
-def _work(largest: tuple[int, int], nodes: int, gpus: int | None, estimate_s: int) -> int:
-    """`largest` has the most nodes in a rack, and the most GPUs in a node."""
-    large = gpus is None and is_large(nodes, largest[0])
-    return 1 + (gpus or nodes * largest[1]) * estimate_s // (_LARGE_DISCOUNT if large else 1)
+    large = gpus is None and is_large(nodes, books.largest_rack)
+    return 1 + (gpus or nodes * books.largest_node) * estimate_s // (_LARGE_DISCOUNT if large else 1)
 
 
 def weights(books: Books) -> dict[str, float]:

@@ -24,15 +24,15 @@ def may_stop(books: Books, request: Request, other: Job) -> bool:
 
 def worth_gpu_s(books: Books, job: Job) -> int:
     """The most work for whose sake this job may be stopped, as of the latest review."""
-    spec, stint, at_ms = job.spec, job.stint, books.review.at_ms
-    if spec.checkpoint_interval_s is None and stint.checkpointed_ms is None:
+    spec, placement, at_ms = job.spec, job.placement, books.review.at_ms
+    if spec.checkpoint_interval_s is None and placement.checkpointed_ms is None:
         return 0
-    if at_ms - stint.restarted_ms < LEFT_ALONE_MS or is_large(spec.nodes, len(books.by_size) - 1):
+    if at_ms - placement.restarted_ms < LEFT_ALONE_MS or is_large(spec.nodes, books.largest_rack):
         return 0
-    if not 0 <= job.unsaved_ms(at_ms, RESTART_MS * (stint.attempts > 1)) <= JUST_SAVED_MS:
+    if not 0 <= job.unsaved_ms(at_ms, RESTART_MS * (placement.attempts > 1)) <= JUST_SAVED_MS:
         return 0
-    ran_ms = at_ms - stint.placed_ms
-    left_ms = max(ran_ms, 1000 * (stint.estimate_s or 0) - ran_ms)
+    ran_ms = at_ms - placement.placed_ms
+    left_ms = max(ran_ms, 1000 * (placement.estimate_s or 0) - ran_ms)
     if spec.time_limit_s is not None:
         left_ms = min(left_ms, 1000 * spec.time_limit_s - ran_ms)
     return job.gpus * (left_ms // _FAR_LONGER - JUST_SAVED_MS - RESTART_MS) // 1000

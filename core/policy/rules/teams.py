@@ -19,12 +19,12 @@ from keelrack.core.books.racks import NEVER_MS
 from keelrack.core.books.state import Books
 from keelrack.core.books.tickets import Demand, Ticket
 from keelrack.core.containers import NOTHING
-from keelrack.core.policy.plan import Refusal, Request
+from keelrack.core.policy.plan import Request
 from keelrack.core.policy.rules.costs import restart_cost
 from keelrack.core.policy.rules.demand import least_gpus, never_fits
 from keelrack.core.policy.rules.gate import may_disturb
+from keelrack.core.policy.rules.holds import Saving, lets_through
 from keelrack.core.policy.rules.order import order_of
-from keelrack.core.policy.rules.saving import Saving, lets_through
 
 # How a job stands with the limits of its team and its group, best first. The last four keep it waiting.
 Standing = Literal["within quota", "no quota", "borrows", "behind", "over quota", "over cap", "group full"]
@@ -61,7 +61,7 @@ class Allowance(Struct, dict=True):
         """The GPUs of its preemptible jobs."""
         gpus = Counter[int]()
         for job in _own(self.books, self.team):
-            gpus[job.rank[0]] += job.gpus
+            gpus[job.seniority[0]] += job.gpus
         return gpus
 
 
@@ -89,16 +89,15 @@ def _saving(team: Allowance, limit: Limit) -> Saving | None:
     for first in islice(heads, _HEADS_LOOKED_AT):
         gpus = least_gpus(books, first.line.demand)
         hopeless = first.line.unplaceable and never_fits(books, first.line.demand)
-        if gpus + team.pinned * (limit == "rest of quota") <= most and not (
-            hopeless or throttled(books, first)
-        ):
+        within = gpus + team.pinned * (limit == "rest of quota") <= most
+        if within and not (hopeless or throttled(books, first)):
             break
     else:
         return None
 
     def counts(job: Job) -> bool:
         """The first job can stop the others when its time comes."""
-        kept = limit == "rest of quota" or (limit == "cap" and job.rank[0] <= first.urgency)
+        kept = limit == "rest of quota" or (limit == "cap" and job.seniority[0] <= first.urgency)
         return kept or not job.spec.preemptible
 
     def enough_by(ends: Iterable[tuple[int, Job]]) -> tuple[int, int]:
@@ -126,8 +125,8 @@ def throttled(books: Books, ticket: Ticket) -> bool:
     if ticket.line.throttle is None:
         return False
     group, most = ticket.line.throttle
-    earlier = (rank[2] for rank in books.reservers if rank[:2] < (ticket.urgency, ticket.number))
-    return books.group_placed.get(group, 0) + sum(books.jobs[name].group == group for name in earlier) >= most
+    earlier = books.jobs_in(each for each in books.reservers if each[:2] < (ticket.urgency, ticket.number))
+    return books.group_placed.get(group, 0) + sum(job.group == group for job in earlier) >= most
 
 
 def standing(books: Books, team: Allowance | None, ticket: Ticket, gpus: int) -> Standing:
@@ -184,9 +183,7 @@ def no_better(old: Allowance | None, new: Allowance | None, reviewed: bool) -> b
         return False
     if new.cap is not None and new.running_by_urgency != old.running_by_urgency:
         return False
-    return all(
-        not old.saving(each) or (not reviewed and old.saving(each) == new.saving(each)) for each in LIMITS
-    )
+    return all(not (was := old.saving(each)) or (not reviewed and was == new.saving(each)) for each in LIMITS)
 
 
 def quota_left(books: Books) -> tuple[dict[str, int], dict[str, int]]:
@@ -219,27 +216,8 @@ def goes_last(ticket: Ticket, how: tuple[Standing, ...], first_borrower: int | N
     return "borrows" in how or ("no quota" in how and ticket.urgency >= first_borrower)
 
 
-def refusal(books: Books, ticket: Ticket) -> Refusal | None:
-    """Why the limits of its group or its team keep a queued job waiting, if they do."""
-    demand, throttle = ticket.line.demand, ticket.line.throttle
-    if throttle is not None and throttled(books, ticket):
-        return Refusal("group", f"its group {throttle[0][2]} is at its `max_running` of {throttle[1]}")
-    if (team := allowance(books, demand.team)) is None:
-        return None
-    gpus, limit = least_gpus(books, demand), "cap" if team.quota is None or demand.preemptible else "quota"
-    match standing(books, team, ticket, gpus):
-        case "behind" if saving := team.savings["cap" if limit == "cap" else "quota"]:
-            saved = f"is being saved up for {saving.turn.ticket.name}, which is ahead of it"
-            return Refusal("quota", f"the {limit} of team {team.team} {saved}")
-        case "over quota":
-            used, most = team.pinned, team.quota
-        case "over cap":
-            used, most = team.pinned + team.preemptible, team.cap
-        case _:
-            return None
-    return Refusal(
-        "quota", f"team {team.team} uses {used} of its {limit} of {most} GPUs, and it needs {gpus}"
-    )
+def unplaceable(books: Books, demand: Demand) -> str | None:
+    return never_fits(books, demand) or never_allowed(books, demand)
 
 
 def never_allowed(books: Books, demand: Demand) -> str | None:
@@ -256,16 +234,16 @@ def never_allowed(books: Books, demand: Demand) -> str | None:
 
 def runs_within_quota(books: Books, job: Job) -> bool:
     """Of a placed job."""
-    team = books.teams.get(job.spec.team)
-    if team is None or team.quota_gpus is None:
-        return False
-    return not job.spec.preemptible or books.borrowed_gpus(job.spec.team) <= 0
+    team = job.spec.team
+    return books.has_quota(team) and (not job.spec.preemptible or books.borrowed_gpus(team) <= 0)
 
 
 def right_to_stop(
     books: Books, request: Request, other: Job, node_gpus: int, stopped: Mapping[Hashable, int]
 ) -> Literal["any priority", "if outranked", "none"]:
     """Whether the request may stop that preemptible job. `stopped` has earlier victims' GPUs by team."""
+    if not books.teams:
+        return "if outranked"
     demand, team = request.demand, other.spec.team
     beyond = books.borrowed_gpus(team) - stopped.get(team, 0)
     if team == demand.team and not demand.preemptible:  # which has first call on the quota
@@ -297,29 +275,22 @@ def over_cap(books: Books, name: str, more_gpus: int = 0) -> list[Job]:
     team = books.teams.get(name)
     if team is None or team.cap_gpus is None:
         return []
-    excess = books.borrowed_gpus(name) + (team.quota_gpus or 0) + more_gpus - team.cap_gpus
+    if (excess := books.used_gpus(name) + more_gpus - team.cap_gpus) <= 0:
+        return []
+    own = sorted(_own(books, name), key=lambda job: (job.spec.priority, restart_cost(job, books.now_ms)))
     victims: list[Job] = []
-    if excess > 0:
-        for job in sorted(
-            _own(books, name), key=lambda job: (job.spec.priority, restart_cost(job, books.now_ms))
-        ):
-            if excess > 0:
-                victims.append(job)
-                excess -= job.gpus
-    needed = []
-    for job in reversed(victims):  # a large victim may have made smaller ones needless
-        if job.gpus > -excess:
-            needed.append(job)
-        else:
+    for job in own:
+        if excess > 0:
+            victims.append(job)
+            excess -= job.gpus
+    for job in victims[::-1]:  # a large victim may have made smaller ones needless
+        if job.gpus <= -excess:
+            victims.remove(job)
             excess += job.gpus
-    return needed[::-1]
+    return victims
 
 
 def _own(books: Books, team: str) -> list[Job]:
     """Its running preemptible jobs. One that has reported failure is about to end, and is not run again."""
-    jobs = (books.jobs[name] for _, name in books.team_jobs.get(team, NOTHING))
-    return [
-        job
-        for job in jobs
-        if may_disturb(books, job, "cap") and job.running and job.trouble.failing_ms is None
-    ]
+    jobs = books.jobs_in(books.team_jobs.get(team, NOTHING))
+    return [job for job in jobs if may_disturb(books, job, "cap") and job.running and not job.failing]

@@ -51,12 +51,9 @@ def stoppable_ms(
     elif other.trouble.failing_ms is not None:  # it is about to end, and a preemption would run it again
         return other.trouble.failing_ms + 1000 * books.settings.failure_grace_s
     else:
-        right = (
-            teams.right_to_stop(books, request, other, rack.gpus, stopped) if books.teams else "if outranked"
-        )
-        if right == "none":
+        if (right := teams.right_to_stop(books, request, other, rack.gpus, stopped)) == "none":
             return None
-        reserved = request.held_racks and not request.placed and stay.nodes & holds.own(request, rack)
+        reserved = request.hold_racks and not request.placed and stay.nodes & holds.own(request, rack)
         if reserved and holds.jumped(other, books.jobs[request.name], right == "any priority"):
             at_once = True  # it was let onto this job's nodes on these terms
         elif right == "if outranked" and stay.priority >= priority + purpose.outranks_equals:
@@ -71,18 +68,14 @@ def stoppable_ms(
 
 def cause_of(books: Books, job: Job, victim: Job) -> Stopping:
     """The word for a stop that `stoppable_ms` has allowed."""
-    priority, team = job.spec.priority, books.teams.get(job.spec.team)
+    priority, team = job.spec.priority, job.spec.team
     if job.layout:
         outranked = victim.spec.priority < priority and victim.spec.max_disrupted and not job.lost
         return "priority" if outranked else windows.why_leaving(books, job)
     if victim.spec.priority < priority:
         return "priority"
-    own = victim.spec.team == job.spec.team
-    if (
-        team
-        and team.quota_gpus is not None
-        and (not job.spec.preemptible if own else victim.spec.team in books.borrowers)
-    ):
+    beyond = not job.spec.preemptible if victim.spec.team == team else victim.spec.team in books.borrowers
+    if beyond and books.has_quota(team):
         return "quota"
     return "short_job" if short_jobs.enabled(books) and not holds.jumped(victim, job, False) else "priority"
 
@@ -97,9 +90,7 @@ def may_move(books: Books, request: Request, stay: Stay) -> bool:
 
 
 def _is_lent(books: Books, rack: Rack, stay: Stay) -> bool:
-    if not (rack.spares and stay.nodes & rack.loanable):
-        return False
-    return books.settings.lend_spares or rack.room == 0
+    return bool(rack.spares and stay.nodes & rack.loanable) and (books.settings.lend_spares or not rack.room)
 
 
 # The rest are quick tests. They err only towards yes, so a rule that forbids more need not change them.
@@ -114,9 +105,7 @@ def racks_to_clear(books: Books, request: Request) -> RackMask:
         return first(RackMask, len(books.racks))
     demand = request.demand
     equals = request.purpose.outranks_equals or request.work_gpu_s is not None
-    racks = outranked = union(
-        [r for low, r in books.by_lowest_priority.items() if low < demand.priority + equals]
-    )
+    racks = outranked = _with_victims_below(books, demand.priority + equals)
     if books.teams and books.by_victim_team:
         own = books.by_victim_team.get(demand.team, NO_RACKS)
         borrowing = union([books.by_victim_team.get(team, NO_RACKS) for team in books.borrowers])
@@ -124,7 +113,7 @@ def racks_to_clear(books: Books, request: Request) -> RackMask:
             racks = outranked & (borrowing | own)
         else:
             racks = borrowing | (outranked & own if demand.preemptible else outranked | own)
-    held = [number for number in members(request.held_racks) if books.racks[number].preemptible]
+    held = [number for number in members(request.hold_racks) if books.racks[number].preemptible]
     return leaving | racks | mask_of(RackMask, held)
 
 
@@ -132,18 +121,20 @@ def may_stop_own(books: Books, ticket: Ticket) -> bool:
     """Whether the job might stop work of its team that a job of another team could not."""
     size, racks = ticket.line.size, books.by_victim_team.get(ticket.team, NO_RACKS)
     if not (racks and size.preemptible):  # a regular job has first call on the quota
-        return bool(racks) and books.borrowed_gpus(ticket.team) + size.nodes * (len(books.by_gpus) - 1) > 0
-    priority = short_jobs.enabled(books) - ticket.urgency
-    return any(racks & each for low, each in books.by_lowest_priority.items() if low < priority)
+        return bool(racks) and books.borrowed_gpus(ticket.team) + size.nodes * books.largest_node > 0
+    return bool(racks & _with_victims_below(books, short_jobs.enabled(books) - ticket.urgency))
+
+
+def _with_victims_below(books: Books, priority: int) -> RackMask:
+    return union([racks for lowest, racks in books.by_lowest_priority.items() if lowest < priority])
 
 
 def lowest_safe_priority(books: Books, request: Request) -> int:
     """The request can never stop a job of this priority or a higher one."""
     if books.teams or request.swaps:
         return NEVER_MS
-    return request.demand.priority + (
-        bool(request.held_racks) or request.work_gpu_s is not None or request.placed
-    )
+    equals = bool(request.hold_racks) or request.work_gpu_s is not None or request.placed
+    return request.demand.priority + equals
 
 
 def at_most(books: Books, rack: Rack, size: Size, priority: int, team: str | None, kept: NodeMask) -> int:
@@ -171,6 +162,4 @@ def at_most(books: Books, rack: Rack, size: Size, priority: int, team: str | Non
     if nodes > 0 or rack.vacating:
         return rack.gpus
     shared = (used & ~freed.get(node, NO_GPUS) for node, used in rack.shared if node & rack.usable & ~kept)
-    return rack.gpus - min(
-        [(used & first(GpuMask, rack.gpus)).bit_count() for used in shared], default=rack.gpus
-    )
+    return max([rack.unused(used).bit_count() for used in shared], default=0)

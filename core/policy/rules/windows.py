@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from keelrack.core.bits import NO_NODES, NO_RACKS, NodeMask, RackMask, mask_of
+from keelrack.core.bits import NO_RACKS, NodeMask, RackMask, mask_of, union
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.lifecycle import command_timeout_s
 from keelrack.core.books.racks import NEVER_MS, Rack
@@ -17,7 +17,7 @@ _MOST_HORIZONS = 4
 
 def gone_by_ms(job: Job, start_ms: int) -> int:
     """When the job will have left at the latest. One with no time limit counts as having the longest."""
-    began_ms = job.stint.placed_ms if job.layout else start_ms
+    began_ms = job.placement.placed_ms if job.layout else start_ms
     return began_ms + 1000 * (job.spec.time_limit_s or limits.SECONDS) + job.grace_ms
 
 
@@ -62,17 +62,12 @@ def why_leaving(books: Books, job: Job) -> Literal["fault", "drain", "maintenanc
     """Of a job that needs other nodes."""
     if job.lost:
         return "fault"
-    drained = any(is_drained(books, node) for part in job.layout for node in part.nodes)
-    return "drain" if drained else "maintenance"
+    return "drain" if any(is_drained(books, node) for node in job.nodes) else "maintenance"
 
 
 def closing(rack: Rack, before_ms: int) -> NodeMask:
     """The nodes whose maintenance starts before then."""
-    nodes = NO_NODES
-    for starts_ms, some in rack.closing:
-        if starts_ms < before_ms:
-            nodes |= some
-    return nodes
+    return union([nodes for starts_ms, nodes in rack.closing if starts_ms < before_ms])
 
 
 def move_at_ms(books: Books, job: Job, closes_ms: int) -> int | None:
@@ -85,6 +80,6 @@ def move_at_ms(books: Books, job: Job, closes_ms: int) -> int | None:
     if job.spec.max_disrupted is not None:
         return books.now_ms  # its group moves a few at a time, which takes longer
     last_call_ms = closes_ms - 2000 * command_timeout_s(job, books.settings) - job.grace_ms
-    if (saved_ms := job.stint.checkpointed_ms) is not None and books.now_ms - saved_ms <= _JUST_SAVED_MS:
+    if (saved_ms := job.placement.checkpointed_ms) is not None and books.now_ms - saved_ms <= _JUST_SAVED_MS:
         return books.now_ms
     return min(last_call_ms, next_checkpoint_ms(job, books.now_ms, _JUST_SAVED_MS) or last_call_ms)

@@ -4,21 +4,12 @@ from itertools import accumulate, chain, islice
 
 from msgspec.structs import replace
 
-from keelrack.core.bits import (
-    EVERYWHERE,
-    Buckets,
-    RackMask,
-    at_least,
-    descending,
-    members,
-    select,
-    slots,
-)
+from keelrack.core.bits import EVERYWHERE, Buckets, RackMask, at_least, descending, members, select, slots
 from keelrack.core.books.racks import Stay
 from keelrack.core.books.safety import misfit
 from keelrack.core.books.state import Books
 from keelrack.core.policy.budget import SEARCH_WORK
-from keelrack.core.policy.plan import Plan, Refusal, Request, Sizes
+from keelrack.core.policy.plan import Refusal, Request, RoomPlan, Sizes
 from keelrack.core.policy.rules import victims
 from keelrack.core.policy.rules.demand import could_hold
 from keelrack.core.policy.search.clearing import Option, options
@@ -38,13 +29,12 @@ _MOST_RACKS = 256  # in one plan; also bounds the depth of the search
 Room = tuple[tuple[Slice, ...], tuple[Move, ...]]
 
 
-def search(books: Books, request: Request) -> Plan | Refusal:
+def search(books: Books, request: Request) -> RoomPlan | Refusal:
     if not conceivable(books, request):
         return Refusal()
     sketch, gpus = Sketch(books, request), request.demand.gpus
-    for region in islice(
-        regions(sketch, request.sizes, request.racks, _reach(books, request)), _MOST_REGIONS
-    ):
+    ways = regions(sketch, request.sizes, request.racks, _reach(books, request))
+    for region in islice(ways, _MOST_REGIONS):
         sketch.start_over()
         if (room := _plan_within(sketch, request.sizes, region)) is not None:
             layout, moves = room
@@ -83,15 +73,11 @@ def _plan_within(sketch: Sketch, sizes: Sizes, racks: RackMask) -> Room | None:
             racks &= ~books.racks_of(layout)
         if layout and (rest := fit(sketch, ((size, count),), racks)) is not None:
             return (*layout, *rest), tuple(moves)
-        own = racks & sketch.request.held_racks
-        order = chain(
-            members(own),
-            descending(books.by_room, racks & ~own & at_least(_reach(books, sketch.request), size)),
-        )
+        own = racks & sketch.request.hold_racks
+        others = descending(books.by_room, racks & ~own & at_least(_reach(books, sketch.request), size))
+        order = islice(chain(members(own), others), SEARCH_WORK // 4 + count)
         moving = {move.job for move in moves}  # each job moves once, under one budget
-        surveys = (
-            survey(sketch, books.racks[n], moves=True) for n in islice(order, SEARCH_WORK // 4 + count)
-        )
+        surveys = (survey(sketch, books.racks[number], moves=True) for number in order)
         menus = (options(sketch, found, size, 1 if spread else count, moving) for found in surveys)
         room = best(sketch, list(islice(filter(None, menus), _CHOICES + count)), count, EVERYWHERE)
         if room is None:
@@ -109,7 +95,7 @@ def best(sketch: Sketch, menus: list[list[Option]], count: int, racks: RackMask)
     menus = [[option for option in menu if _feasible(sketch.books, option, destinations)] for menu in menus]
     if _most_slices(menus := list(filter(None, menus))) < count:
         return None
-    branches = _Search(sketch.books, menus, destinations)
+    branches = _Branches(sketch.books, menus, destinations)
     branches.extend(0, count, 0, sum(destinations.space.values()), [])
     sketch.work += destinations.steps // 8
     if branches.winner is None:
@@ -143,7 +129,7 @@ def _feasible(books: Books, option: Option, destinations: Destinations) -> bool:
     return True
 
 
-class _Search:
+class _Branches:
     def __init__(self, books: Books, menus: list[list[Option]], destinations: Destinations) -> None:
         self.books, self.destinations = books, destinations
         self.menus = sorted(menus, key=lambda menu: menu[0].cost // menu[0].slices)
@@ -196,4 +182,4 @@ class _Search:
         if max(nodes.values(), default=0) > self.books.settings.defrag_max_nodes:
             return None  # all of one job's slices move in one command
         self.destinations.steps += len(movers)
-        return self.destinations.pack(movers, {option.found.rack.number: option.left for option in chosen})
+        return self.destinations.pack(movers, [(option.found.rack, option.left) for option in chosen])

@@ -9,47 +9,39 @@ from keelrack.core.bits import at_least
 from keelrack.core.books.racks import is_large
 from keelrack.core.books.state import Books
 from keelrack.core.policy.budget import SEARCH_WORK
-from keelrack.core.policy.plan import Plan, Refusal, Request
+from keelrack.core.policy.plan import Refusal, Request, RoomPlan
 from keelrack.core.policy.rules import gate, teams
 from keelrack.core.policy.search import defrag, placement, preemption
 
 _HEADS_LOOKED_AT = 16
 
 
-def find_room(books: Books, requests: Sequence[Request]) -> Plan | Refusal:
+def find_room(books: Books, requests: Sequence[Request]) -> RoomPlan | Refusal:
     """The gentlest plan for any of the requests, which are alternatives in order of preference."""
     work = 0
     for rung in (_on_idle_nodes, _by_stops, _by_moves):
         for request in requests:
             found = rung(books, request)
             work += found.work
-            if (
-                isinstance(found, Plan)
-                and _fair_to_teams(books, request, found)
-                and _can_finish(books, found)
-            ):
+            if isinstance(found, RoomPlan) and _is_allowed(books, request, found):
                 return replace(found, work=work)
             if work > 2 * SEARCH_WORK:
                 break
     return Refusal(work=work)
 
 
-def _on_idle_nodes(books: Books, request: Request) -> Plan | Refusal:
+def _on_idle_nodes(books: Books, request: Request) -> RoomPlan | Refusal:
     found = placement.search(books, request)
-    if (
-        isinstance(found, Plan)
-        and books.by_lowest_priority
-        and books.heads
-        and breaks_rack(books, request, found)
-    ):
+    has_victims = books.by_lowest_priority and books.heads
+    if has_victims and isinstance(found, RoomPlan) and breaks_rack(books, request, found):
         begun = ~at_least(books.by_room, books.rack_named(found.slices[0].rack).room)
         other = preemption.search(books, replace(request, racks=request.racks & begun))
-        better = isinstance(other, Plan) and books.rack_named(other.slices[0].rack).pinned
+        better = isinstance(other, RoomPlan) and books.rack_named(other.slices[0].rack).pinned
         return replace(other if better else found, work=found.work + other.work)
     return found
 
 
-def breaks_rack(books: Books, request: Request, plan: Plan) -> bool:
+def breaks_rack(books: Books, request: Request, plan: RoomPlan) -> bool:
     """Whether a small job that cannot be preempted would be the first of that sort on a rack.
 
     While preemptible work waits that could use the rack, the job had better stop such work beside others
@@ -65,32 +57,34 @@ def breaks_rack(books: Books, request: Request, plan: Plan) -> bool:
     return any(not teams.throttled(books, t) and not t.line.unplaceable for t in firsts)
 
 
-def _by_stops(books: Books, request: Request) -> Plan | Refusal:
+def _by_stops(books: Books, request: Request) -> RoomPlan | Refusal:
     found = preemption.search(books, request)
     could_move = request.moves and not (request.purpose.urgent or request.placed)
-    if isinstance(found, Plan) and found.stops and could_move and request.demand.nodes <= books.idle_nodes:
+    if (
+        isinstance(found, RoomPlan)
+        and found.stops
+        and could_move
+        and request.demand.nodes <= books.idle_nodes
+    ):
         gently = replace(request, purpose=replace(request.purpose, stops=False))
         other = _by_moves(books, gently)  # where moves will do, nobody loses a place
-        return replace(other if isinstance(other, Plan) else found, work=found.work + other.work)
+        return replace(other if isinstance(other, RoomPlan) else found, work=found.work + other.work)
     return found
 
 
-def _by_moves(books: Books, request: Request) -> Plan | Refusal:
+def _by_moves(books: Books, request: Request) -> RoomPlan | Refusal:
     if not (request.moves and books.settings.defrag):
         return Refusal()
-    return defrag.search(books, replace(request, backfills=frozenset()))  # moved jobs would stay for good
+    return defrag.search(books, request.for_good)  # moved jobs would stay
 
 
-def _fair_to_teams(books: Books, request: Request, plan: Plan) -> bool:
-    """Racks are looked at one by one, and together they may take too much from one team."""
-    victims = map(books.jobs.__getitem__, plan.stops)
-    return not plan.stops or request.recalls or not teams.overreaches(books, request, victims)
-
-
-def _can_finish(books: Books, plan: Plan) -> bool:
-    """The jobs that a plan stops stay down, which must not keep others of their group from their moves."""
-    stopped = [books.jobs[name].group for name in plan.stops] if plan.moves else []
-    movers = (books.jobs[move.job] for move in plan.moves)
-    return all(
-        gate.may_disturb(books, job, "defrag", stopped.count(job.group), at_once=True) for job in movers
-    )
+def _is_allowed(books: Books, request: Request, plan: RoomPlan) -> bool:
+    """Racks are looked at one by one, so what holds only of the whole plan is checked here."""
+    if not (plan.stops or plan.moves):
+        return True
+    victims = [books.jobs[name] for name in plan.stops]
+    if not request.recalls and teams.overreaches(books, request, victims):
+        return False
+    # The jobs that it stops stay down, which must not keep others of their group from their moves.
+    down, movers = [job.group for job in victims], (books.jobs[move.job] for move in plan.moves)
+    return all(gate.may_disturb(books, job, "defrag", down.count(job.group), at_once=True) for job in movers)

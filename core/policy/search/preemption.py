@@ -2,7 +2,10 @@
 
 from collections.abc import Hashable
 from itertools import chain, islice
+from operator import itemgetter
+from typing import NamedTuple
 
+from keelrack.core import bits
 from keelrack.core.bits import (
     NO_GPUS,
     NO_NODES,
@@ -10,23 +13,18 @@ from keelrack.core.bits import (
     GpuMask,
     NodeMask,
     RackMask,
-    ascending,
     at_least,
     bit,
-    descending,
-    lowest,
     members,
-    select,
-    union,
 )
 from keelrack.core.books.racks import PINNED, Rack, Stay, is_large, spares_wanted
 from keelrack.core.books.state import Books
 from keelrack.core.policy.budget import SEARCH_WORK
-from keelrack.core.policy.plan import Plan, Refusal, Request, Sizes
+from keelrack.core.policy.plan import Refusal, Request, RoomPlan, Sizes
 from keelrack.core.policy.rules import victims
 from keelrack.core.policy.rules.costs import restart_cost
 from keelrack.core.policy.rules.demand import could_hold
-from keelrack.core.policy.search.placement import gpu_slice, reserved_racks, unused_gpus
+from keelrack.core.policy.search.placement import gpu_slice, reserved_racks
 from keelrack.core.policy.search.regions import regions
 from keelrack.core.policy.search.sketch import Sketch
 from keelrack.core.policy.search.survey import Survey, Unit, cheapest, clear, may_stop, survey
@@ -35,10 +33,24 @@ from keelrack.events.schema import Slice
 _CHOICES = 12  # racks compared beyond the number of slices
 _GPU_CHOICES = 8
 
-_Offers = dict[int, tuple[tuple[int, ...], Survey]]  # by rack, each with its merit
+
+class _Merit(NamedTuple):
+    """How good a rack is for one slice. The fields are the rules, in order, and lower is better.
+
+    Pinned work packs together even where that stops more, so that racks stay whole.
+    """
+
+    reserved: bool = False  # for another job
+    missing_spares: int = 0
+    sound: bool = False  # a small job had better take a damaged rack
+    opens_rack: bool = False  # to pinned work
+    opened_room: int = 0  # of such racks, a damaged one is the least loss
+    cost: int = 0
+    left_over: int = 0  # the rack's room, or the spares that a preemptible job would lack
+    rack: int = 0
 
 
-def search(books: Books, request: Request) -> Plan | Refusal:
+def search(books: Books, request: Request) -> RoomPlan | Refusal:
     sketch, demand, sizes = Sketch(books, request), request.demand, request.sizes
     promising = victims.racks_to_clear(books, request) & request.racks
     if not promising:
@@ -46,10 +58,8 @@ def search(books: Books, request: Request) -> Plan | Refusal:
     if demand.gpus is not None:
         return sketch.finish(_clear_gpus(sketch, demand.gpus, promising))
     counts = books.by_size if request.takes_spares else books.by_room
-    promising |= request.racks & at_least(
-        books.by_idle if request.takes_spares else books.by_free, sizes[-1][0]
-    )
-    if not (request.purpose.urgent or request.recalls or request.held_racks):
+    promising |= request.racks & at_least(sketch.counts, sizes[-1][0])
+    if not (request.purpose.urgent or request.recalls or request.hold_racks):
         promising &= at_least(books.by_unfixed, sizes[-1][0])
         counts = books.by_unfixed if request.takes_spares else counts
     if not could_hold(counts, promising, sizes, demand.spread):
@@ -65,48 +75,38 @@ def search(books: Books, request: Request) -> Plan | Refusal:
 def _clear_slices(
     sketch: Sketch, sizes: Sizes, racks: RackMask, untouched: dict[int, Survey]
 ) -> tuple[Slice, ...] | None:
-    books, layout = sketch.books, list[Slice]()
-    reserved = reserved_racks(sketch)
+    books, layout, reserved = sketch.books, list[Slice](), reserved_racks(sketch)
+    offers: dict[int, tuple[_Merit, Survey]] = {}  # by rack
+
+    def offer(found: Survey, size: int) -> None:
+        offers.pop(found.rack.number, None)
+        if found.capacity >= size:
+            offers[found.rack.number] = _merit(sketch, found, size, reserved), found
+
     for size, count in sizes:
-        offers = {
-            found.rack.number: (_merit(sketch, found, size, reserved), found)
-            for found in _candidates(sketch, size, count, racks, {} if layout else untouched)
-        }
-        for _ in range(count):
-            if (found := _best_offer(sketch, offers, size, reserved)) is None:
+        offers.clear()
+        for found in _candidates(sketch, size, count, racks, {} if layout else untouched):
+            offer(found, size)
+        while count:
+            if not offers:
                 return None
+            found = min(offers.values(), key=itemgetter(0))[1]
             rack, known = found.rack, len(sketch.victims)
-            layout.append(Slice(rack.name, select(rack.nodes, clear(sketch, found, size))))
+            # A victim's team has that much less to give back on every rack, so an offer may be stale.
+            if books.teams and known and (fresh := survey(sketch, rack)) != found:
+                offer(fresh, size)
+                continue
+            layout.append(Slice(rack.name, bits.select(rack.nodes, clear(sketch, found, size))))
+            count, more = count - 1, sum(len(part.nodes) for part in layout) < sketch.demand.nodes
             if sketch.demand.spread:
-                racks &= ~(bit(RackMask, rack.number))
+                racks &= ~bit(RackMask, rack.number)
             # A victim's other slices come free too, which makes their racks cheaper.
-            changed = {
-                stay.rack for job in islice(sketch.victims.values(), known, None) for stay in job.stays
-            }
-            for number in sorted(changed | {rack.number}):
+            changed = bits.union([job.racks for job in islice(sketch.victims.values(), known, None)])
+            for number in members(changed | bit(RackMask, rack.number)):
                 offers.pop(number, None)
-                if (
-                    racks & bit(RackMask, number)
-                    and sum(len(part.nodes) for part in layout) < sketch.demand.nodes
-                ):
-                    _offer(sketch, offers, survey(sketch, books.racks[number]), size, reserved)
+                if more and racks & bit(RackMask, number):
+                    offer(survey(sketch, books.racks[number]), size)
     return tuple(layout)
-
-
-def _best_offer(sketch: Sketch, offers: _Offers, size: int, reserved: RackMask) -> Survey | None:
-    """A victim's team has that much less to give back on every rack, so an offer may be stale."""
-    while offers:
-        _, found = min(offers.values(), key=lambda offer: offer[0])
-        if not (sketch.books.teams and sketch.victims) or (fresh := survey(sketch, found.rack)) == found:
-            return found
-        _offer(sketch, offers, fresh, size, reserved)
-    return None
-
-
-def _offer(sketch: Sketch, offers: _Offers, found: Survey, size: int, reserved: RackMask) -> None:
-    offers.pop(found.rack.number, None)
-    if found.capacity(sketch.request.takes_spares) >= size:
-        offers[found.rack.number] = _merit(sketch, found, size, reserved), found
 
 
 def _candidates(
@@ -114,30 +114,24 @@ def _candidates(
 ) -> list[Survey]:
     """Racks that could give a slice: its own held ones, then those with room for spares, tightest first."""
     books = sketch.books
-    own = racks & sketch.request.held_racks
+    own = racks & sketch.request.hold_racks
     racks &= ~own
     if sketch.request.takes_spares:
-        order = descending(books.by_idle, racks)
+        order = bits.descending(books.by_idle, racks)
     else:
         spares = sketch.demand.spares
         roomy = at_least(books.by_room, size + (books.settings.spares if spares is None else spares))
         roomy |= at_least(books.by_size, 2 * size) if spares is None else NO_RACKS
         damaged = racks & roomy & _damaged_racks(sketch, size)
         parts = damaged, racks & roomy & ~damaged, racks & ~roomy
-        order = chain(*(ascending(books.by_room, part, size) for part in parts))
-    likely = map(
-        books.racks.__getitem__, islice(chain(members(own), order), max(0, SEARCH_WORK - sketch.work) + count)
-    )
+        order = chain(*(bits.ascending(books.by_room, part, size) for part in parts))
+    likely = islice(chain(members(own), order), max(0, SEARCH_WORK - sketch.work) + count)
     surveys = (
         known.get(rack.number) or known.setdefault(rack.number, survey(sketch, rack))
-        for rack in likely
+        for rack in map(books.racks.__getitem__, likely)
         if (rack.usable & ~rack.pinned).bit_count() >= size
     )
-    return list(
-        islice(
-            (each for each in surveys if each.capacity(sketch.request.takes_spares) >= size), _CHOICES + count
-        )
-    )
+    return list(islice((each for each in surveys if each.capacity >= size), _CHOICES + count))
 
 
 def _damaged_racks(sketch: Sketch, size: int) -> RackMask:
@@ -146,38 +140,30 @@ def _damaged_racks(sketch: Sketch, size: int) -> RackMask:
     Small jobs go there first. That leaves sound racks to large jobs, which lose most by a restart.
     """
     books = sketch.books
-    if not books.settings.spares or sketch.demand.preemptible or is_large(size, len(books.by_size) - 1):
+    if not books.settings.spares or sketch.demand.preemptible or is_large(size, books.largest_rack):
         return NO_RACKS
     return at_least(books.by_closed, books.settings.spares)
 
 
-def _merit(sketch: Sketch, found: Survey, size: int, reserved: RackMask) -> tuple[int, ...]:
-    """Lower is better. Pinned work packs together even where that stops more, so racks stay whole."""
+def _merit(sketch: Sketch, found: Survey, size: int, reserved: RackMask) -> _Merit:
     rack, demand = found.rack, sketch.demand
     cost, _ = cheapest(found.stoppable, size - found.ready.bit_count())
     wanted = spares_wanted(demand.spares, size, rack, sketch.books.settings)
-    missing_spares = max(0, size + wanted - found.capacity(False)) if wanted else 0
+    missing_spares = max(0, size + wanted - found.beyond_spares) if wanted else 0
     if demand.preemptible:
-        return cost, missing_spares, rack.number
-    opens_rack = not (rack.pinned or rack.holds or rack.number in sketch.taken)
-    opened_room = rack.room if opens_rack and not wanted else 0  # a damaged rack is the least loss
-    return (
-        bool(reserved & bit(RackMask, rack.number)),
-        missing_spares,
-        not _damaged_racks(sketch, size) & bit(RackMask, rack.number),
-        opens_rack,
-        opened_room,
-        cost,
-        rack.room,
-        rack.number,
-    )
+        return _Merit(cost=cost, left_over=missing_spares, rack=rack.number)
+    here = bit(RackMask, rack.number)
+    opens = not (rack.pinned or rack.holds or rack.number in sketch.taken)
+    sound, opened_room = not _damaged_racks(sketch, size) & here, rack.room if opens and not wanted else 0
+    is_reserved = bool(reserved & here)
+    return _Merit(is_reserved, missing_spares, sound, opens, opened_room, cost, rack.room, rack.number)
 
 
 def _clear_gpus(sketch: Sketch, gpus: int, racks: RackMask) -> tuple[Slice, ...] | None:
     books = sketch.books
-    order = islice(ascending(books.by_room, racks), SEARCH_WORK)
+    order = islice(bits.ascending(books.by_room, racks), SEARCH_WORK)
     offers = (_gpu_offer(sketch, books.racks[number], gpus) for number in order)
-    best = min(islice(filter(None, offers), _GPU_CHOICES), key=lambda offer: offer[0], default=None)
+    best = min(islice(filter(None, offers), _GPU_CHOICES), key=itemgetter(0), default=None)
     if best is None:
         return None
     _, part, names = best
@@ -189,7 +175,7 @@ def _clear_gpus(sketch: Sketch, gpus: int, racks: RackMask) -> tuple[Slice, ...]
 
 def _gpu_offer(sketch: Sketch, rack: Rack, gpus: int) -> tuple[tuple[int, ...], Slice, list[str]] | None:
     """The node of this rack on which `gpus` GPUs are cheapest to clear."""
-    books, everything = sketch.books, unused_gpus(rack, NO_GPUS)
+    books, everything = sketch.books, rack.unused(NO_GPUS)
     nodes, spares = sketch.opening(rack)
     nodes &= rack.occupied & ~_beyond_hope(rack, gpus)
     if spares and nodes & ~rack.pinned and not _can_give_a_node(sketch, rack):
@@ -218,15 +204,15 @@ def _gpu_offer(sketch: Sketch, rack: Rack, gpus: int) -> tuple[tuple[int, ...], 
                 cost, chosen = cheapest(units, gpus - free.bit_count())
                 merit = (not (rack.pinned or sketch.demand.preemptible), cost)
                 if best is None or merit < best[0]:
-                    part = gpu_slice(rack, node, lowest(free | union([unit.frees for unit in chosen]), gpus))
+                    part = gpu_slice(
+                        rack, node, bits.lowest(free | bits.union([unit.frees for unit in chosen]), gpus)
+                    )
                     best = merit, part, [unit.victims[0] for unit in chosen]
     return best
 
 
 def _can_give_a_node(sketch: Sketch, rack: Rack) -> bool:
-    return (sketch.request.takes_spares or rack.room > 0) and survey(sketch, rack).capacity(
-        sketch.request.takes_spares
-    ) > 0
+    return (sketch.request.takes_spares or rack.room > 0) and survey(sketch, rack).capacity > 0
 
 
 def _beyond_hope(rack: Rack, gpus: int) -> NodeMask:

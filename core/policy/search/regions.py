@@ -2,12 +2,7 @@
 
 from collections.abc import Iterator
 
-from keelrack.core.bits import (
-    NO_RACKS,
-    Buckets,
-    RackMask,
-    slots,
-)
+from keelrack.core.bits import NO_RACKS, Buckets, RackMask, slots
 from keelrack.core.policy.plan import Sizes
 from keelrack.core.policy.rules.demand import could_hold, domains, label_values
 from keelrack.core.policy.search.sketch import Sketch

@@ -5,26 +5,15 @@ from itertools import islice
 
 from msgspec import Struct
 
-from keelrack.core.bits import (
-    NO_GPUS,
-    NO_NODES,
-    GpuMask,
-    NodeMask,
-    RackMask,
-    at_least,
-    bit,
-    lowest,
-    mask_of,
-    members,
-    select,
-    union,
-)
+from keelrack.core import bits
+from keelrack.core.bits import NO_GPUS, NO_NODES, GpuMask, NodeMask, RackMask, at_least, bit, members
 from keelrack.core.books.racks import PREEMPTIBLE, Rack, Stay
+from keelrack.core.books.tenancy import by_rack
 from keelrack.core.policy.rules import windows
-from keelrack.core.policy.rules.demand import by_rack, other_homes
-from keelrack.core.policy.search.placement import gpu_slice, unused_gpus
+from keelrack.core.policy.rules.demand import other_homes
+from keelrack.core.policy.search.placement import gpu_slice
 from keelrack.core.policy.search.sketch import Sketch
-from keelrack.core.policy.search.survey import Survey, clear, survey
+from keelrack.core.policy.search.survey import clear, survey
 from keelrack.events.schema import Move, Slice
 
 _RACKS_PER_COUNT = 32  # destinations looked at, of each amount of room
@@ -52,37 +41,35 @@ class Destinations:
         self.sketch = sketch
         self.steps = 0
         self._kept: dict[int, NodeMask] = {}
-        self.surveys: dict[int, Survey] = {}
+        self.space: dict[int, int] = {}  # by rack
         for bucket in books.by_room[1:]:
             for number in islice(members(bucket & racks), _RACKS_PER_COUNT):
-                self.surveys[number] = survey(sketch, books.racks[number])
-        lasting = ((n, self._staying_open(n, found.capacity(False))) for n, found in self.surveys.items())
-        self.space = {n: space for n, space in lasting if space > 0}
+                rack = books.racks[number]
+                if (space := self._staying_open(rack, survey(sketch, rack).beyond_spares)) > 0:
+                    self.space[number] = space
         self._roomiest = sorted(self.space, key=self.space.__getitem__, reverse=True)[:2]
         self._gap_racks = list(islice(members(at_least(books.by_gap, 1) & racks), 8 * _RACKS_PER_COUNT))
         self._allowed: dict[Stay, RackMask] = {}
 
     def _closing(self, rack: Rack) -> NodeMask:
         """A job on a node with maintenance of its own would only have to move again."""
-        return union([nodes for _, nodes in rack.closing if nodes.bit_count() < len(rack.nodes)])
+        return bits.union([nodes for _, nodes in rack.closing if nodes.bit_count() < len(rack.nodes)])
 
-    def _staying_open(self, number: int, nodes: int) -> int:
+    def _staying_open(self, rack: Rack, nodes: int) -> int:
         """How many of that many nodes of the rack are sure to have no maintenance planned."""
-        rack = self.sketch.books.racks[number]
-        if not self._closing(rack):
+        if not (rack.closing and (closing := self._closing(rack))):
             return nodes
-        counted = self.sketch.opening(rack).nodes & ~rack.pinned
-        return max(0, nodes - (counted & self._closing(rack)).bit_count())
+        return max(0, nodes - (self.sketch.opening(rack).nodes & ~rack.pinned & closing).bit_count())
 
     def widest(self, but: int) -> int:
         """The most space in one rack other than that one."""
         return next((self.space[number] for number in self._roomiest if number != but), 0)
 
-    def pack(self, movers: Sequence[Stay], targets: dict[int, int]) -> Packing | None:
+    def pack(self, movers: Sequence[Stay], targets: list[tuple[Rack, int]]) -> Packing | None:
         """House the movers. Each of the `targets`, the racks being cleared, has only that much space left."""
         in_gaps, parcels = self._parcels(movers)
         parcels.sort(key=lambda parcel: -parcel.size)
-        space = self.space | {number: self._staying_open(number, left) for number, left in targets.items()}
+        space = self.space | {rack.number: self._staying_open(rack, left) for rack, left in targets}
         if sum([parcel.size for parcel in parcels]) > sum(space.values()):
             return None
         homes = self._assign(parcels, space)
@@ -113,12 +100,10 @@ class Destinations:
         parcel = parcels[len(homes)]
         size, racks, job = parcel.size, parcel.racks, parcel.stays[0].job
         if self.sketch.books.jobs[job].spec.spread:
-            racks &= ~mask_of(
-                RackMask, [at for p, at in zip(parcels, homes, strict=False) if p.stays[0].job == job]
-            )
-        by_space = {
-            left: n for n, left in reversed(space.items()) if left >= size and racks & bit(RackMask, n)
-        }
+            taken = [home for each, home in zip(parcels, homes, strict=False) if each.stays[0].job == job]
+            racks &= ~bits.mask_of(RackMask, taken)
+        fitting = [(left, n) for n, left in space.items() if left >= size and racks & bit(RackMask, n)]
+        by_space = dict(reversed(fitting))
         return [by_space[left] for left in sorted(by_space, reverse=True)]
 
     def _parcels(self, movers: Sequence[Stay]) -> tuple[list[Move], list[Parcel]]:
@@ -160,23 +145,23 @@ class Destinations:
                 if other.job == stay.job:
                     nodes &= ~other.nodes
             for node, used in rack.shared:
-                unused = unused_gpus(rack, used | filled.get((number, node), NO_GPUS))
+                unused = rack.unused(used | filled.get((number, node), NO_GPUS))
                 if node & nodes and unused.bit_count() >= wanted:
-                    filled[number, node] = filled.get((number, node), NO_GPUS) | lowest(unused, wanted)
-                    return gpu_slice(rack, node, lowest(unused, wanted))
+                    filled[number, node] = filled.get((number, node), NO_GPUS) | bits.lowest(unused, wanted)
+                    return gpu_slice(rack, node, bits.lowest(unused, wanted))
         return None
 
     def _lasting(self, rack: Rack) -> NodeMask:
         """The nodes in use that the plan cannot come to clear by stops."""
         if rack.number not in self._kept:
             found = survey(self.sketch, rack)
-            gone = found.ready | union([unit.frees for unit in found.stoppable])
+            gone = found.ready | bits.union([unit.frees for unit in found.stoppable])
             self._kept[rack.number] = self.sketch.opening(rack).nodes & ~gone & ~self._closing(rack)
         return self._kept[rack.number]
 
     def _excluded(self, stay: Stay) -> dict[int, NodeMask]:
         books = self.sketch.books
-        return dict(by_rack(books, books.jobs[stay.job].spec.exclude))
+        return by_rack(books, books.jobs[stay.job].spec.exclude)
 
     def _racks_for(self, stay: Stay) -> RackMask:
         if stay not in self._allowed:
@@ -201,12 +186,14 @@ class Destinations:
             self.sketch.take(rack, rack.mask(move.to.nodes))
         for parcel, number in packing.parcels:
             rack = books.racks[number]
-            excluded = union([self._excluded(stay).get(number, NO_NODES) for stay in parcel.stays])
+            excluded = bits.union([self._excluded(stay).get(number, NO_NODES) for stay in parcel.stays])
             self.sketch.take(rack, self._closing(rack) | excluded)
             if (found := survey(self.sketch, rack)).clearable < parcel.size:
                 return None
             nodes, at = clear(self.sketch, found, parcel.size), 0
             for stay in parcel.stays:
                 gpus = tuple(range(at, at := at + stay.gpus.bit_count())) if stay.gpus else None
-                moves.append(Move(stay.job, stay.slice, Slice(rack.name, select(rack.nodes, nodes), gpus)))
+                moves.append(
+                    Move(stay.job, stay.slice, Slice(rack.name, bits.select(rack.nodes, nodes), gpus))
+                )
         return moves

@@ -7,24 +7,23 @@ from keelrack.core.books.jobs import Job
 from keelrack.core.books.racks import Rack, Stay
 from keelrack.core.books.state import Books
 from keelrack.core.policy.budget import SEARCH_WORK
-from keelrack.core.policy.plan import Plan, Refusal, Request
-from keelrack.core.policy.rules import holds, victims
+from keelrack.core.policy.plan import Refusal, Request, RoomPlan
+from keelrack.core.policy.rules import holds, victims, windows
 from keelrack.core.policy.rules.holds import Opening
 from keelrack.events.schema import Move, Slice
 
 
 class Sketch:
-    __slots__ = ("books", "demand", "request", "taken", "victims", "work")
+    __slots__ = ("books", "counts", "demand", "request", "taken", "victims", "work")
 
     def __init__(self, books: Books, request: Request) -> None:
         self.books, self.request, self.demand = books, request, request.demand
+        self.counts = books.by_idle if request.takes_spares else books.by_free  # what racks could give now
         self.work = 1
         self.start_over()
 
     def start_over(self) -> None:
-        self.taken: dict[int, NodeMask] = {}  # by rack
-        for number, nodes in self.request.barred:
-            self.taken[number] = self.taken.get(number, NO_NODES) | nodes
+        self.taken = dict(self.request.barred)  # by rack
         self.victims: dict[str, Job] = {}
 
     @property
@@ -50,6 +49,21 @@ class Sketch:
             count -= max(0, spares)
         return idle, count
 
+    def what_removes(self, rack: Rack, size: int) -> str | None:
+        """The first of the filters of `vacancy` that leaves the rack too few nodes for such a slice."""
+        (idle, takeable), wanted = self.vacancy(rack), rack.usable & ~self.taken.get(rack.number, NO_NODES)
+        left = {
+            "cordoned": 0 if rack.cordon else size,
+            "too many nodes down or closed": rack.usable.bit_count(),
+            "due for maintenance": (rack.usable & ~windows.closing(rack, self.request.until_ms)).bit_count(),
+            "too many nodes excluded": wanted.bit_count(),
+            "busy": rack.idle,
+            "the idle nodes are excluded": (wanted & ~rack.occupied).bit_count(),
+            "held for another job": idle.bit_count(),
+            "kept as spares": takeable,
+        }
+        return next((name for name, nodes in left.items() if nodes < size), None)
+
     def so_far(self) -> dict[Hashable, int]:
         """What its victims have taken from their teams and groups."""
         stopped: dict[Hashable, int] = {}
@@ -60,7 +74,7 @@ class Sketch:
     def will_leave(self, stay: Stay) -> bool:
         return stay.job in self.victims or victims.is_leaving(self.books, self.request, stay)
 
-    def finish(self, layout: tuple[Slice, ...] | None, moves: tuple[Move, ...] = ()) -> Plan | Refusal:
+    def finish(self, layout: tuple[Slice, ...] | None, moves: tuple[Move, ...] = ()) -> RoomPlan | Refusal:
         if layout is None:
             return Refusal(work=self.work)
-        return Plan(layout, tuple(self.victims), moves, work=self.work)
+        return RoomPlan(layout, tuple(self.victims), moves, work=self.work)

@@ -5,13 +5,7 @@ from typing import Generic
 
 from msgspec import Struct
 
-from keelrack.core.bits import (
-    NO_NODES,
-    AnyMask,
-    NodeMask,
-    lowest,
-    union,
-)
+from keelrack.core.bits import NO_NODES, AnyMask, NodeMask, lowest, union
 from keelrack.core.books.racks import LEAVING, PREEMPTIBLE, Rack, Stay
 from keelrack.core.policy.rules import holds, victims
 from keelrack.core.policy.rules.costs import restart_cost
@@ -28,27 +22,28 @@ class Unit(Struct, Generic[AnyMask], frozen=True, gc=False):
     movers: tuple[Stay, ...]
 
 
+NodeUnit = Unit[NodeMask]
+
+
 class Survey(Struct, frozen=True, gc=False):
     """`ready` nodes are idle or being left. The units can be cleared by stops, or by moves."""
 
     rack: Rack
     ready: NodeMask
-    stoppable: list[Unit[NodeMask]]
-    movable: list[Unit[NodeMask]]
+    stoppable: list[NodeUnit]
+    movable: list[NodeUnit]
     clearable: int  # how many nodes are ready or stoppable
     spares: int  # how many of those other jobs need as spares
-
-    def capacity(self, takes_spares: bool) -> int:
-        """How many nodes can be had with no move."""
-        return self.clearable - (0 if takes_spares else self.spares)
+    capacity: int  # how many the request can have with no move
+    beyond_spares: int  # the same, for a job that takes no spares
 
 
 def survey(sketch: Sketch, rack: Rack, moves: bool = False) -> Survey:
     books = sketch.books
     sketch.work += 1
     nodes, spares = sketch.opening(rack)
-    stopped = sketch.so_far()
-    units: dict[NodeMask, Unit[NodeMask]] = {}
+    stopped = sketch.so_far() if sketch.victims else {}
+    units: dict[NodeMask, NodeUnit] = {}
     stuck = NO_NODES
     names: tuple[str, ...] = ()
     movers: tuple[Stay, ...]
@@ -86,7 +81,9 @@ def survey(sketch: Sketch, rack: Rack, moves: bool = False) -> Survey:
     ready = nodes & ~busy
     if books.settings.lend_spares:
         spares -= (stuck & rack.loanable).bit_count()
-    return Survey(rack, ready, stoppable, movable, ready.bit_count() + softness, max(0, spares))
+    clearable, spares = ready.bit_count() + softness, max(0, spares)
+    capacity = clearable if sketch.request.takes_spares else clearable - spares
+    return Survey(rack, ready, stoppable, movable, clearable, spares, capacity, clearable - spares)
 
 
 def may_stop(sketch: Sketch, rack: Rack, stay: Stay, stopped: dict[Hashable, int]) -> bool:
@@ -105,9 +102,7 @@ def cheapest(units: Sequence[Unit[AnyMask]], needed: int) -> tuple[int, tuple[Un
     if all(unit.size == 1 for unit in units):
         chosen = tuple(sorted(units, key=lambda unit: unit.cost)[:needed])
         return sum([unit.cost for unit in chosen]), chosen
-    best: dict[int, tuple[int, tuple[Unit[AnyMask], ...]]] = {
-        0: (0, ())
-    }  # by nodes freed, counted up to `needed`
+    best: dict[int, tuple[int, tuple[Unit[AnyMask], ...]]] = {0: (0, ())}  # by nodes freed, up to `needed`
     for unit in units:
         for freed, (cost, chosen) in list(best.items()):
             reach = min(needed, freed + unit.size)
@@ -116,7 +111,7 @@ def cheapest(units: Sequence[Unit[AnyMask]], needed: int) -> tuple[int, tuple[Un
     return best[needed]
 
 
-def clear(sketch: Sketch, found: Survey, count: int, moved: Sequence[Unit[NodeMask]] = ()) -> NodeMask:
+def clear(sketch: Sketch, found: Survey, count: int, moved: Sequence[NodeUnit] = ()) -> NodeMask:
     """Take `count` nodes of the rack into the sketch, stopping as few jobs as will do; return them.
 
     Nodes that must be cleared are used first, which leaves those that are ready now for others.

@@ -5,24 +5,16 @@ A plan goes `by_limits`, under which a job with no time limit never ends, or els
 
 import heapq
 from itertools import islice
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from keelrack.core.bits import (
-    NO_NODES,
-    NodeMask,
-    RackMask,
-    at_least,
-    descending,
-    lowest,
-    mask_of,
-    members,
-    select,
-)
+from keelrack.core import bits
+from keelrack.core.bits import NO_NODES, NodeMask, RackMask, at_least, lowest, members, select, union
 from keelrack.core.books.estimates import stays_until_ms
 from keelrack.core.books.racks import LEAVING, NEVER_MS, PINNED, Rack, Stay, spares_wanted
 from keelrack.core.books.state import Books
-from keelrack.core.policy.plan import Request, Sizes
+from keelrack.core.policy.plan import Request
 from keelrack.core.policy.rules import victims, windows
 from keelrack.core.policy.rules.demand import domains
 from keelrack.core.policy.search.sketch import Sketch
@@ -33,8 +25,15 @@ _SOONEST_JOBS = 16  # whose racks are compared too, however full
 _MOST_DOMAINS = 16
 WORK = 15  # about what one plan takes, in the units of `budget`
 
-# For one slice: when its nodes are free, how many of them are busy now, and the spares it would lack.
-_Readiness = tuple[int, int, int]
+
+class _Readiness(NamedTuple):
+    """Of a rack for one slice. The fields are the rules, in order, and lower is better."""
+
+    free_ms: int
+    busy_nodes: int
+    missing_spares: int = 0
+
+
 _Found = tuple[_Readiness, tuple[Slice, ...]]
 
 
@@ -43,28 +42,22 @@ def soonest(
 ) -> tuple[int, tuple[Slice, ...]] | None:
     """When and where a job of that length could start first; None if the usable nodes would not hold it."""
     plans = []
-    for request in requests:
-        request = replace(request, backfills=frozenset())
+    for request in (each.for_good for each in requests):
         for racks in domains(books, request.demand.same, request.racks)[:_MOST_DOMAINS]:
-            found = _plan_within(Sketch(books, request), request.sizes, racks, by_limits)
-            if (
-                found is not None
-                and books.windows
-                and closes_too_soon(books, request, length_ms, found[0][0], found[1])
-            ):
-                found = _plan_within(
-                    Sketch(books, replace(request, until_ms=NEVER_MS)), request.sizes, racks, by_limits
-                )
-            if found is not None:
-                plans.append(found)
+            found = _plan_within(books, request, racks, by_limits)
+            if found and closes_too_soon(books, request, length_ms, found[0].free_ms, found[1]):
+                found = _plan_within(books, replace(request, until_ms=NEVER_MS), racks, by_limits)
+            plans += [found] if found else []
     best = min(plans, key=lambda each: each[0], default=None)
-    return best and (best[0][0], best[1])
+    return best and (best[0].free_ms, best[1])
 
 
 def closes_too_soon(
     books: Books, request: Request, length_ms: int, start_ms: int, slices: tuple[Slice, ...]
 ) -> bool:
     """From that start, the job may no longer end before some of the nodes close."""
+    if not books.windows:
+        return False
     until_ms = request.until_ms if request.demand.preemptible else max(start_ms, books.now_ms) + length_ms
     return any(windows.closes_ms(books, part.nodes) < min(until_ms, NEVER_MS) for part in slices)
 
@@ -87,28 +80,20 @@ def _gone_ms(books: Books, request: Request, rack: Rack, stay: Stay, by_limits: 
 
 def has_a_slice_by(books: Books, request: Request, rack: Rack, by_ms: int, by_limits: bool) -> bool:
     size = request.sizes[-1][0]
-    if _at_best(books, request, rack, size, by_limits)[0] > by_ms:
+    if _at_best(books, request, rack, size, by_limits).free_ms > by_ms:
         return False
-    found = _Outlook(Sketch(books, replace(request, backfills=frozenset())), rack, by_limits).readiness(
-        0, size
-    )
-    return found is not None and found[0] <= by_ms
+    found = _Outlook(Sketch(books, request.for_good), rack, by_limits).readiness(0, size)
+    return found is not None and found.free_ms <= by_ms
 
 
-def _plan_within(sketch: Sketch, sizes: Sizes, racks: RackMask, by_limits: bool) -> _Found | None:
-    books, demand = sketch.books, sketch.demand
-    candidates = [books.racks[number] for number in _candidates(sketch, sizes, racks)]
+def _plan_within(books: Books, request: Request, racks: RackMask, by_limits: bool) -> _Found | None:
+    sketch, candidates = Sketch(books, request), _candidates(books, request, racks)
     outlooks: dict[int, _Outlook] = {}
     counts: dict[int, int] = {}
     start_ms = busy = 0
-    for size, count in sizes:
+    for size, count in request.sizes:
         # A rack enters with a cheap bound, and gets its true readiness only if that comes to the top.
-        offers = sorted(
-            [
-                (_at_best(books, sketch.request, rack, size, by_limits), rack.number, False)
-                for rack in candidates
-            ]
-        )
+        offers = sorted([(_at_best(books, request, r, size, by_limits), r.number, False) for r in candidates])
         while count:
             if not offers:
                 return None
@@ -119,9 +104,10 @@ def _plan_within(sketch: Sketch, sizes: Sizes, racks: RackMask, by_limits: bool)
             elif number not in outlooks:
                 outlooks[number] = _Outlook(sketch, books.racks[number], by_limits)
             given = counts.get(number, 0)
-            if not (demand.spread and given) and (readiness := outlooks[number].readiness(given, size)):
+            readiness = None if request.demand.spread and given else outlooks[number].readiness(given, size)
+            if readiness is not None:
                 heapq.heappush(offers, (readiness, number, True))
-    return (start_ms, busy, 0), tuple(outlooks[n].saved(counts[n], start_ms) for n in sorted(counts))
+    return _Readiness(start_ms, busy), tuple(outlooks[n].saved(counts[n], start_ms) for n in sorted(counts))
 
 
 def _at_best(books: Books, request: Request, rack: Rack, size: int, by_limits: bool) -> _Readiness:
@@ -138,17 +124,19 @@ def _at_best(books: Books, request: Request, rack: Rack, size: int, by_limits: b
         free &= ~nodes
         if not at_ms and free.bit_count() < size:
             at_ms = until_ms
-    return at_ms, max(0, size - free.bit_count()), 0
+    return _Readiness(at_ms, max(0, size - free.bit_count()))
 
 
-def _candidates(sketch: Sketch, sizes: Sizes, racks: RackMask) -> list[int]:
+def _candidates(books: Books, request: Request, racks: RackMask) -> list[Rack]:
     """Its present racks, those of the jobs that end first, and the emptiest."""
-    books = sketch.books
-    racks &= at_least(books.by_size, sizes[-1][0])
-    ending = (stay.rack for _, name in islice(books.timers, _SOONEST_JOBS) for stay in books.jobs[name].stays)
-    likely = racks & (mask_of(RackMask, ending) | sketch.request.held_racks)
-    others = (n for n in descending(books.by_room, racks & ~likely) if books.racks[n].usable)
-    return [*members(likely), *islice(others, _CHOICES + sum(count for _, count in sizes))]
+    racks &= at_least(books.by_size, request.sizes[-1][0])
+    ending = union([job.racks for job in books.jobs_in(islice(books.timers, _SOONEST_JOBS))])
+    likely = racks & (ending | request.hold_racks)
+    others = (
+        rack for n in bits.descending(books.by_room, racks & ~likely) if (rack := books.racks[n]).usable
+    )
+    most = _CHOICES + sum(count for _, count in request.sizes)
+    return [*map(books.racks.__getitem__, members(likely)), *islice(others, most)]
 
 
 class _Outlook:
@@ -182,7 +170,8 @@ class _Outlook:
         for at_ms, free, wanted in reversed(self.steps):
             if free.bit_count() - (0 if self.sketch.request.takes_spares else wanted) >= total:
                 busy = min(size, max(0, total - self.steps[-1][1].bit_count()))
-                return at_ms, busy, max(0, total + self._spares_for(size) - self.nodes.bit_count())
+                lacking = max(0, total + self._spares_for(size) - self.nodes.bit_count())
+                return _Readiness(at_ms, busy, lacking)
         return None
 
     def saved(self, count: int, start_ms: int) -> Slice:
@@ -192,6 +181,5 @@ class _Outlook:
         later = next(free for at_ms, free, _ in self.steps if at_ms <= start_ms) & ~now
         first, second = (now, later) if start_ms == NEVER_MS else (later, now)
         nodes = lowest(first, count)
-        return Slice(
-            self.rack.name, select(self.rack.nodes, nodes | lowest(second, count - nodes.bit_count()))
-        )
+        nodes |= lowest(second, count - nodes.bit_count())
+        return Slice(self.rack.name, select(self.rack.nodes, nodes))
