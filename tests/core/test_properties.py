@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from keelrack.core import next_deadline_ms, snapshot
+from keelrack.core.books.lifecycle import phase_of
 from keelrack.core.queries import explain, views
 from tests.support.storm import Storm
 
@@ -29,7 +30,8 @@ def test_the_books_hold_through_a_storm_and_all_is_mended_in_the_calm(seed):
         for job in status.jobs[-2:]:
             answer = explain.explain(bench.state, job.job, bench.now_ms)
             assert answer.job.reason
-            assert job.state != "waiting" or sum(answer.racks.values()) == len(status.racks)
+            queued = job.state == "waiting" and phase_of(bench.state.jobs[job.job]) != "blocked"
+            assert sum(answer.racks.values()) + answer.racks_with_room == (len(status.racks) if queued else 0)
     storm.calm()
     bench.check_books()
     assert not bench.state.jobs, "these never ran"
