@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from string import Template
 from typing import Any
 
@@ -11,11 +11,11 @@ from msgspec import Struct
 
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import Run, limits
+from keelrack.events.textfile import located
 from keelrack.workers.intake.documents import convert, yaml_documents
 from keelrack.workers.intake.task import Accelerator, Obstacle, Task
 
 _HEADING = {"name", "execution"}  # all that the first document of a pipeline holds
-_READ = ("name", "num_nodes", "resources", "priority", "envs", "secrets", "workdir", "setup", "run")
 _IMPOSSIBLE = {
     "file_mounts": "Keelrack copies no files and mounts no buckets, so those paths must be on the nodes",
     "volumes": "Keelrack mounts no volumes, so those paths must be on the nodes",
@@ -59,53 +59,53 @@ class _JobRecovery(Struct):
     recover_on_exit_codes: int | list[int] | None = None
 
 
-def read_task(
-    text: str,
-    name: str,
-    env: Mapping[str, str] | None = None,
-    *,
-    nodes: int | None = None,
-    command: Sequence[str] = (),
-    workdir: str | None = None,
-) -> Task:
-    """`env` adds to the task's `envs`, and must fill those that it leaves null. Raises BadInput.
+def read_task(text: str, name: str, given: Mapping[str, Any] = {}) -> Task:
+    """`given` are the job's fields from the command line. Raises BadInput.
 
-    `nodes`, `command` and `workdir` take the place of the task's `num_nodes`, `run` and `workdir`.
+    Its `env` adds to the task's `envs`, and must fill those that the task leaves null. Its `nodes`, `command`
+    and `workdir` take the place of the task's `num_nodes`, `run` and `workdir`.
     """
     if len(text) > limits.EVENT_BYTES:
         raise BadInput(f"{name}: a task file may have {limits.EVENT_BYTES // 1024} KiB at most")
-    given = _document(text, name)
-    fields: _Fields = convert(given, _Fields, name)
-    if nodes is None:
-        nodes = 1 if fields.num_nodes is None else fields.num_nodes
-    ignored = [key for key in given if key not in (*_READ, *_IMPOSSIBLE)]
-    obstacles = [Obstacle(key, reason) for key, reason in _IMPOSSIBLE.items() if given.get(key)]
-    variables = _environment({**(fields.envs or {}), **(env or {})}, name)
+    documents = yaml_documents(text, name)
+    with located(name):
+        return _task(_only_task(documents), given)
+
+
+def _task(document: dict[str, Any], given: Mapping[str, Any]) -> Task:
+    fields: _Fields = convert(document, _Fields, "the task")
+    nodes = given.get("nodes", 1 if fields.num_nodes is None else fields.num_nodes)
+    command = tuple(given.get("command", ()))
+    ignored = [key for key in document if key not in (*_Fields.__struct_fields__, *_IMPOSSIBLE)]
+    obstacles = [Obstacle(key, reason) for key, reason in _IMPOSSIBLE.items() if document.get(key)]
+    variables = {**(fields.envs or {}), **given.get("env", {})}
+    if missing := [key for key, value in variables.items() if value is None]:
+        raise BadInput(f"envs.{missing[0]} has no value; give one with --env {missing[0]}=VALUE")
     obstacles += _script_obstacles(fields.setup or "", "" if command else fields.run or "", nodes, variables)
-    workdir = workdir or _workdir(fields.workdir, variables, obstacles)
+    workdir = given.get("workdir") or _workdir(fields.workdir, variables, obstacles)
     fills = _FILLS_ITS_DIRECTORY.search(_code(fields.setup or "")) if nodes > 1 else None
     if fills and workdir:
         reason = f"all nodes would run `{fills[0]}` in one `workdir` at once; do that beforehand"
         obstacles.append(Obstacle("shared-workdir", reason))
     if isinstance(fields.secrets, dict) and any(fields.secrets.values()):
-        ignored.append(
-            "the values in secrets (the executor looks up their names, so that no value is journalled)"
-        )
+        ignored.append("the values in secrets (the executor looks them up, so that none is journalled)")
 
-    resources, accelerators = _resources(_lower_keys(fields.resources or {}), name, ignored)
-    priority = convert(resources.pop("priority", None), int | None, f"{name}: resources.priority")
+    resources, accelerators = _resources(_lower_keys(fields.resources or {}), ignored)
+    priority = convert(resources.pop("priority", None), int | None, "resources.priority")
     image = resources.pop("image_id") if str(resources.get("image_id")).startswith("docker:") else None
-    job = _recovery(resources.pop("job_recovery", None), name, obstacles)
-    if convert(resources.pop("use_spot", None), bool | None, f"{name}: resources.use_spot"):
+    job = _recovery(resources.pop("job_recovery", None), obstacles)
+    if convert(resources.pop("use_spot", None), bool | None, "resources.use_spot"):
         job["preemptible"] = True
     if resources.pop("volumes", None):
         obstacles.append(Obstacle("volumes", _IMPOSSIBLE["volumes"]))
     ignored += (f"resources.{key}" for key in resources)
 
+    command = command or _shell(fields.run)
+    if fields.setup:  # it is part of the command, so every executor runs it wherever a rank starts
+        start = (_OWN_DIRECTORY if fills and not workdir else "") + _SETUP_THEN_RUN
+        command = "bash", "-c", start, "task", _shell(fields.setup)[-1], *(command or ("true",))
     run = Run(
-        command=_command(
-            fields.setup, tuple(command) or _shell(fields.run), apart=bool(fills and not workdir)
-        ),
+        command=command,
         env=variables,
         secrets=tuple(fields.secrets or ()),
         image=image and image.removeprefix("docker:"),
@@ -114,7 +114,7 @@ def read_task(
     return Task(
         name=fields.name,
         nodes=nodes,
-        accelerators=accelerators,
+        accelerators=tuple(dict.fromkeys(accelerators)),
         priority=(fields.priority or 0) if priority is None else priority,
         run=run,
         fields=job,
@@ -123,51 +123,30 @@ def read_task(
     )
 
 
-def _document(text: str, name: str) -> dict[str, Any]:
-    documents = yaml_documents(text, name)
+def _only_task(documents: list[Any]) -> dict[str, Any]:
     if len(documents) > 1 and isinstance(documents[0], dict) and _lower_keys(documents[0]).keys() <= _HEADING:
         heading, *documents = documents
         if isinstance(documents[0], dict) and not _lower_keys(documents[0]).get("name"):
             documents[0] = {**documents[0], "name": _lower_keys(heading).get("name")}
     if len(documents) > 1:
         raise BadInput(
-            f"{name}: it holds a pipeline of {len(documents)} documents; "
+            f"it holds a pipeline of {len(documents)} documents; "
             "submit each task by itself, with --after and the name of the one before"
         )
-    given = _lower_keys(documents[0]) if documents and isinstance(documents[0], dict) else {}
-    if not given.keys() & {*_READ, *_IMPOSSIBLE, "config"}:
-        raise BadInput(f"{name}: not a SkyPilot task: it has none of {', '.join(_READ)}")
-    return given
+    document = _lower_keys(documents[0]) if documents and isinstance(documents[0], dict) else {}
+    if not document.keys() & {*_Fields.__struct_fields__, *_IMPOSSIBLE, "config"}:
+        raise BadInput(f"not a SkyPilot task: it has none of {', '.join(_Fields.__struct_fields__)}")
+    return document
 
 
 def _lower_keys(mapping: dict[Any, Any]) -> dict[str, Any]:
     return {str(key).strip().lower(): value for key, value in mapping.items()}
 
 
-def _environment(envs: Mapping[str, str | None], name: str) -> dict[str, str]:
-    if missing := [key for key, value in envs.items() if value is None]:
-        raise BadInput(f"{name}: envs.{missing[0]} has no value; give one with --env {missing[0]}=VALUE")
-    return {key: value or "" for key, value in envs.items()}
-
-
 def _shell(script: str | None) -> tuple[str, ...]:
     if not script:
         return ()
     return "bash", "-c", _BASHRC + (_CONDA if "conda activate" in _code(script) else "") + script
-
-
-def _command(setup: str | None, run: tuple[str, ...], *, apart: bool) -> tuple[str, ...]:
-    """`setup` is part of the command, so every executor runs it wherever a rank starts."""
-    if not setup:
-        return run
-    return (
-        "bash",
-        "-c",
-        _OWN_DIRECTORY * apart + _SETUP_THEN_RUN,
-        "task",
-        _shell(setup)[-1],
-        *(run or ("true",)),
-    )
 
 
 def _code(script: str) -> str:
@@ -186,12 +165,10 @@ def _script_obstacles(setup: str, run: str, nodes: int, env: Mapping[str, str]) 
     if nodes == 1:
         return
     if found := re.search(r"\b(mpirun|mpiexec|horovodrun|pdsh)\b|--hostfile\b|(?m:^\s*ssh\s)", _code(run)):
-        yield Obstacle(
-            "ssh", f"`{found[0].strip()}` needs ssh between the nodes, which Keelrack does not set up"
-        )
+        yield Obstacle("ssh", f"`{found[0].strip()}` needs ssh between nodes, which Keelrack does not set up")
     if re.search(r"\bray start\b(?!.*--block).*--address|\bstart_cluster\b", code):
         yield Obstacle(
-            "ray", "a Ray worker is stopped as soon as `run` ends on its node, so `run` has to wait there"
+            "ray", "a Ray worker is stopped when `run` ends on its node, so `run` has to wait there"
         )
 
 
@@ -206,47 +183,43 @@ def _workdir(workdir: object, env: Mapping[str, str], obstacles: list[Obstacle])
     return os.path.abspath(os.path.expanduser(Template(workdir).safe_substitute(env)))
 
 
-def _recovery(value: object, name: str, obstacles: list[Obstacle]) -> dict[str, Any]:
+def _recovery(value: object, obstacles: list[Obstacle]) -> dict[str, Any]:
     """Every strategy of SkyPilot's starts the whole job again."""
     if not value or str(value).lower() == "none":
         return {}
     if isinstance(value, str):
         return {"recovery": "restart"}
-    recovery: _JobRecovery = convert(value, _JobRecovery, f"{name}: resources.job_recovery")
+    recovery: _JobRecovery = convert(value, _JobRecovery, "resources.job_recovery")
     if recovery.recover_on_exit_codes:
         reason = "Keelrack retries after any exit code but 0, as often as --retries says"
         obstacles.append(Obstacle("recover_on_exit_codes", reason, unless="retries"))
     return {"recovery": "restart", "retries": recovery.max_restarts_on_errors or 0}
 
 
-def _resources(
-    resources: dict[str, Any], name: str, ignored: list[str]
-) -> tuple[dict[str, Any], tuple[Accelerator, ...]]:
+def _resources(resources: dict[str, Any], ignored: list[str]) -> tuple[dict[str, Any], list[Accelerator]]:
     """The accelerators of every entry of `any_of` or `ordered`, and the rest where all entries agree."""
     listed = resources.pop("ordered", None) or resources.pop("any_of", None) or [{}]
-    entries = convert(listed, list[dict[str, Any] | None], f"{name}: resources.any_of or ordered")
+    entries = convert(listed, list[dict[str, Any] | None], "resources.any_of or ordered")
     choices = [resources | _lower_keys(entry or {}) for entry in entries]
     accelerators: list[Accelerator] = []
     for choice in choices:
-        accelerators += _accelerators(
-            choice.pop("accelerators", None) or choice.pop("gpus", None), name, ignored
-        )
+        accelerators += _accelerators(choice.pop("accelerators", None) or choice.pop("gpus", None), ignored)
     agreed = {key: value for key, value in choices[0].items() if all(c.get(key) == value for c in choices)}
     ignored += (f"resources.{key}" for choice in choices for key in choice if key not in agreed)
-    return agreed, tuple(dict.fromkeys(accelerators))
+    return agreed, accelerators
 
 
-def _accelerators(value: Any, name: str, ignored: list[str]) -> list[Accelerator]:
+def _accelerators(value: Any, ignored: list[str]) -> list[Accelerator]:
     """From `GB200:4`, `GB200`, `{GB200: 4}`, or a list or set of them."""
     if not value:
         return []
     if isinstance(value, dict):
         value = [kind if number is None else f"{kind}:{number}" for kind, number in value.items()]
     if isinstance(value, list):
-        return [each for choice in value for each in _accelerators(choice, name, ignored)]
+        return [each for choice in value for each in _accelerators(choice, ignored)]
     found = re.fullmatch(r"([^:]*?)\s*(?::\s*([0-9]{1,6}(?:\.[0-9]*)?|\.[0-9]+))?", str(value).strip())
     if not found or found[1].isdecimal() or not float(found[2] or 1):
-        raise BadInput(f"{name}: accelerators must be a type and a count such as GB200:4, not {value!r}")
+        raise BadInput(f"accelerators must be a type and a count such as GB200:4, not {value!r}")
     number = float(found[2] or 1)
     if not number.is_integer():
         ignored.append(f"the fraction in {value} (GPUs are whole, so it gets {math.ceil(number)})")

@@ -29,11 +29,12 @@ class Task(Struct, frozen=True, kw_only=True):
     """`accelerators` are choices, best first. `ignored` names what is dropped without changing the result.
 
     `fields` holds further fields of `job.submitted`, and `array` the indices of an array as they were typed.
+    A script has a `slurm_name`, which need not be unique. A singleton waits for earlier jobs of that name.
     """
 
     name: str | None
     nodes: int
-    priority: int
+    priority: int = 0
     run: Run
     ignored: tuple[str, ...]
     accelerators: tuple[Accelerator, ...] = ()
@@ -42,6 +43,8 @@ class Task(Struct, frozen=True, kw_only=True):
     fields: dict[str, Any] = {}
     array: str | None = None
     dry_run: bool = False
+    slurm_name: str = ""
+    is_singleton: bool = False
 
     @property
     def gpus_per_node(self) -> int | None:

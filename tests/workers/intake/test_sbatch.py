@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from keelrack.events import decode_event, encode
 from keelrack.events.errors import BadInput
+from keelrack.events.schema import JobSubmitted
 from keelrack.events.times import slurm_seconds
 from keelrack.workers.intake.sbatch.reader import read_script
 from keelrack.workers.intake.task import Accelerator
@@ -59,13 +61,14 @@ def test_times_are_read_as_slurm_reads_them():
         ("-N2 -n3 --gpus-per-task=2", 2, 4),
         ("--gpus=8 --gpus-per-node=4", 2, 4),
         ("--gres=gpu", 1, 1),
+        ("--gres=gpu:4 --gpus-per-node=4", 1, 4),
         ("--gres=lscratch:10,gpu:v100", 1, 1),
         ("--nodes=3 --nodes=2 --ntasks-per-no=2", 2, None),
     ],
 )
 def test_sizes(options, nodes, gpus):
     task = read(options)
-    assert (task.nodes, task.gpus_per_node) == (nodes, gpus)
+    assert (task.nodes, task.gpus_per_node, task.obstacles) == (nodes, gpus, ())
 
 
 def test_a_singleton_waits_in_a_group_of_its_name():
@@ -79,8 +82,28 @@ def test_pyxis_options_become_the_jobs_image_and_mounts():
 
 
 def test_the_command_line_overrides_the_script():
-    task = read_script(script("-N 2 -J a"), "job.sbatch", options=["-N3", "--test-only"])
+    task = read_script(script("-N 2 -J a"), "job.sbatch", options={"nodes": "3", "test-only": ""})
     assert (task.nodes, task.name, task.dry_run) == (3, "a", True)
+
+
+def test_sbatchs_variables_override_the_script_and_give_way_to_the_command_line():
+    shell = {"SBATCH_TIMELIMIT": "5", "SBATCH_ACCOUNT": "env", "SBATCH_ARRAY_INX": "1-2", "SBATCH_NODES": "9"}
+    shell |= {"SBATCH_EXCLUSIVE": "0", "SBATCH_GPUS_PER_NODE": "2", "SBATCH_JOB_NAME": ""}
+    task = read_script(script("-N 2 -t 60 -A script -J a"), "f", shell=shell, options={"account": "typed"})
+    assert (task.fields["time_limit_s"], task.fields["team"], task.array) == (300, "typed", "1-2")
+    assert (task.nodes, task.gpus_per_node, task.exclusive, task.name) == (2, 2, False, "a")
+
+
+def test_a_variable_that_cannot_be_honoured_is_named():
+    (obstacle,) = read("-N 1", shell={"SBATCH_RESERVATION": "r"}).obstacles
+    assert obstacle.part == "reservation" and "$SBATCH_RESERVATION" in obstacle.reason
+    with pytest.raises(BadInput, match="SBATCH_TIMELIMIT: --time: '2h'"):
+        read("-N 1", shell={"SBATCH_TIMELIMIT": "2h"})
+
+
+def test_a_script_of_the_stated_size_leaves_room_for_the_program_that_runs_it():
+    job = JobSubmitted(job="j", run=read("-N 1", "x" * (40 * 1024 - 30)).run)
+    assert decode_event(encode(job)) == job
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ run: |
 
 
 def test_a_task():
-    task = read_task(TASK, "f", {"MODEL": "large"})
+    task = read_task(TASK, "f", {"env": {"MODEL": "large"}})
     assert (task.name, task.nodes, task.gpus_per_node, task.priority) == ("pretrain", 16, 4, 100)
     assert task.run.command[-1].endswith('echo "$SKYPILOT_NODE_RANK"\n')
     assert task.run.env == {"MODEL": "large", "VERSION": "1.10", "MASK": "010", "RESUME": "no", "EMPTY": ""}

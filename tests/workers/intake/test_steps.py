@@ -13,9 +13,10 @@ import psutil
 import pytest
 
 from keelrack.events.schema import Place, Slice
-from keelrack.workers.intake.sbatch.inside.link import Link, job_ports
-from keelrack.workers.intake.sbatch.inside.spelling import hostlist_of, names_in
+from keelrack.workers.intake.sbatch.inside.layout import hostlist_of
+from keelrack.workers.intake.sbatch.inside.link import JobLink, job_ports
 from keelrack.workers.intake.sbatch.launch import program
+from keelrack.workers.intake.sbatch.options import names_in
 from keelrack.workers.intake.sbatch.reader import read_script
 from keelrack.workers.runtime import launch
 from tests.support.processes import PATIENCE_S, wait_until
@@ -29,8 +30,8 @@ class Job:
     def __init__(self, folder):
         self.folder, self.ranks, self.key = folder, [], launch.new_job_key()
 
-    def start(self, options, body, restarts=0, ranks=None, **reading):
-        task = read_script(f"#!/bin/bash\n#SBATCH {options}\n{body}\n", "job.sbatch", **reading)
+    def start(self, options, body, restarts=0, ranks=None, ignore=(), **fields):
+        task = read_script(f"#!/bin/bash\n#SBATCH {options}\n{body}\n", "job.sbatch", fields, ignore=ignore)
         layout = (Slice("r", tuple(f"n{n + 1}" for n in range(task.nodes))),)
         place = Place(
             job="j",
@@ -92,7 +93,7 @@ def test_the_script_runs_once_each_step_waits_for_all_its_tasks_and_nothing_is_l
     body = """echo once $1; export SHARD=$RANDOM
 srun sh -c 'sleep 0.$SLURM_NODEID; echo $SHARD $KEELRACK_RANK >shard$SLURM_PROCID'
 cat shard* | sed "s/^$SHARD //" | xargs; exit 3"""
-    assert job.start("-N 3", body, arguments=["$(x)"]).end() == (3, ["once $(x)", "0 1 2"])
+    assert job.start("-N 3", body, command=["$(x)"]).end() == (3, ["once $(x)", "0 1 2"])
     assert not list(job.folder.glob(".rank/keelrack-*"))
 
 
@@ -216,10 +217,29 @@ def test_a_step_that_names_an_earlier_steps_container_runs_in_its_image(job):
     assert job.says("-N 1", body, env={"KEELRACK_CONTAINER_COMMAND": str(runtime)}) == ["in x/y:1"] * 2
 
 
-def test_a_step_in_the_jobs_container_does_not_run_without_its_mounts(job):
-    body = "srun --container-mounts=/a:$PWD echo mounted; srun --container-mounts=/a:$PWD/no touch ran"
-    code, (mounted, refused) = job.start("--container-image=x", body).end()
-    assert (code, mounted) == (1, "mounted") and "#SBATCH --container-mounts" in refused
+@pytest.mark.parametrize(
+    ("options", "fields"),
+    [("--container-image=x --container-mounts=/a:/b", {}), ("-N 1", {"image": "x", "mounts": ["/a:/b:ro"]})],
+)
+def test_a_step_in_the_jobs_container_does_not_run_without_its_mounts(job, options, fields):
+    mounts = {"/a:/b": 0, "/a/c/:/b/c": 0, "$PWD": 0, "/a:$PWD": 1, "$PWD/no": 1, "/c:/b": 1}
+    body = "".join(f"srun --container-image=x --container-mounts={each} true; echo $?\n" for each in mounts)
+    said = job.says(options, body, **fields)
+    assert [int(line) for line in said if line.isdigit()] == list(mounts.values())
+    assert sum("or give submit --mount" in line for line in said) == 3
+
+
+def test_a_host_file_names_the_node_of_each_task(job):
+    body = f"""printf '# all\nn3\nn1*2,n3\n' >hosts; export SLURM_HOSTFILE=hosts
+srun -n4 {WHO}; srun -n3 {WHO}; srun -N1 -w n2 {WHO}
+for step in '' -n5 '-n4 -N1' '-n4 -x n3'; do srun $step touch ran || echo refused; done 2>/dev/null"""
+    assert job.says("-N 3", body) == ["0:n3 1:n1 2:n1 3:n3", "0:n3 1:n1 2:n1", "0:n2", *["refused"] * 4]
+
+
+def test_srun_takes_options_from_slurms_variables(job):
+    body = """SLURM_LABELIO=1 srun echo a; SLURM_LABELIO=0 srun echo b; SLURM_WORKING_DIR=/ srun pwd
+SLURM_WORKING_DIR=/ srun -D /usr pwd; SLURM_TASK_PROLOG=x srun true 2>&1 | grep -o 'ignore .*'"""
+    assert job.says("-N 1", body) == ["0: a", "b", "/", "/usr", "ignore task-prolog"]
 
 
 def test_a_flag_that_is_cut_short_does_not_swallow_the_command(job):
@@ -317,13 +337,14 @@ def test_the_script_does_not_go_on_without_a_node_that_is_lost(job):
     job.start(
         "-N 2",
         "srun sh -c 'touch up$SLURM_PROCID; until [ -e go ]; do sleep 0.05; done; "
-        "touch done$SLURM_PROCID'; echo went on",
+        "echo $$ >done$SLURM_PROCID'; echo went on",
     )
     wait_until((job.folder / "up1").exists)
     (lost := job.ranks.pop()).kill()
     (job.folder / "go").touch()
     lost.communicate()
-    wait_until((job.folder / "done0").exists)
+    pid = wait_until(lambda: (job.folder / "done0").exists() and (job.folder / "done0").read_text())
+    wait_until(lambda: not psutil.pid_exists(int(pid)))
     assert job.signal(signal.SIGTERM, 2, resumes=True).end() == (143, [])
 
 
@@ -337,10 +358,10 @@ def test_only_a_holder_of_the_jobs_key_is_heard(job, monkeypatch):
         return next((port for port in ports if port in listening), None)
 
     port = wait_until(own_port)
-    Link.to_head("127.0.0.1", port).close()
+    JobLink.to_head("127.0.0.1", port).close()
     monkeypatch.setenv(launch.JOB_KEY, "another job's")
     with pytest.raises(ConnectionError):
-        Link.to_head("127.0.0.1", port)
+        JobLink.to_head("127.0.0.1", port)
     with socket.create_connection(("127.0.0.1", port)) as stranger:
         stranger.sendall(bytes(48))
         assert len(stranger.makefile("rb").read()) == 48  # its greeting, and then the end

@@ -1,19 +1,22 @@
-"""Finds the `#SBATCH` lines of a script, by the rules that `sbatch` follows."""
+"""Finds a script's options by the rules of `sbatch`: in its header, the environment and the command line."""
 
 import re
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from keelrack.events.errors import BadInput
+from keelrack.events.textfile import located
 from keelrack.workers.intake.sbatch.options import (
     ALIASES,
     HARMLESS,
     SBATCH_FLAGS,
     SBATCH_SHORT,
     full_name,
+    options_in,
     take_options,
     word_set,
+    word_table,
 )
 
 T = TypeVar("T")
@@ -24,25 +27,43 @@ _MEANINGFUL = HARMLESS | word_set(
     "ntasks ntasks-per-gpu ntasks-per-node open-mode output qos requeue reservation segment signal "
     "test-only time container"
 )
+# The variables that `sbatch` reads. Most are named after their option.
+_VARIABLES = {
+    f"SBATCH_{name.upper().replace('-', '_')}": name
+    for name in sorted(
+        word_set(
+            "account acctg-freq batch clusters constraint container core-spec cpus-per-gpu delay-boot "
+            "distribution error exclusive export get-user-env gpu-bind gpu-freq gpus gpus-per-node "
+            "gpus-per-task gres gres-flags hint input job-name mem-bind mem-per-cpu mem-per-gpu network "
+            "no-kill no-requeue open-mode output overcommit partition profile qos requeue reservation signal "
+            "spread-job thread-spec threads-per-core use-min-nodes wait wait-all-nodes wckey"
+        )
+    )
+} | word_table(
+    "SBATCH_ARRAY_INX:array SBATCH_MEM_PER_NODE:mem SBATCH_REQ_SWITCH:switches SBATCH_SEGMENT_SIZE:segment "
+    "SBATCH_TIMELIMIT:time SLURM_CLUSTERS:clusters"
+)
 
 
 class Directives:
     """A script's options. The last of each counts, and what nobody takes is left to be named."""
 
-    def __init__(self, text: str, file: str, options: Sequence[str] = ()) -> None:
-        """`options` are from a command line, and come last."""
-        self._file = file
-        self._found: dict[str, tuple[int, str]] = {}
+    def __init__(self, text: str, file: str, shell: Mapping[str, str], typed: Mapping[str, str]) -> None:
+        """The `shell`'s variables override the script, and the options that were `typed` override both."""
+        self._found: dict[str, tuple[str, str]] = {}
         self.unread: list[str] = []
         in_header = True
         for number, line in enumerate(text.split("\n"), 1):
             if line.startswith("#SBATCH") and in_header:
-                self._read(number, line.removeprefix("#SBATCH"))
+                with located(where := f"{file}, line {number}"):
+                    self._add(where, _options_of(line.removeprefix("#SBATCH")))
             elif re.match(r"(?i)\s*#SBATCH\s+-", line):
                 self.unread.append(f"line {number} (to Slurm, too, it is only a comment)")
             elif line.strip() and not line.lstrip().startswith("#"):
                 in_header = False
-        self._read(0, shlex.join(options))
+        for variable, name in _VARIABLES.items():
+            self._add(variable, options_in(shell, {variable: name}, SBATCH_FLAGS))
+        self._add("the command line", typed)
 
     def take(self, name: str) -> str | None:
         """The option's value, which is empty for a flag, or None if it is not given."""
@@ -51,29 +72,36 @@ class Directives:
     def parsed(self, name: str, parse: Callable[[str], T]) -> T | None:
         if name not in self._found:
             return None
-        number, value = self._found.pop(name)
-        try:
+        where, value = self._found.pop(name)
+        with located(f"{where}: --{name}"):
             return parse(value)
-        except BadInput as error:
-            raise BadInput(f"{self._where(number)}: --{name}: {error}") from None
+
+    def source(self, name: str) -> str:
+        """For a message about an option that the user may not know they gave."""
+        return (
+            f" (it comes from ${where})" if (where := self._found.get(name, ("",))[0]) in _VARIABLES else ""
+        )
 
     def rest(self) -> list[str]:
         return list(self._found)
 
-    def _where(self, number: int) -> str:
-        return f"{self._file}, line {number}" if number else "the command line"
+    def _add(self, where: str, options: Mapping[str, str]) -> None:
+        for spelled, value in options.items():
+            name = full_name(ALIASES.get(spelled, spelled), _MEANINGFUL)
+            if name == "requeue":  # it is the default
+                self._found.pop("no-requeue", None)
+            else:
+                self._found[name] = where, value
 
-    def _read(self, number: int, line: str) -> None:
-        where = self._where(number)
-        try:
-            words = shlex.split(line, comments=True)
-        except ValueError:
-            raise BadInput(f"{where}: a quote or a backslash is left open") from None
-        for name, value in take_options(words, SBATCH_SHORT, SBATCH_FLAGS):
-            self._found[full_name(ALIASES.get(name, name), _MEANINGFUL)] = number, value
-        if words and words[0].lower() in ("hetjob", "packjob"):
-            raise BadInput(f"{where}: a job's nodes are all alike here; submit each part as a job")
-        if words:
-            raise BadInput(
-                f"{where}: {words[0]!r} is not an option; write --name=value, and # before a remark"
-            )
+
+def _options_of(line: str) -> dict[str, str]:
+    try:
+        words = shlex.split(line, comments=True)
+    except ValueError:
+        raise BadInput("a quote or a backslash is left open") from None
+    options = dict(take_options(words, SBATCH_SHORT, SBATCH_FLAGS))
+    if words and words[0].lower() in ("hetjob", "packjob"):
+        raise BadInput("a job's nodes are all alike here; submit each part as a job")
+    if words:
+        raise BadInput(f"{words[0]!r} is not an option; write --name=value, and # before a remark")
+    return options

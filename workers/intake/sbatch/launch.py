@@ -2,6 +2,7 @@
 
 import ast
 import base64
+import inspect
 import json
 import re
 import zlib
@@ -9,8 +10,10 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.resources import files
 
+from keelrack.events.hostlist import compress
+
 # Each comes after those that it imports.
-_INSIDE = "link spelling layout variables containers node head srun questions rank"
+_INSIDE = "link layout variables containers node head srun questions rank"
 _MODULES = ("options.py", *(f"inside/{name}.py" for name in _INSIDE.split()))
 _FIND_PYTHON = """\
 for python in /usr/bin/python3 python3 python; do
@@ -19,7 +22,7 @@ done
 echo "keelrack: an sbatch script needs Python 3.9 or newer on the node, or in its image" >&2; exit 127
 """
 _UNPACK = (
-    "import base64,sys,zlib;PROGRAM=zlib.decompress(base64.b64decode(sys.argv.pop(1))).decode();exec(PROGRAM)"
+    "import base64,sys,zlib;PROGRAM=zlib.decompress(base64.b85decode(sys.argv.pop(1))).decode();exec(PROGRAM)"
 )
 
 
@@ -41,8 +44,8 @@ def _interpreter(script: str) -> list[str]:
 def program() -> str:
     """The modules as one, without comments, docstrings and types, since every job carries it."""
     parts = ["from __future__ import annotations"]
-    for name in _MODULES:
-        module = ast.parse(files(__package__).joinpath(name).read_text("utf-8"))
+    sources = (files(__package__).joinpath(name).read_text("utf-8") for name in _MODULES)
+    for module in map(ast.parse, (inspect.getsource(compress), *sources)):
         for node in ast.walk(module):
             if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
                 node.body = [each for each in node.body if not _is_left_out(each)] or [ast.Pass()]
@@ -62,4 +65,4 @@ def _is_left_out(statement: ast.stmt) -> bool:
 
 @cache
 def _packed() -> str:
-    return base64.b64encode(zlib.compress(program().encode(), 9)).decode()
+    return base64.b85encode(zlib.compress(program().encode(), 9)).decode()

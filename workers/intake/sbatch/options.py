@@ -1,36 +1,42 @@
 """The options of `sbatch` and `srun` as Slurm spells them. This module travels with `inside`."""
 
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Collection, Iterator, Mapping
 
 
 def word_set(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-def _table(text: str) -> dict[str, str]:
+def word_table(text: str) -> dict[str, str]:
     return dict(pair.split(":") for pair in text.split())
 
 
-_SHORT = _table(
+_SHORT = word_table(
     "A:account B:extra-node-info b:begin C:constraint c:cpus-per-task D:chdir d:dependency e:error "
     "F:nodefile G:gpus H:hold i:input J:job-name k:no-kill L:licenses M:clusters m:distribution N:nodes "
     "n:ntasks O:overcommit o:output p:partition Q:quiet q:qos S:core-spec s:oversubscribe t:time "
     "v:verbose W:wait w:nodelist x:exclude"
 )
-SBATCH_SHORT = _SHORT | _table("a:array")
-SRUN_SHORT = _SHORT | _table("E:preserve-env K:kill-on-bad-exit l:label r:relative u:unbuffered")
+SBATCH_SHORT = _SHORT | word_table("a:array")
+SRUN_SHORT = _SHORT | word_table("E:preserve-env K:kill-on-bad-exit l:label r:relative u:unbuffered")
 
 # These take no value, or take one only after `=`. Every other option takes the next word.
 _FLAGS = (
     "contiguous exclusive hold nice no-kill overcommit oversubscribe propagate quiet reboot spread-job "
     "test-only use-min-nodes verbose"
 )
+_CONTAINER_FLAGS = word_set(
+    "container-mount-home container-readonly container-remap-root container-writable "
+    "no-container-entrypoint no-container-mount-home no-container-remap-root"
+)
 SBATCH_FLAGS = word_set(f"{_FLAGS} get-user-env ignore-pbs no-requeue parsable requeue wait")
-SRUN_FLAGS = word_set(
-    f"{_FLAGS} exact kill-on-bad-exit label multi-prog overlap preserve-env pty unbuffered "
-    "quit-on-interrupt "
-    "no-container-mount-home container-mount-home container-remap-root no-container-remap-root "
-    "container-readonly container-writable container-entrypoint no-container-entrypoint"
+SRUN_FLAGS = (
+    word_set(
+        f"{_FLAGS} exact kill-on-bad-exit label multi-prog overlap preserve-env pty unbuffered "
+        "quit-on-interrupt container-entrypoint"
+    )
+    | _CONTAINER_FLAGS
 )
 ALIASES = {"tasks-per-node": "ntasks-per-node", "tasks": "ntasks", "workdir": "chdir", "gpu": "gpus"}
 # Options that change nothing about which tasks run, or what they compute.
@@ -43,10 +49,7 @@ HARMLESS = word_set(
 SRUN_HARMLESS = HARMLESS | word_set(
     "accel-bind constraint cpu-bind jobid preserve-env pty qos quit-on-interrupt"
 )
-CONTAINER_HARMLESS = word_set(
-    "container-env container-mount-home container-readonly container-remap-root container-writable "
-    "no-container-entrypoint no-container-mount-home no-container-remap-root"
-)
+CONTAINER_HARMLESS = _CONTAINER_FLAGS | {"container-env"}
 SRUN_READ = word_set(
     "container-image container-mounts container-name container-workdir "
     "chdir cpus-per-task distribution error exact exclude exclusive export gpu-bind gpus gpus-per-node "
@@ -81,7 +84,31 @@ def take_options(words: list[str], short: dict[str, str], flags: frozenset[str])
         yield name, value
 
 
+def options_in(env: Mapping[str, str], variables: dict[str, str], flags: frozenset[str]) -> dict[str, str]:
+    """The options that these variables set. As in Slurm, a flag is set by "", "yes" or a number above 0."""
+    found = {name: env[variable] for variable, name in variables.items() if variable in env}
+    return {
+        name: "" if name in flags else value
+        for name, value in found.items()
+        if (re.fullmatch(r"(?i)|yes|user|mcs|0*[1-9][0-9]*", value) if name in flags else value)
+    }
+
+
 def full_name(name: str, known: Collection[str]) -> str:
     """Slurm takes any start of an option's name that fits only one, as in `--ntasks-per-no`."""
     fitting = [each for each in known if each.startswith(name)]
     return fitting[0] if len(fitting) == 1 and len(name) > 2 else name
+
+
+def names_in(hostlist: str) -> list[str]:
+    """From `n[08-10,15],login`."""
+    names = []
+    for pattern in re.findall(r"(?:[^\s,\[]|\[[^\]]*\])+", hostlist):
+        if not (found := re.fullmatch(r"([^\[]*)\[([0-9,-]+)\](.*)", pattern)):
+            names.append(pattern)
+            continue
+        for span in found[2].split(","):
+            low, _, high = span.partition("-")
+            for number in range(int(low), int(high or low) + 1):
+                names += names_in(f"{found[1]}{number:0{len(low)}}{found[3]}")
+    return names

@@ -3,7 +3,7 @@
 import os
 import re
 import signal
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple, get_args
 
 from msgspec.structs import replace
@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from keelrack.events.errors import BadInput
 from keelrack.events.hostlist import expand
 from keelrack.events.schema import Run, Settings, limits
+from keelrack.events.textfile import file_name
 from keelrack.events.times import slurm_seconds
 from keelrack.workers.intake.sbatch.directives import Directives
 from keelrack.workers.intake.sbatch.launch import launch_command
@@ -43,25 +44,25 @@ _OF_THE_NODE = re.compile(
 def read_script(
     text: str,
     name: str,
-    env: Mapping[str, str] | None = None,
+    fields: Mapping[str, Any] = {},
     *,
-    nodes: int | None = None,
-    arguments: Sequence[str] = (),
-    options: Sequence[str] = (),
+    options: Mapping[str, str] = {},
     ignore: Collection[str] = (),
-    shell: Mapping[str, str] | None = None,
+    shell: Mapping[str, str] = {},
 ) -> Task:
-    """`nodes` and sbatch's `options` override the script's own. `shell` is the submitter's environment."""
+    """`shell` is the submitter's environment, and `options` are those of `sbatch`'s command line.
+
+    `fields` are the job's from `submit`'s command line. A command there is the script's arguments.
+    """
     if len(text) > _SCRIPT_BYTES:
         raise BadInput(f"{name}: a job's script and variables can take {_SCRIPT_BYTES // 1024} KiB at most")
-    given = Directives(text, name, options)
-    obstacles = [
-        Obstacle(option, reason, unless)
-        for option, (reason, unless) in _IMPOSSIBLE.items()
-        if (value := given.take(option)) is not None and (option, value) != ("qos", "normal")
-    ]
+    given, obstacles = Directives(text, name, shell, options), []
+    for option, (reason, unless) in _IMPOSSIBLE.items():
+        source, value = given.source(option), given.take(option)
+        if value is not None and (option, value) != ("qos", "normal"):
+            obstacles.append(Obstacle(option, reason + source, unless))
     ignored: list[str] = []
-    size = _size(given, nodes, name, obstacles, ignored)
+    size = _size(given, fields.get("nodes"), name, obstacles, ignored)
     if "srun" in ignore and size.nodes > 1 and not re.search(r"(?m)^[^#\n]*\bsrun\b", text):
         raise BadInput(  # it was written for every node to run, and would train on the first alone
             f"{name}: a script runs on its first node only; leave out --ignore srun, "
@@ -72,20 +73,15 @@ def read_script(
         if value := given.take(option):
             variables[f"SLURM_{variable}"] = value
             ignored.append(f"--{option} (but SLURM_{variable} is set)")
-    if binding := given.take("gpu-bind"):
-        variables["SLURM_GPU_BIND"] = binding
-    if team := given.take("account"):
-        variables["SLURM_JOB_ACCOUNT"] = team
-    variables |= _exported(given.take("export") or "", shell or {}) | dict(env or {})
-    obstacles += _missing_on_nodes(text, size.nodes, (shell or {}).keys() - variables.keys())
-
-    job_name, dependency = given.take("job-name"), given.take("dependency") or ""
+    job_name, dependency, team = given.take("job-name"), given.take("dependency") or "", given.take("account")
+    slurm_name = job_name or ("sbatch" if name == file_name("-") else os.path.basename(name))
     is_singleton = "singleton" in dependency.split(",")
-    if is_singleton and job_name:
-        variables["SLURM_JOB_NAME"] = job_name
-    given.take("requeue")  # a script cannot take in a new node, so it starts again whole
-    fields: dict[str, Any] = {
-        "recovery": "restart",
+    told = {"GPU_BIND": given.take("gpu-bind"), "JOB_ACCOUNT": team, "JOB_NAME": is_singleton and job_name}
+    variables |= {f"SLURM_{variable}": str(value) for variable, value in told.items() if value}
+    variables |= _exported(given.take("export") or "", shell) | fields.get("env", {})
+    obstacles += _missing_on_nodes(text, size.nodes, shell.keys() - variables.keys())
+    job: dict[str, Any] = {
+        "recovery": "restart",  # a script cannot take in a new node
         "time_limit_s": given.parsed("time", _time_limit),
         "slice_size": given.parsed("segment", _number),
         "team": team,
@@ -93,11 +89,41 @@ def read_script(
         "exclude": given.parsed("exclude", _excluded),
         **_dependencies(dependency, obstacles),
         # Live jobs cannot share a name, so these get names of their own in a group of that name.
-        **({"group": job_name or os.path.basename(name), "max_running": 1} if is_singleton else {}),
+        **({"group": slurm_name, "max_running": 1} if is_singleton else {}),
     }
+    run = _run(text, name, given, size, fields, ignore)
+    exclusive, array, dry_run = (given.take(option) for option in ("exclusive", "array", "test-only"))
+    harmless = HARMLESS | CONTAINER_HARMLESS | {"get-user-env", "wait"}
+    harmless |= {"container-name", "container-workdir"} if run.image else set()
+    for option in given.rest():
+        if option in harmless or ("container" in option and ("container" in ignore or "image" in fields)):
+            ignored.append(f"--{option}")
+        else:
+            obstacles.append(Obstacle(option, f"--{option} has no counterpart here{given.source(option)}"))
+    return Task(
+        name=None if is_singleton else job_name,
+        slurm_name=slurm_name,
+        is_singleton=is_singleton,
+        nodes=size.nodes,
+        accelerators=(size.accelerator,) if size.accelerator else (),
+        exclusive=exclusive is not None,
+        array=array,
+        dry_run=dry_run is not None,
+        run=replace(run, env=variables),
+        fields={field: value for field, value in job.items() if value},
+        obstacles=tuple(obstacles),
+        ignored=(*ignored, *given.unread),
+    )
+
+
+def _run(
+    text: str, name: str, given: Directives, size: "_Size", fields: Mapping[str, Any], ignore: Collection[str]
+) -> Run:
     directory = given.take("chdir") or given.take("container-workdir")
-    warning = given.parsed("signal", _warning)
+    warning, to_script = given.parsed("signal", _warning) or ({}, False)
     image = image_name(given.take("container-image") or "")
+    mounts = tuple(filter(None, (given.take("container-mounts") or "").split(",")))
+    checks_mounts = (image or "image" in fields) and "container" not in ignore
     settings = {
         "file": os.path.abspath(name),
         "tasks": size.tasks,
@@ -106,42 +132,16 @@ def read_script(
         "error": given.take("error"),
         "open_mode": given.take("open-mode"),
         "requeue": given.take("no-requeue") is None,
-        "signal": warning and warning.signal,
-        "signals_script": bool(warning and warning.to_script),
+        "signal": warning.get("warn_signal"),
+        "signals_script": to_script,
         "image": image,
-        "ignore": sorted(ignore),
+        "mounts": [*mounts, *fields.get("mounts", ())] if checks_mounts else None,
+        # An image from the command line takes the place of every step's too.
+        "ignore": sorted({*ignore, "container"} if "image" in fields else ignore),
     }
-    run = Run(
-        command=launch_command(text, arguments, settings),
-        env=variables,
-        workdir=directory and os.path.abspath(directory),
-        image=image or None,
-        mounts=tuple(filter(None, (given.take("container-mounts") or "").split(","))),
-    )
-    if warning:
-        grace_s = min(warning.before_s, Settings().max_stop_grace_s)
-        run = replace(run, warn_signal=warning.signal, warn_before_s=warning.before_s, stop_grace_s=grace_s)
-    exclusive, array, dry_run = (given.take(option) for option in ("exclusive", "array", "test-only"))
-    harmless = HARMLESS | CONTAINER_HARMLESS | {"get-user-env", "wait"}
-    harmless |= {"container-name", "container-workdir"} if image else set()
-    for option in given.rest():
-        if option in harmless or ("container" in option and "container" in ignore):
-            ignored.append(f"--{option}")
-        else:
-            obstacles.append(Obstacle(option, f"--{option} has no counterpart here"))
-    return Task(
-        name=None if is_singleton else job_name,
-        nodes=size.nodes,
-        accelerators=(size.accelerator,) if size.accelerator else (),
-        exclusive=exclusive is not None,
-        priority=0,
-        array=array,
-        dry_run=dry_run is not None,
-        run=run,
-        fields={field: value for field, value in fields.items() if value},
-        obstacles=tuple(obstacles),
-        ignored=(*ignored, *given.unread),
-    )
+    command = launch_command(text, fields.get("command", ()), settings)
+    workdir = directory and os.path.abspath(directory)
+    return Run(command=command, workdir=workdir, image=image or None, mounts=mounts, **warning)
 
 
 def _missing_on_nodes(text: str, nodes: int, left_behind: Collection[str]) -> Iterator[Obstacle]:
@@ -159,9 +159,8 @@ def _missing_on_nodes(text: str, nodes: int, left_behind: Collection[str]) -> It
     ]
     if lost:
         remedy = " ".join(f"--env {name}" for name in lost)
-        yield Obstacle(
-            "environment", f"the job does not inherit your shell's variables; give {remedy}, or --secret"
-        )
+        reason = f"the job does not inherit your shell's variables; give {remedy}, or --secret"
+        yield Obstacle("environment", reason)
 
 
 class _Size(NamedTuple):
@@ -178,9 +177,8 @@ def _size(
     given: Directives, nodes: int | None, name: str, obstacles: list[Obstacle], ignored: list[str]
 ) -> _Size:
     tasks, per_node = given.parsed("ntasks", _number) or 0, given.parsed("ntasks-per-node", _number) or 0
-    each_node = given.parsed("gpus-per-node", _gpus) or given.parsed(
-        "gres", lambda text: _gres(text, ignored)
-    )
+    gres = given.parsed("gres", lambda text: _gres(text, ignored))
+    each_node = given.parsed("gpus-per-node", _gpus) or gres
     each_task, total = given.parsed("gpus-per-task", _gpus), given.parsed("gpus", _gpus)
     stated = given.parsed("nodes", lambda text: _nodes(text, obstacles))
     own = stated or (-(-tasks // per_node) if per_node else 0)
@@ -243,9 +241,7 @@ def _time_limit(text: str) -> int:
 
 def _exported(text: str, shell: Mapping[str, str]) -> dict[str, str]:
     pairs = (entry.partition("=") for entry in text.split(","))
-    return {
-        name: value if equals else shell[name] for name, equals, value in pairs if equals or name in shell
-    }
+    return {name: value if sign else shell[name] for name, sign, value in pairs if sign or name in shell}
 
 
 def _excluded(text: str) -> tuple[str, ...]:
@@ -266,16 +262,15 @@ def _dependencies(text: str, obstacles: list[Obstacle]) -> dict[str, tuple[str, 
     return fields
 
 
-class _Warning(NamedTuple):
-    signal: Any
-    before_s: int
-    to_script: bool
-
-
-def _warning(text: str) -> _Warning:
+def _warning(text: str) -> tuple[dict[str, Any], bool]:
+    """The fields of `run`, and whether the signal is for the script's shell and not for the tasks."""
     choices = get_args(Run.__annotations__["warn_signal"])
     found = re.fullmatch(r"(?:([RB]{1,2}):)?(?:SIG)?(\w+)(?:@([0-9]{1,5}))?", text.upper())
     numbered = {str(signal.Signals[f"SIG{each}"].value): each for each in choices}
     if not found or (chosen := numbered.get(found[2], found[2])) not in choices:
         raise BadInput(f"write a signal and seconds, such as USR1@120; the signals are {', '.join(choices)}")
-    return _Warning(chosen, max(1, int(found[3] or 60)), "B" in (found[1] or ""))
+    before_s = max(1, int(found[3] or 60))
+    grace_s = min(before_s, Settings().max_stop_grace_s)
+    return {"warn_signal": chosen, "warn_before_s": before_s, "stop_grace_s": grace_s}, "B" in (
+        found[1] or ""
+    )

@@ -1,43 +1,35 @@
-"""Fits what a job asks for in GPUs to the racks that the cluster has."""
+"""Fits what a job asks for to the racks, nodes and jobs that the cluster has."""
 
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from msgspec import Struct
-
-from keelrack.cli.common.calls import note, status_if_any
+from keelrack.cli.common.cluster import status_if_any
+from keelrack.cli.common.output import note
+from keelrack.cli.jobs.naming import every_job
+from keelrack.events.client import AsyncClient
 from keelrack.events.errors import BadInput
+from keelrack.events.schema.reports import JobStatus, RackStatus
 from keelrack.events.words import count, listing
 from keelrack.replay.capacity import model
 from keelrack.replay.capacity.parallelism import Degrees
 from keelrack.workers.intake.racks import NVL72_GPUS_PER_NODE
 from keelrack.workers.intake.task import Accelerator, Obstacle, Task
 
-if TYPE_CHECKING:
-    from keelrack.events.client import AsyncClient
+SLURM_NAME = "slurm_name"  # the key in `metadata` of the name that `sbatch` was given
+LIVE = ("waiting", "starting", "running", "repairing", "stopping")
 
 _PRODUCT = "nvidia.com/gpu.product"
 
 
-class Rack(Struct, frozen=True):
-    nodes: int
-    gpus_per_node: int
-    product: str | None = None
-
-
-async def racks_for(client: "AsyncClient", selector: Mapping[str, str]) -> list[Rack]:
+async def racks_for(client: AsyncClient, selector: Mapping[str, str]) -> list[RackStatus]:
     """The racks that a job may use. It is empty if there are none yet, or if no scheduler says."""
-    status = await status_if_any(client)
-    return [
-        Rack(len(rack.nodes), rack.gpus_per_node, rack.labels.get(_PRODUCT))
-        for rack in (status.racks if status else ())
-        if rack.nodes and selector.items() <= rack.labels.items()
-    ]
+    racks = status.racks if (status := await status_if_any(client)) else ()
+    return [rack for rack in racks if rack.nodes and selector.items() <= rack.labels.items()]
 
 
-async def nodes_named(client: "AsyncClient", names: Sequence[str]) -> tuple[str, ...]:
+async def nodes_named(client: AsyncClient, names: Sequence[str]) -> tuple[str, ...]:
     """For `exclude`, which knows only nodes. A rack's name or a typing error there would exclude nothing."""
     if (status := await status_if_any(client)) is None:
         return tuple(names)
@@ -48,7 +40,18 @@ async def nodes_named(client: "AsyncClient", names: Sequence[str]) -> tuple[str,
     return tuple(dict.fromkeys(node for name in names for node in meanings.get(name, [name])))
 
 
-def check_gpus(gpus: int, racks: Sequence[Rack]) -> None:
+def slurm_name(job: JobStatus) -> str:
+    metadata = job.metadata or {}
+    return str(metadata.get(SLURM_NAME) or metadata.get("array") or job.job)
+
+
+async def namesakes(client: AsyncClient, name: str) -> list[str]:
+    """The user's live jobs that Slurm would call by this name. A singleton waits for them all."""
+    jobs = await every_job(client, {"user": [client.user] if client.user else [], "state": LIVE})
+    return [job.job for job in jobs if job.user == client.user and name in (slurm_name(job), job.group)]
+
+
+def check_gpus(gpus: int, racks: Sequence[RackStatus]) -> None:
     """In Slurm, `--gpus` may span nodes. Here such a job would wait for ever."""
     if racks and gpus > (most := max(rack.gpus_per_node for rack in racks)):
         raise BadInput(
@@ -58,7 +61,7 @@ def check_gpus(gpus: int, racks: Sequence[Rack]) -> None:
 
 
 def fit_task(
-    task: Task, fields: Mapping[str, Any], racks: Sequence[Rack], ignore: Collection[str]
+    task: Task, fields: Mapping[str, Any], racks: Sequence[RackStatus], ignore: Collection[str]
 ) -> tuple[dict[str, Any], list[Obstacle]]:
     """The fields that give the job the first of its choices that the cluster has, or else what is amiss."""
     any_type = "gpu-type" in ignore or _PRODUCT in fields.get("selector", ())
@@ -73,20 +76,19 @@ def fit_task(
 
 
 def _fit(
-    wanted: Accelerator, task: Task, fields: Mapping[str, Any], racks: Sequence[Rack]
+    wanted: Accelerator, task: Task, fields: Mapping[str, Any], racks: Sequence[RackStatus]
 ) -> tuple[dict[str, Any], list[Obstacle], list[str]]:
     changes: dict[str, Any] = {}
     obstacles, remarks = [], []
-    products = sorted({rack.product for rack in racks if rack.product})
+    products = sorted(set(filter(None, map(_product, racks))))
     if wanted.kind and not products:
         remarks.append(f"the GPU type {wanted.kind} is not checked, since no rack has the label {_PRODUCT}")
     elif wanted.kind and (product := _best_product(wanted, racks)):
         changes["selector"] = {**fields.get("selector", {}), _PRODUCT: product}
-        racks = [rack for rack in racks if rack.product == product]
+        racks = [rack for rack in racks if _product(rack) == product]
     elif wanted.kind:
-        obstacles.append(
-            Obstacle("gpu-type", f"it asks for {wanted.kind}, and the racks have {listing(products)}")
-        )
+        reason = f"it asks for {wanted.kind}, and the racks have {listing(products)}"
+        obstacles.append(Obstacle("gpu-type", reason))
     if "gpus" in fields:
         return changes, obstacles, remarks
 
@@ -105,13 +107,17 @@ def _fit(
     return changes, obstacles, remarks
 
 
-def _best_product(wanted: Accelerator, racks: Sequence[Rack]) -> str | None:
+def _best_product(wanted: Accelerator, racks: Sequence[RackStatus]) -> str | None:
     """H100 names NVIDIA-H100-80GB-HBM3, but B200 does not name NVIDIA-GB200. The most nodes win."""
     nodes: Counter[tuple[bool, str]] = Counter()
     for rack in racks:
-        if rack.product and _words(wanted.kind or "") <= _words(rack.product):
-            nodes[rack.gpus_per_node >= wanted.count, rack.product] += rack.nodes
+        if _product(rack) and _words(wanted.kind or "") <= _words(_product(rack)):
+            nodes[rack.gpus_per_node >= wanted.count, _product(rack)] += len(rack.nodes)
     return max(nodes, key=lambda each: (each[0], nodes[each]))[1] if nodes else None
+
+
+def _product(rack: RackStatus) -> str:
+    return rack.labels.get(_PRODUCT, "")
 
 
 def _words(product: str) -> set[str]:
@@ -139,7 +145,7 @@ def _narrowed(gpus: int, env: Mapping[str, str]) -> tuple[str, ...]:
 
 
 def fit_degrees(
-    degrees: Degrees, fields: Mapping[str, Any], racks: Sequence[Rack], used: int | None
+    degrees: Degrees, fields: Mapping[str, Any], racks: Sequence[RackStatus], used: int | None
 ) -> dict[str, Any]:
     """The job's `nodes` and `slice_size`, if it has `used` GPUs of a node or all. It says what that costs."""
     if not racks:
@@ -148,7 +154,7 @@ def fit_degrees(
         have = " or ".join(map(str, sorted(sizes)))
         raise BadInput(f"nodes here have {have} GPUs, so the slice depends on the rack; give --selector")
     gpus_per_node = min(*sizes, used) if used else min(sizes)
-    least = degrees.slice_size(gpus_per_node, max(rack.nodes for rack in racks))
+    least = degrees.slice_size(gpus_per_node, max(len(rack.nodes) for rack in racks))
     replica = degrees.replica_nodes(gpus_per_node)
     nodes, size = fields.get("nodes", replica), fields.get("slice_size", least)
     if nodes % replica:
@@ -156,7 +162,7 @@ def fit_degrees(
     if size % least:
         raise BadInput(f"--slice-size {size} would cut a group in two; give a multiple of {least}")
 
-    shapes = Counter(rack.nodes for rack in racks)
+    shapes = Counter(len(rack.nodes) for rack in racks)
     usable, healthy = (
         sum(model.usable_nodes(number, shape, each, model.UNAVAILABLE) for shape, number in shapes.items())
         for each in (min(size, nodes), 1)

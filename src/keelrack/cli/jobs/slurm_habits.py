@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from keelrack.cli.common.calls import note
+from keelrack.cli.common.output import note
 from keelrack.events.errors import BadInput
 from keelrack.events.times import parse_time_limit
 from keelrack.events.words import duration

@@ -22,19 +22,17 @@ def read_task_file(files: Sequence[str], given: Mapping[str, Any], ignore: Colle
             "and a job's name after --name"
         )
     text, name = read_text(files[0]), file_name(files[0])
-    env, nodes, words = given.get("env"), given.get("nodes"), given.get("command", ())
     suffix = PurePath(name).suffix.lower()
     if suffix in (".yaml", ".yml") or not re.search(r"\A\s*#!|^#SBATCH", text, re.MULTILINE):
         if suffix in (".sbatch", ".slurm", ".sh", ".py"):
             raise BadInput(f"{name}: a batch script begins with #!/bin/bash; a command goes after `--`")
-        from keelrack.workers.intake.skypilot import read_task
+        from keelrack.workers.intake.skypilot import read_task  # few submissions need to load YAML
 
-        return read_task(text, name, env, nodes=nodes, command=words, workdir=given.get("workdir"))
+        return read_task(text, name, given)
     from keelrack.workers.intake.sbatch.reader import read_script
 
-    ignore = {*ignore, "container"} if "image" in given else ignore
     shell = {key: value for key, value in os.environ.items() if key not in given.get("secrets", ())}
-    return read_script(text, name, env, nodes=nodes, arguments=words, ignore=ignore, shell=shell)
+    return read_script(text, name, given, ignore=ignore, shell=shell)
 
 
 def task_fields(task: Task, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from keelrack.workers.intake.sbatch.inside.link import Message
-from keelrack.workers.intake.sbatch.inside.spelling import Refusal
 from keelrack.workers.intake.sbatch.options import image_name
 
 # It runs on the task's node, whose agent says how to start a container and where the rank's files are.
@@ -26,21 +25,35 @@ def contained(argv: list[str], options: Mapping[str, str], settings: Message) ->
     """The command that runs `argv` in the step's image. A job that has an image is in it already."""
     if workdir := options.get("container-workdir"):
         argv = ["sh", "-c", 'cd "$0" && exec "$@"', workdir, *argv]
-    if "container" in settings["ignore"]:
-        return argv
-    image = _image_of(options, settings["image"])
     mounts = [
         each if ":" in each else f"{each}:{each}"
         for each in options.get("container-mounts", "").split(",")
         if each
     ]
-    if image == settings["image"]:
-        if image and (absent := [each for each in mounts if not os.path.exists(each.split(":")[1])]):
-            raise Refusal(f"the job's container has begun; add {absent[0]} to #SBATCH --container-mounts")
+    if settings["mounts"] is not None and (
+        absent := [m for m in mounts if not _is_mounted(m, settings["mounts"])]
+    ):
+        raise ValueError(
+            f"the job's container has begun without {absent[0]}; add it to #SBATCH --container-mounts, "
+            "or give submit --mount"
+        )
+    if (
+        "container" in settings["ignore"]
+        or (image := _image_of(options, settings["image"])) == settings["image"]
+    ):
         return argv
     if settings["image"]:
-        raise Refusal(f"the job runs in {settings['image']}, so no step can have the image {image}")
+        raise ValueError(f"the job runs in {settings['image']}, so no step can have the image {image}")
     return ["sh", "-c", _IN_IMAGE, "srun", "".join(f"{each}\n" for each in mounts), image, *argv]
+
+
+def _is_mounted(mount: str, of_the_job: list[str]) -> bool:
+    """A folder that is merely there is the image's own, unless it has the path that it has outside."""
+    source, target = map(Path, mount.split(":")[:2])
+    for paths in (each.split(":")[:2] for each in of_the_job):
+        if target.is_relative_to(paths[-1]) and source == paths[0] / target.relative_to(paths[-1]):
+            return True
+    return os.path.exists(target) if source == target else os.path.ismount(target)
 
 
 def _image_of(options: Mapping[str, str], of_the_job: str) -> str:
@@ -54,5 +67,5 @@ def _image_of(options: Mapping[str, str], of_the_job: str) -> str:
             with suppress(FileExistsError):
                 note.symlink_to(image)  # which steps that run side by side never see half written
         elif not of_the_job:
-            raise Refusal(f"no step has made a container called {name}; give --container-image")
+            raise ValueError(f"no step has made a container called {name}; give --container-image")
     return image or of_the_job

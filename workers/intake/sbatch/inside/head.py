@@ -1,4 +1,8 @@
-"""The first node's switchboard. It knows the job's nodes and steps, and passes messages between them."""
+"""The first node's switchboard. It knows the job's nodes and steps, and passes messages between them.
+
+Each connection has a thread, and its first message says what it is: a node that joins, an `srun`, or a
+request. A step is listed from its start until all its nodes have finished, whether or not its `srun` stays.
+"""
 
 import os
 import signal
@@ -9,33 +13,31 @@ from contextlib import suppress
 from itertools import count
 from typing import NamedTuple
 
-from keelrack.workers.intake.sbatch.inside.layout import Allocation, Share, lay_out, step_variables, tasks_of
-from keelrack.workers.intake.sbatch.inside.link import Link, Message, in_background
-from keelrack.workers.intake.sbatch.inside.spelling import Refusal
+from keelrack.workers.intake.sbatch.inside.layout import Allocation, NodeShare, bind_gpus, lay_out
+from keelrack.workers.intake.sbatch.inside.link import JobLink, Message, in_background
+from keelrack.workers.intake.sbatch.inside.variables import step_variables
 
 
 class _Step(NamedTuple):
-    srun: Link
-    shares: list[Share]
+    srun: JobLink
+    shares: list[NodeShare]
     running: set[int]  # the ranks that have not finished
     overlaps: bool
 
 
 class Head:
-    """`on_request` hears what `scontrol` and `scancel` ask of the job itself.
+    """`tell` hears what `scontrol` and `scancel` ask of the job itself.
 
     A node that falls silent fails no step. The scheduler deals with it, and meanwhile the script must not
     go on with part of a result.
     """
 
-    def __init__(
-        self, listener: socket.socket, job: Allocation, on_request: Callable[[Message], None]
-    ) -> None:
-        self.nodes: dict[int, Link] = {}
+    def __init__(self, listener: socket.socket, job: Allocation, tell: Callable[[Message], None]) -> None:
+        self.nodes: dict[int, JobLink] = {}
         self.steps: dict[int, _Step] = {}
         self.gone: set[int] = set()
         self.stopping = False
-        self._job, self._on_request = job, on_request
+        self._job, self._tell = job, tell
         self._numbers = count()
         self._followed: set[int] = set()  # the steps whose `srun` is still there
         self._changed = threading.Condition()
@@ -58,7 +60,7 @@ class Head:
 
     def _serve(self, connection: socket.socket) -> None:
         try:
-            link = Link(connection, at_head=True)
+            link = JobLink(connection, at_head=True)
         except OSError:
             return
         messages = iter(link)
@@ -68,13 +70,13 @@ class Head:
             elif first["do"] == "step":
                 self._serve_srun(link, first, messages)
             else:
-                self._on_request(first)
+                self._tell(first)
                 link.send("done")
         link.close()
 
-    def _serve_node(self, link: Link, rank: int, messages: Iterator[tuple[Message, bytes]]) -> None:
+    def _serve_node(self, link: JobLink, rank: int, messages: Iterator[tuple[Message, bytes]]) -> None:
         if self.nodes.setdefault(rank, link) is not link:
-            self._on_request({"do": "restart"})  # a hot swap has brought a newcomer, which has missed steps
+            self._tell({"do": "restart"})  # a hot swap has brought a newcomer, which has missed steps
         for message, data in messages:
             if not (step := self.steps.get(message["step"])):
                 continue
@@ -87,7 +89,7 @@ class Head:
                     self._changed.notify_all()
         self.gone.add(rank)
 
-    def _serve_srun(self, link: Link, asked: Message, messages: Iterator[tuple[Message, bytes]]) -> None:
+    def _serve_srun(self, link: JobLink, asked: Message, messages: Iterator[tuple[Message, bytes]]) -> None:
         """It is listened to while its step waits, so that one who gives up starts nothing later."""
         begun: list[int] = []
         left = threading.Event()
@@ -107,37 +109,37 @@ class Head:
         for number in begun:
             self._tell_nodes(number, {"do": "abandon", "kill": not self.stopping})
 
-    def _begin(self, link: Link, asked: Message, begun: list[int], left: threading.Event) -> None:
+    def _begin(self, link: JobLink, asked: Message, begun: list[int], left: threading.Event) -> None:
         with self._changed:
             try:
                 while not left.is_set():
                     if self.stopping:
-                        raise Refusal("the job is being stopped")
+                        raise ValueError("the job is being stopped")
                     steps = [step for step in self.steps.values() if not step.overlaps]
                     busy = [share for step in steps for share in step.shares if share.rank in step.running]
                     if shares := lay_out(self._job, asked["options"], asked["env"], busy):
                         begun.append(self._start(link, asked, shares))
                         return
                     self._changed.wait(1)
-            except (Refusal, ValueError) as refusal:
+            except ValueError as refusal:
                 link.send("refused", reason=str(refusal))
 
-    def _start(self, link: Link, asked: Message, shares: list[Share]) -> int:
+    def _start(self, link: JobLink, asked: Message, shares: list[NodeShare]) -> int:
         options, job = asked["options"], self._job
-        tasks = [tasks_of(shares, index, options, asked["env"]) for index in range(len(shares))]
+        tasks = [bind_gpus(share, options, asked["env"]) for share in shares]
         self._followed.add(number := next(self._numbers))
         env = asked["env"] | step_variables(job, number, shares, options)
         self.steps[number] = _Step(link, shares, {share.rank for share in shares}, "overlap" in options)
         link.send("begun", env=env, nodes=[(share.rank, job.names[share.rank]) for share in shares])
         changed = {name: value for name, value in env.items() if os.environ.get(name) != value}
-        unset = [name for name in os.environ if name not in env and not _is_of_the_node(name)]
+        # Each node keeps these, and its KEELRACK_* variables, whatever `--export` says.
+        unset = list(os.environ.keys() - env.keys() - {"CUDA_VISIBLE_DEVICES", "TMPDIR"})
         # torchrun reads these, so that `srun torchrun train.py` needs no options. Slurm sets none.
-        one_launcher = (
-            len(shares) > 1 and shares[0].tasks == 1 and "--standalone" not in " ".join(asked["task"]["argv"])
-        )
+        is_standalone = "--standalone" in " ".join(asked["task"]["argv"])
+        one_launcher = len(shares) > 1 and len(shares[0].tasks) == 1 and not is_standalone
         for index, share in enumerate(shares):
             own = {"SLURM_NODEID": str(index), "SLURMD_NODENAME": job.names[share.rank]}
-            own["SLURM_GTIDS"] = ",".join(str(task) for task, _ in tasks[index])
+            own["SLURM_GTIDS"] = ",".join(map(str, share.tasks))
             if share.gpus:
                 own["SLURM_GPUS_ON_NODE"] = str(len(share.gpus))
             launcher = {"PET_NNODES": str(len(shares)), "PET_NODE_RANK": str(index)}
@@ -152,8 +154,3 @@ class Head:
         if step := self.steps.get(number):
             for rank in [message["rank"]] if "rank" in message else list(step.running):
                 self.nodes[rank].send(data=data, step=number, **message)
-
-
-def _is_of_the_node(name: str) -> bool:
-    """Whether a task has this variable whatever `--export` says."""
-    return name.startswith("KEELRACK_") or name in ("CUDA_VISIBLE_DEVICES", "TMPDIR")

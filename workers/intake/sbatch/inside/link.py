@@ -34,7 +34,7 @@ def job_ports() -> list[int]:
     return [_FIRST_PORT + int.from_bytes(digest[4 * n : 4 * n + 4], "big") % _PORTS for n in range(_TRIES)]
 
 
-class Link:
+class JobLink:
     """Each side first proves that it has the key, and then signs every message. Nothing is encrypted."""
 
     def __init__(self, connection: socket.socket, *, at_head: bool) -> None:
@@ -56,7 +56,7 @@ class Link:
             raise
 
     @classmethod
-    def to_head(cls, host: str, port: int) -> "Link":
+    def to_head(cls, host: str, port: int) -> "JobLink":
         return cls(socket.create_connection((host, port), _GREETING_S), at_head=False)
 
     def send(self, do: str, data: bytes = b"", **fields: Any) -> None:

@@ -1,4 +1,8 @@
-"""One node's end of every step: it starts the tasks, passes on their input and output, and signals them."""
+"""One node's end of every step: it starts the tasks, passes on their input and output, and signals them.
+
+All steps share one link, so nothing may block it. Output waits for `srun` to say that it has written earlier
+chunks, and `srun` holds back input until this end says that it has fed them to the tasks.
+"""
 
 import os
 import queue
@@ -7,18 +11,18 @@ import signal
 import subprocess
 import threading
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import IO
 
 from keelrack.workers.intake.sbatch.inside.link import (
     CHUNK_BYTES,
     WINDOW_CHUNKS,
-    Link,
+    JobLink,
     Message,
     in_background,
     write_all,
 )
-from keelrack.workers.intake.sbatch.inside.spelling import open_output
 
 _NOT_STARTED = 2  # as in Slurm
 _LAST_OUTPUT_S = 2.0
@@ -34,8 +38,34 @@ def is_per_task(pattern: str) -> bool:
     return bool(re.search(r"%[0-9]?[tnN]", pattern.replace("%%", "")))
 
 
-class Node:
-    def __init__(self, link: Link, tools: str) -> None:
+def open_output(pattern: str, env: Mapping[str, str], append: bool) -> int:
+    """A descriptor for the file that a pattern such as `logs/%x-%j.out` names."""
+    job, step = env["SLURM_JOB_ID"], env.get("SLURM_STEP_ID")
+    values = {
+        "%": "%",
+        "A": env.get("SLURM_ARRAY_JOB_ID", job),
+        "a": env.get("SLURM_ARRAY_TASK_ID", "4294967294"),
+        "j": job,
+        "J": f"{job}.{step}" if step else job,
+        "s": step or "batch",
+        "N": env["SLURMD_NODENAME"].split(".")[0],
+        "n": env["SLURM_NODEID"],
+        "t": env["SLURM_PROCID"],
+        "u": env["SLURM_JOB_USER"],
+        "x": env["SLURM_JOB_NAME"],
+    }
+
+    def filled(found: "re.Match[str]") -> str:
+        value = values[found[2]]
+        return value.zfill(int(found[1] or 0)) if value.isdigit() else value
+
+    path = os.devnull if pattern == "none" else re.sub(r"%([0-9]?)([%AajJsNntux])", filled, pattern)
+    os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if append else os.O_TRUNC), 0o666)
+
+
+class TaskHost:
+    def __init__(self, link: JobLink, tools: str) -> None:
         self.link, self._tools = link, tools
         self.steps: dict[int, _Tasks] = {}
         self._starting = threading.Lock()  # a task runs before its step is listed, and must miss no signal
@@ -68,7 +98,7 @@ class Node:
 class _Tasks:
     """A step's tasks on this node."""
 
-    def __init__(self, link: Link, order: Message, tools: str) -> None:
+    def __init__(self, link: JobLink, order: Message, tools: str) -> None:
         self.step: int = order["step"]
         self._link, self._order = link, order
         self._is_heard = True

@@ -6,9 +6,9 @@ import signal
 import time
 from collections.abc import Callable, Mapping
 
+from keelrack.workers.intake.sbatch.inside.layout import hostlist_of
 from keelrack.workers.intake.sbatch.inside.link import Message
-from keelrack.workers.intake.sbatch.inside.spelling import Refusal, hostlist_of, names_in
-from keelrack.workers.intake.sbatch.options import take_options, word_set
+from keelrack.workers.intake.sbatch.options import names_in, take_options, word_set
 
 Ask = Callable[..., None]
 
@@ -78,7 +78,7 @@ def _require_ours(jobs: str) -> None:
     env = os.environ
     ours = (env["SLURM_JOB_ID"], f"{env.get('SLURM_ARRAY_JOB_ID')}_{env.get('SLURM_ARRAY_TASK_ID')}")
     if jobs not in ours:
-        raise Refusal(f"inside a job it knows only of that job, {ours[0]}")
+        raise ValueError(f"inside a job it knows only of that job, {ours[0]}")
 
 
 def scontrol(words: list[str], settings: Message, ask: Ask) -> None:
@@ -104,14 +104,12 @@ def scontrol(words: list[str], settings: Message, ask: Ask) -> None:
             print(f"NodeName={name} CPUTot={facts['CPUs']}\n   Gres={facts['Gres']}")
             print(f"   NodeAddr={address} NodeHostName={name}\n   State=ALLOCATED\n")
     else:
-        raise Refusal("inside a job it knows `requeue`, and `show` of hostnames, hostlist, job and node")
+        raise ValueError("inside a job it knows `requeue`, and `show` of hostnames, hostlist, job and node")
 
 
 def _nodes(settings: Message, hostlist: str) -> list[tuple[str, str]]:
     wanted = names_in(hostlist) or settings["names"]
-    return [
-        (name, settings["addresses"][rank]) for rank, name in enumerate(settings["names"]) if name in wanted
-    ]
+    return [(name, settings["addresses"][n]) for n, name in enumerate(settings["names"]) if name in wanted]
 
 
 def listing(command: str, words: list[str], settings: Message) -> None:
@@ -139,7 +137,7 @@ def listing(command: str, words: list[str], settings: Message) -> None:
 def _formatted(layout: str, row: Mapping[str, str]) -> str:
     def cell(found: "re.Match[str]") -> str:
         if found[3] not in row:
-            raise Refusal(f"it has no field {found[0]} here")
+            raise ValueError(f"it has no field {found[0]} here")
         value, width = row[found[3]], int(found[2] or 0)
         return (value.rjust if found[1] else value.ljust)(width)[: width or None]
 
@@ -152,13 +150,9 @@ def scancel(words: list[str], ask: Ask) -> None:
     name = options.get("signal", "KILL").upper().removeprefix("SIG")
     number = int(name) if name.isdigit() else getattr(signal, f"SIG{name}", None)
     if number is None:
-        raise Refusal(f"there is no signal {name}")
+        raise ValueError(f"there is no signal {name}")
     if number == signal.SIGKILL:
         ask("cancel")
     else:
-        ask(
-            "signal",
-            number=number,
-            script=bool(options.keys() & {"batch", "full"}),
-            steps="batch" not in options,
-        )
+        to_script = bool(options.keys() & {"batch", "full"})
+        ask("signal", number=number, script=to_script, steps="batch" not in options)

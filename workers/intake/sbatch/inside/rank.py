@@ -1,4 +1,8 @@
-"""What each rank does from its start to its end. The first also runs the script."""
+"""What each rank does from its start to its end. The first also runs the script.
+
+A rank ends only when the head says so, when it is stopped and its tasks have ended, or when the head has
+long been gone. So the job's exit code is the script's, and no task's last output is lost.
+"""
 
 import ipaddress
 import json
@@ -18,22 +22,17 @@ from pathlib import Path
 from typing import IO, Any
 
 from keelrack.workers.intake.sbatch.inside.head import Head
-from keelrack.workers.intake.sbatch.inside.layout import Allocation
+from keelrack.workers.intake.sbatch.inside.layout import Allocation, spread
 from keelrack.workers.intake.sbatch.inside.link import (
     CHUNK_BYTES,
-    Link,
+    JobLink,
     Message,
     in_background,
     job_ports,
     write_all,
 )
-from keelrack.workers.intake.sbatch.inside.node import Node, signal_group
+from keelrack.workers.intake.sbatch.inside.node import TaskHost, open_output, signal_group
 from keelrack.workers.intake.sbatch.inside.questions import listing, scancel, scontrol
-from keelrack.workers.intake.sbatch.inside.spelling import (
-    Refusal,
-    open_output,
-    spread,
-)
 from keelrack.workers.intake.sbatch.inside.srun import run_step
 from keelrack.workers.intake.sbatch.inside.variables import job_variables
 
@@ -46,7 +45,7 @@ _TICK_S = 0.02
 _SHELL_START = """\
 PATH={tools}:$PATH BASH_ENV={earlier}
 shopt -s expand_aliases
-for _each in {commands}; do alias "$_each=$(printf %q {tools}/$_each)"; done
+for _each in srun scontrol squeue sinfo scancel; do alias "$_each=$(printf %q {tools}/$_each)"; done
 if [ -n "$BASH_ENV" ]; then . "$BASH_ENV"; else unset BASH_ENV; fi
 """
 
@@ -67,7 +66,7 @@ def main(program: str) -> int:
     settings, script, *arguments = json.loads(Path(tools, "words").read_text())
     try:
         return _Rank(json.loads(settings), tools).run(script, arguments)
-    except (Refusal, OSError) as error:
+    except (OSError, ValueError) as error:
         print(f"keelrack: {error}", file=sys.stderr)
         return 1
     finally:  # as Python exits it puts back the default, and a late warning would fail the job
@@ -82,12 +81,12 @@ def _stand_in(command: str, words: list[str]) -> int:
     settings = json.loads(Path(tools, "settings").read_text())
 
     def ask(do: str, **fields: Any) -> None:
-        (link := Link.to_head(*settings["head"])).send(do, **fields)
+        (link := JobLink.to_head(*settings["head"])).send(do, **fields)
         next(iter(link), None)
 
     try:
         if command == "srun":
-            return run_step(Link.to_head(*settings["head"]), words, settings)
+            return run_step(JobLink.to_head(*settings["head"]), words, settings)
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         if command == "scontrol":
             scontrol(words, settings, ask)
@@ -95,7 +94,7 @@ def _stand_in(command: str, words: list[str]) -> int:
             scancel(words, ask)
         else:
             listing(command, words, settings)
-    except (Refusal, OSError, ValueError) as error:
+    except (OSError, ValueError) as error:
         print(f"{command}: error: {error}", file=sys.stderr)
         return 1
     return 0
@@ -119,7 +118,7 @@ class _Rank:
         self._was_stopped = False  # by the executor
         self._code: int | None = None
         self._head: Head | None = None
-        self._node: Node | None = None
+        self._node: TaskHost | None = None
         self._script: subprocess.Popen[bytes] | None = None
         addresses = [member["address"] for member in members]
         # A pod is reached by its own name, and not by that of its node.
@@ -130,9 +129,10 @@ class _Rank:
         for name in ("PET_NNODES", "PET_NODE_RANK", "PET_MASTER_ADDR"):  # they are a step's to state
             env.pop(name, None)
         for name in {env["KEELRACK_STOP_SIGNAL"], settings["signal"] or "TERM", "TERM"}:
-            signal.signal(
-                signal.Signals[f"SIG{name}"], lambda n, _: self._news.put({"do": "signalled", "number": n})
-            )
+            signal.signal(signal.Signals[f"SIG{name}"], self._on_signal)
+
+    def _on_signal(self, number: int, _: object) -> None:
+        self._news.put({"do": "signalled", "number": number})
 
     def run(self, script: str, arguments: list[str]) -> int:
         host, ports = self._settings["addresses"][0], job_ports()
@@ -153,7 +153,9 @@ class _Rank:
                 listener = socket.create_server((bound, port), family=family, backlog=4096)
                 break
         else:
-            raise Refusal(f"cannot listen for the job's other nodes at {host}, on any of the ports {ports}")
+            raise ValueError(
+                f"cannot listen for the job's other nodes at {host}, on any of the ports {ports}"
+            )
         total = self._settings["tasks"] or tasks * len(names)
         slots = spread(total, len(names)) if total else []
         lenient = "gpu-count" in self._settings["ignore"]
@@ -165,7 +167,7 @@ class _Rank:
         """The first node may be slow to start, as when it pulls an image."""
         for tries, port in enumerate(cycle(ports), 1):
             try:
-                link = Link.to_head(host, port)
+                link = JobLink.to_head(host, port)
                 break
             except OSError as error:
                 if tries == 200:
@@ -173,7 +175,7 @@ class _Rank:
                 time.sleep(min(0.01 * tries, 0.25))
         self._settings["head"] = host, port
         self._write_settings()
-        self._node = Node(link, self._tools)
+        self._node = TaskHost(link, self._tools)
         link.send("join", rank=self._rank)
         self._news.put({"do": "leave" if self._node.serve() else "orphaned"})
         link.close()
@@ -228,13 +230,9 @@ class _Rank:
         env = os.environ | job_variables(self._job, settings)
         restarted = "SLURM_RESTART_COUNT" in env
         if restarted and not settings["requeue"]:
-            raise Refusal("the job was interrupted, and its script says --no-requeue")
+            raise ValueError("the job was interrupted, and its script says --no-requeue")
         Path(tools, "script").write_text(script, "utf-8")
-        start = _SHELL_START.format(
-            tools=shlex.quote(tools),
-            earlier=shlex.quote(env.get("BASH_ENV", "")),
-            commands=" ".join(_COMMANDS),
-        )
+        start = _SHELL_START.format(tools=shlex.quote(tools), earlier=shlex.quote(env.get("BASH_ENV", "")))
         Path(tools, "start").write_text(start)
         env |= {"PATH": f"{tools}:{env.get('PATH', os.defpath)}", "BASH_ENV": f"{tools}/start"}
         patterns = {1: settings["output"], 2: settings["error"] or settings["output"]}
@@ -243,14 +241,12 @@ class _Rank:
         for name, pattern in (("stdout", patterns[1]), ("stderr", patterns[2])):
             settings[name] = os.path.realpath(f"/proc/self/fd/{files[pattern]}") if pattern else ""
         self._write_settings()
+        errors = subprocess.STDOUT if patterns[1] == patterns[2] else subprocess.PIPE
         self._script = subprocess.Popen(
             [*settings["interpreter"], f"{tools}/script", *arguments],
             env=env,
             stdout=subprocess.PIPE if patterns[1] else None,
-            stderr=(
-                patterns[2] and (subprocess.STDOUT if len({*patterns.values()}) == 1 else subprocess.PIPE)
-            )
-            or None,
+            stderr=errors if patterns[2] else None,
             bufsize=0,
             start_new_session=True,
         )

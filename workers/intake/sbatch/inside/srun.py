@@ -7,20 +7,19 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from keelrack.workers.intake.sbatch.inside.containers import contained
 from keelrack.workers.intake.sbatch.inside.link import (
     CHUNK_BYTES,
     WINDOW_CHUNKS,
-    Link,
+    JobLink,
     Message,
     in_background,
     write_all,
 )
-from keelrack.workers.intake.sbatch.inside.node import is_per_task
-from keelrack.workers.intake.sbatch.inside.spelling import Refusal, open_output
+from keelrack.workers.intake.sbatch.inside.node import is_per_task, open_output
 from keelrack.workers.intake.sbatch.options import (
     ALIASES,
     CONTAINER_HARMLESS,
@@ -29,18 +28,27 @@ from keelrack.workers.intake.sbatch.options import (
     SRUN_READ,
     SRUN_SHORT,
     full_name,
+    options_in,
     take_options,
+    word_table,
 )
 
 _KILL_WAIT_S = 30.0  # Slurm's default
-_FROM_VARIABLES = {"kill-on-bad-exit": "SLURM_KILL_BAD_EXIT", "overlap": "SLURM_OVERLAP"}
+_VARIABLES = word_table(
+    "SLURM_DISTRIBUTION:distribution SLURM_EXACT:exact SLURM_EXCLUSIVE:exclusive SLURM_EXPORT_ENV:export "
+    "SRUN_EXPORT_ENV:export SLURM_GRES:gres SLURM_KILL_BAD_EXIT:kill-on-bad-exit SLURM_LABELIO:label "
+    "SLURM_MPI_TYPE:mpi SLURM_OPEN_MODE:open-mode SLURM_OVERLAP:overlap SLURM_STDERRMODE:error "
+    "SLURM_STDINMODE:input SLURM_STDOUTMODE:output SLURM_TIMELIMIT:time SLURM_UNBUFFEREDIO:unbuffered "
+    "SLURM_WAIT:wait SLURM_WORKING_DIR:chdir SRUN_CPUS_PER_TASK:cpus-per-task SLURM_EPILOG:epilog "
+    "SLURM_PROLOG:prolog SLURM_TASK_EPILOG:task-epilog SLURM_TASK_PROLOG:task-prolog SRUN_CONTAINER:container"
+)
 _PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 
-def run_step(link: Link, words: list[str], settings: Message) -> int:
+def run_step(link: JobLink, words: list[str], settings: Message) -> int:
     options = _srun_options(words, settings["ignore"])
     if not words:
-        raise Refusal("no command is given")
+        raise ValueError("no command is given")
     output, source = options.get("output", ""), options.get("input", "all")
     reader = source if source in ("all", "none") or source.isdigit() else "all"
     os.umask(umask := os.umask(0))
@@ -54,26 +62,28 @@ def run_step(link: Link, words: list[str], settings: Message) -> int:
         "reader": reader,
     }
     source_file = 0 if source == reader else os.open(source, os.O_RDONLY)
-    exported = _exported(options.get("export", os.environ.get("SLURM_EXPORT_ENV", "ALL")))
-    link.send("step", options=options, env=exported, task=task)
+    link.send("step", options=options, env=_exported(options.get("export", "ALL")), task=task)
     return _Srun(link, options, task).follow(None if reader == "none" else source_file)
 
 
 def _srun_options(words: list[str], ignore: list[str]) -> dict[str, str]:
-    options = {name: os.environ[each] for name, each in _FROM_VARIABLES.items() if each in os.environ}
-    for typed, value in take_options(words, SRUN_SHORT, SRUN_FLAGS):
+    options, inherited = {}, options_in(os.environ, _VARIABLES, SRUN_FLAGS)
+    for typed, value in (inherited | dict(take_options(words, SRUN_SHORT, SRUN_FLAGS))).items():
         name = full_name(ALIASES.get(typed, typed), SRUN_READ | SRUN_HARMLESS)
         harmless = name in SRUN_HARMLESS | CONTAINER_HARMLESS or (name, value) == ("mpi", "none")
         harmless |= "container" in name and "container" in ignore
         if name in SRUN_READ:
             options[name] = value
         elif not (harmless or name in ignore):
-            raise Refusal(f"--{name} has no counterpart here; to do without, submit with --ignore {name}")
-    if not re.match(r"block|cyclic|\*|$", options.get("distribution", "")):
-        raise Refusal("--distribution can be block or cyclic")
+            raise ValueError(f"--{name} has no counterpart here; to do without, submit with --ignore {name}")
+    if not re.match(r"block|cyclic|arbitrary|\*|$", options.get("distribution", "")):
+        raise ValueError("--distribution can be block, cyclic or arbitrary")
+    if "nodelist" not in options and (hostfile := os.environ.get("SLURM_HOSTFILE")):
+        options |= {"nodelist": os.path.abspath(hostfile), "distribution": "arbitrary"}
     if "/" in options.get("nodelist", ""):
-        with open(options["nodelist"]) as file:
-            options["nodelist"] = file.read()
+        with open(options["nodelist"]) as file:  # `n1*2` stands for n1, n1
+            hosts = re.sub("#.*", "", file.read())
+        options["nodelist"] = re.sub(r"([^\s,]+)\*([0-9]+)", lambda each: f"{each[1]} " * int(each[2]), hosts)
     return options
 
 
@@ -101,7 +111,7 @@ def _limit_s(text: str) -> int:
 
 
 class _Srun:
-    def __init__(self, link: Link, options: dict[str, str], task: Message) -> None:
+    def __init__(self, link: JobLink, options: dict[str, str], task: Message) -> None:
         self._link, self._options, self._task = link, options, task
         self._events: queue.SimpleQueue[tuple[Message, bytes]] = queue.SimpleQueue()
         self._names: dict[int, str] = {}  # of the nodes that have not finished
@@ -114,16 +124,13 @@ class _Srun:
         self._ending = False
 
     def follow(self, source: "int | None") -> int:
-        def pass_on(number: int, _: Any) -> None:
-            self._events.put(({"do": "signalled", "number": number}, b""))
-
         for number in _PASSED_ON:
-            signal.signal(number, pass_on)
+            signal.signal(number, lambda n, _: self._events.put(({"do": "signalled", "number": n}, b"")))
         in_background(self._listen)
         while True:
             message, data = self._events.get()
             if (do := message["do"]) == "refused":
-                raise Refusal(message["reason"])
+                raise ValueError(message["reason"])
             if do == "begun":
                 self._begin(message, source)
             elif do == "signalled":
@@ -157,17 +164,13 @@ class _Srun:
     def _begin(self, message: Message, source: "int | None") -> None:
         env, patterns = message["env"], {1: self._task["output"], 2: self._task["error"]}
         self._names, self._width = dict(message["nodes"]), len(str(int(env["SLURM_NTASKS"]) - 1))
-        own = {
-            pattern
-            for pattern in patterns.values()
-            if pattern not in ("", "all") and not is_per_task(pattern)
-        }
+        own = {each for each in patterns.values() if each not in ("", "all") and not is_per_task(each)}
         opened = {pattern: open_output(pattern, env, self._task["append"]) for pattern in own}
         self._files = {stream: opened.get(pattern, stream) for stream, pattern in patterns.items()}
         if source is not None:
             in_background(self._send_input, source)
         if limit_s := _limit_s(self._options.get("time", "0")):
-            in_background(self._end_after, limit_s)
+            in_background(_after, limit_s, self._end)
 
     def _send_input(self, source: int) -> None:
         with suppress(OSError):
@@ -197,25 +200,23 @@ class _Srun:
         self._code = max(self._code, code if code >= 0 else 128 - code)
         if code:
             how = f"Exited with exit code {code}" if code > 0 else signal.strsignal(-code)
-            print(
-                f"srun: error: {self._names[message['rank']]}: task {message['task']}: {how}", file=sys.stderr
-            )
+            where = f"{self._names[message['rank']]}: task {message['task']}"
+            print(f"srun: error: {where}: {how}", file=sys.stderr)
         if code and self._options.get("kill-on-bad-exit", "0") != "0":
             self._end()
         if wait_s := int(self._options.pop("wait", 0)):
-            in_background(self._end_after, wait_s)
+            in_background(_after, wait_s, self._end)
 
     def _pass_on(self, number: int) -> None:
         self._link.send("signal", number=number)
-
-    def _end_after(self, seconds: float) -> None:
-        time.sleep(seconds)
-        self._end()
 
     def _end(self) -> None:
         if not self._ending:
             self._ending = True
             self._pass_on(signal.SIGTERM)
-            killing = threading.Timer(_KILL_WAIT_S, self._pass_on, [signal.SIGKILL])
-            killing.daemon = True
-            killing.start()
+            in_background(_after, _KILL_WAIT_S, lambda: self._pass_on(signal.SIGKILL))
+
+
+def _after(seconds: float, work: Callable[[], None]) -> None:
+    time.sleep(seconds)
+    work()

@@ -1,13 +1,14 @@
-"""The variables that Slurm gives a batch script."""
+"""The variables that Slurm gives a batch script and a step."""
 
 import getpass
 import os
 import time
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import groupby
 
-from keelrack.workers.intake.sbatch.inside.layout import Allocation
+from keelrack.workers.intake.sbatch.inside.layout import Allocation, NodeShare, Options, hostlist_of
 from keelrack.workers.intake.sbatch.inside.link import Message
-from keelrack.workers.intake.sbatch.inside.spelling import counts_of, hostlist_of
 
 
 def job_variables(job: Allocation, settings: Message) -> dict[str, str]:
@@ -32,23 +33,47 @@ def job_variables(job: Allocation, settings: Message) -> dict[str, str]:
         "NNODES JOB_NUM_NODES": nodes,
         "NODELIST JOB_NODELIST": hostlist_of(job.names),
         "NTASKS NPROCS": sum(job.slots) or None,
-        "TASKS_PER_NODE": counts_of(job.slots or [1] * nodes),
+        "TASKS_PER_NODE": _counts(job.slots or [1] * nodes),
         "NTASKS_PER_NODE": settings["tasks_per_node"] or None,
         "GPUS": nodes * job.gpus,
         "GPUS_ON_NODE GPUS_PER_NODE": job.gpus,
         "JOB_GPUS": env["CUDA_VISIBLE_DEVICES"],
         "CPUS_ON_NODE": cpus,
-        "JOB_CPUS_PER_NODE": counts_of([cpus] * nodes),
+        "JOB_CPUS_PER_NODE": _counts([cpus] * nodes),
         "NODEID PROCID LOCALID GTIDS": 0,
     }
-    for theirs in ("TASK_ID:INDEX", "JOB_ID:ID", "TASK_COUNT:COUNT", "TASK_MIN:MIN", "TASK_MAX:MAX"):
-        values["ARRAY_" + theirs.split(":")[0]] = env.get("KEELRACK_ARRAY_" + theirs.split(":")[1])
-    slurm = {
-        f"SLURM_{name}": str(value)
-        for names, value in values.items()
-        if value is not None
-        for name in names.split()
-    }
+    array = {"TASK_ID": "INDEX", "JOB_ID": "ID", "TASK_COUNT": "COUNT", "TASK_MIN": "MIN", "TASK_MAX": "MAX"}
+    slurm = _slurm(values | {f"ARRAY_{name}": env.get(f"KEELRACK_ARRAY_{array[name]}") for name in array})
     if settings["signal"] in ("USR1", "USR2"):  # torchrun would die of these, and not pass them on
         slurm["PET_SIGNALS_TO_HANDLE"] = f"SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIG{settings['signal']}"
     return slurm | {"SLURMD_NODENAME": job.names[0]}
+
+
+def step_variables(
+    job: Allocation, number: int, shares: Sequence[NodeShare], options: Options
+) -> dict[str, str]:
+    counts = [len(share.tasks) for share in shares]
+    values = {
+        "NTASKS NPROCS STEP_NUM_TASKS": sum(counts),
+        "NNODES STEP_NUM_NODES": len(shares),
+        "TASKS_PER_NODE STEP_TASKS_PER_NODE": _counts(counts),
+        "STEP_ID STEPID": number,
+        "STEP_NODELIST": hostlist_of([job.names[share.rank] for share in shares]),
+        "LAUNCH_NODE_IPADDR SRUN_COMM_HOST": job.addresses[0],
+        "NTASKS_PER_NODE": options.get("ntasks-per-node"),
+        "CPUS_PER_TASK": options.get("cpus-per-task"),
+        "JOB_NAME": options.get("job-name"),
+    }
+    return _slurm(values)
+
+
+def _slurm(values: Mapping[str, object]) -> dict[str, str]:
+    """A key may name several variables, and None sets none."""
+    named = {name: value for names, value in values.items() for name in names.split()}
+    return {f"SLURM_{name}": str(value) for name, value in named.items() if value is not None}
+
+
+def _counts(counts: Sequence[int]) -> str:
+    """Such as `2(x3),1`."""
+    runs = [(count, len(list(group))) for count, group in groupby(counts)]
+    return ",".join(f"{count}(x{times})" if times > 1 else str(count) for count, times in runs)

@@ -3,16 +3,11 @@
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from keelrack.cli.jobs.naming import ARRAY_ID, FIRST_ARRAY_ID, every_job
+from keelrack.events.client import AsyncClient, UnknownJob
 from keelrack.events.errors import BadInput
 from keelrack.events.schema.reports import JobStatus
-
-if TYPE_CHECKING:
-    from keelrack.events.client import AsyncClient
-
-NAME = "slurm_name"  # the key in `metadata` of the name that `sbatch` was given, which need not be unique
 
 _ID = re.compile(r"([0-9]{1,15})(_[0-9]{1,9})?")
 
@@ -22,15 +17,8 @@ def slurm_id(job: JobStatus) -> str:
     return f"{array}_{job.job.rpartition('_')[2]}" if type(array) is int else str(job.job_id)
 
 
-def slurm_name(job: JobStatus) -> str:
-    metadata = job.metadata or {}
-    return str(metadata.get(NAME) or metadata.get("array") or job.job)
-
-
-async def jobs_with(client: "AsyncClient", ids: Iterable[str]) -> dict[str, list[JobStatus]]:
+async def jobs_with(client: AsyncClient, ids: Iterable[str]) -> dict[str, list[JobStatus]]:
     """What each id stands for, oldest first. An array is looked for among the user's own jobs."""
-    from keelrack.events.client import UnknownJob
-
     found: dict[str, list[JobStatus]] = {}
     own: dict[str, list[JobStatus]] | None = None
     for text in ids:

@@ -1,26 +1,24 @@
 """`squeue`, `sacct` and `scancel`, over the scheduler's listing of jobs."""
 
 import re
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
 
 import click
 
-from keelrack.cli.common.calls import call
-from keelrack.cli.jobs.changes import change_jobs
+from keelrack.cli.common.cluster import call
+from keelrack.cli.common.output import printable
+from keelrack.cli.common.values import listed
+from keelrack.cli.jobs.changes import send_change
 from keelrack.cli.jobs.choosing import Target
+from keelrack.cli.jobs.fitting import LIVE, slurm_name
 from keelrack.cli.jobs.naming import every_job
-from keelrack.cli.jobs.slurm.ids import jobs_with, slurm_id, slurm_name
-from keelrack.cli.render.terminal import printable
+from keelrack.cli.jobs.slurm.ids import jobs_with, slurm_id
 from keelrack.events import clock
+from keelrack.events.client import AsyncClient
 from keelrack.events.errors import BadInput, KeelrackError
 from keelrack.events.hostlist import compress
-from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.schema import JobCancelled, format_time
 from keelrack.events.schema.reports import JobStatus
-
-if TYPE_CHECKING:
-    from keelrack.events.client import AsyncClient
 
 # A state or an outcome, as Slurm spells it in full and for short.
 _STATES = {
@@ -34,7 +32,6 @@ _STATES = {
     "cancelled": ("CANCELLED", "CA"),
     "time_limit": ("TIMEOUT", "TO"),
 }
-_LIVE = ("waiting", "starting", "running", "repairing", "stopping")
 _FORMAT = re.compile(r"%(\.?)([0-9]{0,4})(.?)")
 
 
@@ -92,8 +89,7 @@ _me = click.option("--me", is_flag=True, help="Only your own jobs.")
 @click.option("-h", "--noheader", is_flag=True)
 @click.option("-r", "--array", is_flag=True, expose_value=False, help="Each job has its own line anyway.")
 @click.option("-o", "--format", "layout", default="%.18i %.12j %.8u %.2t %.11M %.6D %R", show_default=True)
-@click.pass_obj
-def squeue(endpoint: Endpoint, /, noheader: bool, layout: str, me: bool, **wanted: Sequence[str]) -> None:
+def squeue(noheader: bool, layout: str, me: bool, **wanted: Sequence[str]) -> None:
     """List the jobs that wait or run."""
     fields = {letter: (heading, value) for _, letter, heading, value in _FIELDS if letter}
 
@@ -108,7 +104,7 @@ def squeue(endpoint: Endpoint, /, noheader: bool, layout: str, me: bool, **wante
         return _FORMAT.sub(cell, layout)
 
     header = line(None)
-    lines = map(line, call(endpoint, lambda client: _find(client, me=me, live=True, **wanted)))
+    lines = map(line, call(lambda client: _find(client, wanted, me, live=True)))
     click.echo("".join(f"{each}\n" for each in (lines if noheader else (header, *lines))), nl=False)
 
 
@@ -122,23 +118,14 @@ def squeue(endpoint: Endpoint, /, noheader: bool, layout: str, me: bool, **wante
 @click.option("-X", "--allocations", is_flag=True, expose_value=False, help="No steps are listed anyway.")
 @click.option("-P", "--parsable2", is_flag=True, help="Put | between the fields.")
 @click.option("-o", "--format", "layout", default="JobID,JobName,Account,State,ExitCode", show_default=True)
-@click.pass_obj
-def sacct(
-    endpoint: Endpoint,
-    /,
-    allusers: bool,
-    noheader: bool,
-    parsable2: bool,
-    layout: str,
-    **wanted: Sequence[str],
-) -> None:
+def sacct(allusers: bool, noheader: bool, parsable2: bool, layout: str, **wanted: Sequence[str]) -> None:
     """List your jobs, also those of the last 10,000 that ended. Times are in UTC."""
     fields = {name.lower(): (name, value) for name, _, _, value in _FIELDS if name}
-    names = [each.partition("%")[0].lower() for each in _listed([layout])]
+    names = [each.partition("%")[0].lower() for each in listed([layout])]
     if unknown := [name for name in names if name not in fields]:
         raise BadInput(f"sacct has no field {unknown[0]!r} here, only {', '.join(fields)}")
     me = not (allusers or wanted["users"] or wanted["ids"])
-    jobs = call(endpoint, lambda client: _find(client, me=me, live=False, **wanted))
+    jobs = call(lambda client: _find(client, wanted, me, live=False))
     rows = [[printable(str(fields[name][1](job))) for name in names] for job in jobs]
     header = [fields[name][0] for name in names]
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
@@ -154,42 +141,35 @@ def sacct(
 @_me
 @_states
 @click.option("-n", "--name", "--jobname", "names", multiple=True, metavar="NAME")
-@click.pass_obj
-def scancel(endpoint: Endpoint, /, me: bool, **wanted: Sequence[str]) -> None:
+def scancel(me: bool, **wanted: Sequence[str]) -> None:
     """Cancel jobs. With neither an id nor a user, only your own."""
     if not (me or any(wanted.values())):
         raise click.UsageError("give an id, or --me, --user, --name or --state")
     me = me or not (wanted["ids"] or wanted["users"])
-    jobs = call(endpoint, lambda client: _find(client, me=me, live=True, **wanted))
+    jobs = call(lambda client: _find(client, wanted, me, live=True))
     targets = [Target(job.job, job.job_id or None, named=False) for job in reversed(jobs)]
-    change_jobs(endpoint, targets, JobCancelled(job=""), None, as_json=False)
+    send_change(targets, JobCancelled(job=""))
 
 
 async def _find(
-    client: "AsyncClient",
-    *,
-    ids: Sequence[str],
-    users: Sequence[str],
-    names: Sequence[str],
-    states: Sequence[str],
-    me: bool,
-    live: bool,
+    client: AsyncClient, wanted: Mapping[str, Sequence[str]], me: bool, live: bool
 ) -> list[JobStatus]:
     """Oldest first. For `live` jobs an unknown id is an error, as in Slurm."""
     if me and client.user is None:
         raise click.UsageError("this account has no name, so give --user")
-    users, names = [client.user or ""] if me else _listed(users), _listed(names)
+    ids, names = listed(wanted["ids"]), listed(wanted["names"])
+    users = [client.user or ""] if me else listed(wanted["users"])
     spellings = {word for pair in _STATES.values() for word in pair}
-    states = [state.upper() for state in _listed(states) if state.upper() != "ALL"]
+    states = [state.upper() for state in listed(wanted["states"]) if state.upper() != "ALL"]
     if unknown := [state for state in states if state not in spellings]:
         raise BadInput(f"no state is called {unknown[0]!r} here, only {', '.join(sorted(spellings))}")
     if ids:
-        found = await jobs_with(client, _listed(ids))
+        found = await jobs_with(client, ids)
         if live and (unknown := [text for text, jobs in found.items() if not jobs]):
             raise KeelrackError(f"Invalid job id specified: {unknown[0]}")
         jobs = list({job.job_id: job for each in found.values() for job in each}.values())
     else:
-        jobs = await every_job(client, {"user": users, "state": _LIVE if live else ()})
+        jobs = await every_job(client, {"user": users, "state": LIVE if live else ()})
     return [
         job
         for job in sorted(jobs, key=lambda job: job.job_id)
@@ -198,7 +178,3 @@ async def _find(
         and (not names or slurm_name(job) in names)
         and (not states or not set(states).isdisjoint(_state(job)))
     ]
-
-
-def _listed(values: Sequence[str]) -> list[str]:
-    return [part.strip() for value in values for part in value.split(",")]

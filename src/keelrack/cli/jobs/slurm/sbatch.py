@@ -3,75 +3,66 @@
 import asyncio
 import os
 import secrets
-from pathlib import PurePath
-from typing import TYPE_CHECKING
 
 import click
 
-from keelrack.cli.common.calls import call
-from keelrack.cli.jobs import arrays, sending
+from keelrack.cli.common.cluster import call
+from keelrack.cli.jobs.fitting import SLURM_NAME
 from keelrack.cli.jobs.naming import ARRAY_ID
-from keelrack.cli.jobs.slurm.ids import NAME, jobs_with
-from keelrack.cli.jobs.submission import DEPENDENCIES, Submission
+from keelrack.cli.jobs.slurm.ids import jobs_with
+from keelrack.cli.jobs.submission import DEPENDENCIES, Submission, send_jobs
+from keelrack.events.client import AsyncClient
 from keelrack.events.errors import KeelrackError
-from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.textfile import file_name, read_text
-from keelrack.workers.intake.sbatch.options import SBATCH_FLAGS, SBATCH_SHORT, take_options
-
-if TYPE_CHECKING:
-    from keelrack.events.client import AsyncClient
+from keelrack.workers.intake.sbatch.options import SBATCH_FLAGS, SBATCH_SHORT, options_in, take_options
+from keelrack.workers.intake.sbatch.reader import read_script
 
 
 @click.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
 @click.argument("words", metavar="[OPTION]... [SCRIPT [ARGUMENT]...]", nargs=-1, type=click.UNPROCESSED)
-@click.pass_obj
-def sbatch(endpoint: Endpoint, words: tuple[str, ...]) -> None:
+def sbatch(words: tuple[str, ...]) -> None:
     """Submit a script, and print its id.
 
-    It takes the options that a script may have, and --wrap, --parsable and --wait. As for `keelrack submit`,
-    --ignore PART,... submits a script without what was refused, and so does KEELRACK_SBATCH_IGNORE.
+    It takes the options that a script may have, also from Slurm's SBATCH_* variables, and --wrap, --parsable
+    and --wait. As for `keelrack submit`, --ignore PART,... submits a script without what was refused, and so
+    does KEELRACK_SBATCH_IGNORE.
     """
-    from keelrack.workers.intake.sbatch.reader import read_script
-
     rest = list(words)
-    pairs = list(take_options(rest, SBATCH_SHORT, SBATCH_FLAGS))
-    own = {name: value for name, value in pairs if name in ("wrap", "parsable", "wait", "ignore")}
-    options = [f"--{name}={value}" if value else f"--{name}" for name, value in pairs if name not in own]
-    ignore = own.get("ignore", os.environ.get("KEELRACK_SBATCH_IGNORE", "")).split(",")
+    options = dict(take_options(rest, SBATCH_SHORT, SBATCH_FLAGS))
+    own = options_in(os.environ, {"SBATCH_WAIT": "wait", "KEELRACK_SBATCH_IGNORE": "ignore"}, SBATCH_FLAGS)
+    own |= {name: options.pop(name) for name in options.keys() & {"wrap", "parsable", "wait", "ignore"}}
+    shell = {name: value for name, value in os.environ.items() if name != "SBATCH_WAIT"}
+    ignore = own.get("ignore", "").split(",")
     if "wrap" in own and rest:
         raise click.UsageError("give a script or --wrap, not both")
     path, *arguments = rest or ["-"]
     file = "wrap" if "wrap" in own else file_name(path)
     text = f"#!/bin/sh\n{own['wrap']}\n" if "wrap" in own else read_text(path)
-    task = read_script(text, file, arguments=arguments, options=options, ignore=ignore, shell=os.environ)
-    # Slurm's names may repeat, and those of live jobs here may not.
-    name = (
-        task.name
-        or task.fields.get("group")
-        or (PurePath(file).name if rest or own.get("wrap") else "sbatch")
+    task = read_script(text, file, {"command": arguments}, options=options, ignore=ignore, shell=shell)
+    name = task.slurm_name  # Slurm's names may repeat, and those of live jobs here may not
+    job = Submission(
+        f"{name[:24]}-{secrets.token_hex(4)}", {"metadata": {SLURM_NAME: name}}, task, file, ignore
     )
-    job = Submission(f"{name[:24]}-{secrets.token_hex(4)}", {"metadata": {NAME: name}}, task, file, ignore)
     job.fields["env"] = {**job.fields.get("env", {}), "SLURM_JOB_NAME": name}
 
-    async def work(client: "AsyncClient") -> int:
+    async def work(client: AsyncClient) -> int:
         for kind in job.fields.keys() & DEPENDENCIES:
             job.fields[kind] = await _in_our_terms(client, job.fields[kind])
         await job.fit(client)
         if task.dry_run:
-            await sending.rehearse(client, job.name, job.fields, job.indices, as_json=False)
+            await job.rehearse(client)
             return 0
-        jobs = arrays.members(job.name, job.indices, job.fields) if job.indices else {job.name: job.fields}
-        receipts = await sending.send_jobs(client, jobs)
+        receipts = await send_jobs(client, jobs := job.jobs())
         number = next(iter(jobs.values()))["metadata"].get(ARRAY_ID, receipts[0].job_id)
         click.echo(number if "parsable" in own else f"Submitted batch job {number}")
         ends = await asyncio.gather(*(client.wait(each.job_id or 0) for each in receipts if "wait" in own))
         failed = [end.exit_code or 1 for end in ends if end.outcome != "succeeded"]
         return max((code if code > 0 else 1 for code in failed), default=0)
 
-    raise SystemExit(call(endpoint, work))
+    raise SystemExit(call(work))
 
 
-async def _in_our_terms(client: "AsyncClient", dependencies: list[str]) -> list[str]:
+async def _in_our_terms(client: AsyncClient, dependencies: list[str]) -> list[str]:
     """An array's id becomes its jobs' names. Names and the ids of single jobs are understood as they are."""
     found = await jobs_with(client, [each for each in dependencies if each.replace("_", "", 1).isdigit()])
     if unknown := [text for text, jobs in found.items() if not jobs]:
