@@ -1,60 +1,50 @@
 """Which jobs want a look, and when. One task at a time attends to a job, however often it is woken."""
 
-import heapq
-import math
+import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 import anyio
 
 # A job's pods tend to change together, and one pass can take them all in.
-_GATHER_S = 0.1
-_JOBS_AT_ONCE = 8
+_GATHER_S, _LONGEST_GATHER_S = 0.05, 2
 
 
-class Wakeup:
-    """An event that stays set until somebody has waited for it, and can then be set again."""
-
-    def __init__(self) -> None:
-        self._event = anyio.Event()
-
-    def set(self) -> None:
-        self._event.set()
-
-    async def wait(self, timeout_s: float, gather_s: float = _GATHER_S) -> bool:
-        """Whether it was set. Calls of `set` that follow within `gather_s` count as the same one."""
+class Wakeup(asyncio.Event):
+    async def wait_and_clear(self, timeout_s: float, busy_s: float = 0) -> None:
+        """More news gathers for as long as the caller was busy, so that no stream of it takes all the CPU."""
         with anyio.move_on_after(timeout_s):
-            await self._event.wait()
-        if not self._event.is_set():
-            return False
-        await anyio.sleep(gather_s)
-        self._event = anyio.Event()
-        return True
+            await self.wait()
+        await anyio.sleep(min(max(_GATHER_S, busy_s), _LONGEST_GATHER_S))
+        self.clear()
 
 
 class Agenda:
     def __init__(self) -> None:
-        self._due: dict[str, float] = {}
-        self._order: list[tuple[float, str]] = []  # may hold times that have since been brought forward
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._due: asyncio.Queue[str] = asyncio.Queue()
         self._attended: dict[str, list[Wakeup]] = {}
         self._missed: set[str] = set()
-        self._changed = Wakeup()
 
     def wake(self, key: str, delay_s: float = 0) -> None:
         if key in self._attended and delay_s <= 0:
             self._missed.add(key)
             for wakeup in self._attended[key]:
                 wakeup.set()
-        elif (at := anyio.current_time() + max(delay_s, _GATHER_S)) < self._due.get(key, math.inf):
-            self._due[key] = at
-            heapq.heappush(self._order, (at, key))
-            self._changed.set()
+            return
+        loop = asyncio.get_running_loop()
+        at = loop.time() + max(delay_s, 2 * _GATHER_S)
+        if timer := self._timers.get(key):
+            if timer.when() <= at:
+                return
+            timer.cancel()
+        self._timers[key] = loop.call_at(at, self._due.put_nowait, key)
 
     @contextmanager
     def attending(self, key: str) -> Iterator[Wakeup]:
-        """Within this block, the job's news sets the wakeup and `run` leaves the job alone."""
-        wakeup = Wakeup()
-        self._attended.setdefault(key, []).append(wakeup)
+        """Within this block, the job's news sets the wakeup and `work` leaves the job alone."""
+        self._attended.setdefault(key, []).append(wakeup := Wakeup())
         try:
             yield wakeup
         finally:
@@ -65,26 +55,13 @@ class Agenda:
                     self._missed.remove(key)
                     self.wake(key)
 
-    async def run(self, attend: Callable[[str], Awaitable[float | None]]) -> None:
-        """`attend` returns the time until the job wants another look, if it does."""
-        turns = anyio.Semaphore(_JOBS_AT_ONCE)
-
-        async def visit(key: str) -> None:
+    async def work(self, attend: Callable[[str], Awaitable[float | None]]) -> NoReturn:
+        """Several tasks may do this. `attend` returns how soon the job wants another look, if it does."""
+        while True:
+            del self._timers[key := await self._due.get()]
             if key in self._attended:
                 self._missed.add(key)
-                return
+                continue
             with self.attending(key):
-                async with turns:
-                    again_s = await attend(key)
-            if again_s is not None:
-                self.wake(key, again_s)
-
-        async with anyio.create_task_group() as visits:
-            while True:
-                while self._order and self._order[0][0] <= anyio.current_time():
-                    at, key = heapq.heappop(self._order)
-                    if self._due.get(key) == at:
-                        del self._due[key]
-                        visits.start_soon(visit, key)
-                next_s = self._order[0][0] if self._order else math.inf
-                await self._changed.wait(next_s - anyio.current_time(), gather_s=0)
+                if (again_s := await attend(key)) is not None:
+                    self.wake(key, again_s)

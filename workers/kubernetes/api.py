@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,26 +17,33 @@ from httpx2.websockets import AsyncWebSocketSession, HTTPXWSException, WebSocket
 from lightkube import ApiError, AsyncClient, ConfigError, KubeConfig
 from lightkube.config.kubeconfig import SingleConfig
 from lightkube.generic_resource import Generic
-from lightkube.resources.core_v1 import PodLog
+from lightkube.resources.core_v1 import Pod, PodLog
 from wsproto.utilities import ProtocolError
 
 from keelrack.events.errors import BadInput, KeelrackError, first_error
 from keelrack.events.textfile import read_text
+from keelrack.workers.kubernetes.names import Manifest
 from keelrack.workers.kubernetes.options import KubernetesOptions
+from keelrack.workers.kubernetes.pods import CONTAINER, RankPod
 
 T = TypeVar("T")
-Manifest = dict[str, Any]
 
-NOT_FOUND, CONFLICT = 404, 409
+NOT_FOUND, EXPIRED = 404, 410
 SOCKET_ERRORS = (HTTPXWSException, ProtocolError, httpx2.HTTPError, OSError)
-_BAD_REQUEST = 400
+_BAD_REQUEST, _CONFLICT = 400, 409
 _PAGE = 500
 _REQUESTS_AT_ONCE = 16
 _ATTEMPTS = 4
 _RBAC_DENIAL = re.compile(r'User "[^"]*" cannot \w+ resource')
 
 
-class Unavailable(KeelrackError):
+class ApiFailure(KeelrackError):
+    def __init__(self, message: str, code: int = 0) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Unavailable(ApiFailure):
     """The API server gave no usable answer, so a write may or may not have happened."""
 
 
@@ -43,12 +51,8 @@ class Unauthorised(Unavailable):
     """RBAC said no. A server that has just restarted says so to everybody, and no job is to blame anyway."""
 
 
-class Refused(KeelrackError):
+class Refused(ApiFailure):
     """The API server said no, and would say so again."""
-
-    def __init__(self, message: str, code: int = 0) -> None:
-        super().__init__(message)
-        self.code = code
 
 
 class Impossible(Refused):
@@ -65,7 +69,7 @@ def read_yaml(path: Path) -> Any:
         raise BadInput(f"{path}: not valid YAML: {error}") from None
 
 
-def load_config(options: KubernetesOptions) -> SingleConfig:
+def _load_config(options: KubernetesOptions) -> SingleConfig:
     """The kubeconfig that was named, else the pod's service account.
 
     ~/.kube/config is never assumed: its current context is wherever kubectl was last pointed.
@@ -76,7 +80,7 @@ def load_config(options: KubernetesOptions) -> SingleConfig:
     where = path or "the pod's service account"
     try:
         found = KubeConfig.from_dict(read_yaml(path), path) if path else KubeConfig.from_service_account()
-        config = found.get(options.context)
+        config = found.get(options.kube_context)
     except ConfigError as error:
         raise BadInput(f"{where}: {error}") from None
     except KeyError as error:
@@ -89,10 +93,10 @@ def load_config(options: KubernetesOptions) -> SingleConfig:
 
 
 class Api:
-    """lightkube's client for one namespace. Calls raise only Unavailable or Refused."""
+    """lightkube's client for one namespace. Calls raise only an ApiFailure."""
 
     def __init__(self, options: KubernetesOptions) -> None:
-        config = load_config(options)
+        config = _load_config(options)
         self.server = config.cluster.server
         self.namespace = options.namespace or config.namespace
         if not re.fullmatch(r"[a-z0-9-]{1,63}", self.namespace):
@@ -109,60 +113,64 @@ class Api:
         self._log_limiter = anyio.Semaphore(_REQUESTS_AT_ONCE)
 
     async def get(self, kind: Any, name: str) -> Any | None:
-        return await self._call(lambda: self.client.get(kind, name), NOT_FOUND)
+        return await self._call(partial(self.client.get, kind, name), NOT_FOUND)
 
-    async def list(
-        self, kind: Any, read: Callable[[Any], T], *, labels: Any = None, namespace: str | None = None
-    ) -> tuple[list[T], str]:
+    async def list(self, kind: Any, read: Callable[[Any], T], **scope: Any) -> tuple[list[T], str]:
         """What `read` makes of each object, and the version of the list. Only a page is held at a time."""
 
         async def pages() -> tuple[list[T], str]:
-            listing = self.client.list(kind, namespace=namespace, labels=labels, chunk_size=_PAGE)
+            listing = self.client.list(kind, chunk_size=_PAGE, **scope)
             return [read(item) async for item in listing], listing.resourceVersion
 
-        listed: tuple[list[T], str] | None = await self._call(pages)
-        assert listed is not None
+        listed: tuple[list[T], str] = await self._call(pages)
         return listed
 
     async def create(self, kind: Any, manifest: Manifest, *, dry_run: bool = False) -> Any | None:
         """The new object, or None if its name is taken."""
         params = {"fieldValidation": "Strict", "dryRun": "All" if dry_run else None}
         body = Generic.from_dict(manifest)
-        return await self._call(lambda: self._raw.request("post", kind, body, params=params), CONFLICT)
+        return await self._call(partial(self._raw.request, "post", kind, body, params=params), _CONFLICT)
 
     async def replace(self, kind: Any, manifest: Manifest) -> Any | None:
         """The new object, or None if it has changed or gone since the version that the manifest names."""
-        body = Generic.from_dict(manifest)
-        return await self._call(lambda: self._raw.request("put", kind, body), CONFLICT, NOT_FOUND)
+        return await self._call(partial(self.client.replace, kind.from_dict(manifest)), _CONFLICT, NOT_FOUND)
 
-    async def patch_metadata(self, kind: Any, name: str, uid: str, **metadata: object) -> None:
-        """Does nothing to another object of the same name: the server refuses to change a uid."""
-        patch = {"metadata": {"uid": uid, **metadata}}
+    async def delete(self, kind: Any, name: str, grace_s: int | None = None, **preconditions: str) -> None:
+        """Deletes the object only if it has the given `uid` or `resourceVersion`."""
+        request = self._raw.prepare_request("delete", kind, name=name)
+        request.data = {"preconditions": preconditions, "gracePeriodSeconds": grace_s}
+        await self._call(partial(self._send, request), _CONFLICT, NOT_FOUND)
+
+    async def patch_pod(self, pod: RankPod, **metadata: object) -> None:
+        """Does nothing to another pod of the same name: the server refuses to change a uid."""
+        patch = {"metadata": {"uid": pod.uid, **metadata}}
         try:
-            await self._call(lambda: self.client.patch(kind, name, patch), CONFLICT, NOT_FOUND)
+            await self._call(partial(self.client.patch, Pod, pod.name, patch), _CONFLICT, NOT_FOUND)
         except Refused as refusal:
             if "metadata.uid" not in str(refusal):
                 raise
 
     async def log(self, pod: str, **params: object) -> str:
         """Empty if the pod is gone, or its container has not started."""
-        request = self._raw.prepare_request("get", PodLog, name=pod, params=params)
-
-        async def send() -> str:
-            response = await self._raw.send(self._raw.build_adapter_request(request))
-            self._raw.raise_for_status(response)
-            return str(response.text)
-
+        request = self._raw.prepare_request(
+            "get", PodLog, name=pod, params={"container": CONTAINER, **params}
+        )
         # One try, and no turn among the other requests: a dead node's kubelet must not delay its repair.
-        return await self._once(send, (NOT_FOUND, _BAD_REQUEST), self._log_limiter) or ""
+        async with self._log_limiter:
+            with self.plain_errors(NOT_FOUND, _BAD_REQUEST):
+                return await self._send(request)
+        return ""
 
     @asynccontextmanager
-    async def exec(self, pod: str, **params: Any) -> AsyncIterator[AsyncWebSocketSession]:
-        """The connection to a new command in the pod. Pongs go unread while its output waits for a reader."""
+    async def exec(
+        self, pod: str, command: Sequence[str], **streams: bool
+    ) -> AsyncIterator[AsyncWebSocketSession]:
+        """The connection to a new command in the pod. It sends no pings by itself."""
         url = f"api/v1/namespaces/{self.namespace}/pods/{pod}/exec"
+        params = {"container": CONTAINER, "command": command, "stdout": True, **streams}
         try:
             async with self._raw._client.websocket(
-                url, params=params, subprotocols=["v5.channel.k8s.io"], keepalive_ping_timeout_seconds=None
+                url, params=params, subprotocols=["v5.channel.k8s.io"], keepalive_ping_interval_seconds=None
             ) as socket:
                 yield socket
         except Exception as raised:
@@ -174,46 +182,40 @@ class Api:
                 raise Unavailable(f"the connection to pod {pod} was lost: {error!r}") from None
             raise
 
-    async def delete(self, kind: Any, name: str, grace_s: int | None = None, **preconditions: str) -> None:
-        """Deletes the object only if it has the given `uid` or `resourceVersion`."""
-        request = self._raw.prepare_request("delete", kind, name=name)
-        request.data = {"preconditions": preconditions, "gracePeriodSeconds": grace_s}
-
-        async def send() -> None:
-            self._raw.raise_for_status(await self._raw.send(self._raw.build_adapter_request(request)))
-
-        await self._call(send, CONFLICT, NOT_FOUND)
-
-    async def _call(self, request: Callable[[], Awaitable[T]], *expected: int) -> T | None:
-        """None for an expected status."""
-        retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type(Unavailable),
-            stop=tenacity.stop_after_attempt(_ATTEMPTS) | tenacity.stop_after_delay(3),
-            wait=tenacity.wait_random_exponential(0.2),
-            reraise=True,
-        )
-        return await retrying(self._once, request, expected, self._limiter)
-
-    async def _once(
-        self, request: Callable[[], Awaitable[T]], expected: tuple[int, ...], limiter: anyio.Semaphore
-    ) -> T | None:
+    @contextmanager
+    def plain_errors(self, *expected: int) -> Iterator[None]:
+        """Turns lightkube's errors into ours, and suppresses those with an expected status."""
+        about = f"the Kubernetes API at {self.server}"
         try:
-            async with limiter:
-                return await request()
+            yield
         except ApiError as error:
-            code = error.response.status_code
-            contended = code == CONFLICT and "resourcequotas" in str(error)  # not about the object itself
-            if code in expected and not contended:
-                return None
+            code = error.response.status_code if error.response else error.status.code or 0
+            contended = code == _CONFLICT and "resourcequotas" in str(error)  # not about the object itself
             if code == 401 or (code == 403 and _RBAC_DENIAL.search(str(error))):
-                raise Unauthorised(f"the Kubernetes API at {self.server} denied access: {error}") from None
-            # 410 is a page of a list that has expired.
-            if contended or code >= 500 or code in (408, 410, 429):
-                raise Unavailable(f"the Kubernetes API at {self.server} answered {code}: {error}") from None
-            raise Refused(f"Kubernetes refused: {error}", code) from None
+                raise Unauthorised(f"{about} denied access: {error}") from None
+            if contended or code >= 500 or code in (408, EXPIRED, 429):
+                raise Unavailable(f"{about} answered {code}: {error}", code) from None
+            if code not in expected:
+                raise Refused(f"Kubernetes refused: {error}", code) from None
         except (httpx2.HTTPError, ConfigError, OSError, msgspec.DecodeError) as error:
-            cause = str(error) or type(error).__name__
-            raise Unavailable(f"cannot reach the Kubernetes API at {self.server}: {cause}") from None
+            raise Unavailable(f"cannot reach {about}: {str(error) or type(error).__name__}") from None
+
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception_type(Unavailable),
+        stop=tenacity.stop_after_attempt(_ATTEMPTS) | tenacity.stop_after_delay(3),
+        wait=tenacity.wait_random_exponential(0.2),
+        reraise=True,
+    )
+    async def _call(self, request: Callable[[], Awaitable[object]], *expected: int) -> Any:
+        """None for an expected status."""
+        async with self._limiter:
+            with self.plain_errors(*expected):
+                return await request()
+
+    async def _send(self, request: object) -> str:
+        response = await self._raw.send(self._raw.build_adapter_request(request))
+        self._raw.raise_for_status(response)
+        return str(response.text)
 
 
 async def for_each(items: Iterable[T], request: Callable[[T], Awaitable[object]]) -> None:

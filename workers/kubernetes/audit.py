@@ -11,56 +11,36 @@ the pods are the better witness of what has happened, so:
 """
 
 from collections import defaultdict
+from contextlib import suppress
 
-import structlog
 from msgspec.structs import replace
 from prometheus_client import Gauge
 
-from keelrack.events import clock
-from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.queries import ask_job
 from keelrack.events.jetstream.streams import Description
-from keelrack.events.schema import JobCompleted, NodeFailed, Stop
+from keelrack.events.schema import JobCompleted, NodeFailed
 from keelrack.events.schema.reports import JobStatus, Status
 from keelrack.events.words import listing
 from keelrack.workers.executor.reports import raise_alarm
 from keelrack.workers.kubernetes import names
 from keelrack.workers.kubernetes.api import Refused
-from keelrack.workers.kubernetes.node_events import RANK_BLOCKED
+from keelrack.workers.kubernetes.context import Context
+from keelrack.workers.kubernetes.nodes import RANK_BLOCKED
 from keelrack.workers.kubernetes.record import JobRecord
-from keelrack.workers.kubernetes.scheduler_link import SOURCE, SchedulerLink
-from keelrack.workers.kubernetes.store import Store, Stored
-from keelrack.workers.kubernetes.view import View
+from keelrack.workers.kubernetes.scheduler_link import SOURCE
+from keelrack.workers.kubernetes.store import StoredRecord
 from keelrack.workers.runtime.launch import nodes_of
 
 UNKNOWN = Gauge(
     "keelrack_kubernetes_unknown_jobs", "Jobs that have pods, and that the scheduler does not know."
 )
 
-log = structlog.get_logger()
-
-
-async def give_up(store: Store, old: Stored) -> Stored | None:
-    """Stops a record's pods with no command from the scheduler. None if the record has changed."""
-    record = old.record
-    log.warning("ending work that the scheduler does not follow", job=record.command.job)
-    stop = Stop(
-        job=record.command.job,
-        generation=record.generation + 1,
-        reason="cancelled",
-        slices=(),
-        job_id=record.command.job_id,
-    )
-    now_s = clock.wall.unstepped_s()
-    stopping = JobRecord(version=record.version, command=stop, accepted_s=now_s, ended_s=now_s, unknown=True)
-    return await store.write(replace(stopping, journal=record.journal), old)
-
 
 class Audit:
-    def __init__(self, cluster: Cluster, view: View, store: Store, scheduler: SchedulerLink) -> None:
-        self._cluster, self._view, self._store, self._scheduler = cluster, view, store, scheduler
+    def __init__(self, kube: Context) -> None:
+        self._kube = kube
         self._ended: set[tuple[Description, int]] = set()
-        self._listed: set[tuple[str, str]] = set()
+        self._listed: dict[str, set[str]] = {}
 
     def forget(self) -> None:
         """For when another executor may take over."""
@@ -69,90 +49,66 @@ class Audit:
 
     async def unknown_pods(self, status: Status) -> dict[str, str]:
         """By node, a pod of work that the scheduler does not know."""
-        journal, placed = await self._scheduler.journal(), {job.job: job for job in status.jobs}
+        kube, placed = self._kube, {job.job: job for job in status.jobs}
+        journal = await kube.scheduler.journal()
         found: dict[str, str] = {}
-        jobs: set[tuple[str, str]] = set()
-        for stored, pods in self._view.jobs():
+        work: dict[str, set[str]] = defaultdict(set)  # jobs, by the word that ends them
+        for stored in list(kube.view.records.values()):
             record = stored.record
             if record.ended_s is None:
                 record = await self._check(stored, journal, placed.get(record.command.job))
-            if record.unknown and (held := {pod.node: pod.name for pod in pods if not pod.released}):
+            if record.unknown and (
+                held := {pod.node: pod.name for pod in kube.view.pods(stored.key) if not pod.released}
+            ):
                 found |= held
                 if record.ended_s is None:
-                    jobs.add((record.word_in(journal), record.command.job))
-        UNKNOWN.set(len(jobs))
-        if jobs - self._listed:
-            await self._alarm(jobs, journal.id)
-        self._listed = jobs
+                    work[record.word_in(journal)].add(record.command.job)
+        UNKNOWN.set(sum(map(len, work.values())))
+        for word, jobs in work.items():
+            if jobs.difference(self._listed.get(word, ())):
+                await raise_alarm(kube.cluster, _alarm(word, journal, jobs), SOURCE)
+        self._listed = work
         return found
 
-    async def _check(self, stored: Stored, journal: Description, job: JobStatus | None) -> JobRecord:
-        record = stored.record
+    async def _check(self, stored: StoredRecord, journal: Description, job: JobStatus | None) -> JobRecord:
+        kube, record = self._kube, stored.record
         known = record.is_in(journal)
         if known and (job is None or job.generation < record.generation):
-            job = await ask_job(self._cluster, record.command.job)  # the record may be newer than `job`
+            job = await ask_job(kube.cluster, record.command.job)  # the record may be newer than `job`
             known = job is not None and job.generation >= record.generation
-        over = job and job.state == "ended" if known else self._scheduler.has_abandoned(record, journal)
-        if over:
-            return (await give_up(self._store, stored) or stored).record
-        revised = replace(record, unknown=not known)
-        if revised != record:
-            await self._store.write(revised, stored)
+        abandoned = kube.scheduler.settings.abandoned_journal == record.word_in(journal)
+        if job and job.state == "ended" if known else abandoned:
+            return (await kube.store.give_up(stored) or stored).record
+        await kube.store.write(revised := replace(record, unknown=not known), stored)
         return revised
-
-    async def _alarm(self, jobs: set[tuple[str, str]], ours: str) -> None:
-        by_journal: dict[str, list[str]] = defaultdict(list)
-        for word, job in sorted(jobs):
-            by_journal[word].append(job)
-        for word, listed in by_journal.items():
-            log.error("unknown work", journal=word, jobs=listed)
-            whose, remedy = (
-                ("that this journal does not know, as after a restore", "Let them finish")
-                if word.startswith(ours)
-                else ("of another journal", "Restore that journal")
-            )
-            reason = (
-                f"Kubernetes runs jobs {whose}: {listing(listed)}. They run on, and their nodes get no new "
-                f"work. {remedy}, or end them with `keelrack policy abandoned_journal={word}`."
-            )
-            await raise_alarm(self._cluster, reason, SOURCE)
 
     async def missed_ends(self, status: Status) -> list[JobCompleted | NodeFailed]:
         """The ends of jobs that run for the scheduler and no longer do in Kubernetes."""
-        events = []
-        journal = await self._scheduler.journal()
+        kube, events = self._kube, []
+        journal = await kube.scheduler.journal()
         for job in status.jobs:
-            key = names.key_of(self._cluster.name, job.job)
-            if (
-                job.state != "running"
-                or self._view.is_followed(key)
-                or (journal, job.generation) in self._ended
-            ):
+            seen = kube.view.records.get(key := names.key_of(kube.cluster.name, job.job))
+            is_followed = seen is not None and not seen.record.reported
+            if job.state != "running" or is_followed or (journal, job.generation) in self._ended:
                 continue
-            try:
-                stored = await self._store.read(key)  # the watch may be behind
-            except Refused:
-                continue
-            end = self._end_of(job, stored.record if stored and stored.record.is_of(journal) else None)
-            if end and await ask_job(self._cluster, job.job) == job:  # or else `status` is out of date
-                self._ended.add((journal, job.generation))
-                events.append(end)
+            with suppress(Refused):
+                stored = await kube.store.read(key)  # the watch may be behind
+                end = self._end_of(job, stored.record if stored and stored.record.is_of(journal) else None)
+                if end and await ask_job(kube.cluster, job.job) == job:  # or else `status` is out of date
+                    self._ended.add((journal, job.generation))
+                    events.append(end)
         return events
 
     def _end_of(self, job: JobStatus, record: JobRecord | None) -> JobCompleted | NodeFailed | None:
-        gone = JobCompleted(
-            job=job.job,
-            outcome="failed",
-            generation=job.generation,
-            reason="nothing is left of it in Kubernetes",
-        )
+        reason = "nothing is left of it in Kubernetes"
+        gone = JobCompleted(job=job.job, outcome="failed", generation=job.generation, reason=reason)
         if record and not (record.reported or record.cleared):
             return None
         if record is None or record.command.job_id != job.job_id:
             # Somebody deleted the ConfigMap, and with it the pods. But where the job's nodes are missing or
             # hold others' pods, this executor may rather be looking in the wrong place.
-            sites = map(self._view.site, nodes_of(job.slices))
-            return None if any(site.lost or site.occupied for site in sites) else gone
+            nodes = map(self._kube.view.node, nodes_of(job.slices))
+            return None if any(each.lost or each.foreign_pod for each in nodes) else gone
         if record.generation < job.generation:
             return None  # a command is on its way
         if record.outcome:
@@ -162,3 +118,13 @@ class Audit:
         # It was stopped only to run again later. A fault brings the command for that, and is closed at once.
         reason = f"the pods of {job.job} were stopped after the backup was made"
         return NodeFailed(node=job.slices[0].nodes[0], fault=RANK_BLOCKED, reason=reason)
+
+
+def _alarm(word: str, journal: Description, jobs: set[str]) -> str:
+    restored = word.startswith(journal.id)
+    whose = "that this journal does not know, as after a restore" if restored else "of another journal"
+    remedy = "Let them finish" if restored else "Restore that journal"
+    return (
+        f"Kubernetes runs jobs {whose}: {listing(sorted(jobs))}. They run on, and their nodes get no new "
+        f"work. {remedy}, or end them with `keelrack policy abandoned_journal={word}`."
+    )

@@ -1,76 +1,92 @@
-"""Carries out commands: stores each as its job's record, and waits for the pods to match."""
+"""Carries out commands: stores each as its job's record, and waits for the pods to match.
+
+A command takes effect only by a compare-and-swap of the record, and only over a lower generation. So
+commands may come twice, late or to several executors at once. Generations of two histories cannot be
+compared, so work that the scheduler does not know (see `audit`) keeps its name until it ends or is given up.
+"""
+
+import math
+from functools import partial
+from typing import NoReturn
 
 import anyio
 import structlog
-from lightkube.resources.core_v1 import ConfigMap
 from msgspec.structs import replace
 
 from keelrack.events import clock
 from keelrack.events.errors import KeelrackError
+from keelrack.events.jetstream.queries import ask_job
 from keelrack.events.schema import Command, Place, Stop
+from keelrack.events.tasks import beside
 from keelrack.workers.executor.protocol import CommandError, Progress, Superseded
 from keelrack.workers.kubernetes import names
-from keelrack.workers.kubernetes.agenda import Agenda, Wakeup
-from keelrack.workers.kubernetes.api import Api, Impossible, Refused, Unavailable
-from keelrack.workers.kubernetes.audit import give_up
-from keelrack.workers.kubernetes.manifests import Blueprint
-from keelrack.workers.kubernetes.plan import PodPlan
-from keelrack.workers.kubernetes.reconcile import Reconciler
-from keelrack.workers.kubernetes.record import JobRecord, accept
-from keelrack.workers.kubernetes.scheduler_link import SchedulerLink
-from keelrack.workers.kubernetes.store import Stored
+from keelrack.workers.kubernetes.agenda import Wakeup
+from keelrack.workers.kubernetes.api import Impossible, Refused, Unavailable
+from keelrack.workers.kubernetes.context import Context
+from keelrack.workers.kubernetes.reconcile import list_pods, reconcile
+from keelrack.workers.kubernetes.record import accept
+from keelrack.workers.kubernetes.store import StoredRecord
 
 _RETRY_S = 1
 _RETRY_REFUSED_S = 30
 _LONGEST_WAIT_S = 10
+_LONGEST_SILENCE_S = 60
 
 log = structlog.get_logger()
 
 
 class KubernetesExecutor:
-    def __init__(
-        self, api: Api, blueprint: Blueprint, reconciler: Reconciler, agenda: Agenda, scheduler: SchedulerLink
-    ) -> None:
-        self._api, self._reconciler, self._agenda, self._scheduler = api, reconciler, agenda, scheduler
-        self._cluster, self._options, self._store = blueprint.cluster, blueprint.options, reconciler.store
+    def __init__(self, kube: Context) -> None:
+        self._kube, self._store = kube, kube.store
 
     async def execute(self, command: Command, progress: Progress) -> bool | None:
         if isinstance(command, Place) and command.warm_spares:
             raise CommandError("pods have no warm spares; submit the job without --warm-spares", final=True)
-        key, progress = names.key_of(self._cluster, command.job), self._scheduler.paced(progress)
-        with self._agenda.attending(key) as news:
-            while True:
-                try:
-                    if not await self._accept(key, command, news, progress):
-                        return None
-                    record = (await self._wait(key, command.generation, news, progress)).record
-                    if isinstance(command, Place | Stop) or record.finished:
-                        return None
-                    return all(start == command.generation for start in record.starts)
-                except Refused as refusal:
-                    raise CommandError(str(refusal), final=isinstance(refusal, Impossible)) from None
-                except KeelrackError as error:
-                    # An outage is no fault of the job's, and a timeout would stop it.
-                    log.warning("command delayed", job=command.job, cause=str(error))
-                    await progress()
-                    await anyio.sleep(_RETRY_S)
+        key = names.key_of(self._kube.cluster.name, command.job)
+        with self._kube.agenda.attending(key) as news:
+            async with beside(partial(self._keep_from_timing_out, progress)):
+                while True:
+                    try:
+                        if not await self._accept(key, command, news):
+                            return None
+                        record = (await self._wait(key, command.generation, news)).record
+                        if isinstance(command, Place | Stop) or record.finished:
+                            return None
+                        return all(start == command.generation for start in record.starts)
+                    except Refused as refusal:
+                        raise CommandError(str(refusal), final=isinstance(refusal, Impossible)) from None
+                    except KeelrackError as error:
+                        log.warning("command delayed", job=command.job, cause=str(error))
+                        await anyio.sleep(_RETRY_S)
 
     async def attend(self, key: str) -> float | None:
         """Looks after a job between its commands. Returns the time until it wants another look."""
         try:
-            result = await self._reconciler.run(key)
+            job = await reconcile(self._kube, key)
         except KeelrackError as error:
             if not isinstance(error, Unavailable):  # the watches report an outage, once for all jobs
                 log.error("job not reconciled", key=key, cause=str(error))
             return _RETRY_REFUSED_S if isinstance(error, Refused) else _RETRY_S
-        return result.again_s if result else None
+        return job.again_s if job else None
 
-    async def _accept(self, key: str, command: Command, news: Wakeup, progress: Progress) -> bool:
+    async def _keep_from_timing_out(self, progress: Progress) -> NoReturn:
+        """Pods have time limits of their own, and an outage is no fault of the job's.
+
+        Each report is a journal record, so there are only just enough.
+        """
+        last_s = -math.inf
+        while True:
+            await anyio.sleep(_RETRY_S / 2)
+            every_s = min(self._kube.scheduler.settings.command_timeout_s / 4, _LONGEST_SILENCE_S)
+            if anyio.current_time() - last_s >= every_s:
+                last_s = anyio.current_time()
+                await progress()
+
+    async def _accept(self, key: str, command: Command, news: Wakeup) -> bool:
         """Makes the command the job's record. False is for a stop that has nothing to end."""
         while True:
-            old, journal = await self._store.read(key), await self._scheduler.journal()
-            if old and old.record.command.job != command.job:
-                other = old.record.command.job
+            old, journal = await self._store.read(key), await self._kube.scheduler.journal()
+            if old and (other := old.record.command.job) != command.job:
                 raise Refused(f"job {other!r} has the same hash; submit this one by another name")
             ours = old.record if old and old.record.is_of(journal) else None
             known = ours if ours and ours.is_in(journal) and not ours.unknown else None
@@ -80,74 +96,54 @@ class KubernetesExecutor:
             follows = old is None or (may_replace is not None and may_replace.generation < command.generation)
             # The command that overtook this one may have been forgotten by now.
             forgotten = old is None or old.record.ended_s is not None
-            doubtful = forgotten and command.generation <= await self._store.forgotten_generation()
-            if (doubtful or not follows) and not await self._scheduler.is_current(command):
-                raise Superseded
+            if not follows or (forgotten and command.generation <= await self._store.forgotten_generation()):
+                job = await ask_job(self._kube.cluster, command.job)
+                if job is None or job.outcome is not None or job.generation != command.generation:
+                    raise Superseded
             if old is None or follows or (ours and ours.has_finished(command)):
-                pods = await self._reconciler.pods(old) if old else []
-                record = accept(ours, command, key, pods, clock.wall.unstepped_s(), journal)
+                pods = await list_pods(self._kube, old) if old else []
+                record = accept(ours, command, pods, clock.wall.unstepped_s(), journal)
                 if await self._store.write(record, old):
                     return True
             elif not isinstance(command, Stop):
-                await self._wait_for_unknown(old, news, progress)
+                await self._make_way(old, news)
             elif ours and ours.ended_s is None and ours.command.job_id == command.job_id:
-                await give_up(self._store, old)
+                await self._store.give_up(old)
             else:
                 return False
 
-    async def _wait_for_unknown(self, old: Stored, news: Wakeup, progress: Progress) -> None:
-        """Work that the scheduler does not know keeps the job's name until it ends or is given up."""
-        record = old.record
-        if record.ended_s is not None:
-            await self._clear(old, news, progress)
+    async def _make_way(self, old: StoredRecord, news: Wakeup) -> None:
+        """One step towards the end of unknown work that has the job's name."""
+        kube, record = self._kube, old.record
+        if record.ended_s is not None:  # the record must go, since its generation may be ahead
+            if stopping := await self._store.give_up(old):
+                await self._store.delete(await self._wait(old.key, stopping.record.generation, news))
             return
-        runs = not all(pod.released for pod in await self._reconciler.pods(old))
-        latest = await self._reconciler.run(old.key)  # the pods may have just succeeded
-        if latest is None or latest.stored != old:
+        job = await reconcile(kube, old.key)  # the pods may have just succeeded
+        if job is None or job.stored != old:
             return
-        if not runs or self._scheduler.has_abandoned(record, await self._scheduler.journal()):
-            await give_up(self._store, old)
-        elif record.unknown or await self._store.write(replace(record, unknown=True), old):
-            await progress()
-            await news.wait(_RETRY_S)
+        abandoned = kube.scheduler.settings.abandoned_journal == record.word_in(
+            await kube.scheduler.journal()
+        )
+        if abandoned or all(pod.released for pod in job.pods):
+            await self._store.give_up(old)
+        elif await job.save(replace(record, unknown=True)):
+            await news.wait_and_clear(_RETRY_S)
 
-    async def _clear(self, old: Stored, news: Wakeup, progress: Progress) -> None:
-        """Ends the record's pods and deletes it, since its generations may be ahead of the scheduler's."""
-        if stopping := await give_up(self._store, old):
-            stopped = await self._wait(old.key, stopping.record.generation, news, progress)
-            await self._api.delete(ConfigMap, old.key, uid=stopped.uid, resourceVersion=stopped.version)
-
-    async def _wait(self, key: str, generation: int, news: Wakeup, progress: Progress) -> Stored:
+    async def _wait(self, key: str, generation: int, news: Wakeup) -> StoredRecord:
         while True:
             began_s = anyio.current_time()
-            result = await self._reconciler.run(key)
-            if result is None:
+            if (job := await reconcile(self._kube, key)) is None:
                 raise Unavailable(f"ConfigMap {key} was deleted while its command was being carried out")
-            stored, plan = result.stored, result.plan
-            if stored.record.generation != generation:
+            record = job.stored.record
+            if record.generation != generation:
                 raise Superseded
-            if stored.record.confirmed:
-                return stored
-            if plan.failure:
-                raise CommandError(plan.failure.reason, plan.failure.node)
-            if plan.in_force:
-                record = replace(stored.record, confirmed=True, confirmed_s=clock.wall.unstepped_s())
-                if confirmed := await self._store.write(record, stored):
-                    return confirmed
-                continue
-            self._check_start_timeout(stored.record, plan)
-            await progress()
-            # The larger the job, the longer a pass, and the more news the next one should gather.
-            gather_s = max(0.05, anyio.current_time() - began_s)
-            until_s = anyio.current_time() + min(result.again_s or _LONGEST_WAIT_S, _LONGEST_WAIT_S)
-            while not await news.wait(_RETRY_S, min(gather_s, 2)) and anyio.current_time() < until_s:
-                await progress()
-
-    def _check_start_timeout(self, record: JobRecord, plan: PodPlan) -> None:
-        limit_s = self._options.start_timeout_s
-        if not plan.leaving and clock.wall.unstepped_s() > record.accepted_s + limit_s:
-            rank = plan.starting[0]
-            raise CommandError(
-                f"{len(plan.starting)} of {len(record.starts)} ranks had not started after {limit_s:g} s, "
-                f"among them rank {rank} on {record.nodes[rank]}"
-            )
+            if record.confirmed:
+                return job.stored
+            if job.plan.failure:
+                raise job.plan.failure
+            if not job.plan.in_force:
+                wait_s = min(job.again_s or _LONGEST_WAIT_S, _LONGEST_WAIT_S)
+                await news.wait_and_clear(wait_s, busy_s=anyio.current_time() - began_s)
+            elif await job.save(replace(record, confirmed=True, confirmed_s=clock.wall.unstepped_s())):
+                return job.stored

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from keelrack.events.schema import Run
-from keelrack.workers.kubernetes.api import Manifest
+from keelrack.workers.kubernetes.names import Manifest
 from keelrack.workers.runtime.launch import RankFiles
 from keelrack.workers.runtime.stopping import STOP_VERSION
 

@@ -2,18 +2,16 @@
 
 import re
 from collections.abc import Mapping
-from functools import cached_property
-
-from msgspec import Struct
 
 from keelrack.events.schema import LayoutCommand, Run
 from keelrack.workers.intake.node_signs import GPU_RESOURCE
-from keelrack.workers.kubernetes import access, hooks, names
-from keelrack.workers.kubernetes.api import Impossible, Manifest
-from keelrack.workers.kubernetes.options import KubernetesOptions
+from keelrack.workers.intake.racks import NVL72_GPUS_PER_NODE
+from keelrack.workers.kubernetes import hooks, names
+from keelrack.workers.kubernetes.api import Impossible
+from keelrack.workers.kubernetes.names import Manifest
 from keelrack.workers.kubernetes.pods import CONTAINER, DEFAULT_GRACE_S
 from keelrack.workers.kubernetes.record import JobRecord
-from keelrack.workers.kubernetes.template import PodTemplate
+from keelrack.workers.kubernetes.template import Blueprint
 from keelrack.workers.runtime import launch
 from keelrack.workers.runtime.stopping import grace_of
 
@@ -30,15 +28,6 @@ def literal(text: str) -> str:
     return re.sub(r"\$(?![A-Za-z0-9_{])", "$$", text)
 
 
-class Blueprint(Struct, frozen=True):
-    """What is the same for every job."""
-
-    cluster: str
-    options: KubernetesOptions
-    template: PodTemplate
-    owners: access.Owners | None = None
-
-
 class JobManifests:
     """`owner_uid` is that of the job's ConfigMap, which owns the rest.
 
@@ -46,37 +35,23 @@ class JobManifests:
     """
 
     def __init__(
-        self,
-        blueprint: Blueprint,
-        record: JobRecord,
-        owner_uid: str = "",
-        secrets: Mapping[str, str] | None = None,
+        self, blueprint: Blueprint, record: JobRecord, owner_uid: str = "", secrets: Mapping[str, str] = {}
     ) -> None:
         assert isinstance(record.command, LayoutCommand)
-        self._cluster, self._options, self._template = (
-            blueprint.cluster,
-            blueprint.options,
-            blueprint.template,
-        )
-        self._record, self._command, self._owner_uid = record, record.command, owner_uid
-        self._run, self._secrets = record.command.run or Run(), secrets or {}
-        self._owners = blueprint.owners
-        self._key = names.key_of(self._cluster, record.command.job)
+        self._blueprint, self._record, self._command = blueprint, record, record.command
+        self._run, self._owner_uid, self._secrets = record.command.run or Run(), owner_uid, secrets
+        self._key = names.key_of(blueprint.cluster, record.command.job)
         self.service_name = names.service_name(self._key, record.restart)
-        self.has_compute_domain = self._options.compute_domain and len(record.starts) > 1
-        spec, container = self._template.spec, self._template.container
+        self.has_compute_domain = blueprint.options.compute_domain and len(record.starts) > 1
+        spec, container = blueprint.spec, blueprint.container
         self._grace_s = int(grace_of(self._run, spec.get("terminationGracePeriodSeconds", DEFAULT_GRACE_S)))
         # The hooks take process 1 for the rank, which it is only in a process namespace of its own.
         hooked = not (spec.get("hostPID") or spec.get("shareProcessNamespace"))
         self._probed = hooked and "readinessProbe" not in container
         self._signalled = hooked and "preStop" not in container.get("lifecycle", {})
-
-    @cached_property
-    def _members(self) -> launch.Members:
         # A pod's DNS search path completes these, whatever the cluster's domain is.
-        hosts = (names.hostname(rank, self._record.digits) for rank in range(len(self._record.starts)))
-        addresses = [f"{host}.{self.service_name}" for host in hosts]
-        return launch.members_of(self._command, addresses)
+        hosts = (names.hostname(rank, record.digits) for rank in range(len(record.starts)))
+        self._members = launch.members_of(self._command, [f"{host}.{self.service_name}" for host in hosts])
 
     def files(self) -> dict[str, str]:
         """The keys of the ConfigMap that pods read.
@@ -93,38 +68,31 @@ class JobManifests:
     def service(self) -> Manifest:
         # Ranks look each other up before any of them is ready.
         spec = {"clusterIP": "None", "publishNotReadyAddresses": True}
-        spec["selector"] = {names.SERVICE: self.service_name}
-        return {"apiVersion": "v1", "kind": "Service", "metadata": self._shared_metadata(), "spec": spec}
+        return self._shared("v1", "Service", spec={**spec, "selector": {names.SERVICE: self.service_name}})
 
     def job_key(self, service_uid: str) -> Manifest:
         """The first executor to create it chooses the key. It is deleted with the service."""
+        secret = self._shared(
+            "v1", "Secret", immutable=True, stringData={launch.JOB_KEY: launch.new_job_key()}
+        )
         owner = {"apiVersion": "v1", "kind": "Service", "name": self.service_name, "uid": service_uid}
-        return {
-            "apiVersion": "v1",
-            "kind": "Secret",
-            "metadata": {**self._shared_metadata(), "ownerReferences": [owner]},
-            "immutable": True,
-            "stringData": {launch.JOB_KEY: launch.new_job_key()},
-        }
+        secret["metadata"]["ownerReferences"] = [owner]
+        return secret
 
     def compute_domain(self) -> Manifest:
         channel = {"resourceClaimTemplate": {"name": self.service_name}, "allocationMode": "Single"}
-        return {
-            "apiVersion": "resource.nvidia.com/v1beta1",
-            "kind": "ComputeDomain",
-            "metadata": self._shared_metadata(),
-            "spec": {"numNodes": 0, "channel": channel},
-        }
+        spec = {"numNodes": 0, "channel": channel}
+        return self._shared("resource.nvidia.com/v1beta1", "ComputeDomain", spec=spec)
 
-    def pod(self, rank: int, node_gpus: int) -> Manifest:
+    def pod(self, rank: int, node_gpus: int | None) -> Manifest:
         start, member = self._record.starts[rank], self._members.members[rank]
         shared = self._command.slices[member.slice].gpus
         metadata = self._metadata(names.pod_name(self._key, rank, start), start)
         labels = {names.RANK: str(rank), names.SERVICE: self.service_name}
-        metadata["labels"] = {**self._template.labels, **metadata["labels"], **labels}
+        metadata["labels"] = {**self._blueprint.metadata.get("labels", {}), **metadata["labels"], **labels}
         metadata["annotations"] = {
             "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
-            **self._template.annotations,
+            **self._blueprint.metadata.get("annotations", {}),
             **metadata["annotations"],
             names.MEMBERS: str(self._record.generation),
             names.NODE: member.node,
@@ -132,17 +100,16 @@ class JobManifests:
         spec = {
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
-            **self._template.spec,
-            "affinity": _pinned(self._template.spec.get("affinity", {}), member.node),
+            **self._blueprint.spec,
+            "affinity": _pinned(self._blueprint.spec.get("affinity", {}), member.node),
             "hostname": names.hostname(rank, self._record.digits),
             "subdomain": self.service_name,
             "restartPolicy": "Never",
             # With 0, deleting a pod would not wait for its kubelet to say that it has ended.
             "terminationGracePeriodSeconds": max(self._grace_s, 1),
-            "containers": [self._container(rank, len(shared) if shared else node_gpus)],
+            "containers": [self._container(rank, len(shared or ()) or node_gpus or NVL72_GPUS_PER_NODE)],
         }
-        if self._owners is not None:
-            access.run_as_owner(spec, self._owners, self._command.user)
+        self._blueprint.run_as_owner(spec, self._command.user)
         if spec.get("hostNetwork"):  # or the ranks could not look each other up
             spec.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
         items = [
@@ -176,32 +143,28 @@ class JobManifests:
             _mount(spec, hooks.REQUEST_DIR, {"name": "keelrack-stop", "downwardAPI": {"items": items}})
 
     def _container(self, rank: int, gpus: int) -> Manifest:
-        container = {
-            **self._template.container,
-            "terminationMessagePath": hooks.RESTART_FILE,
-            "terminationMessagePolicy": "File",
-        }
-        image = self._run.image or self._options.image or container.get("image")
-        if not image:
+        run, container = self._run, dict(self._blueprint.container)
+        if not (image := run.image or self._blueprint.options.image or container.get("image")):
             raise Impossible(
                 "the job names no image: give it `run.image`, or start the executor with --image"
             )
-        if self._run.progress == "heartbeat" and self._run.hang_after_s and not self._probed:
+        if run.progress == "heartbeat" and run.hang_after_s and not self._probed:
             raise Impossible(
                 "the pod template leaves out the probe that sees heartbeats; use --progress output"
             )
-        if self._run.warn_before_s and not self._probed:
+        if run.warn_before_s and not self._probed:
             raise Impossible("the pod template leaves out the probe that warns of the time limit")
+        container.update(terminationMessagePath=hooks.RESTART_FILE, terminationMessagePolicy="File")
         resources = dict(container.get("resources", {}))
         for bound in ("limits", "requests"):
             resources[bound] = {**resources.get(bound, {}), GPU_RESOURCE: str(gpus)}
         container.update(name=CONTAINER, image=image, resources=resources, env=self._environment(rank, gpus))
         if self._run.mounts:
-            container["volumeMounts"] = access.volume_mounts(self._template, self._run.mounts)
+            container["volumeMounts"] = self._blueprint.volume_mounts(self._run.mounts)
         if self._run.command:
             container.pop("args", None)
             container["command"] = [literal(word) for word in self._run.command]
-        if workdir := launch.working_directory(self._run, self._template.has_storage_at):
+        if workdir := launch.working_directory(self._run, self._blueprint.has_storage_at):
             container["workingDir"] = workdir
         return container
 
@@ -220,24 +183,20 @@ class JobManifests:
         }
         for name, secret in (secrets | {launch.JOB_KEY: self.service_name}).items():
             entries[name] = {"valueFrom": {"secretKeyRef": {"name": secret, "key": name}}}
-        site = [entry for entry in self._template.container.get("env", ()) if entry["name"] not in entries]
+        site = [entry for entry in self._blueprint.container.get("env", ()) if entry["name"] not in entries]
         return [*site, *({"name": name, **entry} for name, entry in entries.items())]
 
-    def _shared_metadata(self) -> Manifest:
-        return self._metadata(self.service_name, self._record.restart)
+    def _shared(self, version: str, kind: str, **content: object) -> Manifest:
+        metadata = self._metadata(self.service_name, self._record.restart)
+        return {"apiVersion": version, "kind": kind, "metadata": metadata, **content}
 
     def _metadata(self, name: str, generation: int) -> Manifest:
+        metadata = names.job_metadata(self._blueprint.cluster, self._command.job, self._record.journal)
+        metadata["labels"][names.GENERATION] = str(generation)
         # With a controller among its owners, `kubectl drain` needs no --force to evict a pod.
         owner = {"apiVersion": "v1", "kind": "ConfigMap", "name": self._key, "controller": True}
-        return {
-            "name": name,
-            "labels": {
-                **names.job_labels(self._cluster, self._command.job, self._record.journal),
-                names.GENERATION: str(generation),
-            },
-            "annotations": {names.JOB: self._command.job},
-            "ownerReferences": [{**owner, "uid": self._owner_uid}] if self._owner_uid else [],
-        }
+        owners = [{**owner, "uid": self._owner_uid}] if self._owner_uid else []
+        return {"name": name, **metadata, "ownerReferences": owners}
 
 
 def _pinned(affinity: Manifest, node: str) -> Manifest:

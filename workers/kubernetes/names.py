@@ -2,7 +2,9 @@
 
 import hashlib
 import re
-from typing import Literal
+from typing import Any
+
+Manifest = dict[str, Any]
 
 MANAGED_BY = "app.kubernetes.io/managed-by"
 CLUSTER = "keelrack/cluster"
@@ -36,9 +38,13 @@ def cluster_labels(cluster: str) -> dict[str, str]:
     return {MANAGED_BY: "keelrack", CLUSTER: _label_value(cluster, cluster)}
 
 
-def job_labels(cluster: str, job: str, journal: str) -> dict[str, str]:
-    own = {JOB: _label_value(cluster, job), KEY: key_of(cluster, job), JOURNAL: journal}
-    return {**cluster_labels(cluster), **own}
+def selector(cluster: str, key: str) -> dict[str, str]:
+    return {**cluster_labels(cluster), KEY: key}
+
+
+def job_metadata(cluster: str, job: str, journal: str) -> Manifest:
+    labels = {**selector(cluster, key_of(cluster, job)), JOB: _label_value(cluster, job), JOURNAL: journal}
+    return {"labels": labels, "annotations": {JOB: job}}
 
 
 def is_ours(cluster: str, labels: dict[str, str] | None) -> bool:
@@ -60,8 +66,8 @@ def hostname(rank: int, digits: int) -> str:
     return f"rank-{rank:0{digits}}"
 
 
-def secret_name(prefix: str, kind: Literal["user", "team"], owner: str) -> str:
-    """An owner's Secret. A name that Kubernetes would refuse is hashed, and can equal no plain one."""
+def secret_name(prefix: str, kind: str, owner: str) -> str:
+    """Of a user or a team. A name that Kubernetes would refuse is hashed, and can equal no plain one."""
     if re.fullmatch(r"[a-z0-9]+([-.][a-z0-9]+)*", owner):
         return f"{prefix}.{kind}.{owner}"
     return f"{prefix}.{kind}-{hashlib.sha256(owner.encode()).hexdigest()[:32]}"

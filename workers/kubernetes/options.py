@@ -11,12 +11,12 @@ class KubernetesOptions(Struct, frozen=True, kw_only=True):
     """docs/kubernetes.md explains those that have a flag."""
 
     kubeconfig: Path | None = None
-    context: str | None = None
+    kube_context: str | None = None
     namespace: str | None = None
     image: str | None = None
     pod_template: Path | None = None
     pod_owners: Path | None = None
-    secret: str = "keelrack-secrets"
+    kube_secret: str = "keelrack-secrets"
     compute_domain: bool = False
     rack_labels: tuple[str, ...] = ()
     node_rules: NodeRules = field(default_factory=NodeRules)

@@ -1,56 +1,133 @@
-"""Reads a rank's output from its kubelet, by way of the API server."""
+"""Ranks' output: reads it from the kubelets, and finds it for `keelrack logs`.
+
+Of a rank that died, there is only what its job's record keeps. Kubernetes finds output by the second and not
+by the byte. So a position here stands for a second, and for the number of that second's lines that were read.
+"""
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import UTC, datetime
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import anyio
-from msgspec.structs import replace
 
 from keelrack.events.errors import KeelrackError
+from keelrack.events.jetstream.queries import ask_runs
+from keelrack.workers.kubernetes import hooks, names
 from keelrack.workers.kubernetes.api import Api, Unavailable, for_each
-from keelrack.workers.kubernetes.pods import CONTAINER, RankPod
+from keelrack.workers.kubernetes.context import Context
+from keelrack.workers.kubernetes.pods import RankPod
+from keelrack.workers.kubernetes.record import Remains
+from keelrack.workers.runtime.logs.protocol import PIECE_BYTES, Log, Piece, ReadLog
 
 _ANSWER_S = 5  # the API server would wait far longer for the kubelet of a dead node
 _LAST_LINES, _LAST_CHARACTERS = 80, 2048
+_LINE_CHARACTERS = 32 * 1024
+_LINES_A_SECOND = 2**28
 _STAMPED = re.compile(r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d+)?(?:Z|[+-]\d\d:\d\d)) (.*)", re.DOTALL)
 
 
 class OutputLine(NamedTuple):
-    """`time_s` is when the container runtime took the line, by its node's clock."""
-
-    time_s: float
+    time_s: float  # when the container runtime took the line, by its node's clock
     text: str
 
 
 async def read_output(
-    api: Api, pod: str, *, since_s: float | None = None, tail: int | None = None
+    api: Api, pod: RankPod, *, since_s: float = 0, tail: int | None = None
 ) -> list[OutputLine]:
     """Nothing, if the pod is gone or has not started. Kubernetes rounds `since_s` down to a whole second."""
-    since = None if since_s is None else f"{datetime.fromtimestamp(since_s, UTC):%Y-%m-%dT%H:%M:%SZ}"
-    params = {"sinceTime": since, "tailLines": tail}
-    try:
-        with anyio.fail_after(_ANSWER_S):
-            text = await api.log(pod, container=CONTAINER, timestamps=True, **params)
-    except TimeoutError:
-        raise Unavailable(f"the kubelet of pod {pod} does not answer") from None
-    stamped = filter(None, map(_STAMPED.fullmatch, text.split("\n")))
-    return [OutputLine(datetime.fromisoformat(line[1]).timestamp(), line[2]) for line in stamped]
+    since = f"{datetime.fromtimestamp(since_s, UTC):%Y-%m-%dT%H:%M:%SZ}" if since_s else None
+    with anyio.move_on_after(_ANSWER_S):
+        text = await api.log(pod.name, timestamps=True, sinceTime=since, tailLines=tail)
+        stamped = filter(None, map(_STAMPED.fullmatch, text.split("\n")))
+        return [OutputLine(datetime.fromisoformat(line[1]).timestamp(), line[2]) for line in stamped]
+    raise Unavailable(f"the kubelet of pod {pod.name} does not answer")
 
 
-async def with_last_words(api: Api, pod: RankPod) -> RankPod:
-    try:
-        lines = await read_output(api, pod.name, tail=_LAST_LINES)
-    except KeelrackError:
-        return pod
-    return replace(pod, last_words="".join(f"{line.text}\n" for line in lines)[-_LAST_CHARACTERS:])
+async def last_words(api: Api, pod: RankPod) -> str:
+    with suppress(KeelrackError):
+        lines = await read_output(api, pod, tail=_LAST_LINES)
+        return "".join(f"{line.text}\n" for line in lines)[-_LAST_CHARACTERS:]
+    return ""
 
 
 async def all_answer(api: Api, pods: Iterable[RankPod]) -> bool:
     """Whether these pods' nodes are alive now. Their conditions take most of a minute to show a death."""
-    try:
-        await for_each(pods, lambda pod: read_output(api, pod.name, tail=1))
-    except KeelrackError:
-        return False
-    return True
+    with suppress(KeelrackError):
+        await for_each(pods, lambda pod: read_output(api, pod, tail=1))
+        return True
+    return False
+
+
+async def find_logs(kube: Context, job: str, user: str | None) -> list[Log]:
+    return [log for log, _ in (await _sources(kube, job, user)).values()]
+
+
+async def read_log(kube: Context, request: ReadLog, user: str | None) -> Piece:
+    sources = await _sources(kube, request.job, user)
+    _, source = sources.get((request.log.rank, request.log.since), (None, None))
+    if source is None or (isinstance(source, str) and request.position):  # it was read while it lived
+        return Piece(position=request.position)
+    if isinstance(source, str):
+        words = hooks.without_signs(source).encode().splitlines(keepends=True)
+        return Piece(data=b"".join(words[_first(len(words), request.tail, 0) :]), position=1)
+    second, known = divmod(request.position, _LINES_A_SECOND)
+    # The tail is cut here, since the position must count the lines of its second that came before it.
+    lines = await read_output(kube.api, source, since_s=second)
+    first = _first(len(lines), request.tail, known)
+    texts = [f"{_shortened(line.text)}\n".encode() for line in lines[first:]]
+    fitting = sum(size <= PIECE_BYTES for size in accumulate(map(len, texts)))
+    if read := lines[: first + fitting]:
+        second = int(read[-1].time_s)
+        known = sum(line.time_s >= second for line in read)
+    data = hooks.without_signs(b"".join(texts[:fitting]).decode()).encode()
+    return Piece(data=data, position=second * _LINES_A_SECOND + known, more=fitting < len(texts))
+
+
+async def _sources(
+    kube: Context, job: str, user: str | None
+) -> dict[tuple[int, int], tuple[Log, RankPod | str]]:
+    """What this user may read, by rank and the generation at which it started: a pod, or its last words."""
+    if (stored := await kube.store.read(names.key_of(kube.cluster.name, job))) is None:
+        return {}
+    record, owner = stored.record, stored.record.user
+    if user is not None and not record.journal:  # a stored record that names no journal names no owner either
+        (run,) = await ask_runs(kube.cluster, [(job, record.command.job_id)])
+        owner = run.user if run else None
+    if user not in (None, owner):
+        return {}
+    found: dict[tuple[int, int], tuple[Log, RankPod | str]] = {}
+
+    def add(
+        each: RankPod | Remains, since: int, source: RankPod | str, written: float, note: str = ""
+    ) -> None:
+        place: dict[str, Any] = {
+            "start": each.restart,
+            "rank": each.rank,
+            "ranks": each.ranks,
+            "since": since,
+        }
+        log = Log(node=each.node, epoch=record.journal, written=written, in_pod=True, note=note, **place)
+        found[each.rank, since] = log, source
+
+    for dead in record.remains:
+        kept = "only the end of its output is kept" if dead.last_words else "its output went with it"
+        note = f"{dead.cause or 'it left its node'}; the pod is gone, and {kept}"
+        add(dead, dead.born, dead.last_words, record.accepted_s, note)
+    for pod in kube.view.pods(stored.key):
+        is_of_job = pod.job_id == record.command.job_id  # one may be left over from another user's job
+        if is_of_job or user is None:
+            is_current = is_of_job and pod.restart >= record.restart
+            add(pod, pod.generation, pod, record.accepted_s if is_current else pod.created_s)
+    return found
+
+
+def _first(lines: int, tail: int | None, known: int) -> int:
+    return known if tail is None else max(lines - tail, 0)
+
+
+def _shortened(text: str) -> str:
+    """A progress bar's drawings make one long line, of which the end matters."""
+    return text if len(text) <= _LINE_CHARACTERS else f"[cut] {text[-_LINE_CHARACTERS:]}"

@@ -1,4 +1,8 @@
-"""Compares a job's pods with its record, and says what follows. No I/O, and the time is an argument."""
+"""Compares a job's pods with its record, and says what follows. No I/O, and the time is an argument.
+
+Nothing starts while an old pod may still run, since it may hold the very GPUs or answer to the same rank.
+Only a pod on a lost node is not waited for. It is abandoned instead, which keeps that node out of use.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -6,28 +10,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from keelrack.events.schema import Run, Stop
+from keelrack.workers.executor.protocol import CommandError
+from keelrack.workers.kubernetes.nodes import LiveNode
 from keelrack.workers.kubernetes.options import KubernetesOptions
 from keelrack.workers.kubernetes.pods import RankPod
-from keelrack.workers.kubernetes.record import PHASES, JobRecord, with_remains
+from keelrack.workers.kubernetes.record import PHASES, JobRecord
 from keelrack.workers.runtime.stopping import StopRequest, stop_request
 from keelrack.workers.runtime.supervisor import Observation
 
 # How long a pod may outlive its rank's container before an injected sidecar is taken to be the cause.
 _SIDECAR_S = 30
-
-
-class Site(Struct, frozen=True, kw_only=True):
-    """A node, as a place for a rank. `occupied`: somebody else's pod holds GPUs there."""
-
-    lost: bool = False
-    occupied: bool = False
-    unschedulable: bool = False
-    tainted: bool = False
-
-
-class Failure(Struct, frozen=True):
-    reason: str
-    node: str | None = None
+_BEGUN = ("running", "ending", "failed")
 
 
 class PodPlan(Struct, frozen=True, kw_only=True):
@@ -37,14 +30,14 @@ class PodPlan(Struct, frozen=True, kw_only=True):
     yet. With neither, the command is in force. A running pod is warned a moment before it is deleted.
     """
 
-    warn: tuple[RankPod, ...] = ()
-    delete: tuple[RankPod, ...] = ()
-    abandon: tuple[RankPod, ...] = ()
-    create: tuple[int, ...] = ()
-    tell: tuple[RankPod, ...] = ()
-    leaving: tuple[RankPod, ...] = ()
-    starting: tuple[int, ...] = ()
-    failure: Failure | None = None
+    warn: Sequence[RankPod] = ()
+    delete: Sequence[RankPod] = ()
+    abandon: Sequence[RankPod] = ()
+    create: Sequence[int] = ()
+    tell: Sequence[RankPod] = ()
+    leaving: Sequence[RankPod] = ()
+    starting: Sequence[int] = ()
+    failure: CommandError | None = None
 
     @property
     def in_force(self) -> bool:
@@ -56,14 +49,13 @@ class Survey:
 
     def __init__(
         self,
-        key: str,
         pods: Sequence[RankPod],
-        site: Callable[[str], Site],
+        node: Callable[[str], LiveNode],
         options: KubernetesOptions,
         now_s: float,
     ) -> None:
-        self._key, self._site, self._options, self._now_s = key, site, options, now_s
-        self._pods = {pod.name: self._as_far_as_known(pod) for pod in pods}
+        self.node, self._options, self._now_s = node, options, now_s
+        self.pods = sorted(map(self._as_far_as_known, pods), key=lambda pod: pod.rank)
 
     def revise(self, record: JobRecord) -> JobRecord:
         """The record with what the pods have done since it was written."""
@@ -78,7 +70,7 @@ class Survey:
             for pod in ranks.values()
             if pod.state == "stuck" or (pod.state == "starting" and pod.uid in record.stuck)
         }
-        record = replace(record, remains=with_remains(record, dead), done=tuple(sorted(done)), stuck=stuck)
+        record = replace(record, remains=record.remains_with(dead), done=tuple(sorted(done)), stuck=stuck)
         blocked = tuple(
             node
             for rank, node in enumerate(record.nodes)
@@ -112,43 +104,34 @@ class Survey:
         return [pod for pod in self._ranks(record).values() if pod.state == "running"]
 
     def plan(self, record: JobRecord) -> PodPlan:
-        unwanted = self._unwanted(record)
-        lost = [pod for pod in unwanted if pod.abandoned or self._site(pod.node).lost]
-        left = {pod.name for pod in lost}
-        leaving = [pod for pod in unwanted if pod.name not in left and self._is_in_the_way(record, pod)]
+        unwanted = [pod for pod in self.pods if self._is_unwanted(record, pod)]
+        lost = {pod.name for pod in unwanted if pod.abandoned or self.node(pod.node).lost}
+        leaving = [pod for pod in unwanted if pod.name not in lost and self._is_in_the_way(record, pod)]
         staying = [pod for pod in unwanted if pod.deadline_s is None]
-        listening = {pod.name for pod in staying if pod.signal and pod.state == "running"} - left
+        listening = {pod.name for pod in staying if pod.signal and pod.state == "running"} - lost
         plan = PodPlan(
-            warn=tuple(pod for pod in staying if pod.name in listening and not pod.stop),
-            delete=tuple(pod for pod in staying if pod.name not in listening or self._was_warned(pod)),
-            abandon=tuple(pod for pod in lost if not pod.abandoned and not pod.released),
-            leaving=tuple(leaving),
-            failure=next(filter(None, map(self._failure_to_stop, leaving)), None),
+            warn=[pod for pod in staying if pod.name in listening and not pod.stop],
+            delete=[pod for pod in staying if pod.name not in listening or self._was_warned(pod)],
+            abandon=[pod for pod in unwanted if pod.name in lost and not pod.abandoned and not pod.released],
+            leaving=leaving,
         )
+        if overdue := next(filter(self._is_overdue, leaving), None):
+            reason = f"pod {overdue.name} still runs long after its grace period"
+            plan = replace(plan, failure=CommandError(reason, overdue.node))
         if isinstance(record.command, Stop) or record.outcome:
             return plan
-        ranks, done = self._ranks(record), set(record.done)
-        places = list(enumerate(zip(record.nodes, record.pod_names(self._key), strict=True)))
-        # Nothing starts while an old pod runs: it may hold the very GPUs, or answer to the same rank.
-        create = [
-            rank
-            for rank, (node, name) in places
-            if not leaving and name not in self._pods and rank not in done
-            if node not in record.blocked and not self._site(node).lost
-        ]
-        begun = done | {rank for rank, pod in ranks.items() if pod.state in ("running", "ending", "failed")}
-        hopeless = [
-            pod
-            for pod in ranks.values()
-            if self._cannot_start(record, pod) and pod.node not in record.blocked
-        ]
-        untold = (pod for pod in ranks.values() if pod.members != str(record.generation) and not pod.ended)
+        ranks, nodes = self._ranks(record), record.nodes
+        begun = {*record.done, *(rank for rank, pod in ranks.items() if pod.state in _BEGUN)}
+        plan = replace(plan, starting=[rank for rank in range(len(nodes)) if rank not in begun])
+        plan = replace(plan, failure=plan.failure or self._failure_to_start(record, plan))
+        if leaving:
+            return plan
+        made = {pod.rank for pod in self.pods if record.wants(pod)}
+        missing = [rank for rank in plan.starting if rank not in made and nodes[rank] not in record.blocked]
         return replace(
             plan,
-            create=tuple(create),
-            tell=() if leaving else tuple(untold),
-            starting=tuple(rank for rank, _ in places if rank not in begun),
-            failure=plan.failure or next(map(_failure_to_start, hopeless), None),
+            create=[rank for rank in missing if not self.node(nodes[rank]).lost],
+            tell=[pod for pod in ranks.values() if pod.members != str(record.generation) and not pod.ended],
         )
 
     def stop_request(self, record: JobRecord, pod: RankPod) -> StopRequest:
@@ -165,44 +148,37 @@ class Survey:
         return replace(pod, state="ending") if is_early else pod
 
     def _was_warned(self, pod: RankPod) -> bool:
-        if pod.stop is None:
-            return False
-        return self._now_s >= pod.stop.deadline - pod.stop.grace_s + self._options.warning_s
+        stop = pod.stop
+        return stop is not None and self._now_s >= stop.deadline - stop.grace_s + self._options.warning_s
 
     def _ranks(self, record: JobRecord) -> dict[int, RankPod]:
         """A pod that is being deleted does not count: its exit code tells of SIGTERM, not of the job."""
-        found = (self._pods.get(name) for name in record.pod_names(self._key))
-        return {pod.rank: pod for pod in found if pod and pod.deadline_s is None}
+        return {pod.rank: pod for pod in self.pods if record.wants(pod) and pod.deadline_s is None}
 
     def _is_blocked(self, record: JobRecord, node: str, pod: RankPod | None) -> bool:
         """Whether the rank needs another node."""
-        site = self._site(node)
+        live = self.node(node)
+        barred = bool(live.foreign_pod) or live.tainted
         if pod is None:
             # A running job's pod that vanishes from a cordoned node was evicted, and must not come back.
-            drained = site.unschedulable and (record.confirmed or node in record.blocked)
+            drained = live.node.cordoned and (record.confirmed or node in record.blocked)
             # Peers that already run would never notice a new pod, so it takes a repair to bring one.
             missed = record.confirmed and len(record.starts) > 1
-            return site.occupied or site.tainted or drained or missed
+            return barred or drained or missed
         if pod.state == "unschedulable":
             # Until the job has run, the cause may be the template, which no other node would mend.
-            return site.occupied or site.tainted or (record.confirmed and self._cannot_start(record, pod))
+            return barred or (record.confirmed and self._cannot_start(record, pod))
         return pod.state == "evicted"
 
-    def _unwanted(self, record: JobRecord) -> list[RankPod]:
-        wanted = set(record.pod_names(self._key))
-        age_s = self._now_s - record.ended_s if record.ended_s is not None else None
-
-        def is_unwanted(pod: RankPod) -> bool:
-            if pod.name not in wanted:
-                # One that is no older than the record comes of a newer record, read by another executor.
-                return pod.generation < record.generation
-            if age_s is None:
-                return False
-            if pod.released:
-                return record.reported and age_s >= self._options.keep_finished_s
-            return age_s >= _SIDECAR_S
-
-        return list(filter(is_unwanted, self._pods.values()))
+    def _is_unwanted(self, record: JobRecord, pod: RankPod) -> bool:
+        if not record.wants(pod):
+            # One that is no older than the record comes of a newer record, read by another executor.
+            return pod.generation < record.generation
+        if record.ended_s is None:
+            return False
+        if pod.released:
+            return record.reported and self._now_s >= record.ended_s + self._options.keep_finished_s
+        return self._now_s >= record.ended_s + _SIDECAR_S
 
     def _is_in_the_way(self, record: JobRecord, pod: RankPod) -> bool:
         """A stop waits even for pods that have ended, unless somebody's finalizer keeps them for ever."""
@@ -211,10 +187,18 @@ class Survey:
     def _is_overdue(self, pod: RankPod) -> bool:
         return pod.deadline_s is not None and self._now_s > pod.deadline_s + self._options.stuck_stop_s
 
-    def _failure_to_stop(self, pod: RankPod) -> Failure | None:
-        if not self._is_overdue(pod):
+    def _failure_to_start(self, record: JobRecord, plan: PodPlan) -> CommandError | None:
+        for pod in self._ranks(record).values():
+            if self._cannot_start(record, pod) and pod.node not in record.blocked:
+                reason = f"rank {pod.rank} (pod {pod.name} on {pod.node}): {pod.detail}"
+                return CommandError(reason, pod.node if pod.node_at_fault else None)
+        late, limit_s = plan.starting, self._options.start_timeout_s
+        if not late or plan.leaving or self._now_s <= record.accepted_s + limit_s:
             return None
-        return Failure(f"pod {pod.name} still runs long after its grace period", pod.node)
+        return CommandError(
+            f"{len(late)} of {len(record.starts)} ranks had not started after {limit_s:g} s, "
+            f"among them rank {late[0]} on {record.nodes[late[0]]}"
+        )
 
     def _cannot_start(self, record: JobRecord, pod: RankPod) -> bool:
         if pod.state not in ("stuck", "unschedulable"):
@@ -223,8 +207,3 @@ class Survey:
         # The status shows the error all through the next pull, which may take longer than the first did.
         retry_s = 2 * (first_error_s - pod.created_s) if "ImagePull" in pod.detail else 0
         return self._now_s >= first_error_s + retry_s + self._options.stuck_start_s
-
-
-def _failure_to_start(pod: RankPod) -> Failure:
-    reason = f"rank {pod.rank} (pod {pod.name} on {pod.node}): {pod.detail}"
-    return Failure(reason, pod.node if pod.node_at_fault else None)

@@ -1,16 +1,10 @@
 """Reads a pod as one of our ranks, as somebody else's use of GPUs, or as nothing that matters."""
 
+from datetime import datetime
 from typing import Literal, get_args
 
 import msgspec
-from lightkube.models.core_v1 import (
-    ContainerState,
-    ContainerStateTerminated,
-    ContainerStatus,
-    PodCondition,
-    PodSpec,
-    PodStatus,
-)
+from lightkube.models.core_v1 import ContainerState, PodCondition, PodSpec, PodStatus
 from lightkube.resources.core_v1 import Pod
 from msgspec import Struct
 
@@ -44,14 +38,6 @@ _EVICTED = ("Evicted", "Terminated", "NodeShutdown", "Preempting")
 
 
 class RankPod(Struct, frozen=True, kw_only=True):
-    """`deadline_s` is set once it is being deleted: the time at which its grace period ends.
-
-    A released pod holds no GPUs any more. An abandoned one was left behind on a lost node.
-    `members` is the generation that it was last told of. `signal` is set if it has the hook that sends one,
-    and `stop` once it has been warned. `readiness_s` is when its probe last announced news.
-    `restart` is the generation at which its whole job last started. `warn_at` is its annotation of that name.
-    """
-
     name: str
     uid: str
     key: str
@@ -61,8 +47,8 @@ class RankPod(Struct, frozen=True, kw_only=True):
     state: RankState
     created_s: float
     started_s: float = 0
-    warn_at: str = ""
-    released: bool = False
+    warn_at: str = ""  # its annotation of that name
+    released: bool = False  # it holds no GPUs any more
     detail: str = ""
     exit_code: int | None = None
     finished_s: float = 0
@@ -71,15 +57,15 @@ class RankPod(Struct, frozen=True, kw_only=True):
     has_sidecar: bool = False
     job_id: int = 0
     ranks: int = 0
-    restart: int = 0
+    restart: int = 0  # the generation at which its whole job last started
     node_at_fault: bool = False
-    deadline_s: float | None = None
-    abandoned: bool = False
-    members: str = ""
+    deadline_s: float | None = None  # once it is being deleted, the end of its grace period
+    abandoned: bool = False  # it was left behind on a lost node
+    members: str = ""  # the generation that it was last told of
     grace_s: int = DEFAULT_GRACE_S
-    signal: StopSignal | None = None
-    stop: StopRequest | None = None
-    readiness_s: float = 0
+    signal: StopSignal | None = None  # set if it has the hook that sends one
+    stop: StopRequest | None = None  # set once it has been warned
+    readiness_s: float = 0  # when its probe last announced news
     last_checkpoint_s: int = 0
 
     @property
@@ -98,66 +84,72 @@ def read_pod(pod: Pod, cluster: str, namespace: str) -> RankPod | ForeignPod | N
         return None
     labels, annotations = meta.labels or {}, meta.annotations or {}
     released = status.phase in ("Succeeded", "Failed")
-    key, rank, generation = (labels.get(label, "") for label in (names.KEY, names.RANK, names.GENERATION))
+    key, rank, generation = (
+        labels.get(names.KEY, ""),
+        _number(labels.get(names.RANK)),
+        _number(labels.get(names.GENERATION)),
+    )
     # The name must fit too: a copy that somebody made to debug a rank carries the same labels.
-    if (
-        meta.namespace == namespace
-        and names.is_ours(cluster, labels)
-        and rank.isdecimal()
-        and generation.isdecimal()
-        and meta.name == names.pod_name(key, int(rank), int(generation))
-    ):
-        state, detail = _state(status)
-        deadline, exited = meta.deletionTimestamp, _exit_of(status)
-        main = next((each for each in spec.containers if each.name == CONTAINER), spec.containers[0])
-        written = main.terminationMessagePolicy != "FallbackToLogsOnError"  # or else the message is output
-        message = (exited.message or "") if exited else ""
-        farewell = hooks.read_signs(message)
-        env = {each.name: each.value for each in main.env or ()}
-        return RankPod(
-            name=meta.name,
-            uid=meta.uid or "",
-            key=key,
-            rank=int(rank),
-            generation=int(generation),
-            node=spec.nodeName or annotations.get(names.NODE, ""),
-            state=state,
-            created_s=meta.creationTimestamp.timestamp() if meta.creationTimestamp else 0,
-            started_s=_started_s(status),
-            warn_at=annotations.get(names.WARN_AT, ""),
-            released=released,
-            detail=detail,
-            exit_code=exited.exitCode if exited else None,
-            finished_s=exited.finishedAt.timestamp() if exited and exited.finishedAt else 0,
-            restart_request=hooks.without_signs(message) if written else "",
-            has_sidecar=len(spec.containers) > 1,
-            job_id=_number(env.get("KEELRACK_JOB_ID")),
-            ranks=_number(env.get("KEELRACK_NUM_NODES")),
-            restart=_number((spec.subdomain or "").rpartition("-g")[2]),
-            # The same reason is given when the GPUs are merely taken.
-            node_at_fault=status.reason == _DEVICE_ERROR and "devices unavailable" not in detail,
-            deadline_s=deadline.timestamp() if deadline else None,
-            abandoned=names.ABANDONED in labels,
-            members=annotations.get(names.MEMBERS, ""),
-            grace_s=DEFAULT_GRACE_S if (grace_s := spec.terminationGracePeriodSeconds) is None else grace_s,
-            signal=next(
-                (each for each in get_args(StopSignal) if each == annotations.get(names.SIGNAL)), None
-            ),
-            stop=_stop_request(annotations.get(names.STOP, "")),
-            readiness_s=_readiness_s(status) if names.PROBED in annotations else 0,
-            last_checkpoint_s=farewell.checkpoint_s if farewell else 0,
+    name = names.pod_name(key, rank, generation)
+    if (meta.namespace, meta.name) != (namespace, name) or not names.is_ours(cluster, labels):
+        is_daemon = any(owner.kind == "DaemonSet" for owner in meta.ownerReferences or ())
+        # What a DRA claim holds cannot be seen from the pod, so it counts as GPUs. A daemon's does not: the
+        # ComputeDomain driver runs one with a claim beside each of our own ranks.
+        holds_gpus = not released and (_asks_for_gpus(spec) or (spec.resourceClaims and not is_daemon))
+        return (
+            ForeignPod(f"{meta.namespace}/{meta.name}", spec.nodeName)
+            if holds_gpus and spec.nodeName
+            else None
         )
-    is_daemon = any(owner.kind == "DaemonSet" for owner in meta.ownerReferences or ())
-    # What a DRA claim holds cannot be seen from the pod, so it counts as GPUs. A daemon's does not: the
-    # ComputeDomain driver runs one with a claim beside each of our own ranks.
-    holds_gpus = _asks_for_gpus(spec) or (bool(spec.resourceClaims) and not is_daemon)
-    if holds_gpus and spec.nodeName and not released:
-        return ForeignPod(f"{meta.namespace}/{meta.name}", spec.nodeName)
-    return None
+    main = next((each for each in spec.containers if each.name == CONTAINER), spec.containers[0])
+    states = (each.state for each in status.containerStatuses or () if each.name == CONTAINER)
+    container = next(states, None) or ContainerState()
+    (state, detail), exited = _state(status, container), container.terminated
+    written = main.terminationMessagePolicy != "FallbackToLogsOnError"  # or else the message is output
+    message = (exited.message or "") if exited else ""
+    farewell = hooks.read_signs(message)
+    env = {each.name: each.value for each in main.env or ()}
+    changes = {each.type: each.lastTransitionTime for each in status.conditions or ()}
+    probed = names.PROBED in annotations and status.phase != "Pending"
+    return RankPod(
+        name=name,
+        uid=meta.uid or "",
+        key=key,
+        rank=rank,
+        generation=generation,
+        node=spec.nodeName or annotations.get(names.NODE, ""),
+        state=state,
+        created_s=_seconds(meta.creationTimestamp),
+        started_s=_seconds(container.running.startedAt) if container.running else 0,
+        warn_at=annotations.get(names.WARN_AT, ""),
+        released=released,
+        detail=detail,
+        exit_code=exited.exitCode if exited else None,
+        finished_s=_seconds(exited.finishedAt) if exited else 0,
+        restart_request=hooks.without_signs(message) if written else "",
+        has_sidecar=len(spec.containers) > 1,
+        job_id=_number(env.get("KEELRACK_JOB_ID")),
+        ranks=_number(env.get("KEELRACK_NUM_NODES")),
+        restart=_number((spec.subdomain or "").rpartition("-g")[2]),
+        # The same reason is given when the GPUs are merely taken.
+        node_at_fault=status.reason == _DEVICE_ERROR and "devices unavailable" not in detail,
+        deadline_s=_seconds(meta.deletionTimestamp) or None,
+        abandoned=names.ABANDONED in labels,
+        members=annotations.get(names.MEMBERS, ""),
+        grace_s=DEFAULT_GRACE_S if (grace_s := spec.terminationGracePeriodSeconds) is None else grace_s,
+        signal=next((each for each in get_args(StopSignal) if each == annotations.get(names.SIGNAL)), None),
+        stop=_stop_request(annotations.get(names.STOP, "")),
+        readiness_s=_seconds(changes.get("ContainersReady")) if probed else 0,
+        last_checkpoint_s=farewell.checkpoint_s if farewell else 0,
+    )
 
 
 def _number(text: str | None) -> int:
     return int(text) if text and text.isdecimal() else 0
+
+
+def _seconds(time: datetime | None) -> float:
+    return time.timestamp() if time else 0
 
 
 def _stop_request(text: str) -> StopRequest | None:
@@ -165,12 +157,6 @@ def _stop_request(text: str) -> StopRequest | None:
         return msgspec.json.decode(text, type=StopRequest) if text else None
     except msgspec.DecodeError:
         return None
-
-
-def _readiness_s(status: PodStatus) -> float:
-    changes = (each.lastTransitionTime for each in status.conditions or () if each.type == "ContainersReady")
-    changed = next(changes, None)
-    return changed.timestamp() if changed and status.phase != "Pending" else 0
 
 
 def _asks_for_gpus(spec: PodSpec) -> bool:
@@ -182,14 +168,14 @@ def _asks_for_gpus(spec: PodSpec) -> bool:
     )
 
 
-def _state(status: PodStatus) -> tuple[RankState, str]:
+def _state(status: PodStatus, rank: ContainerState) -> tuple[RankState, str]:
     """The state, and its cause in a few words. Until the pod is released, an exit may yet be an eviction."""
     conditions = {(each.type, each.status): each for each in status.conditions or ()}
     cause: PodStatus | PodCondition = status
     if not status.reason:
         cause = conditions.get(("DisruptionTarget", "True"), status)
     # The rank's own container decides, since a sidecar may keep the pod running after it.
-    if (exited := _exit_of(status)) and not cause.reason:
+    if (exited := rank.terminated) and not cause.reason:
         detail = "" if exited.reason in (None, "Error", "Completed") else str(exited.reason)
         return "failed" if exited.exitCode else "succeeded", detail
     if status.phase == "Succeeded" and not cause.reason:
@@ -202,28 +188,10 @@ def _state(status: PodStatus) -> tuple[RankState, str]:
         return "rejected" if (status.reason or "").startswith(_TURNED_AWAY) else "failed", detail
     if unbound := conditions.get(("PodScheduled", "False")):
         return "unschedulable", f"{unbound.reason}: {unbound.message}"
-    for reason, message in map(
-        _waiting, (*(status.containerStatuses or ()), *(status.initContainerStatuses or ()))
-    ):
-        if reason in _HOPELESS + _STUCK:
-            return "rejected" if reason in _HOPELESS else "stuck", f"{reason}: {message}"
+    for each in (*(status.containerStatuses or ()), *(status.initContainerStatuses or ())):
+        if (waiting := each.state and each.state.waiting) and waiting.reason in _HOPELESS + _STUCK:
+            return (
+                "rejected" if waiting.reason in _HOPELESS else "stuck",
+                f"{waiting.reason}: {waiting.message or ''}",
+            )
     return "running" if status.phase == "Running" else "starting", ""
-
-
-def _rank_container(status: PodStatus) -> ContainerState:
-    states = (each.state for each in status.containerStatuses or () if each.name == CONTAINER)
-    return next(states, None) or ContainerState()
-
-
-def _exit_of(status: PodStatus) -> ContainerStateTerminated | None:
-    return _rank_container(status).terminated
-
-
-def _started_s(status: PodStatus) -> float:
-    running = _rank_container(status).running
-    return running.startedAt.timestamp() if running and running.startedAt else 0
-
-
-def _waiting(container: ContainerStatus) -> tuple[str, str]:
-    waiting = container.state.waiting if container.state else None
-    return (waiting.reason or "", waiting.message or "") if waiting else ("", "")

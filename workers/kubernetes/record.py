@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
-from typing import Literal
+from typing import Literal, Self
 
 import msgspec
 from msgspec import Struct
@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from keelrack.events.jetstream.streams import Description
 from keelrack.events.schema import Command, JobCompleted, LayoutCommand, Place, Stop, Swap
-from keelrack.workers.kubernetes import names
 from keelrack.workers.kubernetes.pods import RankPod, RankState
 from keelrack.workers.runtime import launch, supervisor
 
@@ -61,7 +60,7 @@ class JobRecord(Struct, frozen=True, kw_only=True):
     good. `audit` explains these.
     """
 
-    version: int
+    version: int = RECORD_VERSION
     command: Command
     accepted_s: float
     journal: str = ""
@@ -95,8 +94,9 @@ class JobRecord(Struct, frozen=True, kw_only=True):
     def nodes(self) -> list[str]:
         return launch.nodes_of(self.command.slices)
 
-    def pod_names(self, key: str) -> list[str]:
-        return [names.pod_name(key, rank, start) for rank, start in enumerate(self.starts)]
+    def wants(self, pod: RankPod) -> bool:
+        """Whether it is the pod that stands for its rank."""
+        return pod.rank < len(self.starts) and self.starts[pod.rank] == pod.generation
 
     @property
     def ending(self) -> JobCompleted:
@@ -122,20 +122,44 @@ class JobRecord(Struct, frozen=True, kw_only=True):
         is_same = isinstance(command, LayoutCommand) and self.submission == _submission(command)
         return is_same and self.finished is not None
 
-    def ended_by(self, report: JobCompleted, now_s: float) -> "JobRecord":
+    def ended_by(self, report: JobCompleted, now_s: float) -> Self:
         record = replace(self, outcome=report.outcome, report=report)
         return (
             replace(record, finished="succeeded", ended_s=now_s) if report.outcome == "succeeded" else record
         )
 
+    def given_up(self, now_s: float) -> "JobRecord":
+        job, job_id = self.command.job, self.command.job_id
+        stop = Stop(job=job, job_id=job_id, generation=self.generation + 1, reason="cancelled", slices=())
+        return JobRecord(command=stop, accepted_s=now_s, ended_s=now_s, unknown=True, journal=self.journal)
+
+    def remains_with(self, dead: Iterable[RankPod]) -> tuple[Remains, ...]:
+        """The record's remains, and those of the first of its ranks among these pods to have died."""
+        known = {each.uid for each in self.remains}
+        # Once there are many, the peers that crashed in its wake must not push the first to die out.
+        room = _REMAINS_PER_COMMAND - sum(each.generation == self.generation for each in self.remains)
+        new = [pod for pod in dead if self.wants(pod) and pod.uid not in known]
+        added = (
+            Remains(
+                uid=pod.uid,
+                rank=pod.rank,
+                ranks=len(self.starts),
+                node=pod.node,
+                generation=self.generation,
+                cause=pod.detail
+                if pod.exit_code is None
+                else f"exit code {pod.exit_code} {pod.detail}".strip(),
+                last_words=pod.last_words,
+                born=pod.generation,
+                restart=self.restart,
+            )
+            for pod in sorted(new, key=lambda pod: pod.finished_s)[: max(room, 0)]
+        )
+        return (*self.remains, *added)[-_MOST_REMAINS:]
+
 
 def accept(
-    old: JobRecord | None,
-    command: Command,
-    key: str,
-    pods: Sequence[RankPod],
-    now_s: float,
-    journal: Description,
+    old: JobRecord | None, command: Command, pods: Sequence[RankPod], now_s: float, journal: Description
 ) -> JobRecord:
     """The record under a command that is newer than `old`, whatever commands were missed in between."""
     issued = {
@@ -151,81 +175,46 @@ def accept(
             reason = "it had failed or been stopped for good before the journal was restored"
             again = replace(again, report=JobCompleted(job=command.job, outcome="failed", reason=reason))
         return replace(again, confirmed=False, reported=False, cleared=False)
-    new = replace(JobRecord(version=RECORD_VERSION, command=command, accepted_s=now_s), **issued)
+    new = replace(JobRecord(command=command, accepted_s=now_s), **issued)
+    failed = command.failed if isinstance(command, Swap) else None
     # If a place was missed, the record is that of an earlier job of the name, and maybe another user's.
     if old and (isinstance(command, Place) or old.command.job_id != command.job_id):
         old = None
     if old:
-        failed, wanted = command.failed if isinstance(command, Swap) else None, set(old.pod_names(key))
-        dead = [pod for pod in pods if pod.name in wanted and (pod.node == failed or pod.state == "failed")]
-        new = replace(new, remains=with_remains(old, dead), user=old.user)
-        new = replace(new, submission=old.submission, finished=old.finished)
+        remains = old.remains_with(pod for pod in pods if pod.node == failed or pod.state == "failed")
+        new = replace(new, remains=remains, user=old.user, submission=old.submission, finished=old.finished)
     if isinstance(command, Stop):
         if not command.requeued and not new.finished:
             new = replace(new, finished="succeeded" if command.reason == "completed" else "failed")
         return replace(new, ended_s=now_s)
-    return _laid_out(
-        replace(new, user=command.user, submission=_submission(command), finished=None), old, key, pods
-    )
-
-
-def _laid_out(new: JobRecord, old: JobRecord | None, key: str, pods: Sequence[RankPod]) -> JobRecord:
-    command, nodes = new.command, new.nodes
-    assert isinstance(command, LayoutCommand)
-    if old and len(old.starts) == len(nodes):
-        phases = {pod.name: PHASES[pod.state] for pod in pods}
-        phases |= dict.fromkeys(
-            (names.pod_name(key, rank, old.starts[rank]) for rank in old.done), "succeeded"
+    new = replace(new, user=command.user, submission=_submission(command), finished=None, introduced=False)
+    nodes, generation = new.nodes, command.generation
+    if old and len(old.starts) == len(nodes) and len(fresh := _to_start(command, old, pods)) < len(nodes):
+        return replace(
+            new,
+            restart=old.restart,
+            digits=old.digits,
+            starts=tuple(generation if rank in fresh else born for rank, born in enumerate(old.starts)),
+            done=tuple(rank for rank in old.done if rank not in fresh),
+            blocked=tuple(node for node in old.blocked if node in nodes and node != failed),
         )
-        ranks = [
-            supervisor.Observation(node=node, born=born, phase=phases.get(name, "starting"))
-            for node, born, name in zip(old.nodes, old.starts, old.pod_names(key), strict=True)
-        ]
-        again = supervisor.to_start(command, ranks)
-        if len(again) < len(nodes):
-            failed = command.failed if isinstance(command, Swap) else None
-            return replace(
-                new,
-                restart=old.restart,
-                digits=old.digits,
-                starts=tuple(
-                    new.generation if rank in again else born for rank, born in enumerate(old.starts)
-                ),
-                done=tuple(rank for rank in old.done if rank not in again),
-                blocked=tuple(node for node in old.blocked if node in nodes and node != failed),
-                introduced=False,
-            )
     # A new service, so that no rank finds a peer's old address in a cache.
-    starts = (new.generation,) * len(nodes)
     return replace(
-        new, restart=new.generation, digits=len(str(len(nodes) - 1)), starts=starts, introduced=False
+        new, restart=generation, digits=len(str(len(nodes) - 1)), starts=(generation,) * len(nodes)
     )
+
+
+def _to_start(command: LayoutCommand, old: JobRecord, pods: Sequence[RankPod]) -> set[int]:
+    phases = {pod.rank: PHASES[pod.state] for pod in pods if old.wants(pod)}
+    phases |= dict.fromkeys(old.done, "succeeded")
+    ranks = [
+        supervisor.Observation(node=node, born=old.starts[rank], phase=phases.get(rank, "starting"))
+        for rank, node in enumerate(old.nodes)
+    ]
+    return supervisor.to_start(command, ranks)
 
 
 def _submission(command: LayoutCommand) -> str:
     """A restored journal gives its next ids a second time, so an id alone may stand for other work."""
     parts = (command.job_id, command.user, len(launch.nodes_of(command.slices)), command.run)
     return hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()[:32]
-
-
-def with_remains(record: JobRecord, dead: Iterable[RankPod]) -> tuple[Remains, ...]:
-    """The record's remains, and those of the first of these pods to have died."""
-    known = {each.uid for each in record.remains}
-    # Once there are many, the peers that crashed in its wake must not push the first to die out.
-    room = _REMAINS_PER_COMMAND - sum(each.generation == record.generation for each in record.remains)
-    unknown = sorted((pod for pod in dead if pod.uid not in known), key=lambda pod: pod.finished_s)
-    added = (
-        Remains(
-            uid=pod.uid,
-            rank=pod.rank,
-            ranks=len(record.starts),
-            node=pod.node,
-            generation=record.generation,
-            cause=pod.detail if pod.exit_code is None else f"exit code {pod.exit_code} {pod.detail}".strip(),
-            last_words=pod.last_words,
-            born=pod.generation,
-            restart=record.restart,
-        )
-        for pod in unknown[: max(room, 0)]
-    )
-    return (*record.remains, *added)[-_MOST_REMAINS:]

@@ -1,14 +1,21 @@
-"""The site's pod template: the volumes, tolerations and resources that every rank's pod starts from."""
+"""What a site decides about every pod: the template that it starts from, its owner's identity, and mounts."""
 
+import json
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Struct
+from lightkube.models.core_v1 import Pod, Taint
+from msgspec import Meta, Struct
 
 from keelrack.events.errors import BadInput
 from keelrack.workers.intake.node_signs import USUAL_TAINTS
-from keelrack.workers.kubernetes.api import Manifest, read_yaml
+from keelrack.workers.kubernetes import hooks
+from keelrack.workers.kubernetes.api import Impossible, read_yaml
+from keelrack.workers.kubernetes.names import Manifest
+from keelrack.workers.kubernetes.options import KubernetesOptions
+from keelrack.workers.runtime.mounts import read_mount
 
 _TOLERATED = (
     *USUAL_TAINTS,
@@ -19,132 +26,150 @@ _TOLERATED = (
     "node.kubernetes.io/unschedulable",
 )
 _OURS = ("nodeName", "hostname", "subdomain", "schedulingGates")
+_KEELRACKS_PATHS = (hooks.CONFIG_DIR, hooks.REQUEST_DIR, hooks.RUN_DIR, hooks.RESTART_FILE)
+
+_Id = Annotated[int, Meta(ge=0, lt=2**31)]
 
 
-class Toleration(Struct, frozen=True):
-    key: str = ""
-    operator: str = "Equal"
-    value: str = ""
-    effect: str = ""
-    tolerationSeconds: int | None = None
+class _Identity(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """Part of a pod's `securityContext`. With no `runAsGroup`, a runtime would give the group of root."""
 
-    def covers(self, key: str, value: str, effect: str) -> bool:
-        """A toleration that runs out does not count: each new pod would be evicted in its turn."""
-        matches = (
-            self.key in ("", key) if self.operator == "Exists" else (self.key, self.value) == (key, value)
-        )
-        return matches and self.effect in ("", effect) and self.tolerationSeconds is None
+    runAsUser: _Id
+    runAsGroup: _Id
+    supplementalGroups: list[_Id] | None = None
+    supplementalGroupsPolicy: Literal["Merge", "Strict"] | None = None
+    fsGroup: _Id | None = None
+    fsGroupChangePolicy: Literal["OnRootMismatch", "Always"] | None = None
+    seLinuxOptions: dict[str, str] | None = None
 
 
-class PodTemplate(Struct, frozen=True):
-    """`container` is the rank's own, and `spec` the rest of the pod's."""
-
-    labels: dict[str, str]
-    annotations: dict[str, str]
-    spec: Manifest
-    container: Manifest
-    tolerations: tuple[Toleration, ...]
-
-    def has_storage_at(self, path: str | PurePosixPath) -> bool:
-        """Whether lasting storage is mounted there. A runtime makes any other directory, empty."""
-        volumes, path = self.spec.get("volumes", ()), PurePosixPath(path)
-        lasting = {each["name"] for each in volumes if not each.keys() & {"emptyDir", "ephemeral"}}
-        mounted = {
-            PurePosixPath(each["mountPath"]): each["name"] for each in self.container.get("volumeMounts", ())
-        }
-        return next((mounted[at] in lasting for at in (path, *path.parents) if at in mounted), False)
-
-
-# The parts that are merged with the executor's own. The API server checks the rest.
-class _Named(Struct):
-    name: str
-
-
-class _Mount(Struct):
-    name: str
-    mountPath: str
-
-
-class _Resources(Struct):
-    limits: dict[str, Any] = {}
-    requests: dict[str, Any] = {}
-    claims: tuple[_Named, ...] = ()
-
-
-class _Container(Struct):
-    env: tuple[_Named, ...] = ()
-    volumeMounts: tuple[_Mount, ...] = ()
-    resources: _Resources | None = None
-    lifecycle: dict[str, Any] = {}
-    securityContext: dict[str, Any] = {}
-
-
-class _Term(Struct):
-    matchFields: tuple[Any, ...] = ()
-
-
-class _Selector(Struct):
-    nodeSelectorTerms: tuple[_Term, ...] = ()
-
-
-class _NodeAffinity(Struct):
-    requiredDuringSchedulingIgnoredDuringExecution: _Selector | None = None
-
-
-class _Affinity(Struct):
-    nodeAffinity: _NodeAffinity | None = None
-
-
-class _Spec(Struct):
-    affinity: _Affinity | None = None
-    securityContext: dict[str, Any] = {}
-    containers: tuple[_Container, ...] = ()
-    tolerations: tuple[Toleration, ...] = ()
-    volumes: tuple[_Named, ...] = ()
-    resourceClaims: tuple[_Named, ...] = ()
-    initContainers: tuple[Any, ...] = ()
-    restartPolicy: str = "Never"
-    terminationGracePeriodSeconds: int | None = None
-
-
-class _Metadata(Struct):
-    labels: dict[str, str] = {}
-    annotations: dict[str, str] = {}
-
-
-class _Pod(Struct, forbid_unknown_fields=True):
+class _Sections(Struct, forbid_unknown_fields=True):
     apiVersion: str = "v1"
     kind: str = "Pod"
-    metadata: _Metadata = msgspec.field(default_factory=_Metadata)
-    spec: _Spec = msgspec.field(default_factory=_Spec)
+    metadata: Manifest = {}
+    spec: Manifest = {}
     status: Any = None
 
 
-def load_template(path: Path | None) -> PodTemplate:
-    raw = _without_nulls(read_yaml(path)) if path else {}
+class Blueprint:
+    """What is the same for every job. `container` is the template's for the rank, and `spec` the rest."""
+
+    def __init__(self, cluster: str, options: KubernetesOptions) -> None:
+        self.cluster, self.options = cluster, options
+        template = _load_template(options.pod_template) if options.pod_template else _Sections()
+        self.metadata, self.spec = template.metadata, template.spec
+        self.container: Manifest = (self.spec.pop("containers", None) or [{}])[0]
+        self.owners = _load_owners(options.pod_owners) if options.pod_owners else None
+        self._offered = {
+            PurePosixPath(each["mountPath"]): each for each in self.container.get("volumeMounts", ())
+        }
+        tolerations = self.spec.setdefault("tolerations", [])
+        named = {each.get("key") for each in tolerations}
+        tolerations += ({"key": key, "operator": "Exists"} for key in _TOLERATED if key not in named)
+
+    def tolerates(self, taint: Taint) -> bool:
+        """A toleration that runs out does not count: each new pod would be evicted in its turn."""
+        for each in self.spec["tolerations"]:
+            if each.get("effect", "") in ("", taint.effect) and "tolerationSeconds" not in each:
+                key, any_value = each.get("key", ""), each.get("operator") == "Exists"
+                if (
+                    key in ("", taint.key)
+                    if any_value
+                    else (key, each.get("value", "")) == (taint.key, taint.value or "")
+                ):
+                    return True
+        return False
+
+    def has_storage_at(self, path: str | PurePosixPath) -> bool:
+        """Whether lasting storage is mounted there. A runtime makes any other directory, empty."""
+        volumes, root = self.spec.get("volumes", ()), self._mount_point(PurePosixPath(path))
+        lasting = {each["name"] for each in volumes if not each.keys() & {"emptyDir", "ephemeral"}}
+        return root is not None and self._offered[root]["name"] in lasting
+
+    def run_as_owner(self, spec: Manifest, owner: str | None) -> None:
+        """A container's own context wins over its pod's, so the rank's loses what the owner's states."""
+        if self.owners is None:
+            return
+        if owner is None:
+            raise Impossible("pods run as their owners here, and the job has none; submit it as a user")
+        if (identity := self.owners.get(owner)) is None:
+            raise Impossible(
+                f"owner {owner!r} has no identity in pods; an operator must add it to --pod-owners"
+            )
+        spec["securityContext"] = {**spec.get("securityContext", {}), **identity}
+        own = self.container.get("securityContext", {})
+        spec["containers"][0]["securityContext"] = {
+            field: own[field] for field in own if field not in identity
+        }
+
+    def volume_mounts(self, wanted: Sequence[str]) -> list[Manifest]:
+        """The template's mounts and the job's, which show parts of the former at other paths.
+
+        A job thus reaches nothing new, and the kubelet follows no link out of the volume of a `subPath`.
+        """
+        offered, mounts = self._offered, dict(self._offered)
+        for text in wanted:
+            try:
+                source, target, read_only = read_mount(text)
+            except BadInput as error:
+                raise Impossible(str(error)) from None
+            if any(
+                target.is_relative_to(at) or target in PurePosixPath(at).parents for at in _KEELRACKS_PATHS
+            ):
+                raise Impossible(f"cannot mount {text!r}: Keelrack's own files are in the way at {target}")
+            if not (root := self._mount_point(source)) or not self.has_storage_at(root):
+                allowed = ", ".join(str(path) for path in offered if self.has_storage_at(path)) or "nothing"
+                raise Impossible(f"cannot mount {text!r}: the site's pod template mounts {allowed} for jobs")
+            shown = {target: _part_of(offered[root], source.relative_to(root))}
+            shown |= {target / at.relative_to(source): offered[at] for at in offered if source in at.parents}
+            for path, mount in shown.items():
+                mounts[path] = {**mount, "mountPath": str(path), **({"readOnly": True} if read_only else {})}
+        return [mounts[path] for path in sorted(mounts)]  # or a mount would hide one below it
+
+    def _mount_point(self, path: PurePosixPath) -> PurePosixPath | None:
+        return next((at for at in (path, *path.parents) if at in self._offered), None)
+
+
+def _part_of(mount: Manifest, part: PurePosixPath) -> Manifest:
+    if not part.name:
+        return mount
+    if "subPathExpr" in mount:
+        return {**mount, "subPathExpr": f"{mount['subPathExpr']}/{str(part).replace('$', '$$')}"}
+    return {**mount, "subPath": str(mount.get("subPath", "") / part)}
+
+
+def _load_owners(path: Path) -> dict[str, Manifest]:
+    owners, where = {}, str(path)
     try:
-        pod = msgspec.convert(raw, _Pod)
+        for owner, entry in msgspec.convert(read_yaml(path), dict[str, Any]).items():
+            where = f"{path}, owner {owner!r}"
+            owners[owner] = msgspec.to_builtins(msgspec.convert(entry, _Identity))
     except msgspec.ValidationError as error:
+        example = "ann: {runAsUser: 1001, runAsGroup: 100}"
+        raise BadInput(f"{where}: {error}; write a line such as `{example}` for each owner") from None
+    return owners
+
+
+def _load_template(path: Path) -> _Sections:
+    try:
+        pod = msgspec.convert(_without_nulls(read_yaml(path)), _Sections)
+        if pod.kind != "Pod":
+            raise BadInput(f"{path}: it is a {pod.kind}; a template is written as a Pod")
+        # lightkube's model wants what a template may leave out, and has quantities such as `cpu: 4` as text.
+        whole = json.loads(msgspec.json.encode(pod), parse_int=str, parse_float=str)
+        containers = whole["spec"].get("containers", [])
+        whole["spec"]["containers"] = [{"name": "", **container} for container in containers]
+        msgspec.convert({**whole, "status": None}, Pod, strict=False)
+    except (msgspec.ValidationError, TypeError) as error:
         raise BadInput(f"{path}: not a pod's manifest: {error}") from None
-    spec = dict(raw.get("spec", {}))
-    if problem := _problem(pod, spec):
-        raise BadInput(f"{path}: {problem}")
-    container = (spec.pop("containers", None) or [{}])[0]
-    named = {toleration.key for toleration in pod.spec.tolerations}
-    ours = [{"key": key, "operator": "Exists"} for key in _TOLERATED if key not in named]
-    spec["tolerations"] = [*spec.get("tolerations", ()), *ours]
-    tolerations = msgspec.convert(spec["tolerations"], tuple[Toleration, ...])
-    return PodTemplate(pod.metadata.labels, pod.metadata.annotations, spec, container, tolerations)
-
-
-def _problem(pod: _Pod, spec: Manifest) -> str | None:
-    if pod.kind != "Pod":
-        return f"it is a {pod.kind}; a template is written as a Pod"
-    if len(pod.spec.containers) > 1:
-        return "it has several containers; make sidecars initContainers with restartPolicy: Always"
-    if pod.spec.restartPolicy != "Never":
-        return "restartPolicy must be Never, since a rank's exit is how a job ends"
-    return next((f"spec.{field} is Keelrack's to set; remove it" for field in _OURS if field in spec), None)
+    if len(pod.spec.get("containers", ())) > 1:
+        advice = "make sidecars initContainers with restartPolicy: Always"
+        raise BadInput(f"{path}: it has several containers; {advice}")
+    if pod.spec.get("restartPolicy", "Never") != "Never":
+        raise BadInput(f"{path}: restartPolicy must be Never, since a rank's exit is how a job ends")
+    if field := next((field for field in _OURS if field in pod.spec), None):
+        raise BadInput(f"{path}: spec.{field} is Keelrack's to set; remove it")
+    return pod
 
 
 def _without_nulls(value: Any) -> Any:

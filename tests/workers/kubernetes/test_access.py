@@ -4,9 +4,9 @@ import pytest
 
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import JobEnded, Place, Run
-from keelrack.workers.kubernetes.access import load_owners, volume_mounts
 from keelrack.workers.kubernetes.api import Impossible
-from keelrack.workers.kubernetes.template import load_template
+from keelrack.workers.kubernetes.options import KubernetesOptions
+from keelrack.workers.kubernetes.template import Blueprint
 from tests.support.services import eventually
 
 OWNERS = (
@@ -26,6 +26,10 @@ spec:
         - {name: scratch, mountPath: /data/sets/cache}
         - {name: models, mountPath: /models, subPath: public, readOnly: true}
 """
+
+
+def load_owners(path):
+    return Blueprint("default", KubernetesOptions(pod_owners=path)).owners
 
 
 @pytest.fixture
@@ -90,7 +94,7 @@ async def test_a_job_that_no_pod_can_run_fails_at_its_first_start(site, kube, fi
 )
 def test_a_mount_is_refused_with_the_cause(files, mount, words):
     with pytest.raises(Impossible, match=words):
-        volume_mounts(load_template(files["pod_template"]), [mount])
+        Blueprint("default", KubernetesOptions(**files)).volume_mounts([mount])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

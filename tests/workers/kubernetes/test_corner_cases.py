@@ -10,15 +10,15 @@ from keelrack.events.jetstream.streams import Description
 from keelrack.events.schema import ClockTicked, NodeCordoned, NodeFailed, Place, Reject, Slice, Stop, Swap
 from keelrack.workers.intake.kubernetes_nodes import CLIQUE_LABEL, Node
 from keelrack.workers.kubernetes import names
-from keelrack.workers.kubernetes.node_events import Facts, compare
-from keelrack.workers.kubernetes.nodes import LiveNode
+from keelrack.workers.kubernetes.nodes import Comparison, LiveNode
 from keelrack.workers.kubernetes.options import KubernetesOptions
-from keelrack.workers.kubernetes.plan import Site, Survey
+from keelrack.workers.kubernetes.plan import Survey
 from keelrack.workers.kubernetes.pods import ForeignPod, RankPod, read_pod
 from keelrack.workers.kubernetes.record import accept
 from keelrack.workers.runtime.supervisor import ending
 
 JOURNAL = Description("journal", simulated=False)
+SOUND = LiveNode(node=Node(name="n", domain=None, labels={}, gpus=4, faults={}))
 OPTIONS = KubernetesOptions()
 PLACE = Place(job="j", generation=1, restart_generation=1, reason="", slices=(Slice("a", ("n0", "n1")),))
 SWAP = Swap(
@@ -41,13 +41,13 @@ def pod(rank, generation, state, **fields):
 
 
 def survey(*pods, now_s=0):
-    return Survey("k", pods, lambda _: Site(), OPTIONS, now_s)
+    return Survey(pods, lambda _: SOUND, OPTIONS, now_s)
 
 
 def running(*commands):
     record = None
     for command in commands:
-        record = accept(record, command, "k", (), 0, JOURNAL)
+        record = accept(record, command, (), 0, JOURNAL)
     return replace(record, confirmed=True)
 
 
@@ -66,7 +66,7 @@ def test_a_swap_after_a_missed_restart_starts_every_rank():
 def test_a_swap_that_crosses_the_report_of_success_starts_nothing():
     pods = [pod(rank, 1, "succeeded", released=True) for rank in (0, 1)]
     finished = replace(judged(running(PLACE), *pods), reported=True)
-    crossed = accept(finished, SWAP, "k", pods, 0, JOURNAL)
+    crossed = accept(finished, SWAP, pods, 0, JOURNAL)
     plan = survey(*pods).plan(crossed)
     assert plan.in_force and not plan.create
     assert (crossed.outcome, crossed.reported, crossed.generation) == ("succeeded", False, 2)
@@ -98,8 +98,8 @@ def test_a_swap_that_restarts_the_job_starts_nothing_either_once_it_has_succeede
         running(replace(PLACE, job_id=7)), outcome="succeeded", finished="succeeded", done=(0, 1)
     )
     swap = replace(SWAP, recovery="restart", restart_generation=2, job_id=7)
-    assert accept(finished, swap, "k", (), 0, JOURNAL).starts == (1, 1)
-    assert accept(finished, replace(swap, job_id=8), "k", (), 0, JOURNAL).starts == (2, 2)
+    assert accept(finished, swap, (), 0, JOURNAL).starts == (1, 1)
+    assert accept(finished, replace(swap, job_id=8), (), 0, JOURNAL).starts == (2, 2)
 
 
 def test_a_finished_slice_stays_finished_and_a_slice_with_a_crashed_rank_starts_whole():
@@ -108,7 +108,7 @@ def test_a_finished_slice_stays_finished_and_a_slice_with_a_crashed_rank_starts_
     repaired = (Slice("a", ("n0", "n6")), *slices[1:])
     swap = replace(SWAP, slices=repaired, recovery="slice", slice_generations=(2, 1, 1), replacement="n6")
     pods = [pod(2, 1, "succeeded"), pod(3, 1, "succeeded"), pod(4, 1, "failed")]
-    record = accept(replace(running(place), done=(2, 3)), swap, "k", pods, 0, JOURNAL)
+    record = accept(replace(running(place), done=(2, 3)), swap, pods, 0, JOURNAL)
     assert (record.starts, record.done) == ((2, 2, 1, 1, 2, 2), (2, 3))
 
 
@@ -132,11 +132,11 @@ def test_a_sidecar_that_outlives_its_rank_is_ended():
     assert judged(running(PLACE), *pods, now_s=60).outcome is None
     record = judged(running(PLACE), *pods, now_s=61)
     assert record.outcome == "succeeded" and not survey(*pods, now_s=61).plan(record).delete
-    assert survey(*pods, now_s=91).plan(record).delete == (pods[0],)
+    assert survey(*pods, now_s=91).plan(record).delete == [pods[0]]
 
 
 def test_a_finalizer_delays_a_stop_but_not_for_ever_and_blames_no_node():
-    record = accept(None, Stop(job="j", generation=3, reason="cancelled", slices=()), "k", (), 0, JOURNAL)
+    record = accept(None, Stop(job="j", generation=3, reason="cancelled", slices=()), (), 0, JOURNAL)
     held = pod(0, 1, "failed", released=True, deadline_s=0)
     assert not survey(held).plan(record).in_force
     late = survey(held, now_s=OPTIONS.stuck_stop_s + 1).plan(record)
@@ -177,7 +177,7 @@ class Feed:
         assert not any(isinstance(decision, Reject) for decision in decisions)
 
     def due(self, register=True):
-        return compare(Facts(nodes=self.nodes), status(self.state, self.now_ms).racks, register).events
+        return Comparison(self.nodes, status(self.state, self.now_ms).racks, register).events()
 
     def send(self):
         events = self.due()

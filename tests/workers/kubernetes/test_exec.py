@@ -9,6 +9,7 @@ import pytest
 from anyio.to_thread import run_sync
 
 from keelrack.events.schema import Run
+from keelrack.workers.kubernetes import exec_server
 from keelrack.workers.runtime.exec import protocol
 from tests.support.kubernetes import node_of
 from tests.support.processes import KEELRACK, PATIENCE_S
@@ -50,10 +51,37 @@ async def test_the_owners_command_runs_once_in_the_ranks_pod_with_its_streams_an
     process = start('echo >>runs; cat; echo "$KEELRACK_RANK $0" >&2; exit 7', word)
     assert await finish(process, data) == (data, f"1 {word}\n".encode(), 7)
     assert (pod.root / "runs").read_text() == "\n"
+    assert await finish(start("true"), data) == (b"", b"", 0)
 
     kubelets.silent.add(node_of(pod.manifest))
     _, errors, code = await finish(start("true"))
     assert code and b"the node is down" in errors
+
+
+async def test_a_command_that_leaves_input_unread_loses_no_output_and_gains_none(start, monkeypatch):
+    monkeypatch.setattr(exec_server, "_PING_S", 0.01)
+    with subprocess.Popen(["yes"], stdout=subprocess.PIPE) as endless:  # noqa: ASYNC220
+        process = start("head -c 3000000; printf 'end\\036' >&2; kill -s KILL $$", stdin=endless.stdout)
+        assert await finish(process) == (b"y\n" * 1_500_000, b"end\x1e", 137)
+
+    ours, theirs = os.openpty()
+    try:
+        process = start("read -r line; exit 5", stdin=theirs, stdout=theirs)
+        await eventually(lambda: termios.tcgetattr(ours)[3] & termios.ICANON == 0)
+        os.write(ours, b"typed\n" * 100)
+        assert (await finish(process))[1:] == (b"", 5)
+    finally:
+        os.close(ours)
+        os.close(theirs)
+
+
+def test_the_sign_of_a_commands_end_is_found_wherever_a_message_ends():
+    sign, output = b"\x1esession", b"a\x1eses\x1e"
+    whole = output + sign + b"007"
+    for cut in range(len(whole) + 1):
+        first, held = exec_server.split_at_sign(whole[:cut], sign)
+        second, held = exec_server.split_at_sign(held + whole[cut:], sign)
+        assert (first + second, held) == (output, sign + b"007")
 
 
 async def test_a_command_gets_a_terminal_and_ends_when_its_caller_does(start, kube, kubelets, monkeypatch):

@@ -23,8 +23,8 @@ def read(tmp_path, text, encoding="utf-8", **options):
 
 def test_the_namespace_is_the_flags_or_else_the_contexts(tmp_path):
     assert read(tmp_path, CONFIG, "utf-16").namespace == "default"
-    assert read(tmp_path, CONFIG, context="two").namespace == "jobs"
-    assert read(tmp_path, CONFIG, context="two", namespace="mine").namespace == "mine"
+    assert read(tmp_path, CONFIG, kube_context="two").namespace == "jobs"
+    assert read(tmp_path, CONFIG, kube_context="two", namespace="mine").namespace == "mine"
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def test_the_namespace_is_the_flags_or_else_the_contexts(tmp_path):
         ("", {}, "not a kubeconfig"),
         ("clusters: [", {}, "line 1"),
         ("kind: Config", {}, "lacks 'clusters'"),
-        (CONFIG, {"context": "three"}, "'three' not found"),
+        (CONFIG, {"kube_context": "three"}, "'three' not found"),
         (CONFIG, {"namespace": "../x"}, "not a namespace"),
         (CONFIG.replace(", user: u}}", "}}"), {}, "names no user"),
         (CONFIG.replace("{server:", "{certificate-authority: absent.crt, server:"), {}, "cannot be used"),

@@ -10,10 +10,10 @@ from keelrack.events.jetstream.streams import Description
 from keelrack.events.schema import CommandFailed, Place, Run, Slice, TeamConfigured
 from keelrack.workers.kubernetes import names
 from keelrack.workers.kubernetes.api import Refused
-from keelrack.workers.kubernetes.manifests import Blueprint, JobManifests, literal
+from keelrack.workers.kubernetes.manifests import JobManifests, literal
 from keelrack.workers.kubernetes.options import KubernetesOptions
 from keelrack.workers.kubernetes.record import accept
-from keelrack.workers.kubernetes.template import load_template
+from keelrack.workers.kubernetes.template import Blueprint
 from tests.support.kubernetes import DEPLOY, environment, expand, node_of
 
 JOURNAL = Description("journal", simulated=False)
@@ -23,10 +23,13 @@ AWKWARD_NAMES = ["Train", "train", "train.", "7b", "---", "../a b/$(HOME)", "a,b
 def manifests(run, nodes=1, template=None, **options):
     layout = (Slice("rack", tuple(f"n{index}" for index in range(nodes))),)
     place = Place(job="train", generation=1, reason="", slices=layout, run=run)
-    blueprint = Blueprint("default", KubernetesOptions(**options), load_template(template))
-    return JobManifests(
-        blueprint, accept(None, place, "", (), 0, JOURNAL), "", dict.fromkeys(run.secrets, "s")
-    )
+    blueprint = Blueprint("default", KubernetesOptions(pod_template=template, **options))
+    return JobManifests(blueprint, accept(None, place, (), 0, JOURNAL), "", dict.fromkeys(run.secrets, "s"))
+
+
+def load_template(path):
+    blueprint = Blueprint("default", KubernetesOptions(pod_template=path))
+    return blueprint.metadata, blueprint.spec, blueprint.container
 
 
 def container(pod):

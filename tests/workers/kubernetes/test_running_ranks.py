@@ -5,6 +5,7 @@ import sys
 import time
 
 import anyio
+import pytest
 from msgspec.structs import replace
 
 from keelrack.events.schema import (
@@ -20,19 +21,29 @@ from keelrack.events.schema import (
     Swap,
 )
 from keelrack.workers.intake.sbatch.reader import read_script
+from keelrack.workers.kubernetes import hooks, listener
+from keelrack.workers.kubernetes.options import KubernetesOptions
 from tests.support.kubernetes import DEPLOY, environment, node_of, uids
 from tests.support.processes import free_port
 from tests.support.services import eventually
 
 # The rank's first process is a shell that passes no signal on, as a script round torchrun is.
+# The arguments are the signal, and the seconds that a save takes.
 SAVER = """
 trap : USR1 TERM
 sh -c '
-  save() { cat "$KEELRACK_STOP_FILE"; sleep 3; touch "$KEELRACK_CHECKPOINT_FILE"; echo saved; sleep 1; exit; }
-  trap save "$0"
+  save() { cat "$KEELRACK_STOP_FILE"; sleep $1; touch "$KEELRACK_CHECKPOINT_FILE"; echo saved; sleep 1; exit; }
+  trap "save $1" "$0"
   echo training
-  while :; do sleep 0.1; done' "$0"
+  while :; do sleep 0.1; done' "$0" "$1"
 """
+
+
+@pytest.fixture(autouse=True)
+def quick_looks(monkeypatch):
+    """The stand-in kubelets probe more often than real ones, and the executor keeps up with them."""
+    monkeypatch.setattr(hooks, "_PROBE_EVERY_S", 3)
+    monkeypatch.setattr(listener, "_LIMIT_EVERY_S", 0)
 
 
 def script(text, *arguments, **fields):
@@ -84,7 +95,7 @@ async def test_a_drain_warns_the_job_and_waits_for_a_save_that_outlasts_the_comm
     kubelets.add_rack("a", 3)
     await site.set_policy(command_timeout_s=4)
     async with site.executor(warning_s=2):
-        run = script(SAVER, "USR1", stop_signal="USR1", stop_grace_s=120)
+        run = script(SAVER, "USR1", "3", stop_signal="USR1", stop_grace_s=120)
         before = await started(site, kubelets, "train", 2, run, "training", recovery="restart")
         assert before[0]["spec"]["terminationGracePeriodSeconds"] == 120
         assert environment(before[0])["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] == "120"
@@ -164,21 +175,33 @@ async def test_a_script_runs_once_and_its_steps_reach_both_pods(site, kube, kube
         assert {"0: saved", "1: saved"} <= set(kubelets.output(ranks[0]).splitlines())
 
 
-async def test_a_crash_is_not_reported_while_a_peers_node_is_dead_and_kubernetes_has_yet_to_notice(
-    site, kube, kubelets, tmp_path
+@pytest.mark.parametrize(
+    ("settings", "dead_node_s", "reported"),
+    [
+        ({}, KubernetesOptions().dead_node_s, False),
+        ({"failure_grace_s": 0}, KubernetesOptions().dead_node_s, False),
+        ({}, 0, True),  # Kubernetes is slower than the executor's patience, and the default grace remains
+    ],
+)
+async def test_a_crash_does_not_fail_a_job_while_a_peers_node_is_dead_and_kubernetes_has_yet_to_notice(
+    site, kube, kubelets, tmp_path, settings, dead_node_s, reported
 ):
     kubelets.add_rack("a", 4)
-    await site.set_policy(failure_grace_s=0)
-    async with site.executor(dead_node_s=600):
+    if settings:
+        await site.set_policy(**settings)
+    async with site.executor(dead_node_s=dead_node_s, warning_s=0):
         run = script(f"echo training; until rm {tmp_path}/crash 2>/dev/null; do sleep 0.1; done; exit 1")
         before = await started(site, kubelets, "train", 2, run, "training")
         kubelets.silent.add(node_of(before[0]))
         await eventually(lambda: kubelets.of(before[0]).ended)
         (tmp_path / "crash").touch()
         await eventually(lambda: json.loads(kube.items("ConfigMap")[0]["data"]["record.json"])["doubted_s"])
+        if reported:
+            await site.first_event(JobCompleted)
         kube.set_conditions(node_of(before[0]), Ready="Unknown")
         await confirmed_swap(site)
-        assert not await site.events(JobCompleted)
+        assert bool(await site.events(JobCompleted)) == reported
+        assert (await site.job("train")).state == "running" and not await site.decisions(JobEnded)
 
 
 async def test_a_checkpoint_from_long_ago_is_not_reported_as_fresh(site, kube, kubelets):
@@ -195,7 +218,7 @@ async def test_a_pod_that_somebody_else_deletes_gets_a_stop_file_too(site, kube,
     kubelets.add_rack("a", 1)
     name = r'a "job\n" $(HOME)'
     async with site.executor():
-        [pod] = (await started(site, kubelets, name, 1, script(SAVER, "TERM"), "training")).values()
+        [pod] = (await started(site, kubelets, name, 1, script(SAVER, "TERM", "0"), "training")).values()
         kube.delete("Pod", pod["metadata"]["name"])
         await eventually(lambda: "saved" in kubelets.output(pod))
         request = kubelets.stop_file(pod)

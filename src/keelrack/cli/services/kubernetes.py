@@ -7,16 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from keelrack.events.errors import BadInput
+
 if TYPE_CHECKING:
     from keelrack.events.jetstream.cluster import Cluster
     from keelrack.workers.executor.protocol import Executor
 
 
-def _option(flag: str, about: str, **details: Any) -> click.Option:
-    return click.Option([flag], help=f"Kubernetes: {about}", **details)
+def _option(flag_and_field: str, about: str, **details: Any) -> click.Option:
+    return click.Option(flag_and_field.split(), help=f"Kubernetes: {about}", **details)
 
 
-# What is not given takes its default from KubernetesOptions.
+# Each sets the field of KubernetesOptions that has its name, or the name that follows it.
 EXECUTOR_OPTIONS = [
     _option(
         "--kubeconfig",
@@ -34,18 +36,22 @@ EXECUTOR_OPTIONS = [
         metavar="NAME",
     ),
     _option("--compute-domain", "give each job of several nodes a ComputeDomain.", is_flag=True),
-    _option("--rack-label", "a node label that names racks, in place of the known ones.", multiple=True),
+    _option(
+        "--rack-label rack_labels",
+        "a node label that names racks, in place of the known ones.",
+        multiple=True,
+    ),
     _option("--fault-condition", "a node condition that is a fault.", multiple=True, metavar="TYPE[=False]"),
     _option("--ignore-condition", "a node condition that never is.", multiple=True, metavar="TYPE"),
     _option("--no-inventory", "register no racks; still report health and cordons.", is_flag=True),
     _option(
-        "--pod-start-timeout",
+        "--pod-start-timeout start_timeout_s",
         "how long pods may take to start. Default: 1800.",
         type=click.IntRange(1, 10**7),
         metavar="SECONDS",
     ),
     _option(
-        "--keep-finished",
+        "--keep-finished keep_finished_s",
         "how long a successful job's pods stay, for their logs. Default: 600.",
         type=click.IntRange(0, 10**7),
         metavar="SECONDS",
@@ -58,28 +64,14 @@ def open_executor(cluster: "Cluster", **flags: Any) -> "AbstractAsyncContextMana
     from keelrack.workers.kubernetes.options import KubernetesOptions
     from keelrack.workers.kubernetes.service import open_kubernetes
 
-    chosen = {
-        "kubeconfig": flags["kubeconfig"] or _kubeconfig_of_environment(),
-        "context": flags["kube_context"],
-        "namespace": flags["namespace"],
-        "image": flags["image"],
-        "pod_template": flags["pod_template"],
-        "pod_owners": flags["pod_owners"],
-        "secret": flags["kube_secret"],
-        "compute_domain": flags["compute_domain"],
-        "rack_labels": flags["rack_label"],
-        "node_rules": NodeRules.of_flags(flags["fault_condition"], flags["ignore_condition"]),
-        "register_racks": not flags["no_inventory"],
-        "start_timeout_s": flags["pod_start_timeout"],
-        "keep_finished_s": flags["keep_finished"],
-    }
-    options = KubernetesOptions(**{name: value for name, value in chosen.items() if value is not None})
+    flags["kubeconfig"] = flags["kubeconfig"] or _kubeconfig_of_environment()
+    flags["node_rules"] = NodeRules.of_flags(flags.pop("fault_condition"), flags.pop("ignore_condition"))
+    flags["register_racks"] = not flags.pop("no_inventory")
+    options = KubernetesOptions(**{name: value for name, value in flags.items() if value is not None})
     return open_kubernetes(cluster, options)
 
 
 def _kubeconfig_of_environment() -> Path | None:
-    from keelrack.events.errors import BadInput
-
     paths = [path for path in os.environ.get("KUBECONFIG", "").split(os.pathsep) if path]
     if len(paths) > 1:
         raise BadInput("KUBECONFIG names several files, which are not merged; choose one with --kubeconfig")
