@@ -46,7 +46,7 @@ from keelrack.events.schema import (
 SAME_INTERRUPTION_MS = 60_000
 
 _MILDEST_FIRST = (None, "swap", "relocate", "defrag", "requeue")
-_LAST_CAUSES = ("crash", "time_limit")
+LAST_CAUSES = ("crash", "time_limit")  # the job ends with the disruption
 
 
 class Disruption(Struct, frozen=True, kw_only=True, gc=False):
@@ -111,7 +111,7 @@ class Disruptions:
 
     def follow(self, before: State, record: Record, after: State, now_ms: int) -> None:
         """Take in a record whose event was accepted."""
-        event, lost = record.event, nodes_lost(before, record)
+        event, lost = record.event, _nodes_lost(before, record)
         hit: dict[str, Sequence[BaseCommand]] = dict.fromkeys(lost, ())
         for name, commands in (hit | commands_by_job(record)).items():
             if (old := before.jobs.get(name)) is None:
@@ -138,7 +138,8 @@ class Disruptions:
     def _follow_report(self, at: _JobAtRecord, event: Event | None, record: Record) -> None:
         """What the executor saw counts for more than what the command let one expect."""
         row = self._open[at.job_id]
-        if isinstance(event, JobCheckpointed) and at.job.unconfirmed and counts_late_saves(record):
+        if isinstance(event, JobCheckpointed) and at.job.unconfirmed and record.policy != 1:
+            # A save before the confirmation is in time, though not in the records of the first release.
             self._put(replace(row, unsaved_s=0.0))
         elif not isinstance(event, CommandSucceeded):
             return
@@ -168,7 +169,7 @@ class Disruptions:
             case LayoutCommand():
                 remedy, row = type_of(command), row or self._begin(at, mending)
             case Stop() if not requeues(command):
-                if cause := ends_unsaved(command, job):
+                if cause := _ends_unsaved(command, job):
                     self._put(_restarting(self._begin(at, cause)))
                 return
             case Stop(reason="preempted" | "failed"):
@@ -179,14 +180,14 @@ class Disruptions:
                 remedy, row = "requeue", row or self._begin(at, cause)
         row = replace(row, remedy=max(row.remedy, remedy, key=_MILDEST_FIRST.index))
         if isinstance(command, LayoutCommand):
-            self._put(_stalling(row, command.slices, restarted_slices(command, at.recovery), restart=True))
+            self._put(_stalling(row, command.slices, _restarted_slices(command, at.recovery), restart=True))
         else:
             self._put(_restarting(row))
 
     def _follow_outcome(self, at: _JobAtRecord, job: Job | None) -> None:
         """`job` is as the record leaves it."""
         row = self._open[at.job_id]
-        if job is None or (job.outcome and row.cause not in _LAST_CAUSES) or _works(job):
+        if job is None or (job.outcome and row.cause not in LAST_CAUSES) or _works(job):
             self._end(at)
         elif job.layout or job.unconfirmed:
             if row.queued_at is not None:
@@ -257,7 +258,7 @@ def commands_by_job(record: Record) -> dict[str, Sequence[BaseCommand]]:
     return jobs
 
 
-def restarted_slices(command: LayoutCommand, recovery: Recovery | None) -> set[int]:
+def _restarted_slices(command: LayoutCommand, recovery: Recovery | None) -> set[int]:
     """By index. Once all of them start again, no peer has the job's state, and its unsaved work is lost.
 
     A stored swap that states no recovery counts as hot until its executor reports otherwise.
@@ -272,7 +273,7 @@ def restarted_slices(command: LayoutCommand, recovery: Recovery | None) -> set[i
     return set() if isinstance(command, Swap) else every
 
 
-def ends_unsaved(stop: Stop, job: Job) -> str | None:
+def _ends_unsaved(stop: Stop, job: Job) -> str | None:
     """The cause, if this stop ends the job and loses its unsaved work.
 
     A job that never saves may be meant to run until its time limit, as a service or a notebook is.
@@ -285,15 +286,7 @@ def ends_unsaved(stop: Stop, job: Job) -> str | None:
     return "time_limit" if stop.reason == "time_limit" and saves else None
 
 
-def counts_late_saves(record: Record) -> bool:
-    """Whether a checkpoint between a command and its confirmation saves the work that a restart would lose.
-
-    The first release did not count it so, and its records, those of policy 1, keep their meaning.
-    """
-    return record.policy != 1
-
-
-def nodes_lost(before: State, record: Record) -> dict[str, str]:
+def _nodes_lost(before: State, record: Record) -> dict[str, str]:
     """By job, a node of its layout that the event took. The books forget one that was mended at once."""
     match record.event:
         case NodeFailed(node=str(node)) | CommandFailed(node=str(node)):

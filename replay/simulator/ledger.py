@@ -3,13 +3,14 @@
 Simulated workers read it to know when a job is done, and every figure comes from it, so Keelrack, the
 models of other rules and a recorded journal are all measured by the same code.
 
-Where a job is, which nodes it lacks and whether its command is confirmed are read from the core's books, and
-waste is counted by the code that SQL uses. What the books cannot know is kept here: how much of its work a
-job has done, if warming up takes as long as `Costs` assumes.
+Where a job is and whether its command is confirmed are read from the core's books. What held it up, and
+whether it then had to start again, is read from the same disruptions that SQL counts. What neither can know
+is kept here: how much of its work a job has done, if warming up takes as long as `Costs` assumes.
 
-A job's work is a clock. Any command or lost node pauses it. A restart turns it back to the last checkpoint.
-It runs again, after a warm-up, once the newest command is confirmed and the job lacks no node. `useful` gets
-each stretch of work when the clock is paused, and gives back whatever a restart undoes.
+A job's work is a clock. Any command or disruption pauses it. When a disruption ends, its price is settled:
+a restart turns the clock back to the last checkpoint, and any remedy needs a warm-up. The clock runs again
+once the newest command is confirmed and the job lacks no node. `useful` gets each stretch of work when the
+clock is paused, and gives back whatever a restart undoes.
 """
 
 from collections import Counter
@@ -18,7 +19,6 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from keelrack.core import State, initial_state
-from keelrack.core.books.decisions import requeues
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.tenancy import gpus_in
 from keelrack.events.schema import (
@@ -26,28 +26,23 @@ from keelrack.events.schema import (
     CommandFailed,
     CommandSucceeded,
     Decision,
+    Event,
     JobCheckpointed,
     JobCompleted,
     JobEnded,
     JobSubmitted,
-    LayoutCommand,
     Outcome,
-    Place,
     Record,
     Slice,
     Stop,
-    Swap,
     type_of,
 )
 from keelrack.replay.disruptions import (
+    LAST_CAUSES,
     SAME_INTERRUPTION_MS,
     Disruption,
     Disruptions,
     commands_by_job,
-    counts_late_saves,
-    ends_unsaved,
-    nodes_lost,
-    restarted_slices,
 )
 from keelrack.replay.simulator.hardware import Area, Hardware
 from keelrack.replay.workloads.scenario import SECOND_MS, Costs
@@ -68,7 +63,6 @@ class Progress:
     blocked_since_ms: int | None = None  # it is held, or awaits another job
     blocked_ms: int = 0  # before it was first placed
     blocked_again_ms: int = 0
-    ends_unsaved: bool = False
     gpus: int = 0  # in its latest layout
     slices: int = 0
     most_racks: int = 0
@@ -77,13 +71,12 @@ class Progress:
     running_from_ms: int | None = None
     paused_ms: int = 0  # since when it stands still
     warm_up_ms: int = 0
-    # The slices that swaps and moves start again, until a worker has said how it went. Empty if all are hot.
-    repairing: set[int] | None = None
-    stood_still: bool = False  # all its slices restarted in this pause
+    disruption: Disruption | None = None  # that is open
+    stalled_slices: int = 0  # in this pause, if the others ran on
+    stood_still: bool = True  # all its slices start in this pause
     checkpoints_ms: list[int] = field(default_factory=list)
     keeps_work: bool = False
     undone_ms: int = 0  # by restarts
-    just_undone_ms: int = 0  # by the commands that are yet to be confirmed
     disturbed_at_ms: int = -1  # the furthest into its work that it was swapped, moved or requeued
     hit_ms: int | None = None  # since when a fault has kept it from working
     lost_node_ms: int | None = None  # when it last lost a node
@@ -146,19 +139,18 @@ class Ledger:
             named = commands_by_job(record)
             self.hardware.observe(before, event, after, named)
             self._disruptions.follow(before, record, after, now_ms)
-            for name in nodes_lost(before, record).keys() & self.live.keys():
-                self._hit(self.live[name])
             if isinstance(event, JobSubmitted):
                 self._submit(event)
             elif job := self.live.get(getattr(event, "job", "")):
-                self._hear(job, before.jobs[job.spec.job], record)
+                self._hear(job, before.jobs[job.spec.job], event)
             for name in named.keys() & self.live.keys():
                 self._note_block(self.live[name], before.jobs.get(name))
                 self._note_block(self.live[name], after.jobs.get(name))
         for decision in record.decisions:
             self.counts[_kind(decision)] += 1
             if isinstance(decision, BaseCommand):
-                self._obey(self.live[decision.job], before.jobs.get(decision.job), decision)
+                self._pause(self.live[decision.job])
+                self._lay_out(self.live[decision.job], decision.slices)
             elif isinstance(decision, JobEnded) and decision.job in self.live:
                 self._end(self.live.pop(decision.job), decision.outcome)
 
@@ -167,11 +159,21 @@ class Ledger:
         self.now_ms = max(self.now_ms, end_ms)
         for job in self.live.values():
             self._pause(job)
+            self._settle_disruption(job)
             self._settle_hit(job, self.now_ms)
             self._note_block(job, self.state.jobs.get(job.spec.job))
 
     def _keep(self, row: Disruption) -> None:
+        is_new = (row.job_id, row.seq) not in self.disruptions
         self.disruptions[row.job_id, row.seq] = row
+        if (job := self.live.get(row.job)) is None:
+            return
+        self._pause(job)
+        job.disruption = row
+        if is_new and row.node is not None:
+            self._hit(job)
+        if row.ended_at is not None:
+            self._settle_disruption(job)
 
     def _note_block(self, progress: Progress, job: Job | None) -> None:
         """No record names a job when the last one that it awaits ends, but the books tell the time."""
@@ -190,30 +192,17 @@ class Ledger:
         self.jobs.append(job)
         return job
 
-    def _hear(self, job: Progress, booked: Job, record: Record) -> None:
+    def _hear(self, job: Progress, booked: Job, event: Event) -> None:
         """Take a report of the job's workers. `booked` is the job just before it."""
-        match event := record.event:
-            case CommandSucceeded() if booked.unconfirmed:
-                if job.repairing is not None and event.restarted:
-                    self._restart(job)
-                if event.generation != booked.generation:
-                    return
-                if job.repairing and len(job.repairing) == job.slices:
-                    # What the worker saw counts for more than what the commands let one expect.
-                    if event.restarted is None:
-                        self._restart(job)
-                    job.repairing = None
-                job.just_undone_ms = 0
+        match event:
+            case CommandSucceeded() if booked.unconfirmed and event.generation == booked.generation:
                 self._resume(job, booked)
-            case JobCheckpointed():
-                if booked.unconfirmed and counts_late_saves(record):
-                    self._undo(job, -job.just_undone_ms, job.paused_ms)
+            case JobCheckpointed() if not (job.disruption and job.disruption.redone_gpu_s()):  # or too late
                 job.checkpoints_ms.append(job.done_at(self.now_ms))
             case JobCompleted() | CommandFailed():
                 self._pause(job)
 
     def _hit(self, job: Progress) -> None:
-        self._pause(job)
         anew = job.lost_node_ms is None or self.now_ms - job.lost_node_ms > SAME_INTERRUPTION_MS
         job.lost_node_ms = self.now_ms
         self.counts["interruptions"] += anew
@@ -221,32 +210,19 @@ class Ledger:
             self.hit_gpus += job.gpus * anew
             job.hit_ms = self.now_ms if job.hit_ms is None else job.hit_ms
 
-    def _obey(self, job: Progress, booked: Job | None, command: BaseCommand) -> None:
-        self._pause(job)
-        if isinstance(command, Stop) and not requeues(command):
-            job.ends_unsaved |= bool(booked and ends_unsaved(command, booked))
+    def _settle_disruption(self, job: Progress) -> None:
+        if (row := job.disruption) is None:
             return
-        if not isinstance(command, Place):
-            job.disturbed_at_ms = max(job.disturbed_at_ms, job.done_ms)
-        if isinstance(command, LayoutCommand) and not isinstance(command, Place):
-            self._repair(job, command)
-        else:
-            self._restart(job)
-        self._lay_out(job, command.slices)
-
-    def _repair(self, job: Progress, command: LayoutCommand) -> None:
-        slices = restarted_slices(command, command.recovery or job.spec.recovery)
-        if len(slices) == len(command.slices) and not isinstance(command, Swap):
-            self._restart(job)
+        job.disruption, lost_ms = None, job.unsaved_ms() if row.restarted else 0
+        self.useful.add(job.paused_ms - lost_ms, job.paused_ms, -job.gpus if lost_ms else 0)
+        if row.cause in LAST_CAUSES or row.remedy is None:
             return
-        if isinstance(command, Swap) or not slices:  # or a hot move
-            job.warm_up_ms = max(job.warm_up_ms, self.costs.swap_ms)
-        job.repairing = slices | (job.repairing or set())
-
-    def _restart(self, job: Progress) -> None:
-        self._undo(job, job.unsaved_ms(), self.now_ms)
-        job.warm_up_ms = 0 if job.first_placed_ms is None else self.costs.restart_ms
-        job.repairing, job.stood_still = None, True
+        job.disturbed_at_ms = max(job.disturbed_at_ms, job.done_ms)
+        job.done_ms, job.undone_ms = job.done_ms - lost_ms, job.undone_ms + lost_ms
+        self.fault_gpu_ms += 0 if job.hit_ms is None else lost_ms * job.gpus
+        job.stalled_slices, job.stood_still = len(row.stalled_slices or ()), job.stood_still or row.restarted
+        is_hot = not (row.restarted or row.stalled_slices)
+        job.warm_up_ms = max(job.warm_up_ms, self.costs.swap_ms) if is_hot else self.costs.restart_ms
 
     def _lay_out(self, job: Progress, slices: tuple[Slice, ...]) -> None:
         if slices:
@@ -258,8 +234,6 @@ class Ledger:
     def _end(self, job: Progress, outcome: Outcome) -> None:
         self._pause(job)
         self._settle_hit(job, self.now_ms)
-        if job.ends_unsaved:
-            self.useful.add(job.paused_ms - job.unsaved_ms(), job.paused_ms, -job.gpus)
         job.ended_ms, job.outcome = self.now_ms, outcome
 
     def _pause(self, job: Progress) -> None:
@@ -269,28 +243,16 @@ class Ledger:
             self.useful.add(job.running_from_ms, self.now_ms, job.gpus / job.slowdown)
         job.warm_up_ms = max(0, job.running_from_ms - self.now_ms)
         job.done_ms, job.running_from_ms = job.done_at(self.now_ms), None
-        job.paused_ms, job.stood_still = self.now_ms, False
+        job.paused_ms, job.stalled_slices, job.stood_still = self.now_ms, 0, False
 
     def _resume(self, job: Progress, booked: Job) -> None:
         if booked.layout and not booked.lost:
-            warm_up_ms = self.costs.restart_ms if job.repairing else job.warm_up_ms
-            job.running_from_ms = self.now_ms + warm_up_ms
-            if job.repairing and not job.stood_still:
+            job.running_from_ms = self.now_ms + job.warm_up_ms
+            if job.stalled_slices and not job.stood_still:
                 # The other slices ran on, which is as if the whole job had paused for a part of the time.
                 pause_ms = job.running_from_ms - job.paused_ms
-                job.running_from_ms = job.paused_ms + pause_ms * len(job.repairing) // job.slices
-            job.repairing = None
+                job.running_from_ms = job.paused_ms + pause_ms * job.stalled_slices // job.slices
             self._settle_hit(job, job.running_from_ms)
-
-    def _undo(self, job: Progress, lost_ms: int, until_ms: int) -> None:
-        """A negative amount gives work back."""
-        job.done_ms -= lost_ms
-        job.undone_ms += lost_ms
-        job.just_undone_ms += lost_ms
-        if lost_ms:
-            self.useful.add(until_ms - abs(lost_ms), until_ms, -job.gpus if lost_ms > 0 else job.gpus)
-        if job.hit_ms is not None:
-            self.fault_gpu_ms += lost_ms * job.gpus
 
     def _settle_hit(self, job: Progress, at_ms: int) -> None:
         if job.hit_ms is not None:

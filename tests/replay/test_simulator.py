@@ -117,6 +117,7 @@ def recorded(*timed):
     ]
     for at_s, event in [*((0, event) for event in opening), *timed]:
         ledger.observe(decider.decide(event, START_MS + at_s * 1000), decider.now_ms, decider.state)
+    ledger.close(ledger.now_ms)
     return ledger.jobs[0]
 
 
