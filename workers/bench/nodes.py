@@ -1,13 +1,15 @@
 """Process trees that stand for nodes on one machine: what they print, and how one is lost."""
 
 import inspect
+import os
 import re
 import sys
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import anyio
 import psutil
@@ -22,64 +24,71 @@ _POLL_S = 0.03
 _STEP = re.compile(r"step (\d+): worker (\d+), process (\d+)")
 
 
-class Line(NamedTuple):
-    """`at` is when the line was first seen, by `time.time`."""
+@dataclass
+class Printed:
+    """One line of a node's output. `at` is when it was first seen, by `time.time`."""
 
     node: str
     text: str
     at: float
 
 
-class Step(NamedTuple):
-    line: Line
+@dataclass
+class PrintedStep(Printed):
+    """A line in which a worker says that it has made a training step."""
+
     number: int
     worker: int
     process: int
 
 
-class Nodes:
-    """Each node has a folder of its name, and its output is every `.log` file under that."""
+class Nodes(ExitStack):
+    """Each node has a folder of its name, whose `.log` files are its output. All end with the block."""
 
     def __init__(self, folder: Path) -> None:
+        super().__init__()
         self.folder = folder
-        self.lines: list[Line] = []
-        self.steps: list[Step] = []
+        self.lines: list[Printed] = []
+        self.steps: list[PrintedStep] = []
         self._roots: dict[str, psutil.Process] = {}
         self._crashed: list[str] = []
-        self._offsets: dict[Path, int] = {}
+        self._offsets: dict[tuple[Path, int], int] = {}
 
-    @contextmanager
-    def running(self, node: str, argv: Sequence[str], env: Mapping[str, str]) -> Iterator[None]:
+    def start(self, node: str, argv: Sequence[str], env: Mapping[str, str] = {}) -> None:
         home = self.folder / node
         home.mkdir(parents=True)
         with (home / "output.log").open("wb") as output:
-            process = start_tethered([*argv], home, output.fileno(), env=env)
+            process = start_tethered([*argv], home, output.fileno(), env={**own_environment(), **env})
         self._roots[node] = psutil.Process(process.pid)
-        try:
-            yield
-        finally:
-            self.kill(node)  # ranks would outlive an agent that was only asked to stop
-            stop_tethered(process)
+        self.callback(stop_tethered, process)
+        self.callback(self._kill, node)  # ranks would outlive an agent that was only asked to stop
 
     def processes(self, node: str) -> list[psutil.Process]:
         with suppress(psutil.NoSuchProcess):
             return [self._roots[node], *self._roots[node].children(recursive=True)]
         return []
 
-    def freeze(self, node: str) -> float:
-        """Stop all its processes, and give the time. Its connections stay open, so no peer is told."""
-        self._suspend(node)
+    def freeze(self, node: str) -> set[psutil.Process]:
+        """Stop all its processes. Its connections stay open, so no peer is told."""
+        stopped: set[psutil.Process] = set()
+        while more := set(self.processes(node)) - stopped:  # one may have forked
+            for process in more:
+                with suppress(psutil.NoSuchProcess):
+                    process.suspend()
+            stopped |= more
+        return stopped
+
+    async def freeze_in_mid_step(self, node: str) -> float:
+        """Freeze it about halfway through a step, if that takes a tenth of a second, and give the time."""
+        await self.stepped([node], after=time.time())
+        await self.stepped([node], after=time.time())  # the first may have been printed long before
+        await anyio.sleep(_POLL_S)
+        self.freeze(node)
         self._read()
         return time.time()
 
-    def kill(self, node: str) -> None:
-        """End all its processes at once. Its peers see their connections close."""
-        for process in self._suspend(node):
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-
-    def steps_of(self, node: str, after: float = 0) -> list[Step]:
-        return [step for step in self.steps if step.line.node == node and step.line.at > after]
+    def steps_of(self, node: str, after: float = 0) -> list[PrintedStep]:
+        return [step for step in self.steps if step.node == node and step.at > after]
 
     async def until(self, what: str, probe: Callable[[], Awaitable[T | None] | T | None]) -> T:
         """Read the output until `probe` gives something true, and return that. A crash is an error."""
@@ -97,44 +106,45 @@ class Nodes:
         raise KeelrackError(f"gave up waiting for {what}, as {cause}. The last output was:{output}")
 
     async def stepped(self, nodes: Sequence[str], times: int = 1, after: float = 0) -> None:
-        await self.until(
-            f"training steps on {', '.join(nodes)}",
-            lambda: all(len(self.steps_of(node, after)) >= times for node in nodes),
-        )
+        what = f"training steps on {', '.join(nodes)}"
+        await self.until(what, lambda: all(len(self.steps_of(node, after)) >= times for node in nodes))
 
-    async def standing_by(self) -> None:
-        await self.until("a warm spare", lambda: any(line.text.endswith("stands by") for line in self.lines))
+    async def printed(self, pattern: str, times: int = 1) -> list[str]:
+        """Wait for so many matches in the output, and give them as `re.findall` does."""
 
-    async def in_mid_step(self, node: str) -> None:
-        """Return about halfway through the node's next step, if that takes a tenth of a second."""
-        await self.stepped([node], after=time.time())
-        await self.stepped([node], after=time.time())  # the first may have been printed long before
-        await anyio.sleep(_POLL_S)
+        def probe() -> list[str] | None:
+            found = [match for line in self.lines for match in re.findall(pattern, line.text)]
+            return found if len(found) >= times else None
 
-    def _suspend(self, node: str) -> set[psutil.Process]:
-        stopped: set[psutil.Process] = set()
-        while more := [each for each in self.processes(node) if each not in stopped]:  # one may have forked
-            for process in more:
-                with suppress(psutil.NoSuchProcess):
-                    process.suspend()
-            stopped.update(more)
-        return stopped
+        return await self.until(f"the output {pattern!r}", probe)
+
+    def _kill(self, node: str) -> None:
+        for process in self.freeze(node):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
     def _read(self) -> None:
         now = time.time()
         for node in self._roots:
             for path in sorted((self.folder / node).rglob("*.log")):
-                with path.open("rb") as file:
-                    file.seek(offset := self._offsets.get(path, 0))
+                whole = b""
+                with suppress(FileNotFoundError), path.open("rb") as file:
+                    key = (path.parent, os.fstat(file.fileno()).st_ino)  # a warm spare's log gets renamed
+                    file.seek(offset := self._offsets.get(key, 0))
                     whole, newline, _ = file.read().rpartition(b"\n")
-                self._offsets[path] = offset + len(whole + newline)
+                    self._offsets[key] = offset + len(whole + newline)
                 for text in whole.decode(errors="replace").splitlines():
-                    self.lines.append(line := Line(node, text, now))
+                    self.lines.append(Printed(node, text, now))
                     if step := _STEP.match(text):
-                        self.steps.append(Step(line, *map(int, step.groups())))
+                        self.steps.append(PrintedStep(node, text, now, *map(int, step.groups())))
                     elif text.startswith("keelrack: the rank "):  # its keeper says how it ended
                         self._crashed.append(node)
 
 
 def python(module: str, *args: str) -> tuple[str, ...]:
     return (sys.executable, "-m", module, *args)
+
+
+def own_environment() -> dict[str, str]:
+    """The user's settings of Keelrack and torchrun are meant for a real cluster."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(("KEELRACK_", "PET_"))}

@@ -4,12 +4,9 @@ The benchmark plays the publisher and, while it times swaps, the worker. All wor
 """
 
 import asyncio
-import os
-import sys
-import tempfile
 import time
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from statistics import median, quantiles
 
@@ -17,6 +14,7 @@ import anyio
 import anyio.abc
 import psutil
 
+from keelrack.events import schema
 from keelrack.events.codec import encode
 from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.cluster import Cluster, connect
@@ -26,21 +24,11 @@ from keelrack.events.jetstream.inbox import publish_event, publish_events
 from keelrack.events.jetstream.journal import last_head
 from keelrack.events.jetstream.queries import ask_job
 from keelrack.events.jetstream.streams import wait_for_cluster
-from keelrack.events.schema import (
-    Command,
-    CommandSucceeded,
-    Event,
-    JobCompleted,
-    JobSubmitted,
-    NodeFailed,
-    NodeRecovered,
-    PolicyChanged,
-    RackRegistered,
-    SettingsChange,
-)
+from keelrack.events.schema import Command, JobCompleted, JobSubmitted, NodeFailed
 from keelrack.replay.bench.figures import Figure
+from keelrack.workers.bench.nodes import own_environment, python
+from keelrack.workers.bench.trial import projected
 from keelrack.workers.history import DATABASE
-from keelrack.workers.history.status import read_status
 from keelrack.workers.hosting.embedded.server import embedded_server, start_tethered, stop_tethered
 
 _RACKS = 128
@@ -50,59 +38,38 @@ _WAVE_JOBS = 500
 _TIMEOUT_S = 900
 
 
-async def measure(quick: bool) -> list[Figure]:
-    with tempfile.TemporaryDirectory() as name, anyio.move_on_after(_TIMEOUT_S):
-        async with _cluster(Path(name, "swaps")) as (cluster, _):
+async def measure(scratch: Path, quick: bool) -> list[Figure]:
+    with anyio.move_on_after(_TIMEOUT_S):
+        async with _cluster(scratch / "swaps") as (cluster, _):
             figures = await _swaps(cluster, *((100, 3, 4_000) if quick else (1_000, 20, 40_000)))
-        directory = Path(name, "sustained")
-        async with _cluster(directory) as (cluster, scheduler):
-            with (
-                _service(cluster, directory, "executor"),
-                _service(cluster, directory, "projector", "--db", DATABASE),
-            ):
-                figures += await _sustained(cluster, directory / DATABASE, scheduler, 10 if quick else 100)
-        return figures
+        folder = scratch / "sustained"
+        async with _cluster(folder, ["executor"], ["projector", "--db", DATABASE]) as (cluster, scheduler):
+            return figures + await _sustained(cluster, folder / DATABASE, scheduler, 10 if quick else 100)
     raise KeelrackError(f"the services did not get through the benchmark in {_TIMEOUT_S} s")
 
 
 @asynccontextmanager
-async def _cluster(directory: Path) -> AsyncIterator[tuple[Cluster, psutil.Process]]:
-    with embedded_server(directory) as server:
-        async with connect(Endpoint(server.url), patient=True) as cluster:
-            with _service(cluster, directory, "scheduler", "--simulated") as scheduler:
-                await wait_for_cluster(cluster, "EVENTS")
-                racks = (
-                    RackRegistered(rack=f"r{rack}", nodes=tuple(f"r{rack}-n{node}" for node in range(18)))
-                    for rack in range(_RACKS)
-                )
-                # The same few nodes fail over and over.
-                await publish_events(
-                    cluster, [PolicyChanged(settings=SettingsChange(quarantine_failures=0)), *racks]
-                )
-                yield cluster, scheduler
+async def _cluster(folder: Path, *services: list[str]) -> AsyncIterator[tuple[Cluster, psutil.Process]]:
+    """Start a server, a scheduler with its racks, and more `services`. Also give the scheduler's process."""
 
+    def start(args: list[str]) -> psutil.Process:
+        argv = python("keelrack", *args, "--url", server.url, "--log-level", "error")
+        stack.callback(stop_tethered, process := start_tethered([*argv], folder, 2, env=own_environment()))
+        return psutil.Process(process.pid)
 
-@contextmanager
-def _service(cluster: Cluster, directory: Path, *args: str) -> Iterator[psutil.Process]:
-    place = ["--url", cluster.endpoint.url, "--cluster", cluster.name]
-    # The user's variables are meant for a real cluster, and may choose a real executor.
-    unset = [word for name in os.environ if name.startswith("KEELRACK_") for word in ("-u", name)]
-    argv: list[str | Path] = [
-        "env",
-        *unset,
-        sys.executable,
-        "-m",
-        "keelrack",
-        *args,
-        *place,
-        "--log-level",
-        "error",
-    ]
-    process = start_tethered(argv, directory, 2)
-    try:
-        yield psutil.Process(process.pid)
-    finally:
-        stop_tethered(process)
+    async with AsyncExitStack() as stack:
+        server = stack.enter_context(embedded_server(folder))
+        cluster = await stack.enter_async_context(connect(Endpoint(server.url), patient=True))
+        scheduler = start(["scheduler", "--simulated"])
+        await wait_for_cluster(cluster, "EVENTS")
+        settings = schema.SettingsChange(quarantine_failures=0)  # the same few nodes fail over and over
+        await publish_event(cluster, schema.PolicyChanged(settings=settings))
+        for rack in range(_RACKS):
+            nodes = tuple(f"r{rack}-n{node}" for node in range(18))
+            await publish_event(cluster, schema.RackRegistered(rack=f"r{rack}", nodes=nodes))
+        for args in services:
+            start(args)
+        yield cluster, scheduler
 
 
 class _Worker:
@@ -122,9 +89,8 @@ class _Worker:
                 await delivery.done()
 
     async def _confirm(self, commands: list[Command], came_at: float) -> None:
-        await publish_events(
-            self._cluster, (CommandSucceeded(job=c.job, generation=c.generation) for c in commands)
-        )
+        confirmations = (schema.CommandSucceeded(job=c.job, generation=c.generation) for c in commands)
+        await publish_events(self._cluster, confirmations)
         for command in commands:
             if command.job == _WATCHED:
                 self.watched.put_nowait((command, came_at))
@@ -146,7 +112,7 @@ async def _swaps(cluster: Cluster, times: int, load_s: float, flood: int) -> lis
             began = time.perf_counter()
             await cluster.js.publish(cluster.subject("events", "node.failed"), encode(NodeFailed(node=node)))
             swap, came_at = await worker.watched.get()
-            await publish_event(cluster, NodeRecovered(node=node))
+            await publish_event(cluster, schema.NodeRecovered(node=node))
             node = swap.slices[0].nodes[0]
             return (came_at - began) * 1e3
 
@@ -157,9 +123,8 @@ async def _swaps(cluster: Cluster, times: int, load_s: float, flood: int) -> lis
                 await cluster.js.publish("bare", encode(NodeFailed(node=node)))
             return (time.perf_counter() - began) * 1e3
 
-        bare, idle = map(
-            median, zip(*[(await bare_ms(), await swap_ms()) for _ in range(times)], strict=True)
-        )
+        pairs = [(await bare_ms(), await swap_ms()) for _ in range(times)]
+        bare, idle = map(median, zip(*pairs, strict=True))
         first, began = await _last_seq(cluster), time.perf_counter()
         tasks.start_soon(_load, cluster, worker, load_s)
         loaded: list[float] = []
@@ -173,22 +138,13 @@ async def _swaps(cluster: Cluster, times: int, load_s: float, flood: int) -> lis
         await flooding
         flooded += [await swap_ms() for _ in range(10)]
         tasks.cancel_scope.cancel()
+    p99, longest = quantiles(loaded, n=100, method="inclusive")[98], max(flooded)
     return [
         Figure("Three bare acknowledged publishes, median", bare, "ms"),
         Figure("node.failed published to swap received, idle, median", idle, "ms", at_most=3 * bare),
-        Figure(
-            "The same under 1,000 events/s, p99",
-            quantiles(loaded, n=100, method="inclusive")[98],
-            "ms",
-            at_most=50,
-        ),
+        Figure("The same under 1,000 events/s, p99", p99, "ms", at_most=50),
         Figure("That load, as the journal counts it", rate, "events/s", at_least=_LOAD_PER_S),
-        Figure(
-            f"A swap in and behind a flood of {flood:,} submissions, the longest",
-            max(flooded),
-            "ms",
-            at_most=1_000,
-        ),
+        Figure(f"A swap in and behind a flood of {flood:,} submissions, the longest", longest, "ms", 1_000),
     ]
 
 
@@ -197,7 +153,7 @@ async def _load(cluster: Cluster, worker: _Worker, seconds: float) -> None:
     began, submitted = time.perf_counter(), 0
     while (elapsed_s := time.perf_counter() - began) < seconds:
         due = int(elapsed_s * _LOAD_PER_S / 3 * 1.05)  # a little over, for the events still on their way
-        events: list[Event] = [JobSubmitted(job=f"j{n}") for n in range(submitted, due)]
+        events: list[schema.Event] = [JobSubmitted(job=f"j{n}") for n in range(submitted, due)]
         events += [JobCompleted(job=job) for job in worker.started]
         submitted, worker.started = due, []
         await publish_events(cluster, events)
@@ -216,36 +172,26 @@ async def _sustained(cluster: Cluster, database: Path, scheduler: psutil.Process
 
     await publish_event(cluster, JobSubmitted(job=_WATCHED))
     await running(_WATCHED)
-    await _projected(database, first := await _last_seq(cluster))
+    await projected(database, first := await _last_seq(cluster))
     began, cpu_s = time.perf_counter(), sum(scheduler.cpu_times()[:2])
     for wave in range(waves + 2):
         # A wave ends two waves later, so that the services never wait for the publisher.
-        await publish_events(
-            cluster, (JobSubmitted(job=job, nodes=1 + n % 2) for n, job in enumerate(jobs(wave)))
-        )
+        submissions = (JobSubmitted(job=job, nodes=1 + n % 2) for n, job in enumerate(jobs(wave)))
+        await publish_events(cluster, submissions)
         if ending := jobs(wave - 2):
             await running(ending[-1])
             await publish_events(cluster, (JobCompleted(job=job) for job in ending))
     await running(_WATCHED)  # a query waits for the inbox's backlog
     last, journaled_at = await _last_seq(cluster), time.perf_counter()
     cpu_s = sum(scheduler.cpu_times()[:2]) - cpu_s
-    await _projected(database, last)
+    await projected(database, last, _TIMEOUT_S)
     events, ended = last - first, time.perf_counter()
+    rate = events / (ended - began)
     return [
-        Figure(
-            "Sustained through NATS, journal, commands and history",
-            events / (ended - began),
-            "events/s",
-            at_least=5_000,
-        ),
+        Figure("Sustained through NATS, journal, commands and history", rate, "events/s", at_least=5_000),
         Figure("The history's lag at the end of that", ended - journaled_at, "s"),
         Figure("The scheduler's CPU time for each of those events", cpu_s / events * 1e6, "µs"),
     ]
-
-
-async def _projected(database: Path, seq: int) -> None:
-    while (status := read_status(database)) is None or status.last_seq < seq:  # noqa: ASYNC110
-        await anyio.sleep(0.02)
 
 
 async def _last_seq(cluster: Cluster) -> int:

@@ -5,7 +5,7 @@ import socket
 import sys
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,10 +16,11 @@ import anyio
 from keelrack.events.client import AsyncClient
 from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.journal import follow_journal
-from keelrack.events.schema import Command, JobSubmitted, RackRegistered, Record, Run, type_of
+from keelrack.events.schema import Command, RackRegistered, Record, type_of
 from keelrack.workers.agent.executor import open_agents
 from keelrack.workers.agent.silence import Silence
 from keelrack.workers.bench.nodes import PATIENCE_S, Nodes, python
+from keelrack.workers.history.status import read_status
 from keelrack.workers.runtime.launch import nodes_of
 from keelrack.workers.stack import run_stack
 
@@ -31,6 +32,7 @@ JOB_ENV = {
     "OMP_NUM_THREADS": "1",
     "PYTHONUNBUFFERED": "1",
 }
+SILENCE_S = 20  # as for `keelrack executor`
 _PORTS_A_NODE = 8
 
 
@@ -39,16 +41,18 @@ def require_torch() -> None:
         raise KeelrackError("this needs PyTorch; install it with `pip install '.[torch]'` in a clone")
 
 
-class Trial:
-    def __init__(self, client: AsyncClient, nodes: Nodes) -> None:
-        self.client, self.nodes = client, nodes
+class Trial(Nodes):
+    """Nodes that each run an agent, and a client of their cluster."""
+
+    def __init__(self, folder: Path, client: AsyncClient) -> None:
+        super().__init__(folder)
+        self.client = client
 
     async def submit(
         self, job: str, command: Sequence[str], env: Mapping[str, str] = {}, **fields: Any
     ) -> list[str]:
         """Give the job's nodes in rank order, once its ranks have been started."""
-        run = Run(command=tuple(command), env={**JOB_ENV, **env})
-        await self.client.send(JobSubmitted(job=job, run=run, **fields))
+        await self.client.submit(job, command=command, env={**JOB_ENV, **env}, **fields)
         return await self.layout(job)
 
     async def layout(self, job: str, without: str | None = None) -> list[str]:
@@ -59,11 +63,7 @@ class Trial:
             nodes = nodes_of(status.slices)
             return nodes if status.state == "running" and without not in nodes else None
 
-        return await self.nodes.until(f"job {job} to run", probe)
-
-    async def records(self) -> list[Record]:
-        async with follow_journal(self.client.connection) as journal:
-            return [record async for entry in journal.backlog() for record in entry.records()]
+        return await self.until(f"job {job} to run", probe)
 
     async def first_command(self, kind: type[Command]) -> float:
         """Wait for the first command of a kind, and give the time at which it was seen."""
@@ -78,37 +78,43 @@ class Trial:
 
 @asynccontextmanager
 async def open_trial(
-    folder: Path, racks: Mapping[str, Sequence[str]], *, silence_s: float, workers: int = 1
+    folder: Path,
+    racks: Mapping[str, Sequence[str]],
+    *options: str,
+    silence_s: float = SILENCE_S,
+    workers: int = 1,
 ) -> AsyncIterator[Trial]:
-    """Start the services and an agent for each node. A node claims a GPU for each of its `workers`."""
-    nodes = Nodes(folder / "nodes")
+    """Start the services, and an agent with these `options` for each node. It has a GPU for each worker."""
     names = [node for rack in racks.values() for node in rack]
-    async with AsyncExitStack() as stack:
-        # Most of so few nodes may be lost without the network being to blame.
-        executor = partial(open_agents, silence=Silence(silence_s, mass_percent=100))
-        cluster = await stack.enter_async_context(run_stack(folder, executor))
-        env = own_environment() | {
-            "KEELRACK_URL": cluster.endpoint.url,
-            "KEELRACK_TOKEN": cluster.endpoint.token or "",
-        }
-        for node, port in zip(names, free_ports(len(names)), strict=True):
-            # Each has ports of its own, as a frozen node keeps those that it had.
-            place = ("--node", node, "--dir", ".", "--address", "127.0.0.1", "--master-port", str(port))
-            as_ourselves = ("--run-as", "root") if os.geteuid() == 0 else ()  # whoever owns the jobs
-            stack.enter_context(nodes.running(node, python("keelrack", "agent", *place, *as_ourselves), env))
-        await nodes.until(
-            "the agents to start",
-            lambda: sum("agent ready" in line.text for line in nodes.lines) == len(names),
-        )
-        client = await stack.enter_async_context(AsyncClient.over(cluster, source="trial"))
-        for rack, members in racks.items():
-            await client.send(RackRegistered(rack=rack, nodes=tuple(members), gpus_per_node=workers))
-        yield Trial(client, nodes)
+    options += ("--dir", ".", "--address", "127.0.0.1")
+    options += ("--run-as", "root") if os.geteuid() == 0 else ()  # whoever owns the jobs
+    # Most of so few nodes may be lost without the network being to blame.
+    executor = partial(open_agents, silence=Silence(silence_s, mass_percent=100))
+    async with run_stack(folder, executor) as cluster, AsyncClient.over(cluster, source="trial") as client:
+        env = {"KEELRACK_URL": cluster.endpoint.url, "KEELRACK_TOKEN": cluster.endpoint.token or ""}
+        with Trial(folder / "nodes", client) as trial:
+            for node, port in zip(names, free_ports(len(names)), strict=True):
+                # Each has ports of its own, as a frozen node keeps those that it had.
+                argv = python("keelrack", "agent", "--node", node, "--master-port", str(port), *options)
+                trial.start(node, argv, env)
+            await trial.printed("agent ready", len(names))
+            for rack, members in racks.items():
+                await client.send(RackRegistered(rack=rack, nodes=tuple(members), gpus_per_node=workers))
+            yield trial
 
 
-def own_environment() -> dict[str, str]:
-    """The user's settings of Keelrack and torchrun are meant for a real cluster."""
-    return {name: value for name, value in os.environ.items() if not name.startswith(("KEELRACK_", "PET_"))}
+async def read_records(client: AsyncClient) -> list[Record]:
+    async with follow_journal(client.connection) as journal:
+        return [record async for entry in journal.backlog() for record in entry.records()]
+
+
+async def projected(database: Path, seq: int, timeout_s: float = PATIENCE_S) -> None:
+    """Wait until the projector's published copy has a record."""
+    with anyio.move_on_after(timeout_s):
+        while (status := read_status(database)) is None or status.last_seq < seq:  # noqa: ASYNC110
+            await anyio.sleep(0.02)
+        return
+    raise KeelrackError(f"the projector did not reach record {seq} within {timeout_s:g} s")
 
 
 def free_ports(count: int) -> list[int]:

@@ -55,7 +55,7 @@ class Blob:
         return self._digest
 
 
-class Snapshot(NamedTuple):
+class StateCopy(NamedTuple):
     outline: str
     blobs: list[Blob]
 
@@ -104,7 +104,7 @@ def latest_complete(holdings: Sequence[Iterable[Sequence[int]]]) -> tuple[Versio
 class Copies:
     def __init__(self, peers: Peers, rank: int, *, pinned: bool) -> None:
         self._peers, self._rank, self._pinned = peers, rank, pinned
-        self._held: dict[tuple[int, Version], Snapshot] = {}
+        self._held: dict[tuple[int, Version], StateCopy] = {}
         self._changed = threading.Condition()
         self._spare: dict[int, list[torch.Tensor]] = {}
         self.sending: Future[None] = in_background(lambda: None)
@@ -118,10 +118,10 @@ class Copies:
         memories = [blob.memory for blob in set(self._blobs())]
         return sum(map(len, memories)) + sum(size * len(spare) for size, spare in self._spare.items())
 
-    def own(self, version: Version) -> Snapshot:
+    def own(self, version: Version) -> StateCopy:
         return self._held[self._rank, version]
 
-    def take(self, parts: Parts) -> Snapshot:
+    def take(self, parts: Parts) -> StateCopy:
         """This is the part of a copy that the training waits for."""
         encoder = Encoder()
         outline = json.dumps(encoder.encode(parts.read()))
@@ -131,9 +131,9 @@ class Copies:
         if self._pinned:
             torch.cuda.synchronize()
         self._spare = {len(blob.memory): self._spare.get(len(blob.memory), []) for blob in self._blobs(blobs)}
-        return Snapshot(outline, blobs)
+        return StateCopy(outline, blobs)
 
-    def hold(self, version: Version, snapshot: Snapshot, worker: int | None = None) -> None:
+    def hold(self, version: Version, snapshot: StateCopy, worker: int | None = None) -> None:
         with self._changed:
             self._held[self._rank if worker is None else worker, version] = snapshot
             self._changed.notify_all()
@@ -146,7 +146,7 @@ class Copies:
         """Start to offer a snapshot. No other may be on its way. `sending` tells when it has arrived."""
         self.sending = in_background(partial(self._offer, version, keepers))
 
-    def fetch(self, holder: int, worker: int, version: Version) -> Snapshot:
+    def fetch(self, holder: int, worker: int, version: Version) -> StateCopy:
         try:
             channel = self._peers.call(holder, "fetch")
             channel.send("fetch", worker, version)
@@ -178,14 +178,14 @@ class Copies:
     def _hand_out(self, channel: Channel, worker: int, version: list[int]) -> None:
         self._send(channel, self._held[worker, Version(*version)])
 
-    def _send(self, channel: Channel, snapshot: Snapshot) -> None:
+    def _send(self, channel: Channel, snapshot: StateCopy) -> None:
         channel.send(len(snapshot.outline), [(blob.digest, len(blob.memory)) for blob in snapshot.blobs])
         if (wanted := channel.receive()[0]) is not None:
             channel.send(snapshot.outline)
             for index in wanted:
                 channel.socket.sendall(snapshot.blobs[index].view)
 
-    def _receive(self, channel: Channel, is_optional: bool) -> Snapshot | None:
+    def _receive(self, channel: Channel, is_optional: bool) -> StateCopy | None:
         blobs = {blob.digest: blob for blob in self._blobs()}
         size, offered = channel.receive()
         lacking = {digest: index for index, (digest, _) in enumerate(offered) if digest not in blobs}
@@ -199,7 +199,7 @@ class Copies:
             channel.fill(blob.view)
             if blob.digest != digest:
                 raise ConnectionError("a copy was damaged on its way")
-        return Snapshot(outline, [blobs[digest] for digest, _ in offered])
+        return StateCopy(outline, [blobs[digest] for digest, _ in offered])
 
     def _blobs(self, more: Sequence[Blob] = ()) -> list[Blob]:
         with self._changed:

@@ -66,33 +66,20 @@ class Encoder:
         if type(tensor) is not torch.Tensor and is_a(tensor, "DTensor"):
             mesh, placements = _layout(tensor.device_mesh, tensor.placements)
             self.meshes[mesh] = tensor.device_mesh
-            return [
-                "shard",
-                self._tensor(tensor._local_tensor),
-                mesh,
-                placements,
-                tensor.shape,
-                tensor.stride(),
-            ]
+            local = self._tensor(tensor._local_tensor)
+            return ["shard", local, mesh, placements, tensor.shape, tensor.stride()]
         if tensor.is_sparse:
             entries = self._each((tensor._indices(), tensor._values()))
             return ["sparse", *entries, tensor.shape, tensor.is_coalesced()]
         # Tied weights are one memory under two names. A subclass may have no memory of its own.
         memory = tensor.data_ptr() if type(tensor) is torch.Tensor else id(tensor)
-        index = self._seen.setdefault(
-            (memory, tensor.dtype, tensor.shape, tensor.stride()), len(self.tensors)
-        )
+        identity = (memory, tensor.dtype, tensor.shape, tensor.stride())
+        index = self._seen.setdefault(identity, len(self.tensors))
         if index == len(self.tensors):
             self.tensors.append(tensor)
         stride = None if tensor.is_contiguous() else torch.empty_like(tensor, device="meta").stride()
-        return [
-            "tensor",
-            index,
-            str(tensor.dtype).removeprefix("torch."),
-            tensor.shape,
-            stride,
-            tensor.is_cuda,
-        ]
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        return ["tensor", index, dtype, tensor.shape, stride, tensor.is_cuda]
 
     def _object(self, value: Any) -> list[Any]:
         recipe = None if _is_code(value) else value.__reduce_ex__(4)
@@ -151,9 +138,8 @@ def _is_code(value: object) -> bool:
 
 
 def _makes_data(make: Any, arguments: tuple[Any, ...]) -> bool:
-    if (
-        make is vars(copyreg)["__newobj__"]
-    ):  # given arguments, `__new__` can do anything, as that of `map` does
+    if make is vars(copyreg)["__newobj__"]:
+        # Given arguments, `__new__` can do anything, as that of `map` does.
         return len(arguments) == 1 or issubclass(arguments[0], tuple | int | float | complex | str | bytes)
     if isinstance(make, enum.EnumType):
         return True

@@ -2,6 +2,13 @@
 
 A worker whose peer has frozen sits in a collective that will never finish. So a thread watches the members
 file, and at a change it aborts NCCL's communicators and cuts the connections of gloo and of the store.
+
+A generation begins with `leave`, `meet` and `form`. Three things must always be true:
+
+- The groups count as broken before anything is aborted, so a worker that gets junk cannot vote for it.
+- A call that connects runs on a thread that the worker can walk away from, and the sockets that it opens are
+  noted. PyTorch does not say which are its own, and only noted ones can be cut.
+- A cut socket stays open until all workers have met again, as gloo never wakes a sender whose write failed.
 """
 
 import atexit
@@ -27,7 +34,7 @@ from torch.distributed import distributed_c10d as c10d
 from keelrack.torch.encoding import is_a
 from keelrack.torch.node import job_key, read_members, restart_at_once
 from keelrack.torch.peers import PeerLost, Peers, sign
-from keelrack.torch.sockets import Link, cut, open_links, serve_store
+from keelrack.torch.sockets import OpenSocket, cut, open_sockets, serve_store
 from keelrack.torch.waiting import POLL_S, in_background, result_of
 
 T = TypeVar("T")
@@ -57,7 +64,7 @@ class Broken(RuntimeError):
     """This group's collectives can no longer be trusted."""
 
 
-class Group:
+class ProcessGroups:
     def __init__(self, device: torch.device, timeout: timedelta) -> None:
         self.members = self._latest = read_members()
         self.node, self.workers = int(os.environ["KEELRACK_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -72,8 +79,8 @@ class Group:
 
         self._servers: dict[tuple[str, int], dist.TCPStore] = {}
         self._lock = threading.RLock()
-        self._links: set[Link] = set()
-        self._cut_links = ExitStack()
+        self._sockets: set[OpenSocket] = set()
+        self._cut_sockets = ExitStack()
         self._trainer, self._last_moved = threading.get_ident(), (0.0, 0.0)
         self._retired: list[list[dist.ProcessGroup]] = []
         self._is_whole = False
@@ -117,7 +124,7 @@ class Group:
 
         self._store, found = self._dial(exchange)
         with self._lock:
-            self._cut_links.close()  # all have left the old groups
+            self._cut_sockets.close()  # all have left the old groups
         if not all(hmac.compare_digest(each, signed(worker, each[32:])) for worker, each in enumerate(found)):
             raise RuntimeError("somebody without this job's key has written to worker 0's store")
         ports, notes = zip(*(json.loads(each[32:]) for each in found), strict=True)
@@ -174,8 +181,8 @@ class Group:
             if self.on_gpu and dist.is_initialized():
                 c10d._abort_process_group()
             served = [port for _, port in self._servers]  # worker 0's store serves later generations too
-            cut(self._links, spared_ports=served, keep_in=self._cut_links)
-            self._links = set()
+            cut(self._sockets, spared_ports=served, keep_in=self._cut_sockets)
+            self._sockets = set()
             self.peers.cut()
 
     def _check_whole(self) -> None:
@@ -190,23 +197,23 @@ class Group:
 
     def _dial(self, connect: Callable[[], T]) -> T:
         """Note the connections that a call makes, and give the call up when the members change."""
-        before = open_links()
+        before = open_sockets()
         future = in_background(connect)
 
-        def note_links() -> None:
+        def note_sockets() -> None:
             with self._lock:
-                self._links |= open_links() - before
+                self._sockets |= open_sockets() - before
 
         try:
             result = result_of(future, self._check_whole)
         except Exception:
-            note_links()
+            note_sockets()
             self.break_off()
             if future in wait([future], _UNWIND_S).done and future.exception() is None:
-                note_links()
+                note_sockets()
                 return future.result()  # PyTorch has registered that group, and must see it through
             raise
-        note_links()
+        note_sockets()
         return result
 
     def _reach_store(self) -> dist.TCPStore:

@@ -29,7 +29,7 @@ from keelrack import rank
 from keelrack.torch import node
 from keelrack.torch.copies import Copies, Version, keeper_nodes, latest_complete
 from keelrack.torch.encoding import is_a
-from keelrack.torch.group import Broken, Group
+from keelrack.torch.group import Broken, ProcessGroups
 from keelrack.torch.parts import Parts, Stateful, check_replicated, read_random, write_random
 from keelrack.torch.peers import PeerLost
 from keelrack.torch.waiting import POLL_S, in_background, result_of
@@ -39,7 +39,7 @@ _NEWS_S = 1.0  # how much later than another node a node may hear of a command
 _SLOW_IMPORTS = ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel")
 
 
-class Verdict(NamedTuple):
+class VoteResult(NamedTuple):
     """What the vote on a step tells. Each is true if it is true of any worker."""
 
     has_leavers: bool  # its node is being moved
@@ -99,7 +99,7 @@ class HotSwap:
             torch.cuda.set_device(device)
         node.wait_for_a_rank(partial(_warm_up, device))
         self._timeout, self._copy_every = timeout, copy_every
-        self._group = Group(device, timeout)
+        self._group = ProcessGroups(device, timeout)
         self._copies = Copies(self._group.peers, self.rank, pinned=self._group.on_gpu)
         self._witness = node.Witness(self._group.peers.key)
         self._first_random = read_random(device)
@@ -109,7 +109,7 @@ class HotSwap:
         self._loop = 0
         self._copied: Version | None = None  # this worker's newest snapshot
         self._is_joined = self._is_looping = self._attempted = self._is_cut_short = False
-        self._verdict: Verdict | None = None
+        self._verdict: VoteResult | None = None
 
     @property
     def rank(self) -> int:
@@ -163,8 +163,8 @@ class HotSwap:
                 self._wait_for_keepers()
             sending = self._copies.sending
             is_unsafe = not sending.done() or sending.exception() is not None
-            own = Verdict(node.must_hand_over(), not self._parts.are_settled(), is_unsafe)
-            self._verdict = Verdict(*map(bool, self._group.vote(*own)))
+            own = VoteResult(node.must_hand_over(), not self._parts.are_settled(), is_unsafe)
+            self._verdict = VoteResult(*map(bool, self._group.vote(*own)))
         self._is_cut_short = self._verdict is None
         self._group.time_step(starts=False)
 
@@ -200,7 +200,7 @@ class HotSwap:
                     if self._commit(self._verdict, total):
                         self._wait_for_new_members()
 
-    def _commit(self, verdict: Verdict, total: int) -> bool:
+    def _commit(self, verdict: VoteResult, total: int) -> bool:
         """Count the step, and tell whether nodes have handed over.
 
         This comes after all of the loop's body, so what follows the `with` block belongs to the step too.

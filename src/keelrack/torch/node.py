@@ -96,7 +96,7 @@ def outliving_a_hand_over() -> Iterator[None]:
     ):
         yield  # the program has taken care of the signal
         return
-    process, (alarms, bell) = os.getpid(), socket.socketpair()
+    process, (signals, wakeup) = os.getpid(), socket.socketpair()
 
     def handle(*_: object) -> None:
         if os.getpid() != process or not must_hand_over():
@@ -104,8 +104,8 @@ def outliving_a_hand_over() -> Iterator[None]:
             signal.raise_signal(number)
 
     def listen() -> None:
-        with alarms:
-            while caught := alarms.recv(1):
+        with signals:
+            while caught := signals.recv(1):
                 if caught[0] == number and signal.getsignal(number) is handle and not must_hand_over():
                     os._exit(128 + number)
 
@@ -113,10 +113,10 @@ def outliving_a_hand_over() -> Iterator[None]:
         if (present := signal.set_wakeup_fd(earlier)) != descriptor:
             signal.set_wakeup_fd(present)
 
-    bell.setblocking(False)
+    wakeup.setblocking(False)
     vars(handle)["is_default"] = True  # so that `rank.stop_requested` may take its place
     signal.signal(number, handle)
-    if (earlier := signal.set_wakeup_fd(descriptor := bell.fileno())) != -1:
+    if (earlier := signal.set_wakeup_fd(descriptor := wakeup.fileno())) != -1:
         unhook()  # an event loop needs it
     os.register_at_fork(after_in_child=unhook)  # or a signal to a child would be taken for this process's
     in_background(listen)
@@ -125,7 +125,7 @@ def outliving_a_hand_over() -> Iterator[None]:
     finally:
         with suppress(ValueError):  # a loop that was left unfinished may be collected on any thread
             unhook()
-            bell.close()
+            wakeup.close()
             if signal.getsignal(number) is handle:
                 signal.signal(number, signal.SIG_DFL)
 

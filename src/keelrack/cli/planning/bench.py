@@ -2,8 +2,11 @@
 
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
 from statistics import median
 
 import anyio
@@ -11,31 +14,24 @@ import click
 from msgspec import structs
 from rich.table import Table
 
-from keelrack.cli.common.numbers import Seconds
 from keelrack.cli.common.output import console, json_option, print_json
+from keelrack.cli.common.values import Seconds
 from keelrack.replay.bench import journal, memory, reducer
 from keelrack.replay.bench.figures import Figure
 
-_GRACE_S = 20  # as for `keelrack executor`
-_QUICK_GRACE_S = 3
+_SILENCE_S, _QUICK_SILENCE_S = 20, 3  # the former as for `keelrack executor`
 
 
-def _services(quick: bool) -> Iterable[Figure]:
-    from keelrack.workers.bench.services import measure
+def _on_a_cluster(part: str, quick: bool, silence_s: float = _SILENCE_S) -> list[Figure]:
+    # Imported late, so that the other parts are timed in a process that holds little else.
+    from keelrack.workers.bench import services, training
+    from keelrack.workers.hosting.service import configure_logs
 
-    return anyio.run(measure, quick)
-
-
-def _copies(quick: bool) -> Iterable[Figure]:
-    from keelrack.workers.bench.copies import measure
-
-    return anyio.run(measure, quick)
-
-
-def _recovery(silence_s: float) -> Iterable[Figure]:
-    from keelrack.workers.bench.recovery import measure
-
-    return anyio.run(measure, silence_s)
+    configure_logs("error", "text")
+    with tempfile.TemporaryDirectory(prefix="keelrack-bench-") as scratch:
+        if part == "recovery":
+            return anyio.run(training.recovery, Path(scratch), quick, silence_s)
+        return anyio.run(training.copies if part == "copies" else services.measure, Path(scratch), quick)
 
 
 def _start_up(quick: bool) -> Iterable[Figure]:
@@ -47,12 +43,12 @@ def _start_up(quick: bool) -> Iterable[Figure]:
     return [Figure("keelrack --help, median", median(seconds), "s", at_most=0.3)]
 
 
-_PARTS = {
+_PARTS: dict[str, Callable[[bool], Iterable[Figure]]] = {
     "placement": reducer.placement,
     "queue": reducer.long_queue,
     "teams": reducer.many_teams,
     "defrag": reducer.defrag,
-    "services": _services,
+    "services": partial(_on_a_cluster, "services"),
     "rebuild": journal.rebuilding,
     "memory": memory.memory,
     "startup": _start_up,
@@ -65,7 +61,7 @@ _PARTS = {
 @click.option(
     "--silence-grace",
     type=Seconds(min=0.5),
-    help=f"recovery: how long a node may be silent.  [default: {_GRACE_S}, or {_QUICK_GRACE_S} if quick]",
+    help=f"recovery: how long a node may be silent.  [default: {_SILENCE_S}, or {_QUICK_SILENCE_S} if quick]",
 )
 @json_option
 def bench(parts: tuple[str, ...], quick: bool, silence_grace: float | None, as_json: bool) -> None:
@@ -75,15 +71,11 @@ def bench(parts: tuple[str, ...], quick: bool, silence_grace: float | None, as_j
     which measures what it costs a job to be ready for that.
     The services run on a loopback server of their own. A missed target does not change the exit code.
     """
+    silence_s = silence_grace or (_QUICK_SILENCE_S if quick else _SILENCE_S)
     figures: list[Figure] = []
     for part in parts or _PARTS:
         click.echo(f"Measuring {part}...", err=True)
-        if part == "recovery":
-            figures += _recovery(silence_grace or (_QUICK_GRACE_S if quick else _GRACE_S))
-        elif part == "copies":
-            figures += _copies(quick)
-        else:
-            figures += _PARTS[part](quick)
+        figures += _PARTS[part](quick) if part in _PARTS else _on_a_cluster(part, quick, silence_s)
     if as_json:
         print_json([structs.asdict(figure) | {"met": figure.met} for figure in figures])
         return

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from keelrack.torch import HotSwap
-from keelrack.torch.trial.loopback import loopback_store
+from keelrack.torch.trial.torchrun import loopback_store
 
 _STEP_S = 0.1
 _CHECKPOINT_STEPS = 10
@@ -78,12 +78,8 @@ def _resume(folder: Path) -> None:
             checkpoint.with_suffix(".new").replace(checkpoint)
 
 
-def main(folder: str | None = None) -> None:
-    if folder is None:
-        _swap_hot()
-    else:
-        _resume(Path(folder))
-
-
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    if sys.argv[1:]:
+        _resume(Path(sys.argv[1]))
+    else:
+        _swap_hot()
