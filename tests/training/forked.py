@@ -15,7 +15,7 @@ from importlib import import_module
 from itertools import count
 
 from keelrack.workers.bench.trial import JOB_ENV
-from tests.support.pytorch import needs
+from tests.training.trials import needs
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(

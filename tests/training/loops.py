@@ -82,7 +82,11 @@ def finish(swap, result):
 class Faults:
     def __init__(self, faults):
         self._faults = [] if os.environ.get("PLAIN") else faults
-        for owner, name in ((group.Group, "meet"), (group.Group, "form"), (copies.Copies, "send")):
+        for owner, name in (
+            (group.ProcessGroups, "meet"),
+            (group.ProcessGroups, "form"),
+            (copies.Copies, "send"),
+        ):
             self._before(owner, name)
 
     def point(self, step, name):

@@ -170,7 +170,7 @@ def stand_in_for_a_gpu():
         form("gloo", **options)
 
     dist.init_process_group = init_process_group
-    ours = group.Group(torch.device("cuda:0"), timedelta(minutes=5))
+    ours = group.ProcessGroups(torch.device("cuda:0"), timedelta(minutes=5))
     ours.leave(), ours.meet(None), ours.form()
     ours._timeout = timedelta(0)
     ours.time_step(starts=True)

@@ -7,27 +7,25 @@ import sys
 import pytest
 
 from tests.support.processes import KEELRACK
-from tests.support.pytorch import needs
 
 pytestmark = pytest.mark.timeout(900)
 
 
 def output_of(*args):
-    needs("torch")
     return json.loads(subprocess.check_output([*KEELRACK, *args, "--json"]))
 
 
-def test_the_demo_resumes_where_the_node_froze():
+def test_the_demo_resumes_where_the_node_froze(pytorch):
     assert output_of("demo", "--torch")["resumed_at_step"] >= 20
 
 
-def test_the_benchmark_of_copies_measures_two_sizes():
+def test_the_benchmark_of_copies_measures_two_sizes(pytorch):
     figures = output_of("bench", "copies", "--quick")
     small, large = (each["value"] for each in figures if each["name"].endswith("a worker's state"))
     assert large == pytest.approx(10 * small, rel=0.01)
 
 
-def test_the_benchmark_splits_each_recovery_into_phases():
+def test_the_benchmark_splits_each_recovery_into_phases(pytorch):
     figures = {each["name"]: each["value"] for each in output_of("bench", "recovery", "--quick")}
     for mode in ("hot", "hot, cold spare", "restart", "slice"):
         phases = [figures[f"{mode}: {phase}"] for phase in ("detection", "decision", "start", "rejoin")]
