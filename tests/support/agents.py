@@ -14,12 +14,11 @@ from keelrack.events.jetstream.queries import ask_job
 from keelrack.events.jetstream.streams import describe
 from keelrack.events.schema import BaseCommand, JobSubmitted, RackRegistered, Run, type_of
 from keelrack.workers.agent.client import AgentClient
-from keelrack.workers.agent.environment import Host
 from keelrack.workers.agent.executor import open_agents
+from keelrack.workers.agent.options import AgentOptions
 from keelrack.workers.agent.protocol import Subjects, Timeline
-from keelrack.workers.agent.service import AgentOptions, run_agent
+from keelrack.workers.agent.service import run_agent
 from keelrack.workers.agent.silence import Silence
-from keelrack.workers.agent.tenancy import Rules
 from keelrack.workers.executor.service import run_executor
 from keelrack.workers.runtime.launch import nodes_of
 from tests.support.processes import PATIENCE_S
@@ -27,6 +26,14 @@ from tests.support.ranks import kill_ranks_under, obedient, starts
 from tests.support.services import eventually, journal_records
 
 GRACE_S = 2
+OPTIONS = {
+    "master_port": 29500,
+    "heartbeat_s": 5,
+    "keep_s": 3600,
+    "swap_grace_s": 900,
+    **dict.fromkeys(("isolation_limit_s", "prolog", "epilog", "health_check")),
+    **dict.fromkeys(("prolog_limit_s", "epilog_limit_s", "health_limit_s", "health_interval_s"), 3600),
+}
 RUNNING_AS = ContextVar("the agent or executor whose task this is")
 
 
@@ -68,21 +75,15 @@ class Site:
 
         self._start(name, serve)
 
-    def start_agents(self, nodes, stop_grace_s=30, hooks=None, isolation_limit_s=None, host=None, **more):
-        host = Host(variables=os.environ, **host or {})
-        rules = Rules(host=host, stop_grace_s=stop_grace_s, swap_grace_s=900, **more)
+    def start_agents(self, nodes, **given):
         for node in nodes:
             options = AgentOptions(
                 node=node,
                 folder=self.folder / "agents" / node,
                 address="127.0.0.1" if self.network or self.on_loopback else f"{node}.test",
                 witness_port=0 if self.network else None,
-                base_port=29500,
-                heartbeat_s=5,
-                keep_s=3600,
-                rules=rules,
-                hooks=hooks,
-                isolation_limit_s=isolation_limit_s,
+                variables=os.environ,
+                **OPTIONS | given,
             )
             self._start(node, lambda cluster, options=options: run_agent(cluster, options))
 

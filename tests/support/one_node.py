@@ -5,9 +5,8 @@ import re
 
 from keelrack.events.schema import Place, Run, Slice, Stop, Swap
 from keelrack.workers.agent.environment import Host
-from keelrack.workers.agent.node import Node
+from keelrack.workers.agent.node import NodeRanks
 from keelrack.workers.agent.protocol import AgentOrder, Timeline
-from keelrack.workers.agent.tenancy import Rules
 from tests.support.processes import wait_until
 from tests.support.ranks import obedient, starts
 
@@ -21,12 +20,10 @@ class Bench:
         self.timeline = Timeline("old")
         self.restart()
 
-    def restart(self, stop_grace_s=30, **host):
+    def restart(self, **host):
         if self.node:
             self.node.close()
-        host = Host(**{"variables": os.environ} | host)
-        rules = Rules(host=host, stop_grace_s=stop_grace_s, swap_grace_s=900)
-        self.node = Node("a", "test", self.folder / "agent", rules)
+        self.node = NodeRanks("a", "test", self.folder / "agent", Host(**{"variables": os.environ} | host))
 
     def order(self, kind, generation, nodes="ab", job="j", gpus=None, start=True, standby=False, **fields):
         if kind is Stop:
@@ -74,5 +71,5 @@ class Bench:
         self.run = Run(command=("sh", "-c", script), **run or {})
         self.order(Place, generation, job=job, **fields)
         self.reach("exited", job)
-        output = self.node.tenancy_of(job).log.read_text()
+        output = self.node.present[job].log.read_text()
         return re.sub(r"keelrack: the rank (exited|was ended) .*\n\Z", "", output)

@@ -7,11 +7,8 @@ replace by links. Whatever path a job names is looked up and entered with the ow
 import os
 import pwd
 import stat
-import subprocess
-import threading
-import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,12 +17,8 @@ from keelrack.events.errors import KeelrackError
 # What a refused job needs. Agents offer the first two or not, and none can offer a `correction` of the job.
 Need = Literal["root", "runtime", "correction"]
 
-_HOW_TO_ALLOW = (
-    "Submit it as an ordinary user, or start the agent with --allow-root (or KEELRACK_ALLOW_ROOT=1)"
-)
 
-
-class Refusal(KeelrackError):
+class CannotRun(KeelrackError):
     """This node cannot run the job. The text says why, and what to do."""
 
     def __init__(self, reason: str, needs: Need | None = None) -> None:
@@ -38,13 +31,14 @@ def account_for(owner: str | None, allow_root: bool) -> str | None:
     try:
         uid = 0 if owner is None else pwd.getpwnam(owner).pw_uid
     except (KeyError, ValueError):
-        raise Refusal(
+        raise CannotRun(
             f"the job's owner {owner!r} is no user of this node. Add that user, "
             "or have the agent run all jobs under one account with --run-as"
         ) from None
     if not allow_root and (uid == 0 or owner == "nobody"):
         whose = "has no owner, and so would run as root" if owner is None else f"belongs to {owner}"
-        raise Refusal(f"the job {whose}. {_HOW_TO_ALLOW}", "root")
+        advice = "start the agent with --allow-root (or KEELRACK_ALLOW_ROOT=1)"
+        raise CannotRun(f"the job {whose}. Submit it as an ordinary user, or {advice}", "root")
     return owner if uid else None
 
 
@@ -84,12 +78,3 @@ def is_open_to_others(folder: Path) -> bool:
     found = folder.stat()
     is_shared = found.st_mode & (stat.S_IWGRP | stat.S_IWOTH) and not found.st_mode & stat.S_ISVTX
     return found.st_uid not in (0, os.geteuid()) or bool(is_shared)
-
-
-def discard(folder: Path, trash: Path) -> None:
-    """Remove a folder that an owner may have filled without end, and do not wait for that."""
-    with suppress(FileNotFoundError):
-        trash.mkdir(0o700, exist_ok=True)
-        moved = folder.rename(trash / uuid.uuid4().hex)
-        removal = ["/bin/rm", "-rf", "--", moved]  # it follows no link, and takes any depth
-        threading.Thread(target=subprocess.run, args=[removal], daemon=True).start()

@@ -15,29 +15,15 @@ from nats.aio.msg import Msg
 
 from keelrack.events.codec import encode
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.workers.agent.beacon import BEACON_EVERY_S
-from keelrack.workers.agent.protocol import (
-    AgentOrder,
-    Answer,
-    Ending,
-    Heard,
-    Ping,
-    Receipt,
-    Report,
-    Subjects,
-    Timeline,
-    Warn,
-    Word,
-    pack,
-    unpack,
-)
+from keelrack.workers.agent import protocol
+from keelrack.workers.agent.protocol import AgentOrder, Ending, Heard, OrderResult, Ping, Report, Timeline
 
 _ANSWER_WAIT_S = 2.0
 _MOST_IN_FLIGHT = 256
 _COPIES_OF_AN_ENDING = 4
 
 _reports = msgspec.json.Decoder(Report)
-_answers = msgspec.json.Decoder(Answer)
+_results = msgspec.json.Decoder(OrderResult)
 
 
 class AgentClient:
@@ -48,19 +34,19 @@ class AgentClient:
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._subjects = Subjects(cluster.name)
+        self._subjects = protocol.Subjects(cluster.name)
         self._in_flight = anyio.Semaphore(_MOST_IN_FLIGHT)
         self.timeline = Timeline("none")  # until it is told which to follow
         self.heard: dict[str, Heard] = {}
         self.trouble = asyncio.Event()
 
-    async def listen(self, receipt_for: Callable[[str], Receipt]) -> None:
+    async def listen(self, receipt_for: Callable[[str], protocol.Receipt]) -> None:
         async def receive(message: Msg) -> None:
             with suppress(msgspec.DecodeError):
                 report = _reports.decode(message.data)
                 if message.subject == self._subjects.of(report.node, "report"):
                     self._note(report.node, report)
-                    await self._send(report.node, Ping(receipt=receipt_for(report.node)))
+                    await self.send(report.node, Ping(receipt=receipt_for(report.node)))
 
         await self._cluster.nc.subscribe(self._subjects.reports, cb=receive)
 
@@ -74,23 +60,20 @@ class AgentClient:
     async def send_beacons(self) -> NoReturn:
         while True:
             await self._publish(self._subjects.beacon, b"")
-            await anyio.sleep(BEACON_EVERY_S)
+            await anyio.sleep(protocol.BEACON_EVERY_S)
 
-    async def nudge(self, node: str, word: Word | None = None) -> None:
-        """Ask for a heartbeat now, without waiting for it."""
-        await self._send(node, Ping(word=word))
+    async def send(self, node: str, ping: Ping) -> None:
+        """Do not wait for an answer. An empty ping asks for a heartbeat now."""
+        await self._publish(self._subjects.of(node, "ping"), encode(ping))
 
     async def tell(self, node: str, order: AgentOrder) -> None:
         """Send an order without waiting. Its effect shows in the agent's reports."""
-        await self._publish(self._subjects.of(node, "order"), pack(order))
-
-    async def warn(self, node: str, warn: Warn) -> None:
-        await self._send(node, Ping(warn=warn))
+        await self._publish(self._subjects.of(node, "order"), protocol.pack(order))
 
     async def leave_note(self, nodes: Sequence[str], ending: Ending) -> None:
         """A few nodes keep it, spread over the job's racks."""
         for node in nodes[:: -(-len(nodes) // _COPIES_OF_AN_ENDING) or 1]:
-            await self._send(node, Ping(ending=ending))
+            await self.send(node, Ping(ending=ending))
 
     async def ping(self, nodes: Iterable[str], wait_s: float = _ANSWER_WAIT_S) -> None:
         """Ask for heartbeats, and wait for them."""
@@ -108,20 +91,17 @@ class AgentClient:
         """The endings that the node knows of and the restore has lost; None if it does not answer."""
         body = await self._request(self._subjects.of(node, "ping"), encode(Ping(recall=timeline)))
         with suppress(msgspec.DecodeError, zlib.error):
-            return unpack(body, list[Ending])
+            return protocol.unpack(body, list[Ending])
         return None
 
-    async def order(self, node: str, packed: bytes) -> Answer | None:
+    async def order(self, node: str, packed: bytes) -> OrderResult | None:
         """None if the agent does not answer, which says nothing of whether it got the order."""
         try:
-            answer = _answers.decode(await self._request(self._subjects.of(node, "order"), packed))
+            answer = _results.decode(await self._request(self._subjects.of(node, "order"), packed))
         except msgspec.DecodeError:
             return None
         self._note(node, answer.report)
         return answer if answer.report.node == node else None
-
-    async def _send(self, node: str, ping: Ping) -> None:
-        await self._publish(self._subjects.of(node, "ping"), encode(ping))
 
     async def _publish(self, subject: str, body: bytes) -> None:
         if self._cluster.nc.is_connected:
@@ -149,7 +129,7 @@ class AgentClient:
         for rank in report.ranks:
             if rank.standby:
                 standbys.append(rank)
-            elif self.timeline.knows(rank.epoch, rank.restored_ms, rank.generation):
+            elif self.timeline.knows(rank):
                 known.append(rank)
             else:
                 unknown.append(rank)

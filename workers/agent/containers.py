@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import Run
-from keelrack.workers.agent.accounts import Refusal
+from keelrack.workers.agent.accounts import CannotRun
 from keelrack.workers.hosting.disk import write_atomically
 from keelrack.workers.runtime.mounts import read_mount
 
@@ -25,7 +25,7 @@ COMMAND_VARIABLE = "KEELRACK_CONTAINER_COMMAND"
 # Those of the node would hide the image's programs and libraries.
 NODE_PATHS = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "VIRTUAL_ENV", "CONDA_PREFIX")
 _CARRIED = "KEELRACK_SET_"
-_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*\Z")
+VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*\Z")
 _AWKWARD = re.compile(r"""[\\\n"']""")  # enroot, for one, hands variables over as lines with quotes
 
 # Apptainer shares the node's network and all of /dev, and with it the RDMA and IMEX devices.
@@ -66,13 +66,13 @@ def container_of(run: Run, program: Path | None, path: str) -> Container | None:
     if not run.image:
         return None
     if program is None:
-        raise Refusal(
+        raise CannotRun(
             "the job has an image, and this node has no container runtime. "
             "Put apptainer on the agent's PATH, or give the agent a --container-command",
             "runtime",
         )
     if not run.command:
-        raise Refusal("on agents, a job with an image needs a command", "correction")
+        raise CannotRun("on agents, a job with an image needs a command", "correction")
     return Container(program=str(program), path=path, image=run.image, mounts=tuple(map(_mount, run.mounts)))
 
 
@@ -90,7 +90,7 @@ def inside(
     container: Container, argv: Sequence[str], env: Mapping[str, str], workdir: str | None, pid_file: str
 ) -> tuple[list[str], dict[str, str]]:
     """The command line and the environment that run `argv` in the image. No value gets into the former."""
-    carried = {name: _AWKWARD.sub(_octal, value) for name, value in env.items() if _NAME.match(name)}
+    carried = {name: _AWKWARD.sub(_octal, value) for name, value in env.items() if VARIABLE.match(name)}
     lines = ['[ -z "$2" ] || cd -- "$2" || exit']
     for name, value in carried.items():
         held = _CARRIED + name
@@ -118,5 +118,5 @@ def _mount(text: str) -> str:
     try:
         source, target, read_only = read_mount(text)
     except BadInput as error:
-        raise Refusal(str(error), "correction") from None
+        raise CannotRun(str(error), "correction") from None
     return f"{source}:{target}" + (":ro" if read_only else "")

@@ -10,7 +10,9 @@ from msgspec import Struct
 
 from keelrack.events.schema import Run
 from keelrack.workers.agent import accounts, containers
-from keelrack.workers.agent.accounts import Need
+from keelrack.workers.agent.accounts import CannotRun, Need
+from keelrack.workers.agent.keeper import Launch
+from keelrack.workers.runtime.stopping import grace_of
 
 # A list of what passes, not of what is kept back: nobody knows what else a site has put there.
 PASSED = (
@@ -20,57 +22,63 @@ PASSED = (
 )  # fmt: skip
 _LONGEST_SECRET = 100_000  # a variable holds little more
 _OURS = ("KEELRACK_", "NATS_")
-_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*\Z")
-
-
-class MissingSecret(accounts.Refusal):
-    """A job names a secret that this node cannot give it."""
 
 
 class Host(Struct, frozen=True, kw_only=True):
     """`credentials` are the agent's own passwords and tokens: no variable that holds one reaches a job.
 
-    Ranks run `as_owners`, or all as `user`, or else as the agent does.
+    Ranks run `as_owners`, or all as `run_as`, or else as the agent does.
     """
 
     variables: Mapping[str, str]
     credentials: tuple[str, ...] = ()
-    passed: tuple[str, ...] = ()
+    pass_env: tuple[str, ...] = ()
     secrets_dir: Path | None = None
-    user: str | None = None
+    run_as: str | None = None
     as_owners: bool = False
     allow_root: bool = False
     container_command: Path | None = None
+    stop_grace_s: float = 30  # for jobs that state none
+    log_bytes: int = 1 << 30  # how much of the end of each log is kept
 
     @property
     def offers(self) -> tuple[Need, ...]:
         root: tuple[Need, ...] = ("root",) if self.allow_root or not self.as_owners else ()
         return (*root, "runtime") if self.container_command else root
 
-    def account(self, owner: str | None) -> str | None:
-        """The Unix user of this owner's ranks. None is the agent's own."""
-        return accounts.account_for(owner, self.allow_root) if self.as_owners else self.user
-
-    def container(self, run: Run) -> containers.Container | None:
-        return containers.container_of(run, self.container_command, self.variables.get("PATH", os.defpath))
-
-    def for_rank(self, account: str | None, run: Run) -> dict[str, str]:
-        found = self.inherited() | (accounts.variables_of(account) if account else {})
-        if run.image:
-            return {name: value for name, value in found.items() if name not in containers.NODE_PATHS}
-        if self.container_command:  # for a step that names an image of its own
-            found[containers.COMMAND_VARIABLE] = str(self.container_command)
-        return found
+    def launch(self, run: Run, owner: str | None, team: str, variables: Mapping[str, str]) -> Launch:
+        """How a rank with these variables of its own is started. Raises CannotRun if it cannot be."""
+        account = self.run_as if run.command else None
+        if run.command and self.as_owners:
+            account = accounts.account_for(owner, self.allow_root)
+        container = containers.container_of(
+            run, self.container_command, self.variables.get("PATH", os.defpath)
+        )
+        env = self.inherited() | (accounts.variables_of(account) if account else {})
+        if container:
+            env = {name: value for name, value in env.items() if name not in containers.NODE_PATHS}
+        elif self.container_command:  # for a step that names an image of its own
+            env[containers.COMMAND_VARIABLE] = str(self.container_command)
+        return Launch(
+            argv=run.command,
+            container=container,
+            env={**env, **variables, **self.secrets(run.secrets, owner, team)},
+            user=account,
+            starts_at_home=self.as_owners and account is not None,
+            stop_grace_s=grace_of(run, self.stop_grace_s),
+            log_bytes=self.log_bytes,
+            run=run,
+        )
 
     def inherited(self) -> dict[str, str]:
         found = {
             name: value
             for name, value in self.variables.items()
-            if any(fnmatchcase(name, pattern) for pattern in PASSED + self.passed)
+            if any(fnmatchcase(name, pattern) for pattern in PASSED + self.pass_env)
             and not self._is_ours(name, value)
         }
-        if self.user is not None:
-            found |= accounts.variables_of(self.user)
+        if self.run_as is not None:
+            found |= accounts.variables_of(self.run_as)
         return {"PYTHONUNBUFFERED": "1"} | found  # or `keelrack logs` would lag by a buffer
 
     def secrets(self, names: Sequence[str], user: str | None, team: str) -> dict[str, str]:
@@ -79,17 +87,17 @@ class Host(Struct, frozen=True, kw_only=True):
         return {name: self._secret(name, owners) for name in names}
 
     def _secret(self, name: str, owners: Sequence[tuple[str, str]]) -> str:
-        if not _VARIABLE.match(name):
-            raise MissingSecret(f"the secret {name!r} cannot be a variable; use letters, digits and _")
+        if not containers.VARIABLE.match(name):
+            raise CannotRun(f"the secret {name!r} cannot be a variable; use letters, digits and _")
         if self.secrets_dir is None:
-            raise MissingSecret(f"the secret {name!r} is not on this node, whose agent has no --secrets-dir")
+            raise CannotRun(f"the secret {name!r} is not on this node, whose agent has no --secrets-dir")
         paths = [self.secrets_dir / kind / _as_folder(owner) / name for kind, owner in owners]
         value = next((found for path in paths if (found := _read(path)) is not None), None)
         if self._is_ours(name, value or ""):
-            raise MissingSecret(f"the secret {name!r} is the agent's own, and no job may have it")
+            raise CannotRun(f"the secret {name!r} is the agent's own, and no job may have it")
         if value is None:
             places = " or ".join(map(str, paths))
-            raise MissingSecret(f"the secret {name!r} is not on this node; put it in {places}")
+            raise CannotRun(f"the secret {name!r} is not on this node; put it in {places}")
         return value
 
     def _is_ours(self, name: str, value: str) -> bool:
@@ -118,11 +126,11 @@ def _read(path: Path) -> str | None:
     except FileNotFoundError:
         return None
     except OSError as error:
-        raise MissingSecret(f"the secret in {path} cannot be read: {error.strerror}") from None
+        raise CannotRun(f"the secret in {path} cannot be read: {error.strerror}") from None
     except UnicodeDecodeError:
         text = ""
     if len(content) > _LONGEST_SECRET:
-        raise MissingSecret(f"the secret in {path} is longer than {_LONGEST_SECRET:,} bytes")
+        raise CannotRun(f"the secret in {path} is longer than {_LONGEST_SECRET:,} bytes")
     if not text.strip() or "\0" in text:
-        raise MissingSecret(f"the secret in {path} must be text in UTF-8, and not empty")
+        raise CannotRun(f"the secret in {path} must be text in UTF-8, and not empty")
     return text.rstrip()

@@ -24,12 +24,13 @@ from msgspec import Struct, structs
 
 from keelrack.events.schema import Run
 from keelrack.workers.agent import accounts, containers
+from keelrack.workers.agent.rank_folder import RankFolder
 from keelrack.workers.agent.relay import Relay
-from keelrack.workers.agent.signs import Signs
 from keelrack.workers.hosting.disk import write_atomically
 from keelrack.workers.runtime.launch import submit_directory, working_directory
 from keelrack.workers.runtime.progress import OutputProgress
 from keelrack.workers.runtime.stopping import StopRequest
+from keelrack.workers.runtime.supervisor import exit_words
 
 _PR_SET_CHILD_SUBREAPER = 36
 _POLL_S = 0.05
@@ -47,7 +48,7 @@ class Launch(Struct, frozen=True, kw_only=True):
     run: Run = Run()
 
 
-class Place(Struct, frozen=True):
+class Directories(Struct, frozen=True):
     """The directory in which the rank was started. One in an image also has mounts, and a directory there."""
 
     outside: str
@@ -55,12 +56,14 @@ class Place(Struct, frozen=True):
     mounts: tuple[str, ...] = ()
 
 
-def command_line(launch: Launch, place: Place, pid_file: str) -> tuple[Sequence[str], dict[str, str]]:
-    """What to run in `place.outside`, and with which variables."""
+def command_line(
+    launch: Launch, directories: Directories, pid_file: str
+) -> tuple[Sequence[str], dict[str, str]]:
+    """What to run in `directories.outside`, and with which variables."""
     if launch.container is None:
         return launch.argv, launch.env
-    container = structs.replace(launch.container, mounts=place.mounts)
-    return containers.inside(container, launch.argv, launch.env, place.inside, pid_file)
+    container = structs.replace(launch.container, mounts=directories.mounts)
+    return containers.inside(container, launch.argv, launch.env, directories.inside, pid_file)
 
 
 class Fate(Struct, frozen=True, kw_only=True):
@@ -72,7 +75,7 @@ class Fate(Struct, frozen=True, kw_only=True):
     error: str | None = None  # why it could not start
     exit_code: int | None = None
     stopped: bool = False
-    place: Place | None = None
+    directories: Directories | None = msgspec.field(default=None, name="place")  # as running keepers store it
     entering: bool = False  # the runtime is still fetching or starting the image
     entered_at: float = 0
     warned: bool = False
@@ -84,13 +87,13 @@ class _Keeper:
         self._fate = Fate(keeper=os.getpid())
         self._stop_by = math.inf
         self._relay = Relay(sys.stdout.fileno(), launch.log_bytes, self._watch_output)
-        self._signs, self._progress = Signs(path.parent), OutputProgress(launch.run)
+        self._files, self._progress = RankFolder(path.parent), OutputProgress(launch.run)
         self._last_words = b""
 
     def run(self) -> None:
         try:
             rank = self._spawn()
-        except (OSError, ValueError, KeyError, accounts.Refusal) as error:
+        except (OSError, ValueError, KeyError, accounts.CannotRun) as error:
             reason = f"cannot start {self._launch.argv[0]!r}: {error}"
             self._note(error=reason)
             _say(reason)
@@ -120,8 +123,7 @@ class _Keeper:
                 self._note(error=f"cannot start in the image {self._launch.run.image!r}: {said}")
             self._note()
         if (code := self._fate.exit_code) and not self._fate.stopped:
-            ending = f"exited with {code}" if code > 0 else f"was ended by signal {-code}"
-            _say(f"the rank {ending}")
+            _say(f"the rank {exit_words(code)}")
 
     def _spawn(self) -> subprocess.Popen[bytes]:
         if sys.platform == "linux":
@@ -136,9 +138,11 @@ class _Keeper:
         agents_directory = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))
         try:
             with accounts.rights_of(identity):
-                place = self._enter_directory()
-            self._fate = structs.replace(self._fate, place=place, entering=self._launch.container is not None)
-            argv, env = command_line(self._launch, place, str(self._signs.entered))
+                directories = self._enter_directory()
+            self._fate = structs.replace(
+                self._fate, directories=directories, entering=self._launch.container is not None
+            )
+            argv, env = command_line(self._launch, directories, str(self._files.entered))
             return subprocess.Popen(
                 argv,
                 env=env,
@@ -152,12 +156,12 @@ class _Keeper:
             os.fchdir(agents_directory)
             os.close(agents_directory)
 
-    def _enter_directory(self) -> Place:
+    def _enter_directory(self) -> Directories:
         """Done here and not in the agent, which a file server that hangs must not stop."""
         launch, run = self._launch, self._launch.run
-        if launch.user is not None and not os.path.exists(self._signs.heartbeat):
+        if launch.user is not None and not os.path.exists(self._files.heartbeat):
             _say(
-                f"{launch.user} cannot reach the rank's files in {self._signs.folder}; give the agent a "
+                f"{launch.user} cannot reach the rank's files in {self._files.folder}; give the agent a "
                 "--dir that every user can pass through, such as /var/lib/keelrack-agent"
             )
         if launch.starts_at_home and launch.user is not None:
@@ -170,23 +174,25 @@ class _Keeper:
             _say(f"this node has no {submitted_in}, so the rank runs in {instead}")
         if launch.container is None:
             os.chdir(workdir or ".")
-            return Place(_present_directory())
+            return Directories(_present_directory())
         wanted = [path for path in (submitted_in, workdir) if path and os.path.isdir(path)]
-        folders = [os.path.abspath(path) for path in (*wanted, str(self._signs.folder))]
+        folders = [os.path.abspath(path) for path in (*wanted, str(self._files.folder))]
         os.chdir(wanted[0] if wanted else ".")  # an image's path may be relative
-        return Place(_present_directory(), workdir, containers.with_folders(launch.container.mounts, folders))
+        return Directories(
+            _present_directory(), workdir, containers.with_folders(launch.container.mounts, folders)
+        )
 
     def _is_entering(self) -> bool:
-        if self._fate.entering and self._signs.entered_pid() is not None:
+        if self._fate.entering and self._files.entered_pid() is not None:
             self._note(entering=False, entered_at=time.time())
         return self._fate.entering
 
     def _watch_output(self, output: bytes) -> None:
-        if self._fate.entering and self._signs.entered_pid() is None:  # the runtime speaks, not the rank
+        if self._fate.entering and self._files.entered_pid() is None:  # the runtime speaks, not the rank
             self._last_words = (self._last_words + output)[-_LAST_WORDS_BYTES:]
         elif self._progress.shown_by(output):
             with suppress(OSError):
-                os.utime(self._signs.heartbeat)
+                os.utime(self._files.heartbeat)
 
     def _warn(self, child: int) -> None:
         """Only the rank's own process gets this signal, since its helpers would die of it."""
@@ -198,7 +204,7 @@ class _Keeper:
 
     def _under_runtime(self) -> tuple[list[psutil.Process], list[psutil.Process]]:
         """The container runtime's processes above the rank, and the rank's own. With no runtime, none."""
-        entered = self._signs.entered_pid() if self._launch.container else None
+        entered = self._files.entered_pid() if self._launch.container else None
         with suppress(psutil.Error):
             ours = psutil.Process().children(recursive=True)
             for rank in (each for each in ours if each.pid == entered):  # the file is the rank's to write
@@ -229,7 +235,7 @@ class _Keeper:
         """
         if self._stop_by == math.inf:
             with suppress(OSError, msgspec.DecodeError):
-                request = msgspec.json.decode(self._signs.stop_for_keeper.read_bytes(), type=StopRequest)
+                request = msgspec.json.decode(self._files.stop_for_keeper.read_bytes(), type=StopRequest)
                 self._stop_by = time.monotonic() + request.deadline - time.time()
         return self._stop_by
 
@@ -251,12 +257,12 @@ class _Keeper:
         warning = signal.Signals[f"SIG{self._launch.run.stop_signal}" if self._fate.stopped else "SIGTERM"]
         # A runtime unmounts the image when its own child ends, so it is frozen while the others save.
         runtime, saving = self._under_runtime()
-        _signal_each(runtime, signal.SIGSTOP)
+        signal_each(runtime, signal.SIGSTOP)
         self._signal_rank(group, warning)
         warned: set[int] = set()
         while self._reap() and time.monotonic() < min(deadline, self._requested_deadline()):
-            if not any(map(_is_alive, saving)):
-                _signal_each(runtime, signal.SIGCONT)
+            if not any(map(is_alive, saving)):
+                signal_each(runtime, signal.SIGCONT)
             for orphan in psutil.Process().children():  # a process with a living parent hears it from there
                 with suppress(ProcessLookupError):
                     if orphan.pid not in warned and os.getpgid(orphan.pid) != group:
@@ -265,7 +271,7 @@ class _Keeper:
             time.sleep(_POLL_S)
         _signal_group(group, signal.SIGKILL)
         while self._reap():
-            _signal_each(psutil.Process().children(recursive=True), signal.SIGKILL)
+            signal_each(psutil.Process().children(recursive=True), signal.SIGKILL)
             time.sleep(_POLL_S)
 
     def _note(self, **changes: Any) -> None:
@@ -284,13 +290,13 @@ def _say(remark: str) -> None:
     print(f"keelrack: {remark}", flush=True)
 
 
-def _is_alive(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
     return False
 
 
-def _signal_each(processes: Sequence[psutil.Process], number: signal.Signals) -> None:
+def signal_each(processes: Sequence[psutil.Process], number: signal.Signals) -> None:
     for process in processes:
         with suppress(psutil.Error):
             process.send_signal(number)

@@ -2,8 +2,9 @@
 
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 from keelrack.workers.hosting.disk import write_atomically
 from keelrack.workers.runtime.logs.protocol import PIECE_BYTES, Log, Piece, ReadLog
@@ -19,60 +20,61 @@ def open_for_append(path: Path) -> BinaryIO:
     return open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
-def note_replaced(folder: Path, epoch: str, generation: int, node: str) -> None:
-    """Remember whose rank a swap brought here. That node may be unable to speak for its own output."""
-    if not (path := _note(folder, epoch, generation, "replaced")).exists():
-        write_atomically(path, node.encode())
+def write_once(path: Path, content: bytes) -> None:
+    if not path.exists():
+        write_atomically(path, content)
 
 
-def note_owner(folder: Path, epoch: str, generation: int, user: str) -> None:
-    """Remember whose rank a command started. The folder goes by the job's name, which others may reuse."""
-    if not (path := _note(folder, epoch, generation, "owner")).exists():
-        write_atomically(path, user.encode())
+def note(folder: Path, epoch: str, generation: int, kind: Literal["owner", "replaced"], name: str) -> None:
+    """Remember whose rank a command started, or from which node a swap brought it here.
+
+    The folder goes by the job's name, which others may reuse. And that node may never speak again.
+    """
+    write_once(_note(folder, epoch, generation, kind), name.encode())
 
 
-def may_read(user: str | None, folder: Path, log: Log) -> bool:
+def _may_read(user: str | None, folder: Path, log: Log) -> bool:
     """None is a trusted reader. Output with no noted owner is for them alone."""
-    note = _note(folder, log.epoch, log.since, "owner")
-    return user is None or (note.exists() and note.read_bytes() == user.encode())
+    owner = _note(folder, log.epoch, log.since, "owner")
+    return user is None or (owner.exists() and owner.read_bytes() == user.encode())
 
 
 def drop_notes(folder: Path, before: float) -> None:
     """Remove the notes from before that time whose output is gone."""
-    for note in (*folder.glob("*.owner"), *folder.glob("*.replaced")):
-        if note.stat().st_mtime < before and not any(folder.glob(f"*-{note.stem}.log")):
-            note.unlink()
+    for path in (*folder.glob("*.owner"), *folder.glob("*.replaced")):
+        if path.stat().st_mtime < before and not any(folder.glob(f"*-{path.stem}.log")):
+            path.unlink()
 
 
 def _note(folder: Path, epoch: str, generation: int, kind: str) -> Path:
     return folder / f"g{generation}-{epoch}.{kind}"
 
 
-def logs_in(folder: Path, node: str) -> list[Log]:
-    logs = []
+def logs_in(folder: Path, node: str, user: str | None) -> Iterator[Log]:
+    """Those that the user may read."""
     for path in folder.glob("*.log"):
         if found := _NAME.match(path.name):
             start, rank, ranks, since = map(int, found.groups()[:4])
-            stat, note = path.stat(), _note(folder, found[5], since, "replaced")
-            logs.append(
-                Log(
-                    node=node,
-                    epoch=found[5],
-                    start=start,
-                    rank=rank,
-                    ranks=ranks,
-                    since=since,
-                    size=stat.st_size,
-                    written=stat.st_mtime,
-                    replaced=note.read_text(errors="replace") if note.exists() else None,
-                )
+            stat, came_from = path.stat(), _note(folder, found[5], since, "replaced")
+            log = Log(
+                node=node,
+                epoch=found[5],
+                start=start,
+                rank=rank,
+                ranks=ranks,
+                since=since,
+                size=stat.st_size,
+                written=stat.st_mtime,
+                replaced=came_from.read_text(errors="replace") if came_from.exists() else None,
             )
-    return logs
+            if _may_read(user, folder, log):
+                yield log
 
 
-def read(folder: Path, request: ReadLog) -> Piece:
+def read(folder: Path, request: ReadLog, user: str | None) -> Piece:
     """A position is an offset in the file. No request costs more than one piece, whatever its `tail`."""
-    log = request.log
+    if not _may_read(user, folder, log := request.log):
+        return Piece(position=request.position)
     try:
         with open(folder / name_of(log.epoch, log.start, log.rank, log.ranks, log.since), "rb") as file:
             if request.tail is not None:

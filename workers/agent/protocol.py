@@ -4,10 +4,11 @@ import zlib
 from typing import Annotated, Literal, NamedTuple, TypeVar
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from keelrack.events.schema import Command, Outcome
 from keelrack.workers.agent.accounts import Need
+from keelrack.workers.runtime import supervisor
 from keelrack.workers.runtime.logs.protocol import node_token
 
 T = TypeVar("T")
@@ -17,8 +18,19 @@ Phase = Literal["waiting", "running", "exited", "refused", "lost", "stopping"]
 # A `suspect` node has a fault that is not yet mended. Then it is `checking`, until its health check passes.
 Standing = Literal["suspect", "checking", "fit"]
 # What an executor may say in a ping. With `unheard`, an earlier ping got no answer.
-Word = Literal["suspect", "repaired", "unheard"]
+Hint = Literal["suspect", "repaired", "unheard"]
 Address = tuple[str, int]
+
+BEACON_EVERY_S = 1.0
+
+_OBSERVED: dict[Phase, supervisor.Phase] = {
+    "waiting": "starting",
+    "stopping": "starting",
+    "running": "running",
+    "exited": "crashed",  # unless with 0
+    "refused": "crashed",
+    "lost": "lost",
+}
 
 
 class Subjects(Struct, frozen=True):
@@ -39,6 +51,14 @@ class Subjects(Struct, frozen=True):
         return f"keelrack.{self.cluster}.agents.%all.ping"
 
 
+class Stamp(Struct, frozen=True, kw_only=True):
+    """The command that something goes back to: its timeline, and its generation there."""
+
+    epoch: Epoch
+    restored_ms: int = 0
+    generation: int
+
+
 class Timeline(Struct, frozen=True, omit_defaults=True):
     """The line of history in which a generation counts. `epoch` is the journal's id.
 
@@ -50,10 +70,9 @@ class Timeline(Struct, frozen=True, omit_defaults=True):
     restored_ms: int = 0
     restored_generation: int = 0
 
-    def knows(self, epoch: str, restored_ms: int, generation: int) -> bool:
-        """Whether a command that was given in that timeline is part of this one."""
-        shared = restored_ms == self.restored_ms or generation <= self.restored_generation
-        return epoch == self.epoch and shared
+    def knows(self, stamp: Stamp) -> bool:
+        shared = stamp.restored_ms == self.restored_ms or stamp.generation <= self.restored_generation
+        return stamp.epoch == self.epoch and shared
 
     def label(self, generation: int) -> str:
         """For the names of files, in which a lost generation must not pass for the one that repeats it."""
@@ -61,7 +80,7 @@ class Timeline(Struct, frozen=True, omit_defaults=True):
         return f"{self.epoch}r{self.restored_ms}" if is_new else self.epoch
 
 
-class AgentOrder(Struct, frozen=True, kw_only=True):
+class AgentOrder(Struct, frozen=True):
     """A command, the same for each of its nodes.
 
     Without `addresses` an agent only makes way: it ends what must end. With them it also starts its rank.
@@ -81,7 +100,15 @@ class AgentOrder(Struct, frozen=True, kw_only=True):
     start: int = 0  # the generation at which the whole job last started, by which its logs go
 
 
-class RankReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Pulse(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A rank's signs of life. They are ages, so the clocks of two machines are never compared."""
+
+    started_ago_s: float  # since it started, or was told of new members
+    progress_ago_s: float | None = None
+    checkpoint_ago_s: float | None = None
+
+
+class RankReport(Stamp, frozen=True, kw_only=True, omit_defaults=True):
     """One job on one node, under the newest command that the node has seen for it.
 
     `born` is the generation under which the rank's process started. A `stalled` rank says that a peer holds
@@ -89,10 +116,7 @@ class RankReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """
 
     job: str
-    epoch: Epoch
-    restored_ms: int = 0
     submitted_ms: int = 0
-    generation: int
     phase: Phase
     standby: bool = False
     pid: int | None = None
@@ -107,27 +131,30 @@ class RankReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
     warned: bool = False  # of the time limit
     progressed: bool = False  # these two only make the agent report at once; the pulse has the times
     checkpointed_at: float | None = None
+    pulse: Pulse | None = None
+
+    @property
+    def is_at_work(self) -> bool:
+        return self.pid is not None or self.phase == "running"
 
     @property
     def is_troubled(self) -> bool:
         """Whether it fares as a rank does whose peer has died."""
         return self.stalled or self.late or bool(self.exit_code)
 
-
-class Pulse(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A rank's signs of life. They are ages, so the clocks of two machines are never compared."""
-
-    job: str
-    started_ago_s: float  # since it started, or was told of new members
-    progress_ago_s: float | None = None
-    checkpoint_ago_s: float | None = None
-
-
-class Fitness(Struct, frozen=True):
-    """What a node's hooks have found. With no health check it has no `standing`."""
-
-    standing: Standing | None
-    failure: str | None
+    def observed(self, node: str, later_s: float = 0) -> supervisor.Observation:
+        """In the supervisor's terms. `later_s` is added to the ages, as if nothing had happened since."""
+        ages = structs.asdict(self.pulse) if self.pulse else {}
+        return supervisor.Observation(
+            node=node,
+            phase="succeeded" if self.exit_code == 0 else _OBSERVED[self.phase],
+            born=self.born,
+            exit_code=self.exit_code,
+            detail=self.error or "",
+            restart_request=self.restart_request,
+            stalled=self.stalled,
+            **{name: ago_s + later_s for name, ago_s in ages.items() if ago_s is not None},
+        )
 
 
 class Report(Struct, frozen=True, kw_only=True):
@@ -143,20 +170,17 @@ class Report(Struct, frozen=True, kw_only=True):
     base_port: int
     ranks: tuple[RankReport, ...]
     fault: str | None = None
-    fitness: Fitness | None = None
+    standing: Standing | None = None  # None with no health check
+    hook_failure: str | None = None
     offers: tuple[Need, ...] = ()
     witness_port: int = 0
     leaving: bool = False  # the agent is being stopped, and its ranks run on
-    pulses: tuple[Pulse, ...] = ()
     swap_grace_s: float = 0
     clock_steps: int = 0  # in this life
     last_clock_step_s: float = 0.0
 
     def rank_of(self, job: str) -> RankReport | None:
         return next((rank for rank in self.ranks if rank.job == job), None)
-
-    def pulse_of(self, job: str) -> Pulse | None:
-        return next((pulse for pulse in self.pulses if pulse.job == job), None)
 
 
 class Heard(NamedTuple):
@@ -190,24 +214,17 @@ class Ending(Struct, frozen=True, array_like=True):
     generation: int  # the cluster's at that time
 
 
-class Warn(Struct, frozen=True):
-    """This process is due to be warned of its job's time limit."""
-
-    job: str
-    pid: int
-
-
 class Ping(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """An agent answers with its report, but not to a `receipt` or an `ending`.
 
     To `recall` it answers with the endings that the restore of that timeline may have lost.
     """
 
-    word: Word | None = None
+    hint: Hint | None = None
     receipt: Receipt | None = None
     ending: Ending | None = None
     recall: Timeline | None = None
-    warn: Warn | None = None
+    warn: tuple[str, int] | None = None  # a job, and its process that is due to hear of the time limit
 
 
 class JobKey(Struct, frozen=True):
@@ -217,7 +234,7 @@ class JobKey(Struct, frozen=True):
     agreed: bool = False
 
 
-class Answer(Struct, frozen=True, kw_only=True):
+class OrderResult(Struct, frozen=True, kw_only=True):
     """`superseded`: the node has seen a newer command. `clear`: all that had to end has ended."""
 
     report: Report

@@ -3,7 +3,7 @@
 import msgspec
 from msgspec import Struct
 
-from keelrack.events.schema import Command, Defrag, Place, Run, Stop
+from keelrack.events.schema import Defrag, LayoutCommand, Place, Run, Stop
 from keelrack.workers.runtime.launch import nodes_of
 from keelrack.workers.runtime.supervisor import restarts_all
 
@@ -42,7 +42,9 @@ def missed_stop(job: str, generation: int) -> Stop:
     return Stop(job=job, generation=generation, reason="cancelled", slices=(), detail=_STALE)
 
 
-def stop_request(command: Command, run: Run | None, *, default_grace_s: float, now: float) -> StopRequest:
+def stop_request(
+    command: LayoutCommand | Stop, run: Run | None, *, default_grace_s: float, now: float
+) -> StopRequest:
     """What to tell a rank that this command ends. `run` is what the rank was started with."""
     hands_over = False
     if isinstance(command, Stop) and command.detail == _STALE:

@@ -155,7 +155,7 @@ def test_a_rank_has_not_started_while_its_image_is_pulled(open_bench, then):
     bench.run = Run(command=("sleep", "600"), image="trainer:1")
     bench.order(Place, 1)
     pid = int(wait_until(lambda: bench.rank() and re.search(r"pulling trainer:1 as (\d+)", bench.log()))[1])
-    assert (bench.rank().phase, bench.node.pulses()) == ("waiting", ())
+    assert (bench.rank().phase, bench.rank().pulse) == ("waiting", None)
     if then == "arrives":
         pulled.touch()
         assert not bench.reach("running").progressed
@@ -166,7 +166,7 @@ def test_a_rank_has_not_started_while_its_image_is_pulled(open_bench, then):
 
 async def test_a_pull_may_outlast_the_commands_timeout_and_is_no_hang(site):
     script = f'until [ -e {site.folder}/pulled ]; do sleep 0.05; done; shift; exec "$@"'
-    site.start_agents("a", host={"container_command": program(site.folder / "runtime", script)})
+    site.start_agents("a", container_command=program(site.folder / "runtime", script))
     await site.publish(RackRegistered(rack="r1", nodes=("a",)))
     site.start_executor()
     run = Run(command=("true",), image="trainer:1", hang_after_s=2, hang_start_s=2)
@@ -185,7 +185,7 @@ async def test_a_pull_may_outlast_the_commands_timeout_and_is_no_hang(site):
 
 @pytest.mark.parametrize("elsewhere", [False, True])
 async def test_a_job_that_a_node_refuses_fails_at_once_only_if_no_other_has_a_runtime(site, elsewhere):
-    site.start_agents("b", host={"container_command": Path("/bin/false") if elsewhere else None})
+    site.start_agents("b", container_command=Path("/bin/false") if elsewhere else None)
     await site.open(r1="a")
     await site.publish(RackRegistered(rack="r2", nodes=("b",)))
     await site.run_job("first", slice_size=1)  # so that the executor has heard both

@@ -2,7 +2,8 @@
 
 import pytest
 
-from keelrack.workers.agent.environment import Host, MissingSecret
+from keelrack.workers.agent.accounts import CannotRun
+from keelrack.workers.agent.environment import Host
 
 VARIABLES = {
     "PATH": "/usr/bin:/bin",
@@ -19,7 +20,7 @@ def test_only_listed_variables_pass():
 
 
 def test_credentials_stay_behind_even_when_everything_is_passed():
-    host = Host(variables=VARIABLES, passed=("*",), credentials=("pass-word", "bin"))
+    host = Host(variables=VARIABLES, pass_env=("*",), credentials=("pass-word", "bin"))
     assert set(host.inherited()) == {"PATH", "NCCL_DEBUG", "SITE", "PYTHONUNBUFFERED"}
 
 
@@ -47,21 +48,21 @@ def test_a_secret_is_the_users_or_else_the_teams(store, user, team, value):
 def test_no_other_name_leads_to_a_secret(store, owner):
     for folder in ("users/ann", "teams/llm", "users", "teams", "."):
         host = store(f"{folder}/TOKEN", b"value")
-    with pytest.raises(MissingSecret, match="not on this node; put it in"):
+    with pytest.raises(CannotRun, match="not on this node; put it in"):
         host.secrets(["TOKEN"], owner, owner)
-    with pytest.raises(MissingSecret, match="cannot be a variable"):
+    with pytest.raises(CannotRun, match="cannot be a variable"):
         host.secrets(["../ann/TOKEN"], owner, owner)
 
 
 def test_the_agents_variables_are_no_secrets(store):
     for host in (Host(variables=VARIABLES), store("teams/llm/TOKEN", b"value")):
-        with pytest.raises(MissingSecret, match="not on this node"):
+        with pytest.raises(CannotRun, match="not on this node"):
             host.secrets(["SITE"], "ann", "llm")
 
 
 @pytest.mark.parametrize(("name", "content"), [("NATS_TOKEN", b"any"), ("COPY", b"nats://a:pass-word@b")])
 def test_credentials_cannot_be_asked_for_as_a_secret(store, name, content):
-    with pytest.raises(MissingSecret, match="the agent's own") as refusal:
+    with pytest.raises(CannotRun, match="the agent's own") as refusal:
         store(f"teams/llm/{name}", content).secrets([name], None, "llm")
     assert "pass-word" not in str(refusal.value)
 
@@ -75,6 +76,6 @@ def test_a_secret_file_reads_as_people_save_it(store, content):
 
 @pytest.mark.parametrize("content", [b"value\xff", b"value\0", b"\n"])
 def test_a_secret_that_is_no_text_is_refused_without_being_quoted(store, content):
-    with pytest.raises(MissingSecret, match="must be text") as refusal:
+    with pytest.raises(CannotRun, match="must be text") as refusal:
         store("teams/llm/TOKEN", content).secrets(["TOKEN"], None, "llm")
     assert "value" not in str(refusal.value)

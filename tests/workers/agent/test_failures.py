@@ -18,9 +18,9 @@ from keelrack.events.schema import (
     Run,
     SettingsChange,
 )
-from keelrack.workers.agent.client import AgentClient
 from keelrack.workers.agent.node import folder_name
 from keelrack.workers.agent.silence import Silence
+from keelrack.workers.agent.view import ClusterView
 from keelrack.workers.agent.watchdog import Watchdog
 from keelrack.workers.following.replica import Replica
 from tests.support.agents import GRACE_S
@@ -171,9 +171,8 @@ async def test_an_executor_that_lags_behind_the_journal_does_not_take_a_stopped_
     await site.run_job(nodes=1)
     async with Replica(site.cluster) as replica, anyio.create_task_group() as tasks:
         await replica.catch_up()  # and no further
-        agents = AgentClient(site.cluster)
-        watchdog = Watchdog(site.cluster, replica, agents, Silence(600, 50))
-        await agents.listen(watchdog.receipt_for)
+        watchdog = Watchdog(view := ClusterView(site.cluster, replica), Silence(600, 50))
+        await view.agents.listen(watchdog.receipt_for)
         tasks.start_soon(watchdog.run)
         await site.publish(JobCancelled(job="j"))
         await site.job_when(state="ended")

@@ -6,7 +6,6 @@ from anyio.to_thread import run_sync
 
 from keelrack.events.jetstream.queries import ask_rack
 from keelrack.events.schema import JobCancelled, JobSubmitted, NodeFailed, NodeRecovered, RackRegistered, Run
-from keelrack.workers.agent.hooks import Hook, SiteHooks
 from tests.support.deployment import DEPLOY
 from tests.support.ranks import is_alive, obedient, starts
 from tests.support.services import eventually
@@ -31,8 +30,9 @@ class Rack:
         self.program.chmod(0o755)
 
     async def open(self, nodes, *kinds, interval_s=3600, limit_s=600, grace_s=600):
-        self.hooks = SiteHooks(**dict.fromkeys(kinds, Hook(self.program, limit_s)), interval_s=interval_s)
-        self.site.start_agents(nodes, hooks=self.hooks)
+        self.hooks = dict.fromkeys(kinds, self.program) | {"health_interval_s": interval_s}
+        self.hooks["epilog_limit_s"] = limit_s
+        self.site.start_agents(nodes, **self.hooks)
         await self.site.publish(RackRegistered(rack="r", nodes=tuple(nodes)))
         self.site.start_executor(grace_s=grace_s)
 
@@ -83,7 +83,7 @@ async def test_a_rank_runs_between_its_prolog_and_its_epilog_though_the_agent_re
     await rack.submit(env={"LD_PRELOAD": "", "MINE": "1"})
     await rack.called("a", "prolog j")
     await site.stop("a")
-    site.start_agents("a", hooks=rack.hooks)
+    site.start_agents("a", **rack.hooks)
     await anyio.sleep(1)
     assert starts(site.folder) == []
     told = rack.told("prolog", "a")
@@ -135,7 +135,7 @@ async def test_an_epilog_past_its_limit_is_ended_and_tried_again_until_it_passes
 
 
 async def test_a_spare_is_checked_while_it_waits_and_its_check_gives_way_to_a_swap(site, rack):
-    await rack.open("abc", "check", interval_s=1)
+    await rack.open("abc", "health_check", interval_s=1)
     assert tuple(await site.run_job(nodes=2, recovery="hot")) == ("a", "b")
     rack.set("fail.check.c", "fail.admission.c")
     await rack.faults_become("c", "hook")
@@ -158,7 +158,7 @@ async def test_a_spare_is_checked_while_it_waits_and_its_check_gives_way_to_a_sw
 
 @pytest.mark.parametrize("fault", ["xid", "silent"])
 async def test_a_repaired_node_gets_no_work_until_it_has_passed_the_check(site, rack, processes, fault):
-    await rack.open("a", "check", grace_s=4 if fault == "silent" else 600)
+    await rack.open("a", "health_check", grace_s=4 if fault == "silent" else 600)
     await rack.called("a", "admission")
     await eventually(lambda: '"fit"' in (site.folder / "agents/a/hooks/state.json").read_text())
     rack.set("hold.admission.a", "hold.check.a")  # the routine check of a restarted agent must give way
@@ -166,7 +166,7 @@ async def test_a_repaired_node_gets_no_work_until_it_has_passed_the_check(site, 
         await site.stop("a")
         await rack.faults_become("a", "silent")
         await rack.submit()
-        site.start_agents("a", hooks=rack.hooks)
+        site.start_agents("a", **rack.hooks)
     else:
         await site.publish(NodeFailed(node="a", fault="xid"))
         await rack.faults_become("a", "xid", "unchecked")
@@ -182,7 +182,7 @@ async def test_a_repaired_node_gets_no_work_until_it_has_passed_the_check(site, 
 
 
 async def test_closing_all_faults_at_once_does_not_skip_the_check(site, rack):
-    await rack.open("a", "check")
+    await rack.open("a", "health_check")
     await site.publish(NodeFailed(node="a"))
     await rack.faults_become("a", "default", "unchecked")
     rack.set("hold.admission.a")

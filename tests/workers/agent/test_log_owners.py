@@ -9,15 +9,12 @@ def test_an_owner_is_remembered_for_as_long_as_the_output_and_unnoted_output_is_
     for generation in (1, 11):
         (tmp_path / logfiles.name_of("e", generation, 0, 1, generation)).touch()
     for generation in (2, 11):
-        logfiles.note_owner(tmp_path, "e", generation, "ann")
+        logfiles.note(tmp_path, "e", generation, "owner", "ann")
     logfiles.drop_notes(tmp_path, before=time.time() - 3600)
     assert len(list(tmp_path.glob("*.owner"))) == 2  # a rank may have yet to start
 
     logfiles.drop_notes(tmp_path, before=time.time() + 3600)
     assert [note.name for note in tmp_path.glob("*.owner")] == ["g11-e.owner"]
-    logs = logfiles.logs_in(tmp_path, "n1")
-    readable = {
-        user: {log.since for log in logs if logfiles.may_read(user, tmp_path, log)}
-        for user in ("ann", "bo", None)
-    }
+    users = ("ann", "bo", None)
+    readable = {user: {log.since for log in logfiles.logs_in(tmp_path, "n1", user)} for user in users}
     assert readable == {"ann": {11}, "bo": set(), None: {1, 11}}

@@ -3,7 +3,6 @@
 import json
 from contextlib import AsyncExitStack
 
-import anyio
 import pytest
 
 from keelrack.events.jetstream.cluster import connect
@@ -117,25 +116,49 @@ async def test_after_a_restore_no_job_that_has_ended_since_the_backup_runs_again
     await eventually(lambda: len(starts_of(site, "ran")) == 2)
 
 
-async def test_a_job_that_was_swapped_after_the_backup_starts_again_only_when_abandoned(site, lose_store):
-    await site.open(r1="abcd")
+async def swap_after_backup(site, *, is_cut_off):
+    """Rank 1 of a hot job moves from b to c. If b `is_cut_off`, it does not hear that its rank must end."""
+    await site.open(grace_s=600, r1="abcd")
     await site.run_job(recovery="hot")
-    backup = await back_up(site)
+    backup, replaced = await back_up(site), (await site.started(2))[1]["pid"]
+    if is_cut_off:
+        await site.stop("b")
     await site.publish(NodeFailed(node="b"))
     ranks = await site.started(3)
+    await eventually(lambda: is_alive(replaced) == is_cut_off)
+    return backup, [env["pid"] for env in ranks.values()], replaced
 
-    after = await lose_store("abcd", backup)
+
+@pytest.mark.parametrize("is_cut_off", [False, True])
+async def test_a_job_that_was_swapped_after_the_backup_starts_again_only_when_abandoned(
+    site, lose_store, is_cut_off
+):
+    backup, pids, replaced = await swap_after_backup(site, is_cut_off=is_cut_off)
+    after = await lose_store("acd" if is_cut_off else "abcd", backup)
     alarm = await alarm_on_meeting(after, "abcd")
     assert "'j' on a, c." in alarm
     await after.publish(NodeFailed(node="a"))
-    await eventually(lambda: after.events("command.progressed"))
-    await anyio.sleep(1)
+
+    async def command_waits():
+        return len(await after.events("command.progressed")) > 1
+
+    await eventually(command_waits)
     assert len(starts(site.folder)) == 3
-    assert all(is_alive(env["pid"]) for env in ranks.values())
+    assert all(map(is_alive, pids))
 
     await abandon(after, alarm)
+    await after.started(5)  # the replaced rank is no survivor, though the backup knows it
+    assert not any(map(is_alive, [*pids, replaced]))
+
+
+async def test_abandoned_work_on_a_node_that_has_died_since_holds_up_no_job(site, lose_store):
+    backup, _, _ = await swap_after_backup(site, is_cut_off=False)
+    after = await lose_store("abcd", backup)
+    alarm = await alarm_on_meeting(after, "abcd")
+    await after.power_off("c")
+    await after.publish(NodeFailed(node="c", fault="silent"), NodeFailed(node="a"))
+    await abandon(after, alarm)
     await after.started(5)
-    assert not any(is_alive(env["pid"]) for env in ranks.values())
 
 
 async def test_a_backup_with_no_identity_starts_no_second_copy_of_a_job(site, lose_store):

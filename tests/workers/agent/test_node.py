@@ -14,9 +14,8 @@ import pytest
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import Place, Relocate, Run, Stop
 from keelrack.workers.agent.environment import Host
-from keelrack.workers.agent.node import Node, UnknownWork
+from keelrack.workers.agent.node import NodeRanks, UnknownWork
 from keelrack.workers.agent.protocol import Timeline
-from keelrack.workers.agent.tenancy import Rules
 from tests.support.one_node import Bench
 from tests.support.processes import wait_until
 from tests.support.ranks import is_alive, kill_ranks_under, obedient, starts
@@ -303,7 +302,7 @@ def test_a_rank_of_another_user_reads_its_members_but_not_the_agents_records():
     with tempfile.TemporaryDirectory() as name:
         os.chmod(name, 0o755)
         bench = Bench(Path(name))
-        bench.restart(user="nobody")
+        bench.restart(run_as="nobody")
         script = 'id -u >/dev/stdout; cat "$KEELRACK_MEMBERS_FILE" "${KEELRACK_MEMBERS_FILE%/*}/tenancy.json"'
         touch = 'touch "$KEELRACK_CHECKPOINT_FILE" "$KEELRACK_STALL_FILE" "$KEELRACK_RESTART_FILE"; '
         bench.run = Run(command=("/bin/sh", "-c", touch + script), workdir="/")
@@ -326,13 +325,13 @@ def test_only_jobs_that_have_left_are_pruned(bench):
 
 
 def test_a_folder_serves_one_agent_of_one_node(tmp_path):
-    rules = Rules(host=Host(variables={}), stop_grace_s=1, swap_grace_s=1)
-    first = Node("a", "test", tmp_path, rules)
+    host = Host(variables={})
+    first = NodeRanks("a", "test", tmp_path, host)
     with pytest.raises(BadInput, match="another agent"):
-        Node("a", "test", tmp_path, rules)
+        NodeRanks("a", "test", tmp_path, host)
     first.close()
     with pytest.raises(BadInput, match="belongs to 'node a"):
-        Node("b", "test", tmp_path, rules)
+        NodeRanks("b", "test", tmp_path, host)
 
 
 def test_a_rank_that_the_last_release_started_is_kept_through_a_swap_and_can_be_stopped(bench):

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from keelrack.cli.services.agent import _default_folder
 from keelrack.events.schema import Place, Run, Stop
-from keelrack.workers.agent.environment import Host, MissingSecret
+from keelrack.workers.agent.accounts import CannotRun
+from keelrack.workers.agent.environment import Host
+from keelrack.workers.agent.options import _default_folder
 from tests.support.accounts import SYSTEM_PATH
 from tests.support.processes import free_port, wait_until
 
@@ -126,7 +127,7 @@ def test_a_user_who_keeps_their_own_secrets_gets_no_other_file_through_them(tmp_
     if kind == "pipe":
         (mine / "TOKEN").unlink()
         os.mkfifo(mine / "TOKEN")
-    with pytest.raises(MissingSecret):
+    with pytest.raises(CannotRun):
         host.secrets(["TOKEN"], "ann", "t")
 
 

@@ -8,7 +8,7 @@ import pytest
 from keelrack.events.codec import encode
 from keelrack.events.jetstream.notices import follow_notices
 from keelrack.events.schema import JobSubmitted, Run
-from keelrack.workers.agent import signs
+from keelrack.workers.agent import rank_folder
 from keelrack.workers.agent.client import AgentClient
 from keelrack.workers.agent.protocol import Report, Subjects
 from keelrack.workers.runtime.launch import nodes_of
@@ -121,10 +121,10 @@ async def test_a_silent_agent_beside_a_job_that_steps_on_is_failed_only_when_the
 
 
 def test_a_pace_allows_for_the_longest_pause_so_far(monkeypatch):
-    pace = signs.Pace()
+    pace = rank_folder.Pace()
 
     def is_late(now, sign):
-        monkeypatch.setattr(signs.time, "monotonic", lambda: now)
+        monkeypatch.setattr(rank_folder.time, "monotonic", lambda: now)
         return pace.is_late(sign)
 
     assert not any([is_late(1, 1), is_late(11, 1), *(is_late(now, now) for now in range(11, 16))])

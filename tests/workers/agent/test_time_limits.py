@@ -3,7 +3,6 @@
 import sys
 
 from keelrack.events.schema import JobSubmitted, JobUpdated, Place, Run
-from keelrack.workers.agent.protocol import Warn
 from tests.support.processes import wait_until
 from tests.support.services import eventually
 
@@ -38,7 +37,7 @@ def test_a_rank_is_warned_once_however_often_it_is_asked_for(open_bench):
     bench.order(Place, 1)
     pid = bench.reach("running").pid
     wait_until((bench.folder / "up0").exists)
-    wait_until(lambda: bench.node.warn(Warn("j", pid)) or bench.rank().phase == "exited")
+    wait_until(lambda: bench.node.present["j"].warn(pid) or bench.rank().phase == "exited")
     assert bench.rank().exit_code == 0
 
 

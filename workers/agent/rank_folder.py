@@ -2,14 +2,16 @@
 
 import os
 import pwd
+import subprocess
+import threading
 import time
+import uuid
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from keelrack.events import clock
-from keelrack.workers.agent.accounts import discard
 from keelrack.workers.hosting.disk import write_atomically
 from keelrack.workers.runtime import launch
 from keelrack.workers.runtime.stopping import StopRequest, stop_file
@@ -20,7 +22,7 @@ _LATE_FACTOR = 3
 _LEAST_LATE_S = 1.5
 
 
-class Signs:
+class RankFolder:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.members = folder / "members.json"
@@ -35,14 +37,8 @@ class Signs:
 
     @property
     def paths(self) -> launch.RankFiles:
-        return launch.RankFiles(
-            members=str(self.members),
-            stop=str(self.stop),
-            checkpoint=str(self.checkpoint),
-            heartbeat=str(self.heartbeat),
-            stall=str(self.stall),
-            restart=str(self.restart),
-        )
+        names = launch.RankFiles.__struct_fields__
+        return launch.RankFiles(**{name: str(getattr(self, name)) for name in names})
 
     def reset(self, user: str | None) -> None:
         """Make ready for a new process.
@@ -53,7 +49,7 @@ class Signs:
         written = (self.checkpoint, self.heartbeat, self.restart, self.entered)
         for path in (self.stop, self.stop_for_keeper, self.assignment, *written):
             path.unlink(missing_ok=True)
-        discard(self.stall.parent, trash_of(self.folder))
+        self.discard(self.stall.parent)
         self.stall.parent.mkdir(0o700)
         for path in written:
             path.touch(0o600)
@@ -63,6 +59,14 @@ class Signs:
             os.chown(path, uid, -1)
         with suppress(FileNotFoundError):  # a warm spare has none yet
             os.chown(self.members, uid, -1)
+
+    def discard(self, folder: Path) -> None:
+        """Remove a folder that an owner may have filled without end, and do not wait for that."""
+        with suppress(FileNotFoundError):
+            (trash := self.folder.parents[1] / "trash").mkdir(0o700, exist_ok=True)
+            moved = folder.rename(trash / uuid.uuid4().hex)
+            removal = ["/bin/rm", "-rf", "--", moved]  # it follows no link, and takes any depth
+            threading.Thread(target=subprocess.run, args=[removal], daemon=True).start()
 
     def write_members(self, members: launch.Members, *, has_process: bool) -> None:
         """With no process yet, the file stays the agent's until `reset`."""
@@ -121,11 +125,6 @@ class Pace:
             self._sign, self._seen_at, self._steps = sign, now, self._steps + 1
         allowed_s = max(_LEAST_LATE_S, _LATE_FACTOR * self._longest_s)
         return self._steps >= _STEPS_FOR_A_PACE and now - self._seen_at > allowed_s
-
-
-def trash_of(folder: Path) -> Path:
-    """Where things go from a job's folder to be removed."""
-    return folder.parents[1] / "trash"
 
 
 def touched_at(path: Path) -> float | None:
