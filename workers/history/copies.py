@@ -11,10 +11,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from keelrack.events.errors import BadInput, KeelrackError
-from keelrack.workers.history.changes import Batch
 from keelrack.workers.history.query import is_duckdb
+from keelrack.workers.history.rows import Batch, Stored
 from keelrack.workers.history.status import beside
-from keelrack.workers.history.store import Stored, Unusable, open_store
+from keelrack.workers.history.store import Unusable, open_store
 from keelrack.workers.hosting.disk import try_lock
 
 
@@ -29,7 +29,7 @@ class Copies:
     def load(self) -> Stored:
         with open_store(self.private) as store:
             stored = store.stored()
-        self._seq = stored.coverage.last_seq
+        self._seq = stored["coverage"][0]["last_seq"]
         return stored
 
     def discard(self) -> None:
@@ -41,12 +41,12 @@ class Copies:
         with open_store(self.private, create=True):
             self._seq = 0
 
-    def write(self, batch: Batch) -> None:
+    def write(self, batch: Batch, seq: int) -> None:
         with open_store(self.private) as store:
-            if store.coverage().last_seq != self._seq:
+            if store.coverage()["last_seq"] != self._seq:
                 raise Unusable(f"{self.private} was replaced")
             store.write(batch)
-        self._seq = batch.coverage.last_seq
+        self._seq = seq
 
     def publish(self) -> None:
         """Readers keep the copy that they have open, and the next to come gets the new one."""

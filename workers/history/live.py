@@ -1,7 +1,6 @@
 """Finds a live cluster's history: the projector's copy if it is on this machine, else the journal itself."""
 
 from pathlib import Path
-from typing import NamedTuple
 
 import anyio
 
@@ -17,15 +16,8 @@ from keelrack.workers.transfer.export import export_journal
 _CATCH_UP_S = 5.0
 
 
-class LiveCopy(NamedTuple):
-    """`end` is the journal's last record at the time of asking."""
-
-    database: Path
-    end: int
-
-
-async def find_copy(endpoint: Endpoint, directory: Path, journal: Path) -> LiveCopy | None:
-    """Give the projector a moment to catch up. If there is no copy, export the records to `journal`."""
+async def find_copy(endpoint: Endpoint, directory: Path, journal: Path) -> tuple[Path, int] | None:
+    """The copy, once it has had a moment to catch up, and the journal's last record. Else fill `journal`."""
     local = find_local_server(endpoint.url)
     async with connect(endpoint) as cluster:
         identity, head = (await describe(cluster)).id, await last_head(cluster)
@@ -35,7 +27,7 @@ async def find_copy(endpoint: Endpoint, directory: Path, journal: Path) -> LiveC
                 with anyio.move_on_after(_CATCH_UP_S):
                     while not _holds(database, end):  # noqa: ASYNC110 (another process writes the file)
                         await anyio.sleep(0.05)
-                return LiveCopy(database, end)
+                return database, end
         await export_journal(cluster, journal)
     return None
 

@@ -23,26 +23,10 @@ class Period(NamedTuple):
     price: float | None = None
     group_by: str | None = None
 
-    @property
-    def name(self) -> str:
+    def spelled(self, month: str = "%B %Y", whole: str = "the whole history") -> str:
         if self.first_day is None or self.last_day is None:
-            return "the whole history"
-        return (
-            f"{self.first_day:%B %Y}"
-            if self.first_day.month == self.last_day.month
-            else f"{self.first_day:%Y}"
-        )
-
-    @property
-    def label(self) -> str:
-        """For a file's name."""
-        if self.first_day is None or self.last_day is None:
-            return "all"
-        return (
-            f"{self.first_day:%Y-%m}"
-            if self.first_day.month == self.last_day.month
-            else f"{self.first_day:%Y}"
-        )
+            return whole
+        return self.first_day.strftime(month if self.first_day.month == self.last_day.month else "%Y")
 
 
 def days_of_month(text: str) -> tuple[date, date]:

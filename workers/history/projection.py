@@ -1,4 +1,8 @@
-"""Turns records into rows. The core keeps the books; this looks at what each record touched in them."""
+"""Turns records into rows. The core keeps the books; this looks at what each record touched in them.
+
+All that a projection remembers follows from the core's state and the database's open rows. So it writes the
+same rows wherever it was stopped, and a database that does not belong to the state shows at once.
+"""
 
 import msgspec
 
@@ -18,50 +22,41 @@ from keelrack.events.schema import (
     TeamConfigured,
 )
 from keelrack.replay.disruptions import Disruption, Disruptions
-from keelrack.workers.history.changes import Batch, Changes, OpenRows
-from keelrack.workers.history.fleet import Fleet
 from keelrack.workers.history.log import Log
 from keelrack.workers.history.maintenance import Maintenance
-from keelrack.workers.history.rows import Coverage
+from keelrack.workers.history.racks import Racks
+from keelrack.workers.history.rows import Batch, Changes, Row, Stored
+from keelrack.workers.history.schema import VERSION
 from keelrack.workers.history.waiting import Waiting
 from keelrack.workers.history.workload import Workload
 
 
 class Projection:
-    """Starts from the state after record `seq`: afresh, or going on from a database's `open_rows`.
+    """Starts from the state after record `seq`: afresh, or going on from what a database has `stored`."""
 
-    All that it remembers is in that state or in those rows, so where it was stopped makes no difference.
-    """
-
-    def __init__(
-        self,
-        state: State,
-        seq: int,
-        coverage: Coverage | None = None,
-        open_rows: OpenRows | None = None,
-        *,
-        journal: str = "",
-    ) -> None:
+    def __init__(self, state: State, seq: int, stored: Stored | None = None, *, journal: str = "") -> None:
+        afresh = {"first_seq": seq + 1, "starts_at": state.now_ms if seq else None, "ends_at": None}
+        self._coverage: Row = (stored["coverage"][0] if stored else afresh) | {"journal": journal or None}
+        self._changes = changes = Changes(seq, self._coverage["ends_at"] or state.now_ms, dict(stored or {}))
         self.state = state
-        self._journal = journal or None
-        self._first_seq = coverage.first_seq if coverage else seq + 1
-        self._starts_ms = coverage.starts_at if coverage else state.now_ms if seq else None
-        self._changes = changes = Changes(seq, (coverage and coverage.ends_at) or state.now_ms)
-        open_rows = open_rows or {}
-        self._fleet = Fleet(changes, open_rows)
-        self._workload = Workload(changes, open_rows)
+        self._racks = Racks(changes)
+        self._workload = Workload(changes)
         self._disruptions = Disruptions(
-            self._keep,
-            lambda job: self._workload.jobs[job.name].job_id,
-            msgspec.convert(open_rows.get("disruptions", []), list[Disruption]),
+            lambda row: changes.put("disruptions", row, (row.job_id, row.seq)),
+            lambda job: self._workload.jobs.open[job.name]["job_id"],
+            msgspec.convert(changes.stored.pop("disruptions", []), list[Disruption]),
         )
-        self._waiting = Waiting(changes, open_rows)
-        self._log = Log(changes, open_rows, self._workload.id_of)
-        self._maintenance = Maintenance(changes, open_rows)
+        self._waiting = Waiting(changes)
+        self._log = Log(changes, self._workload.id_of)
+        self._maintenance = Maintenance(changes)
         if seq:
             self._survey(state)
-        if seq and coverage is None:
+        if seq and not stored:
             self._maintenance.survey(state)
+
+    @property
+    def now_ms(self) -> int:
+        return self._changes.now_ms
 
     @property
     def seq(self) -> int:
@@ -74,7 +69,7 @@ class Projection:
     @property
     def in_step(self) -> bool:
         """Just after taking up a database's open rows: whether they are those of the state."""
-        return not self.pending_rows and len(self._workload.jobs) == len(self.state.jobs)
+        return not self.pending_rows and len(self._workload.jobs.open) == len(self.state.jobs)
 
     def add(self, record: Record) -> None:
         """Raises BadInput, and changes nothing, if the record does not fit those before it."""
@@ -83,8 +78,8 @@ class Projection:
         self._waiting.pass_time(before, record.time_ms)
         self.state, changes.seq = after, record.seq
         changes.now_ms = max(changes.now_ms, record.time_ms)
-        if self._starts_ms is None:
-            self._starts_ms = changes.now_ms
+        if self._coverage["starts_at"] is None:
+            self._coverage["starts_at"] = changes.now_ms
         event = None if after is before else record.event
         if isinstance(event, JobSubmitted):
             self._workload.admit(after, after.jobs[event.job], record.seq)
@@ -92,21 +87,21 @@ class Projection:
         if event is not None:
             for notice in record.decisions:
                 if isinstance(notice, RackRenamed):
-                    for part in (self._fleet, self._workload, self._maintenance):
-                        part.rename(notice.was, notice.rack)
+                    # Nothing may look like a second outage or a restart.
+                    self._racks.nodes.rename_rack(notice.was, notice.rack, state="down")
+                    self._workload.allocations.rename_rack(notice.was, notice.rack)
+                    self._maintenance.plans.rename_rack(notice.was, notice.rack)
             self._follow_jobs(before, after, event, record, touched)
-            self._follow_fleet(before, after, event, touched)
+            self._follow_racks(before, after, event, touched)
             self._maintenance.follow(before, after, event)
 
     def take(self) -> Batch:
         """The rows that are new or changed since the last call."""
-        ends_ms = None if self._starts_ms is None else self._changes.now_ms
-        return self._changes.take(
-            Coverage(self._first_seq, self.seq, self._starts_ms, ends_ms, self._journal)
+        ends_ms = None if self._coverage["starts_at"] is None else self.now_ms
+        self._changes.put(
+            "coverage", self._coverage | {"version": VERSION, "last_seq": self.seq, "ends_at": ends_ms}
         )
-
-    def _keep(self, row: Disruption) -> None:
-        self._changes.tables["disruptions"][row.job_id, row.seq] = row
+        return self._changes.take()
 
     def _follow_jobs(
         self, before: State, after: State, event: Event, record: Record, touched: Touched
@@ -126,33 +121,33 @@ class Projection:
         if isinstance(event, TeamConfigured):
             workload.follow_team(after, event.team)
 
-    def _follow_fleet(self, before: State, after: State, event: Event, touched: Touched) -> None:
-        fleet = self._fleet
+    def _follow_racks(self, before: State, after: State, event: Event, touched: Touched) -> None:
+        racks = self._racks
         if isinstance(event, RackRegistered):
-            fleet.forget_racks(after)
+            racks.forget_racks(after)
         # Settings decide which nodes count as lent and how many slices fit, on every rack.
-        fleet.follow_racks(
+        racks.follow_racks(
             after, views.rack_names(after) if isinstance(event, PolicyChanged) else touched.racks
         )
         match event:
             case NodeFailed():
-                fleet.follow_faults(before, after, [event.node], event.reason, event.kind)
+                racks.follow_faults(before, after, [event.node], event.reason, event.kind)
             case CommandFailed(node=str(node)):
-                fleet.follow_faults(before, after, [node], event.reason)
+                racks.follow_faults(before, after, [node], event.reason)
             case NodeRecovered():
-                fleet.follow_faults(before, after, [event.node])
+                racks.follow_faults(before, after, [event.node])
             case RackRegistered() if event.rack in before.rack_numbers:
-                fleet.follow_faults(before, after, before.rack_named(event.rack).nodes)
+                racks.follow_faults(before, after, before.rack_named(event.rack).nodes)
 
     def _survey(self, state: State) -> None:
         """Look at everything once. Where the open rows say the same already, nothing changes."""
         nothing, workload = initial_state(), self._workload
         for job in state.jobs.values():
-            if job.name not in workload.jobs:
+            if job.name not in workload.jobs.open:
                 workload.admit(state, job, -job.number)  # a snapshot does not hold the seq of a submission
             workload.follow(nothing, state, None, job, reshaped=False)
-        self._waiting.survey(state, ((workload.jobs[job.name].job_id, job) for job in state.jobs.values()))
+            self._waiting.survey(state, workload.jobs.open[job.name]["job_id"], job)
         for team in state.rosters:
             workload.follow_team(state, team)
-        self._fleet.follow_racks(state, views.rack_names(state))
-        self._fleet.follow_faults(nothing, state, state.nodes)
+        self._racks.follow_racks(state, views.rack_names(state))
+        self._racks.follow_faults(nothing, state, state.nodes)

@@ -1,12 +1,19 @@
-"""The projector service: follows the journal, and publishes a fresh copy of the history every second."""
+"""The projector service: follows the journal, and publishes a fresh copy of the history every second.
+
+The file must never mix two journals. So whenever the journal may have changed under the projector, as at a
+lost connection, it drops what it has not written, and starts again by checking its file against the journal.
+Rows and position are written in one transaction, so being killed is no different.
+"""
 
 import asyncio
+import logging
 import time
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import NoReturn
 
 import anyio
 import structlog
@@ -20,6 +27,7 @@ from keelrack.events.jetstream.entries import Entry
 from keelrack.events.jetstream.errors import JournalGap, NoCluster
 from keelrack.events.jetstream.journal import JournalReader, follow_journal, last_head
 from keelrack.events.jetstream.streams import describe, wait_for_cluster
+from keelrack.events.tasks import keep_trying
 from keelrack.workers.history.build import BATCH_ROWS
 from keelrack.workers.history.copies import Copies, own_copies
 from keelrack.workers.history.projection import Projection
@@ -51,41 +59,45 @@ _SETBACKS = (_Interrupted, JournalGap, NoCluster, Unusable)
 
 async def run_projector(
     cluster: Cluster, database: Path, *, archive: Path | None = None, interval_s: float = 1.0
-) -> NoReturn:
+) -> None:
     """Keep `database` until cancelled, and then publish what the journal holds one last time."""
     run: _Run | None = None
-    with (
-        own_copies(database) as copies,
-        readiness("projector", lambda: run is not None and cluster.answers),
-    ):
-        while True:
-            try:
-                async with _start(cluster, copies, archive) as run:
-                    await run.keep(interval_s)
-            except _SETBACKS as error:
-                run = None
-                log.warning("checking the history against the journal", cause=str(error))
-                await anyio.sleep(0.25)
-            except (Unwritable, OSError) as error:  # under `keelrack up`, ending would end the scheduler too
-                run = None
-                log.error("the history cannot be written; trying again", cause=str(error))
-                await anyio.sleep(5 * min(interval_s, 1))
-            except anyio.get_cancelled_exc_class():
-                if run is None and cluster.nc.is_connected:  # stopped before it had begun
-                    with anyio.move_on_after(_LAST_READ_S, shield=True), suppress(*_SETBACKS):
-                        async with _start(cluster, copies, archive) as run:
-                            await run.finish()
-                raise
+
+    def start_again(level: int, message: str, error: Exception) -> None:
+        nonlocal run
+        run = None
+        log.log(level, message, cause=str(error))
+
+    async def follow() -> None:
+        nonlocal run
+        async with _start(cluster, copies, archive) as run:
+            await run.keep(interval_s)
+
+    setback = partial(start_again, logging.WARNING, "checking the history against the journal")
+    full_disk = partial(start_again, logging.ERROR, "the history cannot be written; trying again")
+    with own_copies(database) as copies, readiness("projector", lambda: run is not None and cluster.answers):
+        try:  # under `keelrack up`, giving up would end the scheduler too
+            checked = partial(keep_trying, follow, _SETBACKS, every_s=0.25, tell=setback)
+            await keep_trying(checked, (Unwritable, OSError), every_s=5 * min(interval_s, 1), tell=full_disk)
+        except anyio.get_cancelled_exc_class():
+            if run is None and cluster.nc.is_connected:  # stopped before it had begun
+                with (
+                    anyio.move_on_after(_LAST_READ_S, shield=True),
+                    suppress(*_SETBACKS, Unwritable, OSError),
+                ):
+                    async with _start(cluster, copies, archive) as run:
+                        await run.finish()
+            raise
 
 
 @asynccontextmanager
 async def _start(cluster: Cluster, copies: Copies, archive: Path | None) -> AsyncIterator["_Run"]:
     await wait_for_cluster(cluster)
-    source = await _identity(cluster), cluster.disconnects
+    identity, disconnects = await _identity(cluster), cluster.disconnects
     projection = await take_up(cluster, copies, archive)
     log.info("projecting", database=str(copies.public), after_seq=projection.seq)
     async with follow_journal(cluster, projection.seq) as journal:
-        yield _Run(cluster, source, journal, projection, copies)
+        yield _Run(cluster, identity, disconnects, journal, projection, copies)
 
 
 async def _identity(cluster: Cluster) -> tuple[str, int]:
@@ -94,25 +106,19 @@ async def _identity(cluster: Cluster) -> tuple[str, int]:
     return description.id, description.restored_ms
 
 
+@dataclass
 class _Run:
     """Following one journal over one connection. A thread writes one batch while the next is read."""
 
-    def __init__(
-        self,
-        cluster: Cluster,
-        source: tuple[tuple[str, int], int],
-        journal: JournalReader,
-        projection: Projection,
-        copies: Copies,
-    ) -> None:
-        self._cluster = cluster
-        self._identity, self._disconnects = source
-        self._journal = journal
-        self._projection = projection
-        self._copies = copies
-        self._unread: deque[Entry] = deque()
-        self._published: int | None = None
-        self._publish_s = 0.0
+    _cluster: Cluster
+    _identity: tuple[str, int]
+    _disconnects: int
+    _journal: JournalReader
+    _projection: Projection
+    _copies: Copies
+    _unread: deque[Entry] = field(default_factory=deque)
+    _published: int | None = None
+    _publish_s: float = 0.0
 
     async def keep(self, interval_s: float) -> None:
         try:
@@ -166,14 +172,13 @@ class _Run:
         return head.last if head else 0, now_ms
 
     async def _publish(self, end: int, end_ms: int) -> None:
-        batch, copies = self._projection.take(), self._copies
-        seq = batch.coverage.last_seq
-        as_of_ms = end_ms if seq >= end else batch.coverage.ends_at or 0
+        batch, seq, copies = self._projection.take(), self._projection.seq, self._copies
+        as_of_ms = end_ms if seq >= end else self._projection.now_ms
 
         def publish() -> None:
             began = time.monotonic()
             if seq != self._published:
-                copies.write(batch)
+                copies.write(batch, seq)
             if seq != self._published or not copies.public.exists():
                 copies.publish()
                 self._published, self._publish_s = seq, time.monotonic() - began

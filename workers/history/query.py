@@ -5,9 +5,8 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import duckdb
 from duckdb import DuckDBPyConnection
@@ -25,14 +24,12 @@ _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 _MAGIC = b"DUCK"  # bytes 8 to 11 of every DuckDB file
 
 
-@dataclass(frozen=True)
-class Limits:
+class Limits(NamedTuple):
     seconds: float = 60
     memory_mb: int = 4_096
 
 
-@dataclass(frozen=True)
-class Result:
+class Result(NamedTuple):
     """`rows` streams, so it can be read once, and only while its sandbox is open."""
 
     columns: Sequence[str]
@@ -67,17 +64,9 @@ def attach(connection: DuckDBPyConnection, database: Path, name: str) -> None:
 class Sandbox:
     """One look at a database. The files in `parquet` may be written, by `write_parquet` alone."""
 
-    def __init__(
-        self,
-        database: Path,
-        limits: Limits | None = None,
-        *,
-        period: Period | None = None,
-        parquet: Sequence[Path] = (),
-    ) -> None:
-        period = period or Period()
-        self._limits = limits or Limits()
-        self._seconds_left = self._limits.seconds
+    def __init__(self, database: Path, limits: Limits, period: Period, parquet: Sequence[Path] = ()) -> None:
+        self._limits = limits
+        self._seconds_left = limits.seconds
         self._parquet = parquet
         memory = {"memory_limit": f"{self._limits.memory_mb}MiB", "temp_directory": ""}
         self._connection = duckdb.connect(config=OFFLINE | memory)
@@ -89,13 +78,9 @@ class Sandbox:
             f"allowed_paths = [{', '.join(map(quoted, parquet))}]",
             "enable_external_access = false",
         ]
-        if period.first_day and period.last_day:
-            settings += [
-                f"VARIABLE first_day = DATE '{period.first_day}'",
-                f"VARIABLE last_day = DATE '{period.last_day}'",
-            ]
-        for name, value in (("price", period.price), ("group_by", period.group_by)):
-            settings += [] if value is None else [f"VARIABLE {name} = {quoted(value)}"]
+        for name in ("first_day", "last_day", "price", "group_by"):
+            if (value := getattr(period, name)) is not None:
+                settings.append(f"VARIABLE {name} = {quoted(value)}{'::DATE' * name.endswith('_day')}")
         # That still lets COPY write the database's log file. So either all files are shut off, or
         # the only statement that runs is a query.
         if not parquet:
@@ -205,5 +190,5 @@ def _distinct(names: list[str]) -> list[str]:
 
 
 def fetch(database: Path, sql: str) -> list[dict[str, Any]]:
-    with Sandbox(database) as sandbox:
+    with Sandbox(database, Limits(), Period()) as sandbox:
         return sandbox.fetch(sql)

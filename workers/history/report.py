@@ -34,7 +34,7 @@ def gather(database: Path, period: Period) -> dict[str, Any]:
         if covered[0]["starts_at"] >= covered[0]["ends_at"]:
             (known,) = sandbox.fetch("FROM coverage")
             raise BadInput(
-                f"the history covers no time in {period.name}; "
+                f"the history covers no time in {period.spelled()}; "
                 f"it goes from {known['starts_at']:%Y-%m-%d %H:%M} "
                 f"to {known['ends_at']:%Y-%m-%d %H:%M} {period.time_zone}"
             )

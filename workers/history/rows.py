@@ -1,209 +1,99 @@
-"""The rows of tables.sql, which says what each column means. Times are milliseconds since 1970."""
+"""The rows that later records may change, and those that are yet to be written.
 
+A row is a dict with the columns of tables.sql, in which times are milliseconds since 1970 and a missing
+column is null. A row is open while it may change, and a table has at most one open row for each key. Open
+rows are changed in place and written again, so the database replaces its open row of each key that a batch
+has. A projection that starts again reads the open rows back, and needs nothing else but the core's state.
+"""
+
+from collections.abc import Hashable
+from operator import itemgetter
 from typing import Any
 
-from msgspec import Struct
+from msgspec import json
 
-from keelrack.events.schema import Outcome, Slice
-from keelrack.events.schema.fields import Recovery
-from keelrack.events.schema.reports import JobState, NodeState
+from keelrack.workers.history.schema import columns
 
+Row = dict[str, Any]
+Stored = dict[str, list[Row]]  # by table: what a projection needs in order to go on from a database
+Batch = dict[str, bytes]  # by table: the rows of one transaction, as JSON Lines
 
-class Row(Struct, frozen=True, gc=False):
-    pass
-
-
-class Coverage(Row, frozen=True):
-    first_seq: int = 1
-    last_seq: int = 0
-    starts_at: int | None = None
-    ends_at: int | None = None
-    journal: str | None = None
-
-
-class EventRow(Row, frozen=True):
-    seq: int
-    time: int
-    type: str | None
-    status: str
-    rejection: str | None
-    job_id: int | None
-    job: str | None
-    node: str | None
-    rack: str | None
-    source: str | None
-    id: str | None
-    event: Any
+_HOLDS = "to_seq IS NULL"
+# Each table's key, and which of its rows are open. The rows of other tables never change.
+REVISABLE: dict[str, tuple[tuple[str, ...], str]] = {
+    "coverage": ((), "true"),
+    "jobs": (("job",), "ended_at IS NULL"),
+    "commands": (("generation",), "confirmed_at IS NULL"),
+    "disruptions": (("job_id", "seq"), "ended_at IS NULL"),
+    "maintenance": (("name",), "cancelled_at IS NULL AND ended_at IS NULL"),
+    "job_history": (("job_id",), _HOLDS),
+    "wait_history": (("job_id",), _HOLDS),
+    "allocations": (("job_id", "node"), _HOLDS),
+    "node_history": (("node",), _HOLDS),
+    "rack_history": (("rack",), _HOLDS),
+    "capacity_history": ((), _HOLDS),
+    "team_history": (("team",), _HOLDS),
+    "faults": (("node", "fault"), _HOLDS),
+}
 
 
-class CommandRow(Row, frozen=True, kw_only=True):
-    generation: int
-    seq: int
-    type: str
-    job_id: int
-    job: str
-    reason: str
-    detail: str | None
-    slices: tuple[Slice, ...]
-    leaving: tuple[str, ...]
-    failed: str | None
-    replacement: str | None
-    for_job_id: int | None
-    for_job: str | None
-    issued_at: int
-    confirmed_at: int | None = None
-    failed_at: int | None = None
-    cause: str | None
+def row_of(table: str, source: object, **values: object) -> Row:
+    """A row whose other columns are the source's fields of the same names, or else null."""
+    return {name: getattr(source, name, None) for name in columns(table)} | values
 
 
-class NoticeRow(Row, frozen=True):
-    seq: int
-    time: int
-    type: str
-    job_id: int | None
-    job: str | None
-    notice: Any
+class Changes:
+    """The record that is being entered, and by table the rows to write. One that changes twice goes once."""
+
+    def __init__(self, seq: int, now_ms: int, stored: Stored) -> None:
+        self.seq, self.now_ms, self.stored = seq, now_ms, stored
+        self.unwritten: dict[str, dict[Hashable, object]] = {}
+
+    def __len__(self) -> int:
+        return sum(map(len, self.unwritten.values()))
+
+    def put(self, table: str, row: object, identity: Hashable = None) -> None:
+        self.unwritten.setdefault(table, {})[identity or id(row)] = row
+
+    def take(self) -> Batch:
+        taken, self.unwritten = self.unwritten, {}
+        return {table: json.Encoder().encode_lines(rows.values()) for table, rows in taken.items()}
 
 
-class JobRow(Row, frozen=True, kw_only=True):
-    job_id: int
-    job: str
-    team: str
-    priority: int
-    nodes: int
-    gpus: int | None
-    slice_size: int | None
-    spares: int | None
-    preemptible: bool
-    movable: bool | None
-    time_limit_s: int | None
-    checkpoint_interval_s: int | None
-    selector: dict[str, str]
-    same: str | None
-    spread: bool
-    run: Any
-    submitted_at: int
-    state: JobState = "waiting"
-    outcome: Outcome | None = None
-    placed_at: int | None = None
-    started_at: int | None = None
-    ended_at: int | None = None
-    user: str | None = None
-    recovery: Recovery | None = None
-    exit_code: int | None = None
-    whole_nodes: bool
-    group: str | None
-    max_running: int | None
-    max_disrupted: int | None
-    after: tuple[str, ...]
-    after_any: tuple[str, ...]
-    exclude: tuple[str, ...]
-    warm_spares: bool
-    metadata: dict[str, Any] | None
-    estimate_s: int | None = None
+class Table:
+    """One table's open rows, by key. `set` and `end` are for tables of stretches."""
 
+    def __init__(self, changes: Changes, name: str) -> None:
+        self._changes, self._name = changes, name
+        self._key = itemgetter(*key) if (key := REVISABLE[name][0]) else lambda _: None
+        self.open: dict[Any, Row] = {self._key(row): row for row in changes.stored.pop(name, ())}
 
-class MaintenanceRow(Row, frozen=True):
-    seq: int
-    name: str
-    node: str | None
-    rack: str | None
-    planned_at: int
-    starts_at: int
-    ends_at: int | None
-    cancelled_at: int | None = None
-    began_at: int | None = None
-    ended_at: int | None = None
+    def add(self, row: Row) -> None:
+        self.open[self._key(row)] = row
+        self._changes.put(self._name, row)
 
+    def update(self, row: Row, **values: object) -> None:
+        if not values.items() <= row.items():
+            row.update(values)
+            self._changes.put(self._name, row)
 
-# The rows below hold for a stretch of time. A Timeline adds when each began and ended.
+    def set(self, row: Row) -> None:
+        """From this record on, `row` holds for its key. Saying so again changes nothing."""
+        key, changes = self._key(row), self._changes
+        if key in self.open and row.items() <= self.open[key].items():
+            return
+        self.end(key)
+        row["valid_from"], row["from_seq"] = changes.now_ms, changes.seq
+        self.open[key] = row
+        changes.put(self._name, row)
 
+    def end(self, key: Hashable) -> None:
+        if row := self.open.pop(key, None):
+            row["valid_to"], row["to_seq"] = self._changes.now_ms, self._changes.seq
+            self._changes.put(self._name, row)
 
-class JobStretch(Row, frozen=True):
-    job_id: int
-    job: str
-    state: JobState
-
-
-class WaitStretch(Row, frozen=True):
-    job_id: int
-    job: str
-    cause: str
-
-
-class Allocation(Row, frozen=True):
-    job_id: int
-    job: str
-    team: str
-    node: str
-    rack: str
-    gpus: int
-
-
-class NodeStretch(Row, frozen=True):
-    node: str
-    rack: str
-    state: NodeState
-    gpus: int
-
-
-class Fault(Row, frozen=True):
-    node: str
-    fault: str
-    rack: str
-    reason: str
-    kind: str
-    in_maintenance: bool
-
-
-class TeamStretch(Row, frozen=True):
-    team: str
-    gpus_used: int
-    quota_gpus: int | None
-    cap_gpus: int | None
-    max_time_limit_s: int | None
-
-
-class RackStretch(Row, frozen=True):
-    rack: str
-    labels: dict[str, str]
-    gpus_per_node: int
-    is_free: bool
-    gpus_used: int
-    down_nodes: int
-    busy_nodes: int
-    lent_nodes: int
-    cordoned_nodes: int
-    quarantined_nodes: int
-    held_nodes: int
-    spare_nodes: int
-    free_nodes: int
-    nodes: int
-
-
-class Capacity(Row, frozen=True):
-    down_nodes: int
-    busy_nodes: int
-    lent_nodes: int
-    cordoned_nodes: int
-    quarantined_nodes: int
-    held_nodes: int
-    spare_nodes: int
-    free_nodes: int
-    nodes: int
-    down_gpus: int
-    busy_gpus: int
-    lent_gpus: int
-    cordoned_gpus: int
-    quarantined_gpus: int
-    held_gpus: int
-    spare_gpus: int
-    free_gpus: int
-    gpus: int
-    gpus_used: int
-    slices_fit: int
-    slice_size: int
-    racks: int
-    free_racks: int
-    placed_jobs: int
-    waiting_jobs: int
+    def rename_rack(self, was: str, rack: str, **only: object) -> None:
+        """The open rows take the new name, and go on unbroken."""
+        for row in self.open.values():
+            if row["rack"] == was and only.items() <= row.items():
+                self.update(row, rack=rack)

@@ -1,6 +1,7 @@
 """Creates the tables and views of the .sql files, with their remarks as comments."""
 
 import re
+from functools import cache
 from importlib.resources import files
 
 from duckdb import DuckDBPyConnection
@@ -123,12 +124,15 @@ _COLUMN = re.compile(r'^    "?(\w+)"?(.*?),?  -- (.+)$', re.MULTILINE)
 
 
 def create_schema(connection: DuckDBPyConnection) -> None:
+    connection.begin()
     _define(connection)
     connection.execute("INSERT INTO coverage (version, first_seq, last_seq) VALUES (?, 1, 0)", [VERSION])
+    connection.commit()
 
 
 def upgrade(connection: DuckDBPyConnection, version: int) -> None:
     """In place, since the records that it was made from may have left the server."""
+    connection.begin()
     for _, definition, kind, name in _definitions():
         if kind == "TABLE":
             connection.execute(definition.replace("TABLE", "TABLE IF NOT EXISTS", 1))
@@ -145,12 +149,21 @@ def upgrade(connection: DuckDBPyConnection, version: int) -> None:
     for old in range(version, VERSION):
         connection.execute(files(__package__).joinpath(f"upgrade-{old}.sql").read_text())
     connection.execute("UPDATE coverage SET version = ?", [VERSION])
+    connection.commit()
 
 
 def names(kinds: tuple[str, ...] = ("TABLE", "VIEW")) -> list[str]:
     return [name for _, _, kind, name in _definitions() if kind in kinds]
 
 
+@cache
+def columns(table: str) -> list[str]:
+    return next(
+        [each[0] for each in _COLUMN.findall(text)] for _, text, _, name in _definitions() if name == table
+    )
+
+
+@cache
 def _definitions() -> list[tuple[str, str, str, str]]:
     """Each one's remark, statement, kind and name."""
     script = "".join(files(__package__).joinpath(name).read_text() for name in _FILES)

@@ -16,7 +16,7 @@ from keelrack.workers.following.checkpoints import newest_checkpoint, oldest_che
 from keelrack.workers.history.build import build_database
 from keelrack.workers.history.copies import Copies
 from keelrack.workers.history.projection import Projection
-from keelrack.workers.history.store import Stored, Unusable
+from keelrack.workers.history.store import Unusable
 
 log = structlog.get_logger()
 
@@ -53,18 +53,19 @@ async def take_up(cluster: Cluster, copies: Copies, archive: Path | None) -> Pro
 async def _resume(cluster: Cluster, copies: Copies) -> Projection:
     """The core's state holds jobs' environments, so it is never stored here, and is rebuilt instead."""
     stored = await run_sync(copies.load)
-    seq = stored.coverage.last_seq
+    seq, made_from = stored["coverage"][0]["last_seq"], stored["coverage"][0]["journal"]
     # A server that is empty, or being restored, may yet get the journal that the file is of.
-    while (head := await last_head(cluster)) is None or head.restoring:
-        if not seq:
-            break
+    while seq and ((head := await last_head(cluster)) is None or head.restoring):  # noqa: ASYNC110
         await anyio.sleep(0.25)
     journal = (await describe(cluster)).id
-    if seq and stored.coverage.journal not in (None, journal):
-        raise _Parted(f"the history is of the journal {stored.coverage.journal}, and this is {journal}")
+    if seq and made_from not in (None, journal):
+        raise _Parted(f"the history is of the journal {made_from}, and this is {journal}")
     state, last = await _state_after(cluster, seq)
-    projection = Projection(state, seq, stored.coverage, stored.open_rows, journal=journal)
-    if not projection.in_step or (last is not None and not _is_last_of(stored, last)):
+    projection = Projection(state, seq, stored, journal=journal)
+    mark = last and (last.time_ms, last.event and type_of(last.event))
+    if not projection.in_step or (
+        mark and any((row["time"], row["type"]) != mark for row in stored["events"])
+    ):
         raise _Parted(f"the journal up to record {seq} is not the one that the history was made from")
     return projection
 
@@ -85,8 +86,3 @@ async def _state_after(cluster: Cluster, seq: int) -> tuple[State, Record | None
                     return state, record
             await anyio.lowlevel.checkpoint()
     raise _Parted(f"the history goes up to record {seq}, and the journal only to {journal.seq}")
-
-
-def _is_last_of(stored: Stored, record: Record) -> bool:
-    mark = (record.time_ms, None if record.event is None else type_of(record.event))
-    return all((row["time"], row["type"]) == mark for row in stored.open_rows["events"])

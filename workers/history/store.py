@@ -5,46 +5,22 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import duckdb
 import msgspec
 from duckdb import DuckDBPyConnection
 
 from keelrack.events.errors import BadInput, KeelrackError
-from keelrack.workers.history.changes import Batch, OpenRows, Stretch
 from keelrack.workers.history.query import OFFLINE, attach
-from keelrack.workers.history.rows import Coverage
+from keelrack.workers.history.rows import REVISABLE, Batch, Row, Stored
 from keelrack.workers.history.schema import VERSION, create_schema, quoted, upgrade
+from keelrack.workers.history.status import beside
 
 _TIME = "TIMESTAMP WITH TIME ZONE"
 _CONFIG = OFFLINE | {"storage_compatibility_version": "v1.0.0"}  # or DuckDB 1.x could not open the file
 
 _DAMAGE = re.compile(r"corrupt|checksum|could not read|serializ", re.IGNORECASE)
 _OF_LIVE_JOBS = "job_id IN (SELECT job_id FROM jobs WHERE ended_at IS NULL)"
-
-
-class _Revisable(NamedTuple):
-    """What tells a table's rows apart, and the column that is null for as long as a row may change."""
-
-    key: str
-    final: str
-
-
-_REVISABLE = {
-    "jobs": _Revisable("job_id", "ended_at"),
-    "commands": _Revisable("generation", "confirmed_at"),
-    "disruptions": _Revisable("job_id, seq", "ended_at"),
-    "maintenance": _Revisable("name, seq", "cancelled_at"),
-    "job_history": _Revisable("job_id, from_seq", "to_seq"),
-    "wait_history": _Revisable("job_id, from_seq", "to_seq"),
-    "allocations": _Revisable("job_id, node, from_seq", "to_seq"),
-    "node_history": _Revisable("node, from_seq", "to_seq"),
-    "rack_history": _Revisable("rack, from_seq", "to_seq"),
-    "capacity_history": _Revisable("from_seq", "to_seq"),
-    "team_history": _Revisable("team, from_seq", "to_seq"),
-    "faults": _Revisable("node, fault, from_seq", "to_seq"),
-}
 
 
 class Unusable(KeelrackError):
@@ -55,13 +31,6 @@ class Unwritable(KeelrackError):
     """The file may be sound, but the disk is full or the like."""
 
 
-class Stored(NamedTuple):
-    """Where a database stands: how far it goes, and the rows that later records may change."""
-
-    coverage: Coverage
-    open_rows: OpenRows
-
-
 class Store:
     """An open database. While it is open, no other process can read the file."""
 
@@ -69,59 +38,41 @@ class Store:
         self._connection = connection
         self._path = path
 
-    def coverage(self) -> Coverage:
+    def coverage(self) -> Row:
+        """How far the database goes. One of an earlier version is upgraded first."""
         with suppress(duckdb.CatalogException):
             match self._select("coverage", "true"):
-                case [{"version": version} as row] if version == VERSION:
-                    return msgspec.convert(row, Coverage)
-                case [{"version": version} as row] if 0 < version < VERSION:
-                    self._connection.begin()
-                    upgrade(self._connection, version)
-                    self._connection.commit()
-                    return msgspec.convert(row, Coverage)
+                case [{"version": version} as row] if 0 < version <= VERSION:
+                    if version < VERSION:
+                        upgrade(self._connection, version)
+                    return row
         raise Unusable(f"{self._path} was written by another version of Keelrack")
 
     def stored(self) -> Stored:
-        coverage = self.coverage()
-        open_rows = {table: self._select(table, f"{how.final} IS NULL") for table, how in _REVISABLE.items()}
-        open_rows["events"] = self._select("events", f"seq = {coverage.last_seq}")
-        # A job's earlier stalls bear on how much work its next restart loses.
-        open_rows["disruptions"] = self._select("disruptions", _OF_LIVE_JOBS)
-        return Stored(coverage, open_rows)
+        wanted = {table: is_open for table, (_, is_open) in REVISABLE.items()}
+        wanted["events"] = f"seq = {self.coverage()['last_seq']}"
+        wanted["disruptions"] = _OF_LIVE_JOBS  # earlier stalls bear on how much work a restart loses
+        return {table: self._select(table, condition) for table, condition in wanted.items()}
 
     def write(self, batch: Batch) -> None:
         """The rows and the position that they bring the database to: both or neither."""
         self._connection.begin()
         # Loading a file of JSON is some 400 times quicker than `executemany`.
-        file = self._path.with_name(f"{self._path.name}.rows")
-        for table, lines in batch.tables.items():
+        file = beside(self._path, "rows")
+        for table, lines in batch.items():
             file.write_bytes(lines)
             self._merge(table, file)
-        file.unlink(missing_ok=True)
-        self._connection.execute(
-            "UPDATE coverage SET first_seq = ?, last_seq = ?, "
-            "starts_at = make_timestamptz(? * 1000::BIGINT), ends_at = make_timestamptz(? * 1000::BIGINT), "
-            "journal = ?",
-            msgspec.structs.astuple(batch.coverage),
-        )
+        file.unlink()
         self._connection.commit()
 
     def _merge(self, table: str, file: Path) -> None:
         columns = self._columns(table)
         fields = {name: "BIGINT" if kind == _TIME else kind for name, kind in columns.items()}
-        selected = "*"
-        if "from_seq" in fields:  # a Stretch, which has the other columns in its `row`
-            own = [
-                f'"{name}" {fields.pop(name)}' for name in columns if name not in Stretch.__struct_fields__
-            ]
-            fields["row"], selected = f"STRUCT({', '.join(own)})", 'unnest("row"), * EXCLUDE ("row")'
-        source = (
-            f"(SELECT {selected} FROM read_json({_literal_path(file)}, format = 'nd', columns = {fields}))"
-        )
-        if how := _REVISABLE.get(table):
+        source = f"read_json({_literal_path(file)}, format = 'nd', columns = {fields})"
+        if table in REVISABLE:
+            key, is_open = ", ".join(REVISABLE[table][0]) or "true", REVISABLE[table][1]
             self._connection.execute(
-                f"DELETE FROM {table} WHERE {how.final} IS NULL "
-                f"AND ({how.key}) IN (SELECT {how.key} FROM {source})"
+                f"DELETE FROM {table} WHERE {is_open} AND ({key}) IN (SELECT {key} FROM {source})"
             )
         values = ", ".join(
             f'make_timestamptz("{name}" * 1000)' if kind == _TIME else f'"{name}"'
@@ -133,7 +84,7 @@ class Store:
         relation = self._connection.table(table)
         return dict(zip(relation.columns, map(str, relation.types), strict=True))
 
-    def _select(self, table: str, condition: str) -> list[dict[str, Any]]:
+    def _select(self, table: str, condition: str) -> list[Row]:
         fields = ", ".join(
             f"'{name}': " + (f'epoch_ms("{name}")' if kind == _TIME else f'"{name}"')
             for name, kind in self._columns(table).items()
@@ -163,9 +114,7 @@ def open_store(path: Path, *, create: bool = False) -> Iterator[Store]:
     try:
         with connection:
             if create:
-                connection.begin()
                 create_schema(connection)
-                connection.commit()
             yield Store(connection, path)
             connection.execute("CHECKPOINT")  # closing does it too, but would hide a full disk
     except duckdb.Error as error:

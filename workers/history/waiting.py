@@ -6,9 +6,8 @@ intervals that grow with the wait of the newest of them. Those times follow from
 alone, so a projector that starts again looks at the same ones.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -17,8 +16,7 @@ from keelrack.core.books.jobs import Job
 from keelrack.core.queries import views
 from keelrack.core.queries.reasons import why_waiting
 from keelrack.events.codec import encode
-from keelrack.workers.history.changes import Changes, OpenRows, Timeline
-from keelrack.workers.history.rows import WaitStretch
+from keelrack.workers.history.rows import Changes, Table
 
 _SHORTEST_STEP_MS = 4 * 60_000
 _MOST_SHORTEST_STEPS = 16
@@ -34,9 +32,9 @@ class _Alike:
 
 
 class Waiting:
-    def __init__(self, changes: Changes, open_rows: OpenRows) -> None:
+    def __init__(self, changes: Changes) -> None:
         self._changes = changes
-        self._causes = Timeline(changes, open_rows, "wait_history", WaitStretch, attrgetter("job_id"))
+        self._causes = Table(changes, "wait_history")
         self._sets: dict[Hashable, _Alike] = {}
         self._set_of: dict[tuple[int, str], _Alike] = {}
 
@@ -48,16 +46,15 @@ class Waiting:
         if (job := state.jobs.get(name)) is None or views.job_state(job) != "waiting":
             self._causes.end(job_id)
         else:
-            self._causes.set(WaitStretch(job_id, name, cause := why_waiting(state, job).cause))
+            self._set(job_id, name, cause := why_waiting(state, job).cause)
             self._file(job_id, job, cause)
 
-    def survey(self, state: State, jobs: Iterable[tuple[int, Job]]) -> None:
+    def survey(self, state: State, job_id: int, job: Job) -> None:
         """A cause that is stored already stands until its next look."""
-        for job_id, job in jobs:
-            if job_id in self._causes:
-                self._file(job_id, job, None)
-            else:
-                self.follow(state, job_id, job.name)
+        if job_id in self._causes.open:
+            self._file(job_id, job, None)
+        else:
+            self.follow(state, job_id, job.name)
 
     def pass_time(self, state: State, until_ms: int) -> None:
         """Call it before the next record is entered. What is found has held since the last one."""
@@ -77,11 +74,14 @@ class Waiting:
                 job = state.jobs[name]
                 if (limit_s := job.spec.time_limit_s) not in causes:
                     causes[limit_s] = why_waiting(state, job).cause
-                self._causes.set(WaitStretch(job_id, name, causes[limit_s]))
+                self._set(job_id, name, causes[limit_s])
         elif (cause := why_waiting(state, state.jobs[min(alike.queued_ms)[1]]).cause) != alike.cause:
             alike.cause = cause
             for job_id, name in alike.queued_ms:
-                self._causes.set(WaitStretch(job_id, name, cause))
+                self._set(job_id, name, cause)
+
+    def _set(self, job_id: int, name: str, cause: str) -> None:
+        self._causes.set({"job_id": job_id, "job": name, "cause": cause})
 
     def _file(self, job_id: int, job: Job, cause: str | None) -> None:
         if job.spec.held or job.wait.awaits or job.retry_ms is not None:

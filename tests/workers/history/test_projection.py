@@ -159,12 +159,12 @@ def test_where_it_was_stopped_makes_no_difference(storm, tmp_path):
     cuts = [0, *sorted(random.Random(0).sample(range(1, 900), 6)), 900]
     with open_store(tmp_path / "resumed.duckdb", create=True) as store:
         for start, end in pairwise(cuts):
-            projection = Projection(states[start], start, *store.stored())
+            projection = Projection(states[start], start, store.stored())
             assert projection.in_step
             for record in records[start:end]:
                 projection.add(record)
             store.write(projection.take())
-        assert not Projection(states[cuts[1]], 900, *store.stored()).in_step
+        assert not Projection(states[cuts[1]], 900, store.stored()).in_step
     assert differences(straight, tmp_path / "resumed.duckdb") == []
 
 

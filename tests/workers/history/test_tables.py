@@ -187,7 +187,8 @@ def test_rows_and_position_are_written_together_or_not_at_all(tmp_path):
     for record in afternoon().records:
         projection.add(record)
     batch = projection.take()
-    batch.tables[list(batch.tables)[-1]] += b'{"seq": "not a number"}\n'
+    assert list(batch)[-1] == "coverage"
+    batch["coverage"] += b'{"last_seq": "not a number"}\n'
     with pytest.raises(KeelrackError), open_store(tmp_path / "h.duckdb", create=True) as store:
         store.write(batch)
     counts = (

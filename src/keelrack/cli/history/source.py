@@ -1,98 +1,86 @@
 """What `sql` and `report` share: the options that choose a history and a period, and finding that history."""
 
 import gc
-import sys
 import time
-from collections.abc import Callable
 from datetime import date
-from functools import reduce, wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import anyio
 import click
 
-from keelrack.cli.common.calls import note
-from keelrack.cli.common.numbers import Number
-from keelrack.cli.common.output import console
+from keelrack.cli.common.connection import connection_options
+from keelrack.cli.common.options import FILE, directory_option, passed_as
+from keelrack.cli.common.output import console, note
+from keelrack.cli.common.values import Number
 from keelrack.events.errors import BadInput
 from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.words import count, duration
+from keelrack.workers.history.build import build_database
 from keelrack.workers.history.period import Period, days_of_month, zone_named
+from keelrack.workers.history.query import fetch
+from keelrack.workers.history.status import read_status
+from keelrack.workers.history.store import up_to_date
 
-FILE = click.Path(dir_okay=False, path_type=Path)
 _STALE_S = 30
 
 
-def history_options(command: Callable[..., None]) -> Callable[..., None]:
-    """They arrive as `database`, `journal` and `period`."""
-    options = [
-        click.option(
-            "--db", "database", type=FILE, help="A DuckDB file from the projector, the demo or --save."
-        ),
-        click.option(
-            "--journal", type=click.Path(path_type=Path), help="A journal file, an event file or an archive."
-        ),
-        click.option("--month", metavar="YYYY-MM", help="The month that the views cover."),
-        click.option(
-            "--year", type=click.IntRange(1970, 9998), metavar="YYYY", help="The year that they cover."
-        ),
-        click.option(
-            "--time-zone",
-            default="UTC",
-            envvar="KEELRACK_TIME_ZONE",
-            show_default=True,
-            show_envvar=True,
-            metavar="NAME",
-            help="The zone of days and months, such as Europe/Berlin.",
-        ),
-        click.option(
-            "--price", type=Number(0, 1e9), help="The price of a GPU-hour, for the columns of cost."
-        ),
-        click.option("--group-by", metavar="KEY", help="Add up use by this key of jobs' metadata, too."),
-    ]
-
-    @wraps(command)
-    def with_period(
-        *,
-        month: str | None,
-        year: int | None,
-        time_zone: str,
-        price: float | None,
-        group_by: str | None,
-        **rest: Any,
-    ) -> None:
-        if rest["database"] and rest["journal"]:
-            raise click.UsageError("give --db or --journal, not both")
-        if group_by is not None and not group_by.isprintable():
-            raise click.UsageError("--group-by takes a key of jobs' metadata, such as cost_centre")
-        command(period=_period(month, year, time_zone)._replace(price=price, group_by=group_by), **rest)
-
-    return reduce(lambda inner, option: option(inner), reversed(options), with_period)
-
-
-def _period(month: str | None, year: int | None, time_zone: str) -> Period:
+@passed_as("period")
+@click.option("--month", metavar="YYYY-MM", help="The month that the views cover.  [default: all time]")
+@click.option("--year", type=click.IntRange(1970, 9998), metavar="YYYY", help="The year that they cover.")
+@click.option(
+    "--time-zone",
+    default="UTC",
+    envvar="KEELRACK_TIME_ZONE",
+    show_default=True,
+    show_envvar=True,
+    metavar="NAME",
+    help="The zone of days and months, such as Europe/Berlin.",
+)
+@click.option("--price", type=Number(0, 1e9), help="The price of a GPU-hour. Without it, no costs are given.")
+@click.option("--group-by", metavar="KEY", help="Add up use by this key of jobs' metadata, too.")
+def period_options(
+    month: str | None, year: int | None, time_zone: str, price: float | None, group_by: str | None
+) -> Period:
+    if group_by is not None and not group_by.isprintable():
+        raise click.UsageError("--group-by takes a key of jobs' metadata, such as cost_centre")
     if month is not None and year is not None:
         raise click.UsageError("give --month or --year, not both")
+    first, last = (date(year, 1, 1), date(year, 12, 31)) if year else (None, None)
+    if month is not None:
+        first, last = days_of_month(month)
     zone = "UTC" if time_zone == "UTC" else zone_named(time_zone)
-    if year is not None:
-        return Period(zone, date(year, 1, 1), date(year, 12, 31))
-    return Period(zone) if month is None else Period(zone, *days_of_month(month))
+    return Period(zone, first, last, price, group_by)
 
 
-def find_history(
-    database: Path | None, journal: Path | None, endpoint: Endpoint, directory: Path, scratch: Path
-) -> Path:
+class Source(NamedTuple):
+    """With neither a database nor a journal, it is the live cluster."""
+
+    database: Path | None
+    journal: Path | None
+    directory: Path
+    endpoint: Endpoint
+
+
+@passed_as("source")
+@click.option("--db", "database", type=FILE, help="A DuckDB file from the projector, the demo or --save.")
+@click.option("--journal", type=click.Path(path_type=Path), help="A journal, an event file or an archive.")
+@directory_option
+@connection_options
+def source_options(**given: Any) -> Source:
+    if given["database"] and given["journal"]:
+        raise click.UsageError("give --db or --journal, not both")
+    return Source(**given)
+
+
+def find_history(source: Source, scratch: Path) -> Path:
     """A database with this release's views. It may lie in `scratch`."""
-    from keelrack.workers.history.query import fetch
-    from keelrack.workers.history.status import read_status
-    from keelrack.workers.history.store import up_to_date
-
-    if journal:
-        return build(journal, scratch / "history.duckdb")
-    if database:
-        _say_how_fresh(database)
-    found = up_to_date(database or _live(endpoint, directory, scratch), scratch / "upgraded.duckdb")
-    if database is None or read_status(database):
+    if source.journal:
+        return build(source.journal, scratch / "history.duckdb")
+    if source.database:
+        _say_how_fresh(source.database)
+    found = up_to_date(source.database or _live(source, scratch), scratch / "upgraded.duckdb")
+    if source.database is None or read_status(source.database):
         for covered in fetch(found, "FROM coverage WHERE first_seq > 1"):
             note(
                 f"this history lacks the {count(covered['first_seq'] - 1, 'record')} up to "
@@ -113,38 +101,29 @@ def protect(inputs: list[Path | None], outputs: list[Path | None]) -> None:
 
 
 def build(journal: Path, database: Path) -> Path:
-    from keelrack.workers.history.build import build_database
-
     gc.set_threshold(100_000)  # rows pile up and hold no cycles, so looking for cycles is wasted
-    if not sys.stderr.isatty():
-        build_database(journal, database)
-        return database
     with console(stderr=True).status("Reading the journal") as status:
         build_database(journal, database, lambda seq: status.update(f"Reading the journal: record {seq:,}"))
     return database
 
 
-def _live(endpoint: Endpoint, directory: Path, scratch: Path) -> Path:
-    import anyio
-
+def _live(source: Source, scratch: Path) -> Path:
     from keelrack.events.jetstream.errors import Unavailable
     from keelrack.workers.history.live import find_copy
 
     journal = scratch / "journal.jsonl"
     try:
-        copy = anyio.run(find_copy, endpoint, directory, journal)
+        copy = anyio.run(find_copy, source.endpoint, source.directory, journal)
     except Unavailable as error:
         raise Unavailable(f"{error} With --db FILE or --journal FILE, no server is needed.") from None
     if copy is not None:
-        _say_how_fresh(copy.database, copy.end)
-        return copy.database
+        _say_how_fresh(*copy)
+        return copy[0]
     note("no projector's copy is here, so the server's journal is read; --db is quicker")
     return build(journal, scratch / "history.duckdb")
 
 
 def _say_how_fresh(database: Path, end: int | None = None) -> None:
-    from keelrack.workers.history.status import read_status
-
     if (status := read_status(database)) is None or not database.exists():
         return
     age_s = max(0.0, time.time() - status.as_of_ms / 1000)

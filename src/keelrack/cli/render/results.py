@@ -11,7 +11,7 @@ from typing import Any, TextIO
 import msgspec
 from rich.cells import cell_len
 
-from keelrack.cli.render.terminal import printable
+from keelrack.cli.common.output import printable
 from keelrack.workers.history.query import Result
 
 # Spreadsheets skip leading blanks, and some take the full-width signs for the plain ones.
