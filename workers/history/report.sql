@@ -89,7 +89,7 @@ CREATE VIEW losses (
     began,  -- It began in this month.
     lost_gpu_hours,  -- Its waste in this month.
     redone_gpu_hours,  -- The part of that which was unsaved work. For the rest the job stood still.
-    queued_s  -- Its delay in this month, less the time for which the job was held.
+    queued_s  -- Its delay in this month, less the time for which the job was held or had its group at its max_running.
 ) AS
     WITH stalls AS (
         SELECT
@@ -103,8 +103,8 @@ CREATE VIEW losses (
         ASOF JOIN (SELECT job_id, seq, seq AS from_seq FROM disruptions) USING (job_id, from_seq)
         GROUP BY ALL
     ), held AS (
-        SELECT month, job_id, seq, sum(ms) AS held_ms
-        FROM (FROM <wait_history within the months> WHERE cause = 'held')
+        SELECT month, job_id, seq, sum(blocked_ms) AS held_ms
+        FROM (FROM <waits within the months> WHERE blocked_ms > 0)
         ASOF JOIN (SELECT job_id, seq, seq AS from_seq FROM disruptions) USING (job_id, from_seq)
         GROUP BY ALL
     ), clocks AS (
@@ -259,7 +259,7 @@ CREATE VIEW job_training_time (
     job,  -- The job's name.
     nodes,  -- Its nodes.
     gpus,  -- Its GPUs.
-    wanted_s,  -- Seconds in which it wanted to run: all but those when it was held or awaited another job.
+    wanted_s,  -- Seconds in which it wanted to run: all but those when it was blocked, as in `waits`, or could never fit.
     queued_s,  -- The part of them in the queue.
     productive_s  -- The part of them in which it did work that it kept.
 ) AS
@@ -281,8 +281,8 @@ CREATE VIEW job_training_time (
         GROUP BY ALL
     )
     LEFT JOIN (
-        SELECT job_id, sum(ms) AS excused_ms FROM <wait_history within the period>
-        WHERE cause IN ('held', 'dependency', 'unplaceable') GROUP BY job_id
+        SELECT job_id, sum(CASE WHEN cause = 'unplaceable' THEN ms ELSE blocked_ms END) AS excused_ms
+        FROM <waits within the period> GROUP BY job_id
     ) USING (job_id)
     LEFT JOIN (SELECT job_id, sum(lost_gpu_hours) AS lost FROM losses GROUP BY job_id) USING (job_id)
     WHERE life_ms > coalesce(excused_ms, 0);
@@ -339,7 +339,7 @@ CREATE VIEW waste_by_cause (
     disruptions,  -- Those that began in the period.
     lost_gpu_hours,  -- The waste in the period.
     redone_gpu_hours,  -- The part of it that was unsaved work. For the rest the jobs stood still.
-    queued_hours,  -- The delay: hours that jobs spent back in the queue and were not held.
+    queued_hours,  -- The delay: hours that jobs spent back in the queue and were not blocked, as in `waits`.
     cost  -- lost_gpu_hours times the variable price. Null if that is not set.
 ) AS
     SELECT cause, count(*) FILTER (began), sum(lost_gpu_hours) AS lost, sum(redone_gpu_hours), sum(queued_s) / 3600, priced(lost)

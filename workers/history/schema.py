@@ -27,6 +27,7 @@ TABLES_QUERY = """
 _SPANS = {
     "scope": "(SELECT epoch_ms(greatest(starts_at, since)) AS from_ms, "
     "epoch_ms(least(ends_at, until)) AS to_ms FROM coverage, scope)",
+    "history": "(SELECT epoch_ms(starts_at) AS from_ms, epoch_ms(ends_at) AS to_ms FROM coverage)",
     "period": "(SELECT epoch_ms(starts_at) AS from_ms, epoch_ms(ends_at) AS to_ms FROM period)",
     "months": "(SELECT month, epoch_ms(starts_at) AS from_ms, epoch_ms(ends_at) AS to_ms FROM months)",
 }
@@ -84,6 +85,33 @@ _PAST_MAINTENANCE = """(
     WHERE excused_until IS NULL OR excused_until < coalesce(valid_to, 'infinity')
 )"""
 
+# Waits, each with the `blocked_ms` in which the job was held, awaited another or had its group at its limit.
+# A row for each waiting job whenever a group fills would grow with the square of an array's size. So each
+# `max_running` of a group has one clock, which runs while so many are placed, and a wait reads it twice.
+_BLOCKED = """(
+    WITH members AS (
+        SELECT job_id, max_running AS most,
+            dense_rank() OVER (ORDER BY "group", "user", CASE WHEN "user" IS NULL THEN team END) AS id
+        FROM jobs WHERE "group" IS NOT NULL
+    ), counts AS (
+        SELECT id, at_ms, sum(sum(step)) OVER (PARTITION BY id ORDER BY at_ms) AS placed FROM (
+            SELECT id, epoch_ms(unnest([valid_from, valid_to])) AS at_ms, unnest([1, -1]) AS step
+            FROM job_history JOIN members USING (job_id) WHERE state <> 'waiting'
+        ) WHERE at_ms IS NOT NULL GROUP BY id, at_ms
+    ), turns AS (
+        SELECT id, most, at_ms, (placed >= most)::INTEGER AS runs,
+            runs - lag(runs, 1, 0) OVER (PARTITION BY id, most ORDER BY at_ms) AS turn
+        FROM counts JOIN (SELECT DISTINCT id, most FROM members WHERE most > 0) USING (id)
+    ), clocks AS (
+        SELECT *, (sum(turn * at_ms) OVER (PARTITION BY id, most ORDER BY at_ms))::BIGINT AS zero FROM turns
+    )
+    SELECT wait.*, CASE WHEN cause IN ('held', 'dependency') THEN ms
+        ELSE coalesce(b.runs * to_ms - b.zero, 0) - coalesce(a.runs * from_ms - a.zero, 0) END AS blocked_ms
+    FROM <wait_history within the {}> AS wait LEFT JOIN members AS job USING (job_id)
+    ASOF LEFT JOIN clocks AS a ON a.id = job.id AND a.most = job.most AND from_ms >= a.at_ms
+    ASOF LEFT JOIN clocks AS b ON b.id = job.id AND b.most = job.most AND to_ms >= b.at_ms
+)"""
+
 _STRETCH = """valid_from TIMESTAMPTZ,  -- When the row began to hold.
     valid_to TIMESTAMPTZ,  -- When it ceased to. Null while it still holds.
     from_seq BIGINT,  -- The record with which it began. Orders rows of the same millisecond.
@@ -109,6 +137,7 @@ _PHRASES = {
     "<faults past maintenance>": _PAST_MAINTENANCE.format("faults"),
     "<down past maintenance>": _PAST_MAINTENANCE.format("down"),
     "<faults in maintenance>": _EXCUSED,
+    **{f"<waits within the {span}>": _BLOCKED.format(span) for span in _SPANS},
     "<a minute>": f"INTERVAL {SAME_INTERRUPTION_MS} MILLISECONDS",
     "<capacity_history cut into hours>": _HOURS.format("capacity_history"),
     "<team_history cut into hours>": _HOURS.format("team_history"),

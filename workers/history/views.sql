@@ -102,9 +102,9 @@ CREATE VIEW waits (
     gpus,  -- Its GPUs.
     submitted_at,  -- When it was submitted.
     placed,  -- It got nodes. If not, wait_s runs to its cancellation or the end of the history.
-    wait_s,  -- Seconds until it first got nodes, less those in which it was held or awaited another job.
+    wait_s,  -- Seconds until it first got nodes, less those in which it was blocked.
     requeued_s,  -- Seconds in the queue after that, less the same.
-    blocked_s  -- Seconds in which it was held or awaited another job.
+    blocked_s  -- Seconds in which it was held, awaited another job, or had its group at its max_running.
 ) AS
     SELECT
         job_id, job, team, priority, nodes, gpus, submitted_at,
@@ -115,13 +115,11 @@ CREATE VIEW waits (
     FROM jobs
     LEFT JOIN (
         SELECT
-            job_id, sum(s * again) AS requeued_s, sum(s * blocked) AS blocked_s,
-            sum(s * blocked * again) AS blocked_again_s
+            job_id, sum(ms * again) / 1000 AS requeued_s, sum(blocked_ms) / 1000 AS blocked_s,
+            sum(blocked_ms * again) / 1000 AS blocked_again_s
         FROM (
-            SELECT
-                job_id, span_s(valid_from, valid_to) AS s, (cause IN ('held', 'dependency'))::INTEGER AS blocked,
-                coalesce(coalesce(valid_to, 'infinity') > placed_at, false)::INTEGER AS again
-            FROM wait_history JOIN (SELECT job_id, placed_at FROM jobs) USING (job_id)
+            SELECT *, coalesce(coalesce(valid_to, 'infinity') > placed_at, false)::INTEGER AS again
+            FROM <waits within the history> JOIN (SELECT job_id, placed_at FROM jobs) USING (job_id)
         )
         GROUP BY job_id
     ) USING (job_id)

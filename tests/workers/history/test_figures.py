@@ -108,6 +108,33 @@ def test_waits_leave_out_holds_and_dependencies(paper, tmp_path):
     assert rows(database, "SELECT cause, queued_hours * 60 FROM waste_by_cause") == [("preempted", approx(7))]
 
 
+def test_time_behind_a_groups_limit_is_no_wait(paper, tmp_path):
+    def submit(minutes, job, **fields):
+        paper.at(minutes, "job.submitted", job=job, nodes=4, **{"group": "g", "user": "ann"} | fields)
+
+    paper.start(0, "first", "a1 a2 a3 a4", group="g", user="ann", max_running=1)
+    submit(0, "second", max_running=1)
+    submit(10, "third", max_running=1)
+    submit(10, "pair", max_running=2)
+    submit(10, "theirs", max_running=1, user="bob")
+    paper.at(30, "job.completed", job="first")
+    paper.at(35, "clock.ticked", paper.command("place", "second", "a1 a2 a3 a4"))
+    paper.confirm(35, "second")
+    paper.at(40, "job.updated", job="third", held=True)
+    paper.at(45, "job.updated", job="third", held=False)
+    paper.at(60, "clock.ticked")
+    database = paper.build(tmp_path)
+    assert rows(database, "SELECT job, wait_s / 60, blocked_s / 60 FROM waits ORDER BY job_id") == [
+        ("first", 0, 0),
+        ("second", 5, 30),
+        ("third", 5, 45),
+        ("pair", 50, 0),
+        ("theirs", 50, 0),
+    ]
+    wanted = "SELECT wanted_s / 60, queued_s / 60 FROM job_training_time WHERE job = 'second'"
+    assert rows(database, wanted) == [(30, 5)]
+
+
 def test_reboots_during_maintenance_are_no_failures(paper, tmp_path):
     paper.at(0, "maintenance.planned", name="m", node="a1", starts=minute(10), ends=minute(40))
     paper.at(0, "maintenance.planned", name="short", rack="b", starts=minute(10))
