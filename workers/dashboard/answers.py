@@ -6,12 +6,13 @@ from typing import Annotated, Literal, NamedTuple
 import msgspec
 
 from keelrack.events.errors import BadInput
+from keelrack.events.schema.reports import Condition
 from keelrack.events.words import instant
 from keelrack.replay.journal.rebuild import parse_until
 from keelrack.replay.stories.story import Subject
 from keelrack.replay.stories.timeline import Moment, Timeline
-from keelrack.workers.dashboard import jobs, nodes, teams
-from keelrack.workers.dashboard.feed import Topic, feed
+from keelrack.workers.dashboard import jobs, nodes
+from keelrack.workers.dashboard.feed import Topic, feed, with_links
 from keelrack.workers.dashboard.frames import frame
 from keelrack.workers.dashboard.links import Kind, Linker
 from keelrack.workers.dashboard.search import Search, page_of
@@ -51,7 +52,7 @@ class Showing(NamedTuple):
         return moment._replace(time_ms=max(moment.time_ms, min(until.time_ms or 0, self.last_ms)))
 
 
-class Query(msgspec.Struct, frozen=True, kw_only=True):
+class PageQuery(msgspec.Struct, frozen=True, kw_only=True):
     """Every parameter of every route. `at` is a record's number or a time, and `q` what Find holds."""
 
     at: str | None = None
@@ -62,13 +63,13 @@ class Query(msgspec.Struct, frozen=True, kw_only=True):
     filter: Literal["all", "incidents"] = "all"
     q: Annotated[str, msgspec.Meta(max_length=300)] = ""
     tab: Literal["racks", "jobs", "nodes", "teams"] = "jobs"
-    only: Literal["all", "waiting", "placed", "ended", "failed"] | nodes.Condition = "all"
+    only: Literal["all", "waiting", "placed", "ended", "failed"] | Condition = "all"
     page: Annotated[int, msgspec.Meta(ge=1)] = 1
     from_ms: _Time = msgspec.field(default=0, name="from")
     to_ms: _Time = msgspec.field(default=0, name="to")
 
 
-Answer = Callable[[Showing, Query], object]
+Responder = Callable[[Showing, PageQuery], object]
 
 
 def span(showing: Showing) -> object:
@@ -87,7 +88,7 @@ def span(showing: Showing) -> object:
     }
 
 
-def _check(showing: Showing, query: Query) -> object:
+def _check(showing: Showing, query: PageQuery) -> object:
     """Refuses a point outside the history, which is more likely a typing error than a wish for its end."""
     point = parse_until(query.at or "")
     seq, time_ms = point.seq, point.time_ms
@@ -101,25 +102,26 @@ def _check(showing: Showing, query: Query) -> object:
     return None
 
 
-def _frame(showing: Showing, query: Query) -> object:
+def _frame(showing: Showing, query: PageQuery) -> object:
     if query.at is not None:
         _check(showing, query)
     return frame(showing.moment(query.at), query.layout)
 
 
-def _feed(showing: Showing, query: Query) -> object:
+def _feed(showing: Showing, query: PageQuery) -> object:
     subject = None if query.kind is None or query.kind == "team" else Subject(query.kind, query.name)
     topic = Topic(subject, query.filter == "incidents", query.id if query.kind == "job" else None)
-    return feed(showing.timeline, showing.moment(query.at), topic)
+    found, link = feed(showing.timeline, moment := showing.moment(query.at), topic), Linker(moment.state)
+    return msgspec.structs.asdict(found) | {"entries": [with_links(each, link) for each in found.entries]}
 
 
-def _list(showing: Showing, query: Query) -> object:
+def _list(showing: Showing, query: PageQuery) -> object:
     """A page of one tab's list, and how much the search finds for each tab."""
     moment, search = showing.moment(query.at), Search(query.q)
     state = moment.state
     found_jobs = jobs.find_jobs(state, search)
     found_nodes = nodes.find_nodes(state, search)
-    found_teams = teams.find_teams(moment, search)
+    found_teams = list(jobs.find_teams(moment, search).values())
     pages: dict[str, Callable[[], object]] = {
         "racks": lambda: None,
         "jobs": lambda: jobs.job_page(moment, found_jobs, query.only, query.page),
@@ -135,41 +137,35 @@ def _list(showing: Showing, query: Query) -> object:
     }
 
 
-def _kind(showing: Showing, query: Query) -> object:
-    return Linker(showing.moment(query.at).state).kind_of(query.name)
-
-
-def _facts(showing: Showing, query: Query) -> object:
+def _facts(showing: Showing, query: PageQuery) -> object:
     """Null where there is no such thing at that moment."""
     moment = showing.moment(query.at)
     if query.kind == "job":
         return jobs.job_facts(moment.state, query.name, query.id)
     if query.kind == "team":
-        return next(
-            (row for row in teams.find_teams(moment, Search("")) if row.status.team == query.name), None
-        )
+        return jobs.find_teams(moment, Search("")).get(query.name)
     rows = (nodes.node_facts if query.kind == "node" else nodes.rack_facts)(moment.state, query.name)
-    windows = nodes.maintenance(moment.state, Search(""), [row.node for row in rows])
+    windows = nodes.maintenance(moment.state, Search(""), [row["node"] for row in rows])
     return {"nodes": rows, "maintenance": windows} if rows else None
 
 
-def _series(showing: Showing, query: Query) -> object:
+def _series(showing: Showing, query: PageQuery) -> object:
     if query.to_ms < query.from_ms:
         raise BadInput("`to` lies before `from`")
     return series(showing.timeline, query.from_ms, query.to_ms)
 
 
-QUICK: dict[str, Answer] = {
+QUICK: dict[str, Responder] = {
     "check": _check,
     "frame": _frame,
     "feed": _feed,
     "list": _list,
-    "kind": _kind,
+    "kind": lambda showing, query: Linker(showing.moment(query.at).state).kind_of(query.name),
     "facts": _facts,
     "series": _series,
 }
 # These run the scheduler ahead, which can take seconds.
-SLOW: dict[str, Answer] = {
+SLOW: dict[str, Responder] = {
     "starts": lambda showing, query: jobs.starts(showing.moment(query.at)),
     "advice": lambda showing, query: jobs.advice(showing.moment(query.at), query.name),
 }

@@ -22,7 +22,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from keelrack.events.codec import encode
 from keelrack.events.errors import BadInput
-from keelrack.workers.dashboard.answers import QUICK, SLOW, Answer, Query, Showing, span
+from keelrack.workers.dashboard.answers import QUICK, SLOW, PageQuery, Responder, Showing, span
 
 _STATIC = Path(__file__).parent / "static"
 _HEADERS = {
@@ -48,13 +48,13 @@ def dashboard_app(look: Callable[[], Showing]) -> Starlette:
     """`look` is called for each request. The page's addresses are relative, so it mounts anywhere."""
     quick, slow = anyio.CapacityLimiter(_THREADS), anyio.CapacityLimiter(1)
 
-    def route(name: str, answer: Answer, limiter: anyio.CapacityLimiter) -> Route:
+    def route(name: str, answer: Responder, limiter: anyio.CapacityLimiter) -> Route:
         async def respond(request: Request) -> Response:
             showing = look()
             if not showing.ready:
                 return _json({"error": showing.note}, 503)
             try:
-                query = msgspec.convert(dict(request.query_params), Query, strict=False)
+                query = msgspec.convert(dict(request.query_params), PageQuery, strict=False)
                 return await anyio.to_thread.run_sync(lambda: _json(answer(showing, query)), limiter=limiter)
             except (BadInput, msgspec.ValidationError) as error:
                 return _json({"error": str(error)}, 400)
@@ -80,11 +80,11 @@ def dashboard_app(look: Callable[[], Showing]) -> Starlette:
     )
 
 
-def _shared(answer: Answer) -> Answer:
+def _shared(answer: Responder) -> Responder:
     """Every open page asks again each second, so they share answers. One thread at a time may call this."""
-    kept: dict[Query, _Kept] = {}
+    kept: dict[PageQuery, _Kept] = {}
 
-    def reuse(showing: Showing, query: Query) -> object:
+    def reuse(showing: Showing, query: PageQuery) -> object:
         now, seq = time.monotonic(), showing.timeline.end.seq
         if old := kept.get(query):
             unchanged = old.seq == seq or query.at is not None

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from keelrack.core import State
 from keelrack.core.queries import views
@@ -15,7 +16,8 @@ from keelrack.events.schema import JobSubmitted, Record
 from keelrack.replay.journal.rebuild import Until
 from keelrack.replay.stories.story import Entry, Subject, is_incident, tell
 from keelrack.replay.stories.timeline import Chunk, Moment, Timeline
-from keelrack.workers.dashboard.links import Linker, Text
+from keelrack.workers.dashboard.links import Linker
+from keelrack.workers.dashboard.search import Row
 
 MOST_ENTRIES = 40
 MOST_DECISIONS = 8
@@ -28,32 +30,21 @@ class Topic(NamedTuple):
     job_id: int | None = None  # keeps a job's story to one of the runs that have had its name
 
 
-class Told(Struct, frozen=True, kw_only=True):
-    """An entry with its links. Each decision is its type and its text; `more` counts those left out."""
-
-    seq: int
-    time: str
-    text: Text
-    decisions: list[tuple[str, Text]]
-    more: int
-    incident: bool
-
-
 class Feed(Struct, frozen=True):
     """`entries` are newest first. `previous` and `next` are the topic's records around the one asked for."""
 
-    entries: list[Told]
+    entries: list[Entry]
     previous: int | None
     next: int | None
 
 
 def feed(timeline: Timeline, moment: Moment, topic: Topic) -> Feed:
-    seq, link = moment.seq, Linker(moment.state)
+    seq = moment.seq
     here = timeline.chunk_at(Until(seq=seq))
     entries = list(islice(_up_to(timeline, here, seq, topic), MOST_ENTRIES))
     later = (each for chunk in timeline.chunks[max(here, 0) :] for each in _told(timeline, chunk, topic))
     return Feed(
-        entries=[_with_links(each, link) for each in entries],
+        entries=entries,
         previous=next((each.seq for each in entries if each.seq < seq), None),
         next=next((each.seq for each in later if each.seq > seq), None),
     )
@@ -114,12 +105,8 @@ def _run_called(name: str, before: State, record: Record) -> int | None:
     return None if job is None else job.number
 
 
-def _with_links(entry: Entry, link: Linker) -> Told:
-    return Told(
-        seq=entry.seq,
-        time=entry.time,
-        text=link(entry.text, entry.seq),
-        decisions=[(line.type, link(line.text, entry.seq)) for line in entry.decisions[:MOST_DECISIONS]],
-        more=entry.more + max(0, len(entry.decisions) - MOST_DECISIONS),
-        incident=entry.incident,
-    )
+def with_links(entry: Entry, link: Linker) -> Row:
+    """Each decision is its type and its text; `more` counts those left out."""
+    decisions = [(line.type, link(line.text, entry.seq)) for line in entry.decisions[:MOST_DECISIONS]]
+    more = entry.more + len(entry.decisions) - len(decisions)
+    return asdict(entry) | {"text": link(entry.text, entry.seq), "decisions": decisions, "more": more}

@@ -11,10 +11,10 @@ from msgspec import Struct
 from keelrack.core.bits import NodeMask, members
 from keelrack.core.queries import views
 from keelrack.events.codec import encode
-from keelrack.events.schema.reports import Totals
+from keelrack.events.schema.reports import Closure, Totals
 from keelrack.replay.stories.timeline import Moment
 from keelrack.workers.dashboard.jobs import JobRow, front_of_queue
-from keelrack.workers.dashboard.nodes import Cause, closed_nodes
+from keelrack.workers.dashboard.nodes import closed_nodes
 
 MOST_WAITING = 10
 
@@ -44,7 +44,7 @@ class Frame(Struct, frozen=True, kw_only=True):
     racks: list[RackLayout] | None
     states: list[str]
     tenants: list[list[Tenant]]
-    closed: dict[int, dict[int, list[Cause]]]
+    closed: dict[int, dict[int, tuple[Closure, ...]]]
     booked: dict[int, list[int]]
     windows: int
     queue: list[JobRow]

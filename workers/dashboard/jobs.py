@@ -1,5 +1,6 @@
-"""Jobs for the page: the list, the front of the queue, and when waiting jobs are expected to start."""
+"""Jobs for the page: the list, the front of the queue, expected starts, and the teams that they are of."""
 
+from collections import defaultdict
 from itertools import islice
 
 from msgspec import Struct
@@ -7,13 +8,14 @@ from msgspec.structs import replace
 
 from keelrack.core import State
 from keelrack.core.books.jobs import Ended, Job
-from keelrack.core.books.lifecycle import phase_of
 from keelrack.core.queries import forecast, listing, views
 from keelrack.core.queries.explain import explain
-from keelrack.events.schema.reports import JobStatus, NearRack
+from keelrack.events.schema.reports import JobStatus, TeamStatus
 from keelrack.replay.stories.timeline import Moment
 from keelrack.workers.dashboard.links import Linker, Text
-from keelrack.workers.dashboard.search import Page, Search, page_of
+from keelrack.workers.dashboard.search import Row, Search, page_of
+
+_MOST_NAMES = 12
 
 
 class JobRow(Struct, frozen=True):
@@ -25,20 +27,6 @@ class JobRow(Struct, frozen=True):
     place: int | None = None
 
 
-class Starts(Struct, frozen=True):
-    """Times by job id. The forecast knows nothing of a job that was submitted after record `seq`."""
-
-    seq: int
-    times: dict[int, forecast.Start]
-
-
-class Advice(Struct, frozen=True):
-    ahead: int | None
-    racks: dict[str, int]
-    nearest: tuple[NearRack, ...]
-    remedy: Text
-
-
 def stage_of(job: Job | Ended) -> str:
     if isinstance(job, Ended):
         return "ended"
@@ -46,16 +34,11 @@ def stage_of(job: Job | Ended) -> str:
 
 
 def find_jobs(state: State, search: Search) -> list[Job | Ended]:
-    jobs = listing.known(state)
-    if not search:
-        return jobs
-    return [
-        job
-        for job in jobs
-        if search.finds(
-            f"{job.spec.job} {job.spec.group or ''}", team=job.spec.team, user=job.spec.user or ""
-        )
-    ]
+    def is_found(job: Job | Ended) -> bool:
+        spec = job.spec
+        return search.finds(f"{spec.job} {spec.group or ''}", team=spec.team, user=spec.user or "")
+
+    return list(filter(is_found if search else None, listing.known(state)))
 
 
 def forgotten_before_ms(state: State) -> int | None:
@@ -64,7 +47,7 @@ def forgotten_before_ms(state: State) -> int | None:
     return ended[0][1].ended_ms if len(ended) == state.ended.capacity else None
 
 
-def job_page(moment: Moment, found: list[Job | Ended], only: str, number: int) -> Page[JobRow]:
+def job_page(moment: Moment, found: list[Job | Ended], only: str, number: int) -> Row:
     """Waiting jobs in the queue's order, then placed ones and then ended ones, the newest first."""
     state, link = moment.state, Linker(moment.state)
     places = {name: at for at, name in enumerate(views.in_queue_order(state, moment.time_ms), 1)}
@@ -92,8 +75,8 @@ def job_facts(state: State, name: str, job_id: int | None) -> JobRow | None:
     return None if status is None else _row(status, Linker(state))
 
 
-def starts(moment: Moment) -> Starts:
-    """Slow: it runs the scheduler ahead, once for all jobs."""
+def starts(moment: Moment) -> Row:
+    """Times by job id, for the jobs up to record `seq`. Slow: it runs the scheduler ahead, once for all."""
     jobs = moment.state.jobs
     waiting = {name for name, job in jobs.items() if not job.layout}
     coming = forecast.starts(moment.state, moment.time_ms)
@@ -103,18 +86,36 @@ def starts(moment: Moment) -> Starts:
         if name in waiting:  # a job that is preempted on the way starts a second time
             waiting.remove(name)
             times[jobs[name].number] = start
-    return Starts(moment.seq, times)
+    return {"seq": moment.seq, "times": times}
 
 
-def advice(moment: Moment, name: str) -> Advice | None:
+def advice(moment: Moment, name: str) -> Row | None:
     """Slow: it tries remedies out."""
     found = explain(moment.state, name, moment.time_ms)
     if found is None or found.job.state != "waiting":
         return None
     remedy = Linker(moment.state)(found.remedy or "")
-    if phase_of(moment.state.jobs[name]) == "blocked":  # it is not in the queue, so no rack is to blame
-        return Advice(None, {}, (), remedy)
-    return Advice(found.ahead, found.racks, found.nearest, remedy)
+    ahead = found.ahead if found.racks or found.racks_with_room else None  # or it is not in the queue
+    return {"ahead": ahead, "racks": found.racks, "nearest": found.nearest, "remedy": remedy}
+
+
+def find_teams(moment: Moment, search: Search) -> dict[str, Row]:
+    """By name. A team is also found by the name of a member. Of its jobs, the oldest are named."""
+    statuses = {each.team: each for each in views.teams(moment.state, moment.time_ms)}
+    jobs = defaultdict[tuple[str, str], list[str]](list)
+    for job in sorted(moment.state.jobs.values(), key=lambda job: job.number):
+        jobs[job.spec.team, stage_of(job)].append(job.name)
+    found: dict[str, Row] = {}
+    for team in sorted({*statuses, *(team for team, _ in jobs)}):
+        status = statuses.get(team) or TeamStatus(team, None, None, 0)  # its jobs have only ever waited
+        if any(search.finds("", team=team, user=user) for user in status.members or ("",)):
+            found[team] = {"status": status}
+            for stage in "placed", "waiting":
+                found[team][stage] = {
+                    "total": len(jobs[team, stage]),
+                    "names": jobs[team, stage][:_MOST_NAMES],
+                }
+    return found
 
 
 def _row(status: JobStatus, link: Linker, place: int | None = None) -> JobRow:

@@ -1,4 +1,8 @@
-"""Finds the names of jobs, nodes, racks and teams in a sentence, so that the page can make them links."""
+"""Finds the names of jobs, nodes, racks and teams in a sentence, so that the page can make them links.
+
+The journal keeps the reasons of decisions and of workers' reports as text, so only the words can tell where
+a name stands. A word becomes a link only if the state has such a thing, and nothing else depends on this.
+"""
 
 import re
 from collections import defaultdict

@@ -14,6 +14,7 @@ from keelrack.events.jetstream.errors import NoLeader
 from keelrack.events.jetstream.journal import follow_journal, last_head
 from keelrack.events.jetstream.queries import ask_settings
 from keelrack.events.jetstream.streams import describe
+from keelrack.events.tasks import beside, keep_trying
 from keelrack.replay.stories.timeline import Recorder, Timeline
 from keelrack.workers.dashboard.answers import Showing
 from keelrack.workers.dashboard.app import dashboard_app
@@ -49,20 +50,20 @@ class LiveDashboard:
     async def run(self) -> None:
         """Runs until cancelled. Trouble is shown on the page, and never ends the gateway."""
         while True:
-            while not self._watched():  # noqa: ASYNC110 (being watched is a matter of time, not an event)
-                await anyio.sleep(_BREATH_S)
-            try:
-                async with anyio.create_task_group() as tasks:
-                    tasks.start_soon(self._check_age)
-                    await self._follow()
-                    tasks.cancel_scope.cancel()
-                self._forget()
-            except Exception as raised:
-                error = first_error(raised)
-                expected = isinstance(error, KeelrackError)
-                log.warning("the dashboard cannot read the journal", error=str(error), exc_info=not expected)
-                self._note = f"The journal cannot be read: {error}"
-                await anyio.sleep(_RETRY_S)
+            await keep_trying(self._serve_visit, Exception, every_s=_RETRY_S, tell=self._show_trouble)
+
+    async def _serve_visit(self) -> None:
+        while not self._watched():  # noqa: ASYNC110 (being watched is a matter of time, not an event)
+            await anyio.sleep(_BREATH_S)
+        async with beside(self._check_age):
+            await self._follow()
+        self._forget()
+
+    def _show_trouble(self, raised: Exception) -> None:
+        error = first_error(raised)
+        unexpected = None if isinstance(error, KeelrackError) else raised
+        log.warning("the dashboard cannot read the journal", error=str(error), exc_info=unexpected)
+        self._note = f"The journal cannot be read: {error}"
 
     def _look(self) -> Showing:
         self._looked_at = time.monotonic()

@@ -2,15 +2,13 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
-
-from msgspec import Struct
+from typing import Any, TypeVar
 
 PAGE_ROWS = 50
 _EXACT = re.compile(r'(?i)(?<!\S)(team|user):\s*(?:"((?:[^"]|"")*)"|(\S*))')
 
 T = TypeVar("T")
-Row = TypeVar("Row")
+Row = dict[str, Any]  # an object of the JSON that the page gets
 
 
 class Search:
@@ -37,16 +35,8 @@ class Search:
         return all(word in fields for word in self._words)
 
 
-class Page(Struct, Generic[Row], frozen=True):
-    """`rows` start at `first`, counted from 0, among `total`."""
-
-    rows: list[Row]
-    first: int
-    total: int
-    size: int = PAGE_ROWS
-
-
-def page_of(found: Sequence[T], number: int, row: Callable[[T], Row]) -> Page[Row]:
-    """Pages count from 1. A list that has shrunk gives its last page."""
+def page_of(found: Sequence[T], number: int, row: Callable[[T], object]) -> Row:
+    """Pages count from 1, and rows from 0. A list that has shrunk gives its last page."""
     first = min(number - 1, max(0, len(found) - 1) // PAGE_ROWS) * PAGE_ROWS
-    return Page([row(each) for each in found[first : first + PAGE_ROWS]], first, len(found))
+    rows = [row(each) for each in found[first : first + PAGE_ROWS]]
+    return {"rows": rows, "first": first, "total": len(found), "size": PAGE_ROWS}

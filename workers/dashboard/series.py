@@ -1,5 +1,6 @@
 """The cluster's totals at even steps of time, for the charts. Exact, time-weighted figures are SQL's job."""
 
+from collections.abc import Iterator
 from weakref import WeakKeyDictionary
 
 from msgspec import Struct
@@ -27,32 +28,22 @@ def series(timeline: Timeline, from_ms: int, to_ms: int) -> Series:
     # Multiples of a power of two stay where they are as the range grows, and the timeline has stills there.
     step_ms = 1 << ((to_ms - from_ms) // MOST_SAMPLES).bit_length()
     times = [from_ms, *range((from_ms // step_ms + 1) * step_ms, to_ms, step_ms), to_ms]
-    sampler = _Sampler(timeline)
     failures = (each for chunk in timeline.chunks for each in chunk.failures_ms if from_ms <= each <= to_ms)
     marks = {each // step_ms: each for each in failures}
-    return Series(times, [sampler.at(time_ms) for time_ms in times], list(marks.values()))
+    return Series(times, list(_samples(timeline, times)), list(marks.values()))
 
 
-class _Sampler:
-    """Goes forward through a timeline, replaying no record twice."""
-
-    def __init__(self, timeline: Timeline) -> None:
-        self._timeline = timeline
-        self._last: tuple[Moment, Totals] | None = None
-
-    def at(self, time_ms: int) -> Totals:
-        at = Until(time_ms=time_ms)
-        index = self._timeline.chunk_at(at)
-        taken = _taken.setdefault(self._timeline.chunks[index], {}) if index >= 0 else {}
+def _samples(timeline: Timeline, times: list[int]) -> Iterator[Totals]:
+    """Goes forward through the timeline, replaying no record twice."""
+    moment: Moment | None = None
+    latest = None
+    for time_ms in times:
+        index = timeline.chunk_at(at := Until(time_ms=time_ms))
+        taken = _taken.setdefault(timeline.chunks[index], {}) if index >= 0 else {}
         if (totals := taken.get(time_ms)) is None:
             if len(taken) > MOST_SAMPLES:
                 taken.clear()
-            totals = taken[time_ms] = self._sample(at)
-        return totals
-
-    def _sample(self, at: Until) -> Totals:
-        last = self._last
-        moment = self._timeline.at(at, near=last[0] if last else None)
-        totals = last[1] if last and last[0].seq == moment.seq else views.totals(moment.state)
-        self._last = moment, totals
-        return totals
+            last, moment = moment, timeline.at(at, near=moment)
+            unchanged = latest if last and last.seq == moment.seq else None
+            totals = latest = taken[time_ms] = unchanged or views.totals(moment.state)
+        yield totals

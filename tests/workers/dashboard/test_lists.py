@@ -2,9 +2,9 @@
 
 import pytest
 
+from keelrack.events.schema.reports import Closure
 from keelrack.workers.dashboard import jobs, nodes
 from keelrack.workers.dashboard.links import Link, Linker
-from keelrack.workers.dashboard.nodes import Cause
 from keelrack.workers.dashboard.search import Search, page_of
 from tests.support.incident import START_MS, Script, clock
 
@@ -37,8 +37,8 @@ def test_names_become_links_and_words_do_not(link, sentence, wanted):
 
 
 def test_a_list_that_has_shrunk_gives_its_last_page():
-    assert page_of(range(60), 9, str).rows == [str(number) for number in range(50, 60)]
-    assert page_of([], 9, str).first == 0
+    assert page_of(range(60), 9, str)["rows"] == [str(number) for number in range(50, 60)]
+    assert page_of([], 9, str)["first"] == 0
 
 
 def test_an_old_run_is_told_apart_from_a_new_one_of_its_name():
@@ -53,14 +53,14 @@ def test_an_old_run_is_told_apart_from_a_new_one_of_its_name():
 def test_a_busy_node_drains_as_maintenance_nears_and_is_then_in_it():
     def causes(second):
         script.at(second, "clock.ticked")
-        return [found.causes for found in nodes.find_nodes(script.states[-1], Search(""))]
+        return [list(found.closures) for found in nodes.find_nodes(script.states[-1], Search(""))]
 
     script = Script()
     script.racks("r", size=1)
     script.at(1, "job.submitted", job="a")
     script.at(2, "maintenance.planned", name="bios", node="r-n01", starts=clock(10_000), ends=clock(20_000))
     assert causes(3) == []
-    assert [row.jobs for row in nodes.maintenance(script.states[-1], Search(""))] == [["a"]]
-    assert causes(9_000) == [[Cause("draining", "maintenance bios is near", START_MS + 10_000_000)]]
-    assert causes(10_000) == [[Cause("maintenance", "bios", START_MS + 20_000_000)]]
+    assert [row["jobs"] for row in nodes.maintenance(script.states[-1], Search(""))] == [["a"]]
+    assert causes(9_000) == [[Closure("draining", "maintenance bios is near", START_MS + 10_000_000)]]
+    assert causes(10_000) == [[Closure("maintenance", "bios", START_MS + 20_000_000)]]
     assert causes(20_000) == []

@@ -43,7 +43,7 @@ function jobFacts({ status: job, why, racks }, { time_ms }, starts, advice) {
 const adviceFacts = ({ ahead, remedy, racks, nearest }) => ({
   "Ahead of it": ahead !== null && count(ahead, "job"),
   Remedy: sentence(remedy),
-  "Ruled out": Object.entries(racks).filter(([why]) => why !== "has room").map(([why, n]) => `${count(n, "rack")}: ${why}`).join("; "),
+  "Ruled out": Object.entries(racks).map(([why, n]) => `${count(n, "rack")}: ${why}`).join("; "),
   Nearest: nearest.map((near) => line(link("rack", near.rack), ` has ${near.free} free of the ${count(near.needed, "node")} needed`)),
 });
 
@@ -53,7 +53,7 @@ const windows = (maintenance, now) =>
 function nodeFacts({ nodes: [node], maintenance }, { time_ms }) {
   return {
     State: `${node.state}, ${node.gpus_used} of ${node.gpus} GPUs in use`,
-    "Out of service": node.causes.map((each) => say.cause(each, time_ms)),
+    "Out of service": node.closures.map((each) => say.cause(each, time_ms)),
     Changed: node.since_ms !== null && say.when(node.since_ms, time_ms),
     Maintenance: windows(maintenance, time_ms),
     Rack: link("rack", node.rack),
@@ -64,7 +64,7 @@ function nodeFacts({ nodes: [node], maintenance }, { time_ms }) {
 function rackFacts({ nodes, maintenance }, frame) {
   const labels = frame.racks.find((each) => each.rack === nodes[0].rack)?.labels ?? {};
   const names = (some) => links("node", some.map((each) => each.node));
-  const byCause = Map.groupBy(nodes.flatMap((node) => node.causes.map((cause) => ({ ...node, cause }))), (each) => `${each.cause}`);
+  const byCause = Map.groupBy(nodes.flatMap((node) => node.closures.map((cause) => ({ ...node, cause }))), (each) => JSON.stringify(each.cause));
   const byState = Map.groupBy(nodes, (node) => node.state);
   return {
     Size: `${count(nodes.length, "node")}, each with ${count(nodes[0].gpus, "GPU")}`,

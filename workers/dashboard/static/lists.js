@@ -24,7 +24,7 @@ const COLUMNS = {
   nodes: {
     Node: ({ node }) => link("node", node),
     Rack: ({ rack }) => link("rack", rack),
-    "State and reason": ({ causes, state }, now) => (causes.length ? causes.map((each) => say.cause(each, now)) : state),
+    "State and reason": ({ closures, state }, now) => (closures.length ? closures.map((each) => say.cause(each, now)) : state),
     Changed: ({ since_ms }, now) => since_ms !== null && say.ago(since_ms, now),
     Jobs: ({ jobs }) => links("job", jobs, 4),
   },

@@ -27,7 +27,7 @@ export function expectedStart(job, starts, nowMs) {
   return [estimated ? relative.replace("in ", "in about ") : relative, date];
 }
 
-export function cause([condition, reason, untilMs], nowMs) {
+export function cause({ condition, reason, until_ms: untilMs }, nowMs) {
   const until = untilMs !== null && [condition === "draining" ? "deadline " : "ends ", when(untilMs, nowMs)];
   const tag = element("span", { className: `tag ${condition}` }, condition);
   return element("div", {}, tag, " ", joined([reason || muted("no reason given"), until], "; "));
