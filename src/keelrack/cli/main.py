@@ -1,5 +1,6 @@
 """The `keelrack` command: finds a subcommand, and turns errors into messages and exit codes."""
 
+import gc
 import os
 import sys
 from importlib import import_module
@@ -108,4 +109,9 @@ def cli() -> None:
 
 
 def main() -> None:
-    cli(prog_name="keelrack")
+    # At Python's 700, a module or a batch of rows lives through several collections, and is walked in each.
+    gc.set_threshold(50_000)
+    try:
+        cli(prog_name="keelrack")
+    finally:
+        gc.freeze()  # or the interpreter walks every module once more on its way out

@@ -1,6 +1,5 @@
 """What `sql` and `report` share: the options that choose a history and a period, and finding that history."""
 
-import gc
 import time
 from datetime import date
 from pathlib import Path
@@ -101,7 +100,6 @@ def protect(inputs: list[Path | None], outputs: list[Path | None]) -> None:
 
 
 def build(journal: Path, database: Path) -> Path:
-    gc.set_threshold(100_000)  # rows pile up and hold no cycles, so looking for cycles is wasted
     with console(stderr=True).status("Reading the journal") as status:
         build_database(journal, database, lambda seq: status.update(f"Reading the journal: record {seq:,}"))
     return database
