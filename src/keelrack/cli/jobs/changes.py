@@ -86,10 +86,3 @@ async def _too_late(client: AsyncClient, target: Target, receipt: Receipt) -> bo
     if target.named or receipt.outcome != "rejected":
         return False
     return (await client.job(target.job_id or target.job)).state == "ended"
-
-
-def change_jobs(
-    _: object, targets: Sequence[Target], change: JobCancelled, done: None, as_json: bool
-) -> None:
-    """What `scancel` still calls."""
-    send_change(targets, change)

@@ -73,6 +73,8 @@ class Submission:
             fields["exclude"] = await fitting.nodes_named(client, fields["exclude"])
         for kind in fields.keys() & DEPENDENCIES:
             fields[kind] = await arrays.dependencies(client, fields[kind])
+        if task and task.is_singleton and (earlier := await fitting.namesakes(client, task.slurm_name)):
+            fields["after_any"] = tuple(dict.fromkeys([*fields.get("after_any", ()), *earlier]))
 
     def jobs(self) -> dict[str, dict[str, Any]]:
         """Each job's fields, by its name."""
