@@ -29,10 +29,10 @@ srun bash -c 'echo "shard $SLURM_PROCID" > shard-$SLURM_PROCID'
 srun bash -c 'echo $SLURMD_NODENAME > node-$SLURM_PROCID; until [ -e go ]; do sleep 0.1; done'
 srun --nodes=1 --ntasks=1 bash -c 'cat shard-0 shard-1 > merged'
 """
-# The warning comes a minute in, by when Lightning has long been training. Only a later start can finish.
+# Only a later start can finish.
 FIT = """\
 #!/bin/bash
-#SBATCH --job-name=fit --nodes=1 --ntasks-per-node=1 --time=5:00 --signal=SIGUSR1@240
+#SBATCH --job-name=fit --nodes=1 --ntasks-per-node=1 --time=1:00:00 --signal=SIGUSR1@240
 srun {python} fit.py
 """
 FIT_PY = """\
@@ -78,7 +78,7 @@ class Lab:
         self.folder = processes.directory
         self.image = build_image(self.folder / "image")  # first, since its writes would hold up the journal's
         self.host.start(*unit("scheduler")[0], "--inbox-mib", 64)
-        self.host.start(*unit("executor")[0])
+        self.host.start(*unit("executor")[0], "--silence-grace", 10)
         self.agents = {
             node: self.host.start(
                 f"node-{node}", *unit("agent")[0][1:], "--dir", node, "--address", f"127.0.0.{node[1:]}"
@@ -99,12 +99,11 @@ class Lab:
         finally:
             self.processes.directory = self.folder
 
-    def outcome(self, job):
-        def ended():
-            listed = json.loads(self.host.run("operator", "jobs", job, "--state", "ended", "--json"))["jobs"]
-            return listed and listed[0]["outcome"]
+    def listed(self, job, state):
+        return json.loads(self.host.run("operator", "jobs", job, "--state", state, "--json"))["jobs"]
 
-        return wait_until(ended, 400)
+    def outcome(self, job):
+        return wait_until(lambda: self.listed(job, "ended"), 400)[0]["outcome"]
 
 
 @pytest.fixture
@@ -157,6 +156,14 @@ def test_a_labs_day(lab):
     lab.run(bo, lab.bo.pw_dir, "submit", "--name", "peek", "--wait", "--", "sh", "-c", peek)
     assert f"closed to {lab.bo.pw_uid}" in lab.run(bo, lab.bo.pw_dir, "logs", "peek")
     assert "belong" in lab.run(ann, home, "logs", "peek", code=1)
+
+    # Lightning's limit is cut to just over its warning. The hold keeps its next start from that limit.
+    wait_until(lambda: (work / "fits").exists(), 400)
+    lab.run("root", work, "hold", "fit")
+    lab.host.run("operator", "update", "fit", "--time-limit", "241s")
+    wait_until(lambda: lab.listed("fit", "waiting"), 180)
+    lab.host.run("operator", "update", "fit", "--time-limit", "1h")
+    lab.run("root", work, "release", "fit")
 
     # A node loses power under the second step. The script starts again, and knows that it does.
     lost = (home / "node-1").read_text().strip()

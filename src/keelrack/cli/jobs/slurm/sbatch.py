@@ -12,7 +12,7 @@ from keelrack.cli.jobs.naming import ARRAY_ID
 from keelrack.cli.jobs.slurm.ids import jobs_with
 from keelrack.cli.jobs.submission import DEPENDENCIES, Submission, send_jobs
 from keelrack.events.client import AsyncClient
-from keelrack.events.errors import KeelrackError
+from keelrack.events.errors import BadInput, KeelrackError
 from keelrack.events.textfile import file_name, read_text
 from keelrack.workers.intake.sbatch.options import SBATCH_FLAGS, SBATCH_SHORT, options_in, take_options
 from keelrack.workers.intake.sbatch.reader import read_script
@@ -38,6 +38,8 @@ def sbatch(words: tuple[str, ...]) -> None:
     path, *arguments = rest or ["-"]
     file = "wrap" if "wrap" in own else file_name(path)
     text = f"#!/bin/sh\n{own['wrap']}\n" if "wrap" in own else read_text(path)
+    if not text.strip():
+        raise BadInput(f"{file}: the batch script is empty")
     task = read_script(text, file, {"command": arguments}, options=options, ignore=ignore, shell=shell)
     name = task.slurm_name  # Slurm's names may repeat, and those of live jobs here may not
     job = Submission(
