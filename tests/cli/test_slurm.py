@@ -70,6 +70,7 @@ def test_jobs_of_one_name_are_submitted_listed_and_cancelled_by_slurms_ids(keelr
         (["squeue", "-o", "%Z"], 2, "no '%Z'"),
         (["sacct", "-o", "MaxRSS"], 2, "no field"),
         (["sacct", "-j", "train"], 2, "not a job's id"),
+        (["sbatch", os.devnull], 2, "script is empty"),
         (["sbatch", "--reservation=x", "--wrap", "true"], 2, "--ignore reservation"),
     ],
 )

@@ -5,13 +5,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from keelrack.events.errors import BadInput
 from keelrack.events.hostlist import natural_order
 from keelrack.events.schema import NodeCordoned, NodeFailed, RackRegistered
 from keelrack.events.words import count
+from keelrack.workers.intake.documents import convert
 from keelrack.workers.intake.node_signs import GPU_RESOURCE, NodeRules, closing_label, how_divided
 from keelrack.workers.intake.racks import NVL72_GPUS_PER_NODE, Inventory
 
@@ -108,17 +108,23 @@ class _NodeObject(Struct):
 
 def read_node(raw: Any, domain_labels: Sequence[str] = DOMAIN_LABELS, rules: NodeRules | None = None) -> Node:
     """Read one Node object, as plain dicts and lists. Raises BadInput if it is none."""
-    try:
-        node = msgspec.convert(raw, _NodeObject)
-    except msgspec.ValidationError as error:
-        raise BadInput(f"not a Kubernetes Node: {error}") from None
+    node: _NodeObject = convert(raw, _NodeObject, "not a Kubernetes Node")
     name, status = node.metadata.name, node.status or _Status()
     if node.kind not in (None, "Node"):
         raise BadInput(f"{name!r} is a {node.kind}, not a Node; use `kubectl get nodes -o json`")
     spec, rules = node.spec or _Spec(), rules or NodeRules()
     given = {key: str(value) for key, value in (node.metadata.labels or {}).items()}
     labels = {key: given[key] for key in (*domain_labels, *_RACK_LABELS) if given.get(key)}
-    faults, warnings, puzzles = _read_conditions(status.conditions or (), rules)
+    faults, warnings, puzzles = {}, [], []
+    for condition in status.conditions or ():
+        kind, state = condition.type[:100], str(condition.status)
+        said = f"{kind} is {state}{f' ({condition.reason})' if condition.reason else ''}"
+        if (meaning := rules.meaning(kind, state)) == "fault":
+            faults["kubernetes/NotReady" if kind == "Ready" else f"kubernetes/{kind}"] = said
+        elif meaning == "closes":
+            warnings.append(said)
+        elif meaning == "unknown":
+            puzzles.append(f"{kind}={state}")
     offered = _count(name, (status.allocatable or {}).get(GPU_RESOURCE))
     installed = _count(name, (status.capacity or {}).get(GPU_RESOURCE))
     if installed is not None and offered is None and status.allocatable:
@@ -160,26 +166,6 @@ def _count(node: str, quantity: object) -> int | None:
     return int(str(quantity))
 
 
-def _read_conditions(
-    conditions: Iterable[_Condition], rules: NodeRules
-) -> tuple[dict[str, str], list[str], list[str]]:
-    """The faults, the reasons to close the node, and what is not understood."""
-    faults, warnings, puzzles = {}, [], []
-    for condition in conditions:
-        kind, status = condition.type[:100], str(condition.status)
-        said = f"{kind} is {status}{f' ({condition.reason})' if condition.reason else ''}"
-        if kind == "Ready":
-            if status.lower() != "true":
-                faults["kubernetes/NotReady"] = said
-        elif (meaning := rules.meaning(kind, status)) == "fault":
-            faults[f"kubernetes/{kind}"] = said
-        elif meaning == "closes":
-            warnings.append(said)
-        elif meaning == "unknown":
-            puzzles.append(f"{kind}={status}")
-    return faults, warnings, puzzles
-
-
 def group_into_racks(nodes: Iterable[Node], gpus_per_node: int = NVL72_GPUS_PER_NODE) -> Inventory:
     """Racks and nodes come sorted by name. `gpus_per_node` serves racks whose nodes state no count."""
     ordered = sorted(nodes, key=lambda node: natural_order(node.name))
@@ -208,10 +194,12 @@ def group_into_racks(nodes: Iterable[Node], gpus_per_node: int = NVL72_GPUS_PER_
         "see --fault-condition and --ignore-condition"
         for each, times in puzzles.items()
     )
+    present = {key for rack in racks for key in rack.labels}
+    families = (tuple(label for label in family if label in present) for family in _LEVEL_LABELS)
     return Inventory(
         racks=tuple(racks),
         unplaced=unplaced,
-        levels=_levels(racks),
+        levels=next(filter(None, families), ()),
         health=tuple(event for rack in racks for event in _health(members[rack.rack], rack)),
         notes=tuple(notes),
     )
@@ -238,9 +226,3 @@ def _shared_labels(nodes: Sequence[Node]) -> dict[str, str]:
     """A node that lacks a label, as one does while it boots, does not take the label from its rack."""
     values = {key: {node.labels[key] for node in nodes if key in node.labels} for key in _RACK_LABELS}
     return {key: found.pop() for key, found in values.items() if len(found) == 1}
-
-
-def _levels(racks: Sequence[RackRegistered]) -> tuple[str, ...]:
-    present = {key for rack in racks for key in rack.labels}
-    families = (tuple(label for label in family if label in present) for family in _LEVEL_LABELS)
-    return next(filter(None, families), ())

@@ -62,7 +62,9 @@ class NodeRules(Struct, frozen=True, kw_only=True):
         return cls(faults=statuses, ignored=frozenset(ignored), tolerated=frozenset(tolerated))
 
     def meaning(self, condition: str, status: str) -> Meaning:
-        """Of any condition but `Ready`. A check that could not run says `Unknown`, which fails no node."""
+        """A check that could not run says `Unknown`, which fails no node unless it is `Ready` itself."""
+        if condition == "Ready":
+            return "sound" if status.lower() == "true" else "fault"
         if condition in self.ignored or condition in _TRUE_ON_SOUND_NODES - self.faults.keys():
             return "sound"
         bad = self.faults.get(condition, _GOOD_NEWS.search(condition) is None)

@@ -88,6 +88,12 @@ def test_yaml_a_single_node_and_a_pasted_prompt():
         assert members(read_inventory(text, "f")) == {"u": "a"}
 
 
+def test_yaml_says_the_same_of_a_cordoned_and_faulty_node_as_json():
+    nodes = [node("a", {CLIQUE_LABEL: "u"}, conditions={"Ready": "False"}, unschedulable=True)]
+    nodes.append(node("b", {CLIQUE_LABEL: "u"}, unschedulable=False))
+    assert read_inventory(yaml.dump({"items": nodes}), "f") == read(*nodes)
+
+
 def test_a_sites_own_label():
     assert members(read(node("a", {"rack": "r1", CLIQUE_LABEL: "u"}), rack_label="rack")) == {"r1": "a"}
 

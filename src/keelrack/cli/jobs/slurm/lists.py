@@ -1,7 +1,11 @@
-"""`squeue`, `sacct` and `scancel`, over the scheduler's listing of jobs."""
+"""`squeue`, `sacct` and `scancel`, over the scheduler's listing of jobs.
+
+Ids are as Slurm writes them: `17` for a job, `1000000042` for an array and `1000000042_3` for a job in it.
+"""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 
 import click
 
@@ -11,10 +15,9 @@ from keelrack.cli.common.values import listed
 from keelrack.cli.jobs.changes import send_change
 from keelrack.cli.jobs.choosing import Target
 from keelrack.cli.jobs.fitting import LIVE, slurm_name
-from keelrack.cli.jobs.naming import every_job
-from keelrack.cli.jobs.slurm.ids import jobs_with, slurm_id
+from keelrack.cli.jobs.naming import ARRAY_ID, FIRST_ARRAY_ID, every_job
 from keelrack.events import clock
-from keelrack.events.client import AsyncClient
+from keelrack.events.client import AsyncClient, UnknownJob
 from keelrack.events.errors import BadInput, KeelrackError
 from keelrack.events.hostlist import compress
 from keelrack.events.schema import JobCancelled, format_time
@@ -32,7 +35,13 @@ _STATES = {
     "cancelled": ("CANCELLED", "CA"),
     "time_limit": ("TIMEOUT", "TO"),
 }
+_ID = re.compile(r"([0-9]{1,15})(_[0-9]{1,9})?")
 _FORMAT = re.compile(r"%(\.?)([0-9]{0,4})(.?)")
+
+
+def _slurm_id(job: JobStatus) -> str:
+    array = (job.metadata or {}).get(ARRAY_ID)
+    return f"{array}_{job.job.rpartition('_')[2]}" if type(array) is int else str(job.job_id)
 
 
 def _state(job: JobStatus) -> tuple[str, str]:
@@ -55,7 +64,7 @@ def _time(time_ms: int | None) -> str:
 
 # Each field: its name for `sacct`, its letter and its heading for `squeue`, and its value.
 _FIELDS: list[tuple[str, str, str, Callable[[JobStatus], object]]] = [
-    ("JobID", "i", "JOBID", slurm_id),
+    ("JobID", "i", "JOBID", _slurm_id),
     ("JobIDRaw", "A", "JOBID", lambda job: job.job_id),
     ("JobName", "j", "NAME", slurm_name),
     ("User", "u", "USER", lambda job: job.user or ""),
@@ -178,3 +187,24 @@ async def _find(
         and (not names or slurm_name(job) in names)
         and (not states or not set(states).isdisjoint(_state(job)))
     ]
+
+
+async def jobs_with(client: AsyncClient, ids: Iterable[str]) -> dict[str, list[JobStatus]]:
+    """What each id stands for, oldest first. An array is looked for among the user's own jobs."""
+    found: dict[str, list[JobStatus]] = {}
+    own: dict[str, list[JobStatus]] | None = None
+    for text in ids:
+        if not (parts := _ID.fullmatch(text)):
+            raise BadInput(f"{text!r} is not a job's id, such as 17, or 1000000042_3 in an array")
+        found[text] = []
+        if int(parts[1]) < FIRST_ARRAY_ID and not parts[2]:
+            with suppress(UnknownJob):
+                found[text] = [await client.job(int(text))]
+            continue
+        if own is None:
+            own = {}
+            for job in reversed(await every_job(client, {"user": [client.user] if client.user else []})):
+                for key in {_slurm_id(job), _slurm_id(job).partition("_")[0]}:
+                    own.setdefault(key, []).append(job)
+        found[text] = own.get(text, [])
+    return found

@@ -9,7 +9,7 @@ import click
 from keelrack.cli.common.cluster import call
 from keelrack.cli.jobs.fitting import SLURM_NAME
 from keelrack.cli.jobs.naming import ARRAY_ID
-from keelrack.cli.jobs.slurm.ids import jobs_with
+from keelrack.cli.jobs.slurm.lists import jobs_with
 from keelrack.cli.jobs.submission import DEPENDENCIES, Submission, send_jobs
 from keelrack.events.client import AsyncClient
 from keelrack.events.errors import BadInput, KeelrackError
