@@ -5,20 +5,32 @@ import os
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import replace
+from unittest.mock import patch
 
 import psutil
 
+from keelrack.events.client import AsyncClient
 from keelrack.events.jetstream.cluster import connect
 from keelrack.events.jetstream.inbox import publish_events
 from keelrack.events.jetstream.queries import ask_job
 from keelrack.events.jetstream.streams import describe
-from keelrack.events.schema import BaseCommand, JobSubmitted, RackRegistered, Run, type_of
+from keelrack.events.schema import (
+    BaseCommand,
+    JobSubmitted,
+    PolicyChanged,
+    RackRegistered,
+    Run,
+    SettingsChange,
+    type_of,
+)
 from keelrack.workers.agent.client import AgentClient
+from keelrack.workers.agent.dead_nodes import HeldUpJobs
 from keelrack.workers.agent.executor import open_agents
 from keelrack.workers.agent.options import AgentOptions
-from keelrack.workers.agent.protocol import Subjects, Timeline
+from keelrack.workers.agent.protocol import AgentOrder, Subjects, Timeline, unpack
 from keelrack.workers.agent.service import run_agent
 from keelrack.workers.agent.silence import Silence
+from keelrack.workers.agent.watchdog import Watchdog
 from keelrack.workers.executor.service import run_executor
 from keelrack.workers.runtime.launch import nodes_of
 from tests.support.processes import PATIENCE_S
@@ -102,6 +114,33 @@ class Site:
         for _ in range(count):
             await reports.next_msg(PATIENCE_S)
         await reports.unsubscribe()
+
+    async def sweeps_pass(self, count=2):
+        """Wait until the watchdog has swept so many more times, and what it found has been decided on."""
+        await self._rounds_pass(Watchdog, "_sweep", count)
+
+    async def probes_pass(self, count=2):
+        """The same for the probes of a job that is held up."""
+        await self._rounds_pass(HeldUpJobs, "_probe", count)
+
+    async def _rounds_pass(self, loop, name, count):
+        with patch.object(loop, name, autospec=True, side_effect=getattr(loop, name)) as begin_round:
+            await eventually(lambda: begin_round.call_count > count)
+        async with AsyncClient.over(self.cluster) as client:
+            await client.send(PolicyChanged(settings=SettingsChange()))
+
+    async def orders_pass(self, node, count, *, to_start=False):
+        """Wait until the node has been sent so many more orders: of the second round, if `to_start`."""
+        async with self.cluster.listening(Subjects(self.cluster.name).of(node, "order")) as orders:
+            while count:
+                order = unpack((await orders.next_msg(PATIENCE_S)).data, AgentOrder)
+                count -= (order.addresses is not None) == to_start
+
+    async def is_held_back(self, node):
+        """Whether the node's one rank has no process, though it has been ordered to start again and again."""
+        await self.orders_pass(node, 3, to_start=True)
+        (rank,) = (await self.report_of(node)).report.ranks
+        return not rank.born
 
     async def stop(self, *names):
         """End agents or executors. Ranks run on."""

@@ -1,6 +1,5 @@
 """Commands carried out by agents, from submission to the job's end."""
 
-import anyio
 import pytest
 
 from keelrack.events.codec import encode
@@ -25,7 +24,12 @@ async def test_a_job_succeeds_when_every_rank_has_and_its_name_can_be_used_again
     assert ranks[1]["SKYPILOT_NODE_IPS"].split() == [f"{node}.test" for node in nodes]
     site.exit(0, rank=0)
     await eventually(lambda: not is_alive(ranks[0]["pid"]))
-    await anyio.sleep(1)
+
+    async def has_told():
+        return (await site.report_of(nodes[0])).report.ranks[0].phase == "exited"
+
+    await eventually(has_told)
+    await site.sweeps_pass()
     assert await site.events("job.completed") == []
     site.exit(0, rank=1)
     status = await site.job_when(outcome="succeeded")

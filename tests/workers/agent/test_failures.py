@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 from pathlib import Path
+from unittest.mock import Mock
 
 import anyio
 import pytest
@@ -149,7 +150,7 @@ async def test_mass_silence_raises_an_alarm_and_fails_no_node(site, executor_res
             site.start_executor()
         (heard,) = await eventually(lambda: notices.read(1))
     assert "3 of 4" in heard.notice.reason
-    await anyio.sleep(GRACE_S / 2)
+    await site.sweeps_pass(4)  # in which the grace of the last to fall silent runs out too
     site.start_agents(nodes)
     await assert_undisturbed(site, 3)
 
@@ -159,10 +160,10 @@ async def test_a_frozen_server_fails_no_node_even_in_a_cluster_of_one(site, nats
     await site.run_job(nodes=1)
     os.kill(nats_server.process.pid, signal.SIGSTOP)
     try:
-        await anyio.sleep(2 * GRACE_S)
+        await anyio.sleep(1.5 * GRACE_S)  # the outage itself
     finally:
         os.kill(nats_server.process.pid, signal.SIGCONT)
-    await anyio.sleep(1)
+    await site.sweeps_pass()
     await assert_undisturbed(site, 1)
 
 
@@ -172,10 +173,14 @@ async def test_an_executor_that_lags_behind_the_journal_does_not_take_a_stopped_
     async with Replica(site.cluster) as replica, anyio.create_task_group() as tasks:
         await replica.catch_up()  # and no further
         watchdog = Watchdog(view := ClusterView(site.cluster, replica), Silence(600, 50))
+        view.reach_journal_end = Mock(wraps=view.reach_journal_end)
         await view.agents.listen(watchdog.receipt_for)
         tasks.start_soon(watchdog.run)
         await site.publish(JobCancelled(job="j"))
         await site.job_when(state="ended")
-        await anyio.sleep(3)
+        await eventually(lambda: view.reach_journal_end.called)  # it has missed the rank
+        tasks.start_soon(replica.follow)
+        await site.stop("executor")
+        await site.sweeps_pass()
         tasks.cancel_scope.cancel()
     assert await site.events("node.failed") == []

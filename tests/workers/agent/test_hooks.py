@@ -1,6 +1,5 @@
 """A site's prolog, epilog and health check, as real programs under real agents."""
 
-import anyio
 import pytest
 from anyio.to_thread import run_sync
 
@@ -84,8 +83,7 @@ async def test_a_rank_runs_between_its_prolog_and_its_epilog_though_the_agent_re
     await rack.called("a", "prolog j")
     await site.stop("a")
     site.start_agents("a", **rack.hooks)
-    await anyio.sleep(1)
-    assert starts(site.folder) == []
+    assert await site.is_held_back("a")
     told = rack.told("prolog", "a")
     assert (told["KEELRACK_GPUS"], told["KEELRACK_BUSY"], "MINE" in told) == ("0,1,2,3", "0", False)
 
@@ -95,8 +93,7 @@ async def test_a_rank_runs_between_its_prolog_and_its_epilog_though_the_agent_re
     await site.job_when(outcome="succeeded")
     await rack.submit()  # of the same name
     await rack.called("a", "epilog j 0")
-    await anyio.sleep(1)
-    assert len(starts(site.folder)) == 1
+    assert await site.is_held_back("a")
     rack.unset("hold.epilog.a")
     await site.started(2)
     await site.publish(JobCancelled(job="j"))
@@ -189,8 +186,7 @@ async def test_closing_all_faults_at_once_does_not_skip_the_check(site, rack):
     await site.publish(NodeRecovered(node="a", fault="*"))
     await rack.submit()
     await site.job_when(state="starting")
-    await anyio.sleep(1)
-    assert starts(site.folder) == []
+    assert await site.is_held_back("a")
     rack.unset("hold.admission.a")
     await site.started(1)
 

@@ -10,11 +10,16 @@ import sys
 import time
 from pathlib import Path
 
+import anyio
 import pytest
 
+from keelrack.events.codec import encode
+from keelrack.events.jetstream.cluster import connect
+from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.workers.hosting.embedded.server import embedded_server
 from tests.support.processes import free_port, wait_until
 from tests.support.ranks import is_alive, kill_ranks_under, obedient, starts
+from tests.support.services import journal_records
 
 ROOT = Path(__file__).resolve().parents[3]
 EXAMPLES = ROOT / "deploy" / "examples"
@@ -51,8 +56,17 @@ class Operator:
         self.processes.run("publish", "-", input="".join(json.dumps(event) + "\n" for event in events))
 
     def journal(self):
-        lines = self.processes.run("export").stdout.splitlines()
-        return [record for record in map(json.loads, lines) if "seq" in record]
+        """Read in this process, since `keelrack export` for each look would take a core."""
+        token = self.processes.directory / "up" / "nats" / "token"
+        endpoint = Endpoint(
+            self.processes.env["KEELRACK_URL"], token=token.read_text() if token.exists() else None
+        )
+
+        async def read():
+            async with connect(endpoint) as cluster:
+                return await journal_records(cluster)
+
+        return json.loads(encode(anyio.run(read)))
 
     def decisions(self, kind):
         return [each for record in self.journal() for each in record["decisions"] if each["type"] == kind]
@@ -178,9 +192,14 @@ def test_an_outage_of_nats_and_kills_of_executors_and_agents_end_no_job(operator
         executor = operator.start_executor()
         operator.publish(rack("r1", "ab"), job(obedient(folder), 2))
         wait_until(lambda: operator.decisions("job_started"))
-    time.sleep(GRACE_S + 1)
+    time.sleep(GRACE_S + 1)  # the outage itself
     with embedded_server(folder, server.port):
-        time.sleep(GRACE_S + 1)
+
+        def events(kind):
+            return [record for record in operator.journal() if record["event"]["type"] == kind]
+
+        Path(starts(folder)[0]["KEELRACK_CHECKPOINT_FILE"]).touch()
+        wait_until(lambda: events("job.checkpointed"))  # an agent, the executor and the scheduler are back
         for process in (executor, *operator.agents.values()):
             process.kill()
             process.wait()
@@ -189,7 +208,7 @@ def test_an_outage_of_nats_and_kills_of_executors_and_agents_end_no_job(operator
         operator.start_executor()
         (folder / "exit").write_text("0")
         assert operator.outcome() == "succeeded"
-        assert [record for record in operator.journal() if record["event"]["type"] == "node.failed"] == []
+        assert events("node.failed") == []
     assert len(starts(folder)) == 2
 
 

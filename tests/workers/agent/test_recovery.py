@@ -1,8 +1,8 @@
 """Recovery modes, warnings before a stop, and hangs, with ranks that need no PyTorch."""
 
 import json
+from unittest.mock import patch
 
-import anyio
 import pytest
 
 from keelrack.events.schema import (
@@ -15,6 +15,7 @@ from keelrack.events.schema import (
     Run,
     SettingsChange,
 )
+from keelrack.workers.runtime import stopping, supervisor
 from keelrack.workers.runtime.launch import nodes_of
 from tests.support.ranks import is_alive, starts
 from tests.support.services import eventually, journal_records
@@ -113,7 +114,8 @@ async def test_survivors_of_a_lost_node_are_not_given_the_jobs_long_grace(site):
     await lines_in(site, "starts", 4)
 
 
-async def test_a_drain_waits_for_the_save_however_long_and_crashes_nothing(site):
+async def test_a_drain_waits_for_the_save_however_long_and_crashes_nothing(site, monkeypatch):
+    monkeypatch.setattr(stopping, "STUCK_GRACE_S", 0)  # so that any grace but the job's own is over at once
     site.start_agents("abc", stop_grace_s=0)
     site.start_executor()
     await site.publish(RackRegistered(rack="r1", nodes=tuple("abc")))
@@ -123,7 +125,8 @@ async def test_a_drain_waits_for_the_save_however_long_and_crashes_nothing(site)
     for rank in (0, 1):
         request = await request_to(site, rank)
         assert (request["reason"], request["grace_s"], request["resumes"]) == ("drain", 600, True)
-    await anyio.sleep(3)
+    await site.orders_pass(nodes[1], 10)
+    await site.sweeps_pass()
     assert len(await lines_in(site, "starts", 2)) == 2
     (site.folder / "saved").touch()
     await lines_in(site, "starts", 4)
@@ -154,7 +157,9 @@ async def test_a_running_job_reports_a_checkpoint_and_its_first_progress_once(si
     await submit(site, 'touch "$KEELRACK_CHECKPOINT_FILE"; while :; do echo step; sleep 0.05; done')
     await eventually(lambda: site.events("job.checkpointed"))
     await eventually(lambda: site.events("job.progressed"))
-    await anyio.sleep(2)
+    with patch.object(supervisor, "news", wraps=supervisor.news) as look_for_news:
+        await eventually(lambda: look_for_news.call_count > 2)
+    await site.sweeps_pass(0)
     assert [len(await site.events(kind)) for kind in ("job.checkpointed", "job.progressed")] == [1, 1]
 
 

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import anyio
 import pytest
 
 from keelrack.events.codec import encode
@@ -55,7 +54,7 @@ async def test_a_failed_node_does_not_recover_by_a_report_from_before_it_failed(
     with site.network.cut(nodes[1], ["nats"]):
         stall((await site.started(2))[0])
         await eventually(lambda: failures(site))
-        await anyio.sleep(1)
+        await site.sweeps_pass()
         assert await site.events("node.recovered") == []
 
 
@@ -63,7 +62,7 @@ async def test_a_stall_fails_no_node_that_answers(site):
     await site.open(grace_s=NEVER_S, r1="abc")
     await site.run_job(recovery="hot")
     stall((await site.started(2))[0])
-    await anyio.sleep(2)
+    await site.probes_pass()
     site.exit(0)
     await site.job_when(outcome="succeeded")
     assert await failures(site) == []
@@ -74,9 +73,9 @@ async def test_a_stall_fails_no_node_while_the_executor_itself_is_cut_off(wired_
     await site.open(grace_s=NEVER_S, r1="abcde")
     await site.run_job(recovery="hot")
     stall((await site.started(2))[0])
-    await anyio.sleep(0.5)
+    await site.probes_pass(1)
     with site.network.cut("executor", ["nats"]):
-        await anyio.sleep(4)
+        await site.probes_pass(1)
     site.exit(0)
     await site.job_when(outcome="succeeded")
     assert await failures(site) == []
@@ -84,16 +83,16 @@ async def test_a_stall_fails_no_node_while_the_executor_itself_is_cut_off(wired_
 
 @pytest.mark.parametrize("agent", ["frozen", "stopped"])
 async def test_steps_that_stop_coming_are_a_witness_but_not_against_an_agent_that_took_leave(
-    wired_site, agent
+    wired_site, agent, monkeypatch
 ):
+    monkeypatch.setattr(rank_folder, "_STEPS_FOR_A_PACE", 1)
     site = wired_site
     await site.open(grace_s=NEVER_S, r1="abc")
     nodes = await beating_job(site, "true", {"progress": "heartbeat"})
-    await anyio.sleep(1.5)  # in which the pace is learned
     if agent == "stopped":
         await site.stop(nodes[1])
     with site.network.cut(nodes[1], ["nats"]):
-        await anyio.sleep(2)
+        await site.sweeps_pass(5)  # for longer than a probe would take
         assert await failures(site) == []
         (site.folder / "quiet").touch()
         if agent == "frozen":
@@ -104,7 +103,7 @@ async def test_steps_that_stop_coming_are_a_witness_but_not_against_an_agent_tha
                 return (await site.report_of(nodes[0])).report.ranks[0].late
 
             await eventually(is_late)
-            await anyio.sleep(2)
+            await site.probes_pass(1)
             assert await failures(site) == []
 
 
