@@ -112,6 +112,7 @@ class Agenda:
         near = (team for team, racks in owners if racks & self._racks)
         self._owners = dict.fromkeys((None, *near))  # None is any other
         self._named = {*self.leaders, *self._fresh}
+        self._stops_own: dict[tuple[str, int, Size], bool] = {}
         self._quota_left: tuple[dict[str, int], dict[str, int]] | None = None
 
     def urgencies(self, looks_ahead: bool) -> list[int]:
@@ -202,12 +203,15 @@ class Agenda:
         if size.privileged or ticket in self._leading:
             own = draft.jobs[ticket.name].hold_racks & draft.touched_racks
             return EVERYWHERE if fresh else self._racks | own
-        whose: tuple[str | None, ...] = (None, ticket.team) if ticket.team in self._owners else (None,)
+        whose: tuple[str | None, ...]
         if self._is_refused(turn, turn.alike):  # but that job could not stop this one's own team's work
-            stops_own = draft.teams and victims.may_stop_own(draft, ticket)
-            whose = (ticket.team,) if stops_own and not self._is_refused(turn, ticket.line.demand) else ()
+            if not (draft.teams and self._may_stop_own(ticket)) or self._is_refused(turn, ticket.line.demand):
+                return NO_RACKS
+            whose = (ticket.team,)
         elif fresh:
             return EVERYWHERE
+        else:
+            whose = (None, ticket.team) if ticket.team in self._owners else (None,)
         needed, found = _least(size, draft.settings.slice_size), NO_RACKS
         for team in whose:
             bound = self._at_most(size, ticket.urgency, team, fresh)
@@ -215,6 +219,11 @@ class Agenda:
                 if unreserved >= needed or (most >= needed and len(self._kept_off(turn)) < len(self._ahead)):
                     found |= bit(RackMask, number)
         return found
+
+    def _may_stop_own(self, ticket: Ticket) -> bool:
+        if (known := self._stops_own.get(key := (ticket.team, ticket.urgency, ticket.line.size))) is None:
+            known = self._stops_own[key] = victims.may_stop_own(self._draft, ticket)
+        return known
 
     def _at_most(self, size: Size, urgency: int, team: str | None, everywhere: bool = False) -> _Most:
         key = urgency, size.preemptible, size.gpus is None, team, everywhere

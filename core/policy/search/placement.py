@@ -23,7 +23,7 @@ def fit(sketch: Sketch, sizes: Sizes, racks: RackMask) -> tuple[Slice, ...] | No
     books = sketch.books
     if sketch.demand.nodes > books.idle_nodes and sketch.demand.gpus is None and not sketch.request.placed:
         return None
-    reserved = reserved_racks(sketch) & racks
+    reserved = reserved_racks(sketch) & racks if books.reservers else NO_RACKS
     for allowed in (racks & ~reserved, racks) if reserved else (racks,):
         if sketch.demand.gpus is not None:
             if (part := _fit_gpus(sketch, sketch.demand.gpus, allowed)) is not None:

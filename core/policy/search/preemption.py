@@ -196,7 +196,7 @@ def _gpu_offer(sketch: Sketch, rack: Rack, gpus: int) -> tuple[tuple[int, ...], 
             if not sketch.will_leave(stay):
                 used = stay.gpus & everything if stay.gpus else everything
                 free &= ~used
-                if may_stop(sketch, rack, stay, stopped):
+                if stay.kind != PINNED and may_stop(sketch, rack, stay, stopped):
                     cost = restart_cost(books.jobs[stay.job], books.now_ms)
                     units.append(Unit(used, used.bit_count(), cost, (stay.job,), ()))
         else:

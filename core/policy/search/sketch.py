@@ -14,11 +14,12 @@ from keelrack.events.schema import Move, Slice
 
 
 class Sketch:
-    __slots__ = ("books", "counts", "demand", "request", "taken", "victims", "work")
+    __slots__ = ("books", "counts", "demand", "request", "safe_from", "taken", "victims", "work")
 
     def __init__(self, books: Books, request: Request) -> None:
         self.books, self.request, self.demand = books, request, request.demand
         self.counts = books.by_idle if request.takes_spares else books.by_free  # what racks could give now
+        self.safe_from = victims.lowest_safe_priority(books, request)
         self.work = 1
         self.start_over()
 

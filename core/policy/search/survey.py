@@ -48,17 +48,17 @@ def survey(sketch: Sketch, rack: Rack, moves: bool = False) -> Survey:
     names: tuple[str, ...] = ()
     movers: tuple[Stay, ...]
     for stay in rack.stays:
-        here = stay.nodes & nodes
-        if not here:
+        if not (here := stay.nodes & nodes):
             continue
         if (stay.kind == LEAVING or sketch.victims) and sketch.will_leave(stay):
             spares -= stay.spares
             continue
         # A job's slices lie side by side, and its GPUs count against its team's loan only once.
-        if stay.job in names or may_stop(sketch, rack, stay, stopped):
+        exposed = stay.kind == PREEMPTIBLE and stay.priority < sketch.safe_from  # a quick test
+        if stay.job in names or (exposed and may_stop(sketch, rack, stay, stopped)):
             spares -= stay.spares
             names, movers = (stay.job,), ()
-        elif moves and victims.may_move(books, sketch.request, stay):
+        elif moves and stay.movable and victims.may_move(books, sketch.request, stay):
             names, movers = (), (stay,)
         else:
             stuck |= here
@@ -68,20 +68,15 @@ def survey(sketch: Sketch, rack: Rack, moves: bool = False) -> Survey:
             cost, names, movers = cost + other.cost, other.victims + names, other.movers + movers
         units[here] = Unit(here, here.bit_count(), cost, names, movers)
 
-    stoppable, movable, busy, softness = [], [], stuck, 0
+    stoppable, movable, busy = list[NodeUnit](), list[NodeUnit](), stuck
     for unit in units.values():
         busy |= unit.frees
-        if unit.frees & stuck:
-            continue
-        if unit.movers:
-            movable.append(unit)
-        else:
-            stoppable.append(unit)
-            softness += unit.size
-    ready = nodes & ~busy
+        if not unit.frees & stuck:
+            (movable if unit.movers else stoppable).append(unit)
     if books.settings.lend_spares:
         spares -= (stuck & rack.loanable).bit_count()
-    clearable, spares = ready.bit_count() + softness, max(0, spares)
+    ready, spares = nodes & ~busy, max(0, spares)
+    clearable = ready.bit_count() + (sum([unit.size for unit in stoppable]) if stoppable else 0)
     capacity = clearable if sketch.request.takes_spares else clearable - spares
     return Survey(rack, ready, stoppable, movable, clearable, spares, capacity, clearable - spares)
 
@@ -89,7 +84,7 @@ def survey(sketch: Sketch, rack: Rack, moves: bool = False) -> Survey:
 def may_stop(sketch: Sketch, rack: Rack, stay: Stay, stopped: dict[Hashable, int]) -> bool:
     """`stopped` counts the candidates so far, and this one is added to it."""
     books = sketch.books
-    if stay.kind != PREEMPTIBLE or victims.stoppable_ms(books, sketch.request, rack, stay, stopped) != 0:
+    if victims.stoppable_ms(books, sketch.request, rack, stay, stopped) != 0:
         return False
     victims.count(stopped, books.jobs[stay.job])
     return True

@@ -79,10 +79,10 @@ def _gone_ms(books: Books, request: Request, rack: Rack, stay: Stay, by_limits: 
 
 
 def has_a_slice_by(books: Books, request: Request, rack: Rack, by_ms: int, by_limits: bool) -> bool:
-    size = request.sizes[-1][0]
-    if _at_best(books, request, rack, size, by_limits).free_ms > by_ms:
+    sketch, size = Sketch(books, request.for_good), request.sizes[-1][0]
+    if _at_best(sketch, rack, size, by_limits).free_ms > by_ms:
         return False
-    found = _Outlook(Sketch(books, request.for_good), rack, by_limits).readiness(0, size)
+    found = _Outlook(sketch, rack, by_limits).readiness(0, size)
     return found is not None and found.free_ms <= by_ms
 
 
@@ -93,7 +93,7 @@ def _plan_within(books: Books, request: Request, racks: RackMask, by_limits: boo
     start_ms = busy = 0
     for size, count in request.sizes:
         # A rack enters with a cheap bound, and gets its true readiness only if that comes to the top.
-        offers = sorted([(_at_best(books, request, r, size, by_limits), r.number, False) for r in candidates])
+        offers = sorted([(_at_best(sketch, r, size, by_limits), r.number, False) for r in candidates])
         while count:
             if not offers:
                 return None
@@ -110,13 +110,13 @@ def _plan_within(books: Books, request: Request, racks: RackMask, by_limits: boo
     return _Readiness(start_ms, busy), tuple(outlooks[n].saved(counts[n], start_ms) for n in sorted(counts))
 
 
-def _at_best(books: Books, request: Request, rack: Rack, size: int, by_limits: bool) -> _Readiness:
+def _at_best(sketch: Sketch, rack: Rack, size: int, by_limits: bool) -> _Readiness:
     """As if only jobs that are sure to stay counted, and no spares."""
-    free, at_ms, lowest_safe = rack.usable, 0, victims.lowest_safe_priority(books, request)
+    books, free, at_ms = sketch.books, rack.usable, 0
     staying = [
         (s.until_ms if by_limits or s.until_ms != NEVER_MS else stays_until_ms(books, s), s.nodes)
         for s in rack.stays
-        if s.kind == PINNED or (s.kind != LEAVING and s.priority >= lowest_safe)
+        if s.kind == PINNED or (s.kind != LEAVING and s.priority >= sketch.safe_from)
     ]
     for until_ms, nodes in sorted(staying, reverse=True):
         if until_ms <= books.review.at_ms:
