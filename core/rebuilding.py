@@ -12,7 +12,6 @@ from keelrack.core.books.queue_ledger import finished, update_queue
 from keelrack.core.books.state import Draft, State, draft_of
 from keelrack.events import schema
 from keelrack.events.errors import BadInput
-from keelrack.events.schema import Event, Record
 
 _CONTRADICTIONS = (LookupError, ValueError, TypeError, AssertionError)
 
@@ -28,14 +27,14 @@ class Touched(Struct, frozen=True):
     jobs: tuple[str, ...] = ()
 
 
-def apply(state: State, record: Record) -> State:
+def apply(state: State, record: schema.Record) -> State:
     """The state after a recorded event and its recorded decisions, whatever today's policy would do."""
     if record.event is None or not record.accepted:
         return state
     return finished(_entered(draft_of(state, record.time_ms), record.event, record))
 
 
-def apply_all(state: State, records: Iterable[Record]) -> State:
+def apply_all(state: State, records: Iterable[schema.Record]) -> State:
     """`apply` for each record in turn, but faster: jobs are indexed only when something needs them to be."""
     draft = draft_of(state, state.now_ms)
     for record in records:
@@ -52,7 +51,7 @@ def apply_all(state: State, records: Iterable[Record]) -> State:
     return finished(draft)
 
 
-def trace(state: State, record: Record) -> tuple[State, Touched]:
+def trace(state: State, record: schema.Record) -> tuple[State, Touched]:
     """`apply`, for a projection that wants to look only at what changed."""
     if record.event is None or not record.accepted:
         return state, Touched()
@@ -61,7 +60,7 @@ def trace(state: State, record: Record) -> tuple[State, Touched]:
     return finished(draft), Touched(racks, tuple(draft.touched_jobs))
 
 
-def recorded_id(record: Record) -> int:
+def recorded_id(record: schema.Record) -> int:
     """The id that a submission's job was given. It is 0 for other records, and those of the first release."""
     if isinstance(record.event, schema.JobSubmitted):
         for each in record.decisions:
@@ -70,15 +69,14 @@ def recorded_id(record: Record) -> int:
     return 0
 
 
-def _entered(draft: Draft, event: Event, record: Record) -> Draft:
+def _entered(draft: Draft, event: schema.Event, record: schema.Record) -> Draft:
     draft.before_policy_3 = record.policy in (1, 2)
     if job_id := recorded_id(record):
         draft.submissions = job_id - 1
     try:
         notices = record.decisions if isinstance(event, schema.RackRegistered) else ()
-        enter_event(
-            draft, event, next((each.was for each in notices if isinstance(each, schema.RackRenamed)), None)
-        )
+        was = next((each.was for each in notices if isinstance(each, schema.RackRenamed)), None)
+        enter_event(draft, event, was)
         for decision in record.decisions:
             enter_decision(draft, decision)
     except _CONTRADICTIONS as error:

@@ -15,7 +15,7 @@ from keelrack.core.policy import wake
 from keelrack.core.policy.actions import reserve
 from keelrack.core.policy.schedule import decide, look_after_placed_jobs
 from keelrack.events import schema
-from keelrack.events.schema import Alarm, Decision, Event, Reject, limits
+from keelrack.events.schema import Decision, Event, limits
 
 
 def step(state: State, event: Event, now_ms: int, *, seq: int = 0) -> tuple[State, tuple[Decision, ...]]:
@@ -34,7 +34,7 @@ def step_with_error(
     if (answer := answer_to_repeat(state, event)) is not None:
         return state, (answer,), None
     if (reason := objection(state, event, now_ms) or reserve.objection(state, event)) is not None:
-        return state, (Reject(reason=reason),), None
+        return state, (schema.Reject(reason=reason),), None
     if isinstance(event, schema.JobSubmitted) and seq > state.submissions:
         state = replace(state, submissions=seq - 1)
     draft = draft_of(state, now_ms)
@@ -66,7 +66,7 @@ def _keep_facts(
     state: State, event: Event, now_ms: int, error: Exception
 ) -> tuple[State, tuple[Decision, ...]]:
     """Try again with repairs and stops alone, since most faults lie in the searches; then with no policy."""
-    alarm = Alarm(reason=f"{type(error).__name__}: {error}"[: limits.REASON_CHARS])
+    alarm = schema.Alarm(reason=f"{type(error).__name__}: {error}"[: limits.REASON_CHARS])
     for with_repairs in (True, False):
         draft = draft_of(state, now_ms)
         with suppress(Exception):
@@ -75,7 +75,7 @@ def _keep_facts(
                 look_after_placed_jobs(draft, event)
             enter_decision(draft, alarm)
             return finished(draft), (*_decided(draft, event), alarm)
-    return state, (Reject(reason=f"the event could not be entered: {alarm.reason}"), alarm)
+    return state, (schema.Reject(reason=f"the event could not be entered: {alarm.reason}"), alarm)
 
 
 def next_deadline_ms(state: State) -> int | None:

@@ -176,9 +176,8 @@ def _rebuilt(snapshot: _Snapshot) -> State:
     for entry in snapshot.untold:
         draft.untold = draft.untold.add(entry)
     for stored in snapshot.racks:
-        rack = cordoned(
-            open_rack(draft, stored.name), stored.cordon, stored.cordon_reason, stored.drain_by_ms
-        )
+        rack = open_rack(draft, stored.name)
+        rack = cordoned(rack, stored.cordon, stored.cordon_reason, stored.drain_by_ms)
         for name, node in stored.nodes:
             enter_node(draft, name, node)
         reshape_rack(draft, rack, tuple(name for name, _ in stored.nodes), stored.gpus, stored.labels)

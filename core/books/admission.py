@@ -3,10 +3,10 @@
 from keelrack.core.books.jobs import Imposed, Job
 from keelrack.core.books.state import Books
 from keelrack.events import schema
-from keelrack.events.schema import Event, limits, to_ms
+from keelrack.events.schema import limits, to_ms
 
 
-def objection(books: Books, event: Event, now_ms: int) -> str | None:
+def objection(books: Books, event: schema.Event, now_ms: int) -> str | None:
     """The reason to reject the event, if there is one."""
     if isinstance(event, schema.JobSubmitted):
         return _of_submission(books, event)
@@ -30,7 +30,7 @@ def objection(books: Books, event: Event, now_ms: int) -> str | None:
     return _of_window(books, event, now_ms) if isinstance(event, schema.MaintenancePlanned) else None
 
 
-def _of_job(books: Books, name: str, event: Event) -> str | None:
+def _of_job(books: Books, name: str, event: schema.Event) -> str | None:
     if (job := books.jobs.get(name)) is None:
         ended = books.ended.get(name)
         return f"no job is called {name!r}" if ended is None else f"job {name!r} has ended ({ended.outcome})"

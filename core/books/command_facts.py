@@ -19,9 +19,8 @@ def confirm(draft: Draft, job: Job, event: CommandSucceeded) -> None:
     if generation <= orders.confirmed:
         return
     if job.layout and generation >= placement.placed_generation:
-        whole = all(
-            each > orders.confirmed for each in placement.slice_generations
-        )  # else a slice has the work
+        # Under the recovery "slice", one slice that ran on still has the job's work.
+        whole = all(each > orders.confirmed for each in placement.slice_generations)
         if orders.confirmed < placement.restart_generation <= generation and whole:
             placement = replace(placement, working_ms=draft.now_ms)
         elif event.restarted and placement.announced:  # a swap that the job could not take in

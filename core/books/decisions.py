@@ -11,7 +11,8 @@ from keelrack.core.books.rack_ledger import put_node
 from keelrack.core.books.state import Draft
 from keelrack.core.books.tenancy import gpus_in
 from keelrack.events import schema
-from keelrack.events.schema import Command, Decision, Defrag, Place, Relocate, Slice, Stop, Swap
+
+Rearrangement = schema.Swap | schema.Relocate | schema.Defrag
 
 # The reasons for which a stop can end a job.
 OUTCOMES: dict[schema.StopReason, schema.Outcome] = {
@@ -26,19 +27,19 @@ _REMEMBERED_NODES = 1_024
 _REST_AFTER_ALARM_MS = 10_000
 
 
-def enter_decision(draft: Draft, decision: Decision) -> None:
+def enter_decision(draft: Draft, decision: schema.Decision) -> None:
     """Notices that only tell of something, such as `job_ended`, change nothing here."""
     match decision:
-        case Place():
+        case schema.Place():
             _place(draft, draft.jobs[decision.job], decision)
-        case Stop():
+        case schema.Stop():
             _stop(draft, draft.jobs[decision.job], decision)
-        case Swap() | Relocate() | Defrag():
+        case schema.Swap() | schema.Relocate() | schema.Defrag():
             _rearrange(draft, draft.jobs[decision.job], decision)
-        case schema.Hold() | schema.Release():
-            change_job(
-                draft, draft.jobs[decision.job], hold=decision if isinstance(decision, schema.Hold) else None
-            )
+        case schema.Hold():
+            change_job(draft, draft.jobs[decision.job], hold=decision)
+        case schema.Release():
+            change_job(draft, draft.jobs[decision.job], hold=None)
         case schema.Unplaceable():
             job = draft.jobs[decision.job]
             change_job(draft, job, wait=replace(job.wait, unplaceable=True))
@@ -55,10 +56,8 @@ def enter_decision(draft: Draft, decision: Decision) -> None:
             draft.rest_until_ms = draft.now_ms + _REST_AFTER_ALARM_MS
 
 
-def left_behind(old: tuple[Slice, ...], new: tuple[Slice, ...]) -> tuple[Slice, ...]:
+def left_behind(old: tuple[schema.Slice, ...], new: tuple[schema.Slice, ...]) -> tuple[schema.Slice, ...]:
     """What of the old layout is not in the new one."""
-    if not new:
-        return old
     left = []
     for before, after in zip(old, new, strict=True):
         if before != after:
@@ -67,12 +66,12 @@ def left_behind(old: tuple[Slice, ...], new: tuple[Slice, ...]) -> tuple[Slice, 
     return tuple(left)
 
 
-def requeues(stop: Stop) -> bool:
+def requeues(stop: schema.Stop) -> bool:
     """The first release's stops do not say so themselves."""
     return stop.requeued or stop.reason not in OUTCOMES
 
 
-def _place(draft: Draft, job: Job, command: Place) -> None:
+def _place(draft: Draft, job: Job, command: schema.Place) -> None:
     now_ms, spec = draft.now_ms, job.spec
     kind = kind_of_job(spec.user, spec.nodes, spec.gpus, spec.time_limit_s)
     placement = Placement(
@@ -104,24 +103,25 @@ def _place(draft: Draft, job: Job, command: Place) -> None:
     use.charge(draft, placed, placed.gpus, 1)
 
 
-def _rearrange(draft: Draft, job: Job, command: Swap | Relocate | Defrag) -> None:
+def _rearrange(draft: Draft, job: Job, command: Rearrangement) -> None:
     left = left_behind(job.layout, command.slices)
     mended = {node for part in left for node in part.nodes}
     new, orders, reason = job, _ordered(draft, job, command), command.reason
-    if isinstance(command, Swap):
-        if job.failing and command.failed == command.replacement:  # it starts again in place after a crash
+    if isinstance(command, schema.Swap):
+        failed, replacement = command.failed, command.replacement
+        if job.failing and failed == replacement:  # it starts again in place after a crash
             used = job.retries_used + (job.trouble.cause is None)
             new = replace(job, trouble=NO_TROUBLE, exit_code=None, retries_used=used)
-        mended.add(command.failed)
-        draft.tell(
-            schema.JobSwapped, job, failed=command.failed, replacement=command.replacement, reason=reason
-        )
+        mended.add(failed)
+        draft.tell(schema.JobSwapped, job, failed=failed, replacement=replacement, reason=reason)
     else:
         draft.tell(schema.JobMoved, job, racks=tuple(part.rack for part in command.slices), reason=reason)
     new = replace(
         new,
         placement=_disturbed(job.placement, command, draft.now_ms),
-        orders=replace(orders, moving=orders.moving + len(mended)) if isinstance(command, Defrag) else orders,
+        orders=replace(orders, moving=orders.moving + len(mended))
+        if isinstance(command, schema.Defrag)
+        else orders,
         trouble=replace(new.trouble, lost=tuple(each for each in new.lost if each[0] not in mended)),
         layout=command.slices,
         leaving=(*job.leaving, Leaving(command.generation, left)) if left else job.leaving,
@@ -131,22 +131,20 @@ def _rearrange(draft: Draft, job: Job, command: Swap | Relocate | Defrag) -> Non
     use.charge(draft, job, new.gpus - job.gpus)
 
 
-def _disturbed(placement: Placement, command: Swap | Relocate | Defrag, now_ms: int) -> Placement:
-    placement = replace(
-        placement, slice_generations=command.slice_generations, rank_generations=command.rank_generations
-    )
+def _disturbed(old: Placement, command: Rearrangement, now_ms: int) -> Placement:
+    new = replace(old, slice_generations=command.slice_generations, rank_generations=command.rank_generations)
     if command.restart_generation != command.generation:
-        if isinstance(command, Swap):
-            return placement
+        if isinstance(command, schema.Swap):
+            return new
         if command.recovery == "hot":  # the ranks that stay have the job's work
-            return replace(placement, restarted_ms=now_ms)
-    placement = replace(placement, restarted_ms=now_ms, restart_generation=command.generation)
+            return replace(new, restarted_ms=now_ms)
+    new = replace(new, restarted_ms=now_ms, restart_generation=command.generation)
     if command.slice_generations and not command.restarts_job:
-        return placement  # a slice runs on, so no work is lost
-    return replace(placement, working_ms=now_ms, restarts=placement.restarts + bool(placement.attempts))
+        return new  # a slice runs on, so no work is lost
+    return replace(new, working_ms=now_ms, restarts=old.restarts + bool(old.attempts))
 
 
-def _stop(draft: Draft, job: Job, command: Stop) -> None:
+def _stop(draft: Draft, job: Job, command: schema.Stop) -> None:
     again, wait = not job.layout, job.wait
     crashed = command.reason == "failed" and command.cause != "requeue" and job.outcome is None
     if command.cause == "requeue":  # or a job could keep its place at the front for ever
@@ -184,7 +182,7 @@ def _stop(draft: Draft, job: Job, command: Stop) -> None:
         draft.open(EVERYWHERE)  # whoever waits for these nodes had better look elsewhere
 
 
-def _ordered(draft: Draft, job: Job, command: Command) -> Orders:
+def _ordered(draft: Draft, job: Job, command: schema.Command) -> Orders:
     draft.generation = command.generation
     issued = (*job.orders.issued[1 - _REMEMBERED_GENERATIONS :], command.generation)
     return replace(job.orders, command=command, issued=issued, asked_ms=draft.now_ms, warm_ms=None)

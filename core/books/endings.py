@@ -63,9 +63,8 @@ def tell_dependents(draft: Draft) -> None:
 
 def joining(draft: Draft, job: Job) -> Wait:
     """Time spent blocked is no waiting time, or a held job could save up a place at the front."""
-    return replace(
-        job.wait, since_ms=draft.now_ms, queued_ms=draft.now_ms, queued_generation=draft.generation
-    )
+    now_ms = draft.now_ms
+    return replace(job.wait, since_ms=now_ms, queued_ms=now_ms, queued_generation=draft.generation)
 
 
 def first_dependent(books: Books, number: int) -> tuple[int, int, str] | None:

@@ -7,13 +7,12 @@ from keelrack.core.books import command_facts, endings, job_facts, node_facts, r
 from keelrack.core.books.job_ledger import lifted, mature, note_borrowing
 from keelrack.core.books.state import Draft, Roster, Team
 from keelrack.events import schema
-from keelrack.events.schema import Event, Settings
 
 _ALWAYS_REVIEWED = schema.RackRegistered, schema.TeamConfigured, schema.SchedulerResumed
 _BRING_TURNS = schema.JobSubmitted, schema.JobCompleted, schema.NodeRecovered, schema.NodeUncordoned
 
 
-def enter_event(draft: Draft, event: Event, renames: str | None = None) -> None:
+def enter_event(draft: Draft, event: schema.Event, renames: str | None = None) -> None:
     """The caller owes that `admission` has no objection. `renames` is a registered rack's former name."""
     repeats.remember(draft, event)
     if draft.unindexed is None:
@@ -33,7 +32,7 @@ def enter_event(draft: Draft, event: Event, renames: str | None = None) -> None:
         endings.tell_dependents(draft)
 
 
-def _review_after(draft: Draft, event: Event) -> None:
+def _review_after(draft: Draft, event: schema.Event) -> None:
     """Racks and teams bear on the order, so they always bring a review. Settings never do."""
     if draft.before_policy_3:
         if isinstance(
@@ -43,15 +42,18 @@ def _review_after(draft: Draft, event: Event) -> None:
             use.review(draft)
     elif draft.woken or isinstance(event, _ALWAYS_REVIEWED):
         use.review(draft)
-    elif isinstance(event, _BRING_TURNS):
+    elif isinstance(event, _BRING_TURNS) or _has_left(draft, event):
         use.review_if_due(draft)
-    elif isinstance(event, schema.CommandSucceeded) and not (
-        (job := draft.jobs.get(event.job)) and job.layout
-    ):
-        use.review_if_due(draft)  # a job has left its nodes
 
 
-def _enter(draft: Draft, event: Event, renames: str | None) -> None:
+def _has_left(draft: Draft, event: schema.Event) -> bool:
+    """Whether the event says that a job is off its nodes."""
+    if not isinstance(event, schema.CommandSucceeded):
+        return False
+    return (job := draft.jobs.get(event.job)) is None or not job.layout
+
+
+def _enter(draft: Draft, event: schema.Event, renames: str | None) -> None:
     match event:
         case schema.JobSubmitted():
             job_facts.submit(draft, event)
@@ -100,8 +102,8 @@ def _enter(draft: Draft, event: Event, renames: str | None) -> None:
             assert_never(event)
 
 
-def _change_settings(draft: Draft, new: Settings) -> None:
-    def indexed(settings: Settings) -> tuple[int, ...]:
+def _change_settings(draft: Draft, new: schema.Settings) -> None:
+    def indexed(settings: schema.Settings) -> tuple[int, ...]:
         timeouts = settings.command_timeout_s, settings.failure_grace_s, settings.repair_wait_s
         return settings.spares, settings.min_run_s, settings.movable_by_default, *timeouts
 

@@ -140,9 +140,7 @@ class Books(Struct):
     group_heads: Map[Group, Ordered[tuple[str, int]]] = Map()  # teams and ids of those with a `max_running`
 
     # Indexes of jobs, which `job_ledger` keeps.
-    claimants: Ordered[Seniority] = (
-        Ordered()
-    )  # waiting jobs for which room is being made; they leave their line
+    claimants: Ordered[Seniority] = Ordered()  # waiting, but out of their lines while room is being made
     reservers: Ordered[Seniority] = Ordered()
     blocked: Ordered[Seniority] = Ordered()  # held, waiting for other jobs, or backing off
     troubled: Ordered[Seniority] = Ordered()  # in need of a repair or a stop

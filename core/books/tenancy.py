@@ -5,10 +5,19 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from keelrack.core.bits import NO_GPUS, NO_NODES, GpuMask, NodeMask, RackMask, bit, mask_of, select
-from keelrack.core.books import racks
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.rack_ledger import put_rack
-from keelrack.core.books.racks import LEAVING, NEVER_MS, NO_SLICE, PINNED, PREEMPTIBLE, HoldPart, Stay
+from keelrack.core.books.racks import (
+    LEAVING,
+    NEVER_MS,
+    NO_SLICE,
+    PINNED,
+    PREEMPTIBLE,
+    HoldPart,
+    Stay,
+    spares_wanted,
+    summarised,
+)
 from keelrack.core.books.state import Books, Draft
 from keelrack.events.schema import Slice
 
@@ -42,7 +51,7 @@ def stays_of(books: Books, job: Job, young: bool) -> tuple[Stay, ...]:
     for index, part in enumerate(job.layout):
         gpus = mask_of(GpuMask, part.gpus) if part.gpus else NO_GPUS
         (home, nodes), *strays = locate(books, part)
-        spares = racks.spares_wanted(spec.spares, len(part.nodes), books.racks[home], books.settings)
+        spares = spares_wanted(spec.spares, len(part.nodes), books.racks[home], books.settings)
         if nodes:
             stays.append(Stay(name, index, home, nodes, gpus, spares, *terms))
         for rack, nodes in strays:
@@ -61,7 +70,7 @@ def hold_parts_of(books: Books, job: Job) -> tuple[HoldPart, ...]:
     for index, part in enumerate((*job.hold.slices, *(move.to for move in job.hold.moves))):
         rack, nodes = locate(books, part)[0]
         future_slice = claim and not job.layout and index < len(job.hold.slices)
-        wanted = racks.spares_wanted(job.spec.spares, len(part.nodes), books.racks[rack], books.settings)
+        wanted = spares_wanted(job.spec.spares, len(part.nodes), books.racks[rack], books.settings)
         held.append(HoldPart(job.name, rack, nodes, claim, wanted if future_slice else 0))
     return tuple(held)
 
@@ -77,7 +86,7 @@ def exchange_stays(draft: Draft, name: str, old: tuple[Stay, ...], new: tuple[St
         rack = draft.racks[number]
         stays += [stay for stay in rack.stays if stay.job != name] if old else rack.stays
         stays.sort()
-        put_rack(draft, rack, racks.summarised(rack, tuple(stays)))
+        put_rack(draft, rack, summarised(rack, tuple(stays)))
         if old:
             draft.open(bit(RackMask, number))
 

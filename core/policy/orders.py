@@ -1,17 +1,16 @@
 """How the policy acts: each function records one decision and enters it in the draft."""
 
-from collections.abc import Collection
 from typing import Any
 
 from msgspec.structs import replace
 
-from keelrack.core.books.decisions import OUTCOMES, enter_decision, left_behind
+from keelrack.core.books.decisions import OUTCOMES, Rearrangement, enter_decision, left_behind
 from keelrack.core.books.estimates import estimate_s
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.safety import check_command
 from keelrack.core.books.state import Draft
 from keelrack.events import schema
-from keelrack.events.schema import Command, Defrag, Place, Relocate, Slice, Stop, StopReason, Swap
+from keelrack.events.schema import Slice, StopReason
 
 
 def notify(draft: Draft, notice: schema.Notice) -> None:
@@ -36,31 +35,30 @@ def hold(draft: Draft, name: str, wanted: schema.Hold | None) -> None:
 
 
 def place(draft: Draft, job: Job, layout: tuple[Slice, ...], reason: str) -> None:
-    terms = _terms(draft, job, layout, range(len(layout)))
-    _issue(draft, Place(reason=reason, estimate_s=estimate_s(draft, job), **terms))
+    terms = _terms(draft, job, dict(enumerate(layout)))
+    _issue(draft, schema.Place(reason=reason, estimate_s=estimate_s(draft, job), **terms))
 
 
 def swap(draft: Draft, job: Job, index: int, failed: str, to: Slice, reason: str) -> None:
     """Put the one node of `to` in the place of `failed`, in the slice at `index`."""
     nodes = tuple([to.nodes[0] if node == failed else node for node in job.layout[index].nodes])
-    terms = _terms(draft, job, with_slices(job.layout, {index: Slice(to.rack, nodes, to.gpus)}), [index])
+    terms = _terms(draft, job, {index: replace(to, nodes=nodes)})
     if job.placement.recovery in ("hot", "slice"):
         terms |= _running_on(job)
-    _issue(draft, Swap(reason=reason, failed=failed, replacement=to.nodes[0], **terms))
+    _issue(draft, schema.Swap(reason=reason, failed=failed, replacement=to.nodes[0], **terms))
 
 
 def restart_in_place(draft: Draft, job: Job) -> None:
     """Start the rank that crashed again on its node, or every rank if the job has lost its state."""
     rank = job.trouble.rank or 0
     node = job.nodes[rank]
-    terms = _terms(draft, job, job.layout, range(len(job.layout)))
-    terms["planned"] = False
+    terms = _terms(draft, job, dict(enumerate(job.layout))) | {"planned": False}
     reason = "no copy of a lost worker's state was left, so every rank starts again"
     if job.trouble.cause is None:
         reason = f"rank {rank} crashed, and starts again alone"
         ranks = dict(job.placement.rank_generations) | {rank: terms["generation"]}
         terms.update(_running_on(job), rank_generations=tuple(sorted(ranks.items())))
-    _issue(draft, Swap(reason=reason, failed=node, replacement=node, **terms))
+    _issue(draft, schema.Swap(reason=reason, failed=node, replacement=node, **terms))
 
 
 def _running_on(job: Job) -> dict[str, Any]:
@@ -76,22 +74,20 @@ def _secrets_team(draft: Draft, job: Job) -> str:
 
 
 def relocate(draft: Draft, job: Job, changes: dict[int, Slice], reason: str) -> None:
-    _issue(draft, Relocate(reason=reason, **_terms(draft, job, with_slices(job.layout, changes), changes)))
+    _issue(draft, schema.Relocate(reason=reason, **_terms(draft, job, changes)))
 
 
 def defrag(draft: Draft, job: Job, changes: dict[int, Slice], for_job: str | None) -> None:
     reason = "moved to keep a rack free" if for_job is None else f"moved to make room for {for_job}"
-    terms = _terms(draft, job, with_slices(job.layout, changes), changes)
-    _issue(draft, Defrag(reason=reason, for_job=for_job, **terms))
+    _issue(draft, schema.Defrag(reason=reason, for_job=for_job, **_terms(draft, job, changes)))
 
 
-def _terms(draft: Draft, job: Job, layout: tuple[Slice, ...], changed: Collection[int]) -> dict[str, Any]:
+def _terms(draft: Draft, job: Job, changed: dict[int, Slice]) -> dict[str, Any]:
     """The fields of every command that gives a job a layout. `changed` has the slices that are new."""
+    layout = with_slices(job.layout, changed) if job.layout else tuple(changed.values())
     generation, placement = draft.generation + 1, job.placement
-    default = draft.settings.default_recovery
-    recovery = (
-        placement.recovery if job.layout else job.spec.recovery or (None if default == "none" else default)
-    )
+    default = None if draft.settings.default_recovery == "none" else draft.settings.default_recovery
+    recovery = placement.recovery if job.layout else job.spec.recovery or default
     runs_on = recovery == "hot" and len(changed) < len(layout)
     ran_s = (draft.now_ms - placement.placed_ms) // 1000 if job.layout else 0
     attempt, slices = placement.attempts + (not job.layout), range(len(layout) if recovery == "slice" else 0)
@@ -120,7 +116,7 @@ def _terms(draft: Draft, job: Job, layout: tuple[Slice, ...], changed: Collectio
 
 def stop(draft: Draft, job: Job, reason: StopReason, detail: str, retry: bool = False, **more: Any) -> None:
     """`more` may have the command's `cause`, `for_job` and `backoff_s`."""
-    command = Stop(
+    command = schema.Stop(
         job=job.name,
         job_id=job.number,
         generation=draft.generation + 1,
@@ -138,8 +134,8 @@ def with_slices(layout: tuple[Slice, ...], changes: dict[int, Slice]) -> tuple[S
     return tuple([changes.get(index, part) for index, part in enumerate(layout)])
 
 
-def _issue(draft: Draft, command: Command) -> None:
-    if isinstance(command, Swap | Relocate | Defrag) and command.restart_generation == command.generation:
+def _issue(draft: Draft, command: schema.Command) -> None:
+    if isinstance(command, Rearrangement) and command.restart_generation == command.generation:
         command = replace(command, restarts=command.restarts + command.restarts_job)
     check_command(draft, command)
     draft.work += 2 + len(command.slices)

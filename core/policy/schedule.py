@@ -21,15 +21,15 @@ from keelrack.core.containers import Ordered
 from keelrack.core.policy import budget, commit, orders, wake
 from keelrack.core.policy.actions import free_racks, quarantine, queue, repair, start, stops
 from keelrack.events import schema
-from keelrack.events.schema import BaseCommand, Event, Recheck
 
 CAPS, REPAIRS, CLAIMS = range(queue.OWNERS)  # the stages that come before the queue's
 TOP: Position = (CAPS, -(2**31), 0)
 
+_PROGRESS = schema.BaseCommand, schema.Unplaceable
 _MOST_IDLE_ROUNDS = 16  # in which only holds change
 
 
-def decide(draft: Draft, event: Event) -> None:
+def decide(draft: Draft, event: schema.Event) -> None:
     """Record every decision that the event, already entered in the draft, calls for."""
     if isinstance(event, schema.NodeFailed | schema.CommandFailed) and event.node is not None:
         quarantine.if_flapping(draft, event.node)
@@ -41,10 +41,10 @@ def decide(draft: Draft, event: Event) -> None:
     left_at = draft.unfinished
     stopped_at = _work(draft, event, TOP) if left_at is None else _carry_on(draft, event, left_at)
     if stopped_at is not None:
-        orders.notify(draft, Recheck(at_ms=draft.now_ms, resume_at=stopped_at))
+        orders.notify(draft, schema.Recheck(at_ms=draft.now_ms, resume_at=stopped_at))
 
 
-def _carry_on(draft: Draft, event: Event, left_at: Position) -> Position | None:
+def _carry_on(draft: Draft, event: schema.Event, left_at: Position) -> Position | None:
     if left_at == TOP and isinstance(event, schema.NodeFailed | schema.CommandSucceeded):
         _before_the_queue(draft, event, TOP)  # its commands wait for no work left over
         return TOP
@@ -57,29 +57,27 @@ def _carry_on(draft: Draft, event: Event, left_at: Position) -> Position | None:
     return _work(draft, event, left_at)
 
 
-def _work(draft: Draft, event: Event, since: Position) -> Position | None:
+def _work(draft: Draft, event: schema.Event, since: Position) -> Position | None:
     """Go round until nothing more is decided. Returns where the budget ran out, if it did."""
     began, idle_rounds = len(draft.decisions), 0
     while idle_rounds < _MOST_IDLE_ROUNDS:
         decided = len(draft.decisions)
         if (stopped_at := _round(draft, event, since)) is not None:
             # A pass that has already lost the order carries on, or it would read the queue for every start.
-            progress = any(
-                isinstance(each, BaseCommand | schema.Unplaceable) for each in draft.decisions[began:]
-            )
+            progress = any(isinstance(each, _PROGRESS) for each in draft.decisions[began:])
             return TOP if progress and since[0] < queue.OWNERS else stopped_at
         wanting = draft.heads or draft.claimants or draft.troubled or draft.teams
         if not (wanting or draft.settings.keep_free_racks or isinstance(event, schema.ClockTicked)):
             return None
-        news = [each for each in draft.decisions[decided:] if not isinstance(each, Recheck)]
+        news = [each for each in draft.decisions[decided:] if not isinstance(each, schema.Recheck)]
         if not news:
             return None
-        since, idle_rounds = TOP, idle_rounds + all(not isinstance(each, BaseCommand) for each in news)
+        since, idle_rounds = TOP, idle_rounds + all(not isinstance(each, schema.BaseCommand) for each in news)
     orders.recheck(draft, draft.now_ms + 10_000)
     return None
 
 
-def _before_the_queue(draft: Draft, event: Event, since: Position) -> Position | None:
+def _before_the_queue(draft: Draft, event: schema.Event, since: Position) -> Position | None:
     stopped_at = look_after_placed_jobs(draft, event, since)
     if stopped_at is None and draft.claimants:
         update_queue(draft)
@@ -87,7 +85,7 @@ def _before_the_queue(draft: Draft, event: Event, since: Position) -> Position |
     return stopped_at
 
 
-def _round(draft: Draft, event: Event, since: Position) -> Position | None:
+def _round(draft: Draft, event: schema.Event, since: Position) -> Position | None:
     if (stopped_at := _before_the_queue(draft, event, since)) is not None:
         return stopped_at
     queue.start_at_once(draft)
@@ -99,7 +97,7 @@ def _round(draft: Draft, event: Event, since: Position) -> Position | None:
     return None if budget.may_decide(draft) else TOP
 
 
-def look_after_placed_jobs(draft: Draft, event: Event, since: Position = TOP) -> Position | None:
+def look_after_placed_jobs(draft: Draft, event: schema.Event, since: Position = TOP) -> Position | None:
     """Repairs, stops and timeouts. Returns where the budget ran out, if it did."""
     if draft.settings.paused:
         return None

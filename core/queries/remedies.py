@@ -13,11 +13,13 @@ from keelrack.core.policy.search import timeline
 from keelrack.core.queries.forecast import Future
 from keelrack.core.queries.reasons import Cause
 from keelrack.events import schema
-from keelrack.events.schema import Defrag, Event, Place, Slice, Stop, limits
+from keelrack.events.schema import limits
 from keelrack.events.schema.reports import Plan
 
 _NAMED = 5
 _MOST_STEPS = 200  # for trying one remedy
+_DEFRAG_ON = schema.PolicyChanged(settings=schema.SettingsChange(defrag=True))
+_ALL_MOVABLE = schema.PolicyChanged(settings=schema.SettingsChange(movable_by_default=True))
 _BY_CAUSE: dict[Cause, str] = {
     "unplaceable": "register racks that can hold it, raise its team's limits, or ask for less",
     "paused": "resume the cluster",
@@ -43,14 +45,14 @@ def remedy(state: State, job: Job, cause: Cause, plan: Plan | None, ahead: Seque
     settings = state.settings
     soon_ms = now_ms + 1000 * (settings.defrag_after_s + settings.min_run_s + settings.checkpoint_wait_s)
 
-    def works(*events: Event, by_ms: int = soon_ms) -> str | None:
+    def works(*events: schema.Event, by_ms: int = soon_ms) -> str | None:
         """If the job would soon start after these events: what would be done for it on the way."""
         done: dict[str, list[str]] = {"move": [], "stop": []}
         for command in Future(state, now_ms, events).commands(_MOST_STEPS, by_ms):
-            if isinstance(command, Place) and command.job == job.name:
+            if isinstance(command, schema.Place) and command.job == job.name:
                 return f"; then: {_actions(done)}" if any(done.values()) else ""
-            if isinstance(command, Defrag | Stop) and command.for_job == job.name:
-                done["stop" if isinstance(command, Stop) else "move"].append(command.job)
+            if isinstance(command, schema.Defrag | schema.Stop) and command.for_job == job.name:
+                done["stop" if isinstance(command, schema.Stop) else "move"].append(command.job)
         return None
 
     if cause == "maintenance":
@@ -60,19 +62,14 @@ def remedy(state: State, job: Job, cause: Cause, plan: Plan | None, ahead: Seque
     if works() is not None:
         delays = ", once `defrag_after_s` and `min_run_s` allow"
         return "none is needed: it is about to start" if plan is None else in_words(plan) + delays
-    if (
-        plan is not None
-        and works(schema.PolicyChanged(settings=schema.SettingsChange(defrag=True))) is not None
-    ):
+    if plan is not None and works(_DEFRAG_ON) is not None:
         return f"{in_words(plan)}, once `defrag` is on"
     roster = state.rosters.get(job.spec.team)
     top = limits.PRIORITY if roster is None or roster.max_priority is None else roster.max_priority
     promotion = schema.JobUpdated(job=job.name, priority=max(top, job.spec.priority))
     if (then := works(promotion)) is not None:
         return "raise its priority" + (f" above that of {listed(ahead)}" if ahead else "") + then
-    if (
-        then := works(schema.PolicyChanged(settings=schema.SettingsChange(movable_by_default=True)))
-    ) is not None:
+    if (then := works(_ALL_MOVABLE)) is not None:
         return f"set `movable_by_default`{then}"
     if (blockers := _in_the_way(state, job)) is None:
         return "recover or uncordon nodes: the usable ones would not hold it even if they were idle"
@@ -94,7 +91,7 @@ def _in_the_way(state: State, job: Job) -> list[str] | None:
         return [each.name for each in own if job.spec.preemptible or not each.spec.preemptible][:_NAMED]
     if job.spec.on_node is not None:
         rack = state.racks[state.nodes[job.spec.on_node].rack]
-        return [stay.job for stay in commit.tenants(state, Slice(rack.name, (job.spec.on_node,)))]
+        return [stay.job for stay in commit.tenants(state, schema.Slice(rack.name, (job.spec.on_node,)))]
     found = (0, job.hold.slices) if job.hold else timeline.soonest(state, requests, ticket.length_ms, False)
     if found is None:
         return None

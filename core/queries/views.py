@@ -20,11 +20,23 @@ from keelrack.core.books.windows import begun_on
 from keelrack.core.policy.rules import demand
 from keelrack.core.policy.rules.order import order_of, weights
 from keelrack.core.queries.reasons import reason_for
-from keelrack.events.schema import Command, reports
-from keelrack.events.schema.reports import Closure, JobState, JobStatus, NodeState, RackStatus, Status
+from keelrack.events.schema import Command
+from keelrack.events.schema.reports import (
+    Closure,
+    Condition,
+    JobState,
+    JobStatus,
+    MaintenanceStatus,
+    NodeState,
+    NodeStatus,
+    RackStatus,
+    Status,
+    TeamStatus,
+    Totals,
+)
 
 NODE_STATES: tuple[NodeState, ...] = get_args(NodeState)
-CONDITIONS: tuple[reports.Condition, ...] = get_args(reports.Condition)
+CONDITIONS: tuple[Condition, ...] = get_args(Condition)
 
 
 class Gauges(Struct, frozen=True):
@@ -97,7 +109,7 @@ def _rack_status(state: Books, rack: Rack) -> RackStatus:
             node.suspicions,
             closures(state, rack, name),
         )
-        nodes.append(reports.NodeStatus(name, states[at], jobs.get(at, ()), min(gpus[at], rack.gpus), *marks))
+        nodes.append(NodeStatus(name, states[at], jobs.get(at, ()), min(gpus[at], rack.gpus), *marks))
     closed = rack.cordon is not None
     return RackStatus(rack.name, rack.gpus, dict(rack.labels), closed, tuple(nodes), rack.cordon_reason)
 
@@ -188,12 +200,12 @@ def waiting_jobs(state: Books) -> int:
     return len(state.jobs) - state.placed_jobs
 
 
-def totals(state: Books) -> reports.Totals:
+def totals(state: Books) -> Totals:
     nodes = dict.fromkeys(NODE_STATES, 0)
     for rack in state.racks.values():
         for kind, mask in node_masks(state, rack).items():
             nodes[kind] += mask.bit_count()
-    return reports.Totals(
+    return Totals(
         nodes=nodes,
         gpus=sum(rack.gpus * len(rack.nodes) for rack in state.racks.values()),
         gpus_used=sum(rack.gpus_used() for rack in state.racks.values()),
@@ -244,15 +256,13 @@ def status(state: Books, now_ms: int, most_waiting: int = 200) -> Status:
         jobs=tuple(status_of(state, state.jobs[name]) for name in names),
         teams=teams(state, max(now_ms, state.now_ms)),
         maintenance=tuple(
-            reports.MaintenanceStatus(
-                name=name, node=w.node, rack=w.rack, starts_ms=w.starts_ms, ends_ms=w.ends_ms
-            )
+            MaintenanceStatus(name=name, node=w.node, rack=w.rack, starts_ms=w.starts_ms, ends_ms=w.ends_ms)
             for name, w in sorted(state.windows.items(), key=lambda each: (each[1].starts_ms, each[0]))
         ),
     )
 
 
-def teams(state: Books, now_ms: int) -> tuple[reports.TeamStatus, ...]:
+def teams(state: Books, now_ms: int) -> tuple[TeamStatus, ...]:
     """Those that are configured, hold GPUs, or have had a noticeable part of recent use."""
     everyone = use.faded(state.use.get(use.EVERYONE, use.UNUSED), now_ms).gpu_s or 1
     parts = {n: use.faded(each, now_ms).gpu_s / everyone for (k, n), each in state.use.items() if k == "team"}
@@ -260,9 +270,9 @@ def teams(state: Books, now_ms: int) -> tuple[reports.TeamStatus, ...]:
     weight = weights(state)
     all_shares = sum(weight.get(name, 1) for name in sorted(names)) or 1
 
-    def one(name: str) -> reports.TeamStatus:
+    def one(name: str) -> TeamStatus:
         limits, roster = state.teams.get(name), state.rosters.get(name)
-        return reports.TeamStatus(
+        return TeamStatus(
             team=name,
             **asdict(limits or Team(None, None)),
             **(asdict(roster) if roster else {}),

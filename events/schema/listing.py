@@ -5,14 +5,13 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from keelrack.events.schema import decisions, limits
-from keelrack.events.schema.decisions import Outcome
 from keelrack.events.schema.reports import JobState, JobStatus
 
 PAGE_JOBS = 100
 MOST_PAGE_JOBS = 10_000
 MOST_CHOICES = 100
 
-StateFilter = Literal[JobState, Outcome, "held"]
+StateFilter = Literal[JobState, decisions.Outcome, "held"]
 StoryNotice = (
     decisions.JobAccepted
     | decisions.JobStarted

@@ -9,13 +9,12 @@ from typing import Any
 from keelrack.core import initial_state, next_deadline_ms, step
 from keelrack.events import schema
 from keelrack.events.errors import KeelrackError
-from keelrack.events.schema import BaseCommand, Decision, Event, JobCompleted, JobSubmitted
 
 START_MS = 1_767_225_600_000
 RACK_NODES = 18
 TEAMS = 50
 
-Watcher = Callable[[int, Event, tuple[Decision, ...], float], object]
+Watcher = Callable[[int, schema.Event, tuple[schema.Decision, ...], float], object]
 
 
 class Cluster:
@@ -32,7 +31,7 @@ class Cluster:
     def waiting(self) -> int:
         return len(self.state.jobs) - self.state.placed_jobs
 
-    def send(self, event: Event) -> None:
+    def send(self, event: schema.Event) -> None:
         """The event, with the confirmations and ticks that follow from it."""
         events = deque([event])
         while events:
@@ -42,7 +41,7 @@ class Cluster:
                 self.watch(self.now_ms, event, decisions, (thread_time_ns() - began) / 1000)
             if decisions and isinstance(decisions[-1], schema.Alarm):
                 raise KeelrackError(f"the policy broke during the benchmark: {decisions[-1].reason}")
-            events += [each.confirmation() for each in decisions if isinstance(each, BaseCommand)]
+            events += [each.confirmation() for each in decisions if isinstance(each, schema.BaseCommand)]
             deadline_ms = next_deadline_ms(self.state)
             if not events and deadline_ms is not None and deadline_ms <= self.now_ms:
                 events.append(schema.ClockTicked())
@@ -56,7 +55,7 @@ def half_full(racks: int) -> Cluster:
     cluster, chance = Cluster(racks), Random(1)
     while cluster.state.idle_nodes > racks * RACK_NODES // 2:
         nodes = chance.choice((1, 2, 4, 8, 16, 16))
-        cluster.send(JobSubmitted(job=f"running{cluster.state.submissions}", nodes=nodes))
+        cluster.send(schema.JobSubmitted(job=f"running{cluster.state.submissions}", nodes=nodes))
     return cluster
 
 
@@ -65,20 +64,20 @@ def fragmented(racks: int) -> Cluster:
     cluster, chance = Cluster(racks), Random(2)
     while cluster.state.idle_nodes > 4:
         nodes = chance.choice((1, 2, 2, 4))
-        cluster.send(JobSubmitted(job=f"small{cluster.state.submissions}", nodes=nodes, movable=True))
+        cluster.send(schema.JobSubmitted(job=f"small{cluster.state.submissions}", nodes=nodes, movable=True))
     for number in range(racks):
         for stay in cluster.state.racks[number].stays[2:]:
             if chance.random() < 0.45:
-                cluster.send(JobCompleted(job=stay.job))
+                cluster.send(schema.JobCompleted(job=stay.job))
     cluster.now_ms += 3_600_000
     return cluster
 
 
-def mixed_job(name: str, chance: Random) -> JobSubmitted:
+def mixed_job(name: str, chance: Random) -> schema.JobSubmitted:
     """One of 10 sizes, preemptible or not, with one of 3 priorities, 8 teams and many time limits."""
     sizes: list[dict[str, Any]] = [{"gpus": n} for n in (1, 2)]
     sizes += [{"nodes": n} for n in (1, 2, 4, 8, 16, 32, 64, 128)]
-    return JobSubmitted(
+    return schema.JobSubmitted(
         job=name,
         priority=chance.randrange(3),
         team=f"team{chance.randrange(8)}",
@@ -88,9 +87,9 @@ def mixed_job(name: str, chance: Random) -> JobSubmitted:
     )
 
 
-def team_job(name: str, chance: Random) -> JobSubmitted:
+def team_job(name: str, chance: Random) -> schema.JobSubmitted:
     """Of 1 to 64 nodes, for one of `TEAMS` teams, with one of 5 priorities. Some need certain racks."""
-    return JobSubmitted(
+    return schema.JobSubmitted(
         job=name,
         nodes=chance.choices((1, 2, 4, 8, 16, 32, 64), (2, 1, 1, 1, 3, 1, 1))[0],
         priority=chance.randrange(5),

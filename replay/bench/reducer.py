@@ -11,9 +11,10 @@ from statistics import fmean, median, quantiles
 from time import thread_time_ns
 
 from keelrack.core import step
+from keelrack.core.books.racks import Rack
 from keelrack.events import schema
 from keelrack.events.errors import KeelrackError
-from keelrack.events.schema import Decision, Defrag, Event, JobSubmitted, Place, type_of
+from keelrack.events.schema import type_of
 from keelrack.replay.bench.clusters import TEAMS, Cluster, fragmented, half_full, mixed_job, team_job
 from keelrack.replay.bench.figures import Figure
 
@@ -30,7 +31,7 @@ def _median_us(work: Callable[[], object], times: int, batch: int = 1) -> float:
     return median(samples) / batch / 1000
 
 
-def _step_us(cluster: Cluster, event: Event, expected: type[Decision], times: int) -> float:
+def _step_us(cluster: Cluster, event: schema.Event, expected: type[schema.Decision], times: int) -> float:
     work = partial(step, cluster.state, event, cluster.now_ms)
     if not any(isinstance(decision, expected) for decision in work()[1]):
         raise KeelrackError(f"the benchmark's {type_of(event)} gave no {type_of(expected)}")
@@ -39,11 +40,11 @@ def _step_us(cluster: Cluster, event: Event, expected: type[Decision], times: in
 
 def placement(quick: bool) -> Iterator[Figure]:
     yield Figure("json.loads of a 140-byte event", _median_us(partial(json.loads, _YARDSTICK), 50, 200), "µs")
-    event, times = JobSubmitted(job="new", nodes=16), 200 if quick else 2_000
-    base = _step_us(half_full(128), event, Place, times)
+    event, times = schema.JobSubmitted(job="new", nodes=16), 200 if quick else 2_000
+    base = _step_us(half_full(128), event, schema.Place, times)
     yield Figure("Place 16 nodes, 128 racks half full, median", base, "µs", at_most=100)
     for racks in (1_280,) if quick else (1_280, 5_600):
-        cost = _step_us(half_full(racks), event, Place, times)
+        cost = _step_us(half_full(racks), event, schema.Place, times)
         yield Figure(f"The same at {racks:,} racks", cost, "µs", at_most=2 * base)
 
 
@@ -51,7 +52,7 @@ def defrag(quick: bool) -> Iterator[Figure]:
     for racks, most_ms in ((128, 20),) if quick else ((128, 20), (1_280, 200)):
         cluster = fragmented(racks)
         cluster.configure(defrag_after_s=0)
-        cost = _step_us(cluster, JobSubmitted(job="large", nodes=128), Defrag, 9)
+        cost = _step_us(cluster, schema.JobSubmitted(job="large", nodes=128), schema.Defrag, 9)
         yield Figure(f"Defrag step for 128 nodes, {racks:,} racks", cost / 1000, "ms", at_most=most_ms)
 
 
@@ -63,18 +64,19 @@ def _timing(cluster: Cluster) -> dict[str, list[float]]:
     return samples
 
 
-def _turn_over(cluster: Cluster, chance: Random, rounds: int, gap_ms: int, add: Callable[[], None]) -> None:
-    """In each round a job ends and others come, and in every tenth a node fails and recovers."""
-    for turn in range(rounds):
-        cluster.now_ms += gap_ms
-        racks = cluster.state.racks
-        if stays := racks[chance.randrange(len(racks))].stays:
-            cluster.send(schema.JobCompleted(job=chance.choice(stays).job))
-        add()
+def _rounds(cluster: Cluster, chance: Random, count: int, every_ms: int) -> Iterator[None]:
+    """In each the caller has a job end and others come, and in every tenth a node fails and recovers."""
+    for turn in range(count):
+        cluster.now_ms += every_ms
+        yield
         if turn % 10 == 0:
-            node = chance.choice(racks[chance.randrange(len(racks))].nodes)
+            node = chance.choice(_some_rack(cluster, chance).nodes)
             cluster.send(schema.NodeFailed(node=node))
             cluster.send(schema.NodeRecovered(node=node))
+
+
+def _some_rack(cluster: Cluster, chance: Random) -> Rack:
+    return cluster.state.racks[chance.randrange(len(cluster.state.racks))]
 
 
 def _churn(waiting: int, rounds: int) -> dict[str, list[float]]:
@@ -87,7 +89,10 @@ def _churn(waiting: int, rounds: int) -> dict[str, list[float]]:
 
     top_up()
     samples = _timing(cluster)
-    _turn_over(cluster, chance, rounds, 10_000, top_up)
+    for _ in _rounds(cluster, chance, rounds, 10_000):
+        if stays := _some_rack(cluster, chance).stays:
+            cluster.send(schema.JobCompleted(job=chance.choice(stays).job))
+        top_up()
     return samples
 
 
@@ -109,7 +114,10 @@ def _after_a_pause(racks: int, waiting: int, rounds: int) -> list[float]:
         submit()
     samples = _timing(cluster)
     cluster.configure(paused=False)
-    _turn_over(cluster, chance, rounds, 1_000, submit)
+    for _ in _rounds(cluster, chance, rounds, 1_000):
+        # Each placed job has a timer. All are equally likely to end, so about as many nodes go as come.
+        cluster.send(schema.JobCompleted(job=chance.choice(list(cluster.state.timers))[1]))
+        submit()
     return list(chain(*samples.values()))
 
 

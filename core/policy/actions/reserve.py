@@ -1,4 +1,4 @@
-"""Saves up racks for a job that leads the queue and cannot start."""
+"""Saves up racks for a job that leads the queue and cannot start, and keeps owners from delaying it."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

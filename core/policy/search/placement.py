@@ -2,8 +2,19 @@
 
 from collections.abc import Iterator
 
-from keelrack.core import bits
-from keelrack.core.bits import NO_RACKS, GpuMask, NodeMask, RackMask, at_least, bit, members
+from keelrack.core.bits import (
+    NO_RACKS,
+    GpuMask,
+    NodeMask,
+    RackMask,
+    ascending,
+    at_least,
+    bit,
+    lowest,
+    members,
+    select,
+    union,
+)
 from keelrack.core.books.racks import Rack, gap_key, spares_wanted
 from keelrack.core.books.state import Books
 from keelrack.core.policy.plan import Refusal, Request, RoomPlan, Sizes
@@ -37,7 +48,7 @@ def fit(sketch: Sketch, sizes: Sizes, racks: RackMask) -> tuple[Slice, ...] | No
 
 def reserved_racks(sketch: Sketch) -> RackMask:
     books, name = sketch.books, sketch.request.name
-    return bits.union([books.jobs[other].hold_racks for _, _, other in books.reservers if other != name])
+    return union([books.jobs[other].hold_racks for _, _, other in books.reservers if other != name])
 
 
 def _fit_nodes(sketch: Sketch, sizes: Sizes, racks: RackMask) -> tuple[Slice, ...] | None:
@@ -64,9 +75,7 @@ def _slices(
     for spares in range(min(most_spares, len(order) - size), -2, -1):  # -1: even on its own spares
         if not racks:
             return
-        for number in bits.ascending(
-            order, racks & (at_least(order, size + max(0, spares)) | need_none), size
-        ):
+        for number in ascending(order, racks & (at_least(order, size + max(0, spares)) | need_none), size):
             rack, sketch.work = books.racks[number], sketch.work + 1
             given, promised = used.get(number, (0, 0))
             idle, takeable = sketch.vacancy(rack)
@@ -96,13 +105,13 @@ def _in_order(sketch: Sketch, rack: Rack, idle: NodeMask) -> tuple[str, ...]:
     if rack.holds:
         own, held = (
             holds.own(sketch.request, rack) & idle,
-            bits.union([each.nodes for each in rack.holds]) & idle,
+            union([each.nodes for each in rack.holds]) & idle,
         )
-        groups = [bits.select(rack.nodes, nodes) for nodes in (own, idle & ~held, held & ~own)]
+        groups = [select(rack.nodes, nodes) for nodes in (own, idle & ~held, held & ~own)]
     elif not (strikes or failures):
-        return bits.select(rack.nodes, idle)
+        return select(rack.nodes, idle)
     else:
-        groups = [bits.select(rack.nodes, idle)]
+        groups = [select(rack.nodes, idle)]
     nodes = tuple([node for group in groups for node in sorted(group, key=lambda n: len(strikes.get(n, ())))])
     # Where it cannot avoid all the nodes of a start that failed, each try leaves out other ones.
     turn = failures * (len(nodes) - sketch.request.sizes[0][0]) % len(nodes)
@@ -129,12 +138,12 @@ def _in_gap(sketch: Sketch, gpus: int, racks: RackMask, kinds: tuple[bool, ...])
                 rack = books.racks[number]
                 nodes = sketch.opening(rack)[0] & (rack.pinned if pinned else ~rack.pinned)
                 if name:
-                    nodes &= ~bits.union([stay.nodes for stay in rack.stays if stay.job == name])
+                    nodes &= ~union([stay.nodes for stay in rack.stays if stay.job == name])
                 for node, used in rack.shared:
                     if node & nodes and (unused := rack.unused(used)).bit_count() == free:
-                        return gpu_slice(rack, node, bits.lowest(unused, gpus))
+                        return gpu_slice(rack, node, lowest(unused, gpus))
     return None
 
 
 def gpu_slice(rack: Rack, node: NodeMask, gpus: GpuMask) -> Slice:
-    return Slice(rack.name, bits.select(rack.nodes, node), tuple(members(gpus)))
+    return Slice(rack.name, select(rack.nodes, node), tuple(members(gpus)))

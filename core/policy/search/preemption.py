@@ -5,7 +5,6 @@ from itertools import chain, islice
 from operator import itemgetter
 from typing import NamedTuple
 
-from keelrack.core import bits
 from keelrack.core.bits import (
     NO_GPUS,
     NO_NODES,
@@ -13,9 +12,14 @@ from keelrack.core.bits import (
     GpuMask,
     NodeMask,
     RackMask,
+    ascending,
     at_least,
     bit,
+    descending,
+    lowest,
     members,
+    select,
+    union,
 )
 from keelrack.core.books.racks import PINNED, Rack, Stay, is_large, spares_wanted
 from keelrack.core.books.state import Books
@@ -96,12 +100,12 @@ def _clear_slices(
             if books.teams and known and (fresh := survey(sketch, rack)) != found:
                 offer(fresh, size)
                 continue
-            layout.append(Slice(rack.name, bits.select(rack.nodes, clear(sketch, found, size))))
+            layout.append(Slice(rack.name, select(rack.nodes, clear(sketch, found, size))))
             count, more = count - 1, sum(len(part.nodes) for part in layout) < sketch.demand.nodes
             if sketch.demand.spread:
                 racks &= ~bit(RackMask, rack.number)
             # A victim's other slices come free too, which makes their racks cheaper.
-            changed = bits.union([job.racks for job in islice(sketch.victims.values(), known, None)])
+            changed = union([job.racks for job in islice(sketch.victims.values(), known, None)])
             for number in members(changed | bit(RackMask, rack.number)):
                 offers.pop(number, None)
                 if more and racks & bit(RackMask, number):
@@ -117,14 +121,14 @@ def _candidates(
     own = racks & sketch.request.hold_racks
     racks &= ~own
     if sketch.request.takes_spares:
-        order = bits.descending(books.by_idle, racks)
+        order = descending(books.by_idle, racks)
     else:
         spares = sketch.demand.spares
         roomy = at_least(books.by_room, size + (books.settings.spares if spares is None else spares))
         roomy |= at_least(books.by_size, 2 * size) if spares is None else NO_RACKS
         damaged = racks & roomy & _damaged_racks(sketch, size)
         parts = damaged, racks & roomy & ~damaged, racks & ~roomy
-        order = chain(*(bits.ascending(books.by_room, part, size) for part in parts))
+        order = chain(*(ascending(books.by_room, part, size) for part in parts))
     likely = islice(chain(members(own), order), max(0, SEARCH_WORK - sketch.work) + count)
     surveys = (
         known.get(rack.number) or known.setdefault(rack.number, survey(sketch, rack))
@@ -161,7 +165,7 @@ def _merit(sketch: Sketch, found: Survey, size: int, reserved: RackMask) -> _Mer
 
 def _clear_gpus(sketch: Sketch, gpus: int, racks: RackMask) -> tuple[Slice, ...] | None:
     books = sketch.books
-    order = islice(bits.ascending(books.by_room, racks), SEARCH_WORK)
+    order = islice(ascending(books.by_room, racks), SEARCH_WORK)
     offers = (_gpu_offer(sketch, books.racks[number], gpus) for number in order)
     best = min(islice(filter(None, offers), _GPU_CHOICES), key=itemgetter(0), default=None)
     if best is None:
@@ -204,9 +208,7 @@ def _gpu_offer(sketch: Sketch, rack: Rack, gpus: int) -> tuple[tuple[int, ...], 
                 cost, chosen = cheapest(units, gpus - free.bit_count())
                 merit = (not (rack.pinned or sketch.demand.preemptible), cost)
                 if best is None or merit < best[0]:
-                    part = gpu_slice(
-                        rack, node, bits.lowest(free | bits.union([unit.frees for unit in chosen]), gpus)
-                    )
+                    part = gpu_slice(rack, node, lowest(free | union([unit.frees for unit in chosen]), gpus))
                     best = merit, part, [unit.victims[0] for unit in chosen]
     return best
 

@@ -5,8 +5,20 @@ from itertools import islice
 
 from msgspec import Struct
 
-from keelrack.core import bits
-from keelrack.core.bits import NO_GPUS, NO_NODES, GpuMask, NodeMask, RackMask, at_least, bit, members
+from keelrack.core.bits import (
+    NO_GPUS,
+    NO_NODES,
+    GpuMask,
+    NodeMask,
+    RackMask,
+    at_least,
+    bit,
+    lowest,
+    mask_of,
+    members,
+    select,
+    union,
+)
 from keelrack.core.books.racks import PREEMPTIBLE, Rack, Stay
 from keelrack.core.books.tenancy import by_rack
 from keelrack.core.policy.rules import windows
@@ -53,7 +65,7 @@ class Destinations:
 
     def _closing(self, rack: Rack) -> NodeMask:
         """A job on a node with maintenance of its own would only have to move again."""
-        return bits.union([nodes for _, nodes in rack.closing if nodes.bit_count() < len(rack.nodes)])
+        return union([nodes for _, nodes in rack.closing if nodes.bit_count() < len(rack.nodes)])
 
     def _staying_open(self, rack: Rack, nodes: int) -> int:
         """How many of that many nodes of the rack are sure to have no maintenance planned."""
@@ -101,7 +113,7 @@ class Destinations:
         size, racks, job = parcel.size, parcel.racks, parcel.stays[0].job
         if self.sketch.books.jobs[job].spec.spread:
             taken = [home for each, home in zip(parcels, homes, strict=False) if each.stays[0].job == job]
-            racks &= ~bits.mask_of(RackMask, taken)
+            racks &= ~mask_of(RackMask, taken)
         fitting = [(left, n) for n, left in space.items() if left >= size and racks & bit(RackMask, n)]
         by_space = dict(reversed(fitting))
         return [by_space[left] for left in sorted(by_space, reverse=True)]
@@ -147,15 +159,15 @@ class Destinations:
             for node, used in rack.shared:
                 unused = rack.unused(used | filled.get((number, node), NO_GPUS))
                 if node & nodes and unused.bit_count() >= wanted:
-                    filled[number, node] = filled.get((number, node), NO_GPUS) | bits.lowest(unused, wanted)
-                    return gpu_slice(rack, node, bits.lowest(unused, wanted))
+                    filled[number, node] = filled.get((number, node), NO_GPUS) | lowest(unused, wanted)
+                    return gpu_slice(rack, node, lowest(unused, wanted))
         return None
 
     def _lasting(self, rack: Rack) -> NodeMask:
         """The nodes in use that the plan cannot come to clear by stops."""
         if rack.number not in self._kept:
             found = survey(self.sketch, rack)
-            gone = found.ready | bits.union([unit.frees for unit in found.stoppable])
+            gone = found.ready | union([unit.frees for unit in found.stoppable])
             self._kept[rack.number] = self.sketch.opening(rack).nodes & ~gone & ~self._closing(rack)
         return self._kept[rack.number]
 
@@ -186,14 +198,12 @@ class Destinations:
             self.sketch.take(rack, rack.mask(move.to.nodes))
         for parcel, number in packing.parcels:
             rack = books.racks[number]
-            excluded = bits.union([self._excluded(stay).get(number, NO_NODES) for stay in parcel.stays])
+            excluded = union([self._excluded(stay).get(number, NO_NODES) for stay in parcel.stays])
             self.sketch.take(rack, self._closing(rack) | excluded)
             if (found := survey(self.sketch, rack)).clearable < parcel.size:
                 return None
             nodes, at = clear(self.sketch, found, parcel.size), 0
             for stay in parcel.stays:
                 gpus = tuple(range(at, at := at + stay.gpus.bit_count())) if stay.gpus else None
-                moves.append(
-                    Move(stay.job, stay.slice, Slice(rack.name, bits.select(rack.nodes, nodes), gpus))
-                )
+                moves.append(Move(stay.job, stay.slice, Slice(rack.name, select(rack.nodes, nodes), gpus)))
         return moves

@@ -76,7 +76,7 @@ def survey(sketch: Sketch, rack: Rack, moves: bool = False) -> Survey:
     if books.settings.lend_spares:
         spares -= (stuck & rack.loanable).bit_count()
     ready, spares = nodes & ~busy, max(0, spares)
-    clearable = ready.bit_count() + (sum([unit.size for unit in stoppable]) if stoppable else 0)
+    clearable = ready.bit_count() + sum([unit.size for unit in stoppable])
     capacity = clearable if sketch.request.takes_spares else clearable - spares
     return Survey(rack, ready, stoppable, movable, clearable, spares, capacity, clearable - spares)
 

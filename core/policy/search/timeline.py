@@ -9,8 +9,17 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from keelrack.core import bits
-from keelrack.core.bits import NO_NODES, NodeMask, RackMask, at_least, lowest, members, select, union
+from keelrack.core.bits import (
+    NO_NODES,
+    NodeMask,
+    RackMask,
+    at_least,
+    descending,
+    lowest,
+    members,
+    select,
+    union,
+)
 from keelrack.core.books.estimates import stays_until_ms
 from keelrack.core.books.racks import LEAVING, NEVER_MS, PINNED, Rack, Stay, spares_wanted
 from keelrack.core.books.state import Books
@@ -132,9 +141,7 @@ def _candidates(books: Books, request: Request, racks: RackMask) -> list[Rack]:
     racks &= at_least(books.by_size, request.sizes[-1][0])
     ending = union([job.racks for job in books.jobs_in(islice(books.timers, _SOONEST_JOBS))])
     likely = racks & (ending | request.hold_racks)
-    others = (
-        rack for n in bits.descending(books.by_room, racks & ~likely) if (rack := books.racks[n]).usable
-    )
+    others = (rack for n in descending(books.by_room, racks & ~likely) if (rack := books.racks[n]).usable)
     most = _CHOICES + sum(count for _, count in request.sizes)
     return [*map(books.racks.__getitem__, members(likely)), *islice(others, most)]
 
