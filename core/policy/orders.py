@@ -135,8 +135,9 @@ def with_slices(layout: tuple[Slice, ...], changes: dict[int, Slice]) -> tuple[S
 
 
 def _issue(draft: Draft, command: schema.Command) -> None:
-    if isinstance(command, Rearrangement) and command.restart_generation == command.generation:
-        command = replace(command, restarts=command.restarts + command.restarts_job)
+    if isinstance(command, Rearrangement):
+        alone = draft.jobs[command.job].spec.nodes == 1  # so no rank of it could run on
+        command = replace(command, restarts=command.restarts + (command.restarts_job or alone))
     check_command(draft, command)
     draft.work += 2 + len(command.slices)
     draft.decisions.append(command)

@@ -1,5 +1,7 @@
 """What commands tell a job about its past and its time, and a job that asks to be requeued."""
 
+import pytest
+
 from keelrack.events.schema import JobEnded, LayoutCommand
 from tests.support.reducer import Bench
 
@@ -23,6 +25,16 @@ def test_a_hot_swap_is_no_restart():
     bench = Bench(3, spares=0)
     bench.run("a", 2, recovery="hot"), bench.send("node.failed", node="r0n0")
     assert told(bench) == [(0, None), (0, None)]
+
+
+@pytest.mark.parametrize(("nodes", "recovery"), [(2, "slice"), (1, "hot")])
+def test_a_swap_that_leaves_no_rank_running_is_a_restart(nodes, recovery):
+    bench = Bench(4, spares=0)
+    bench.run("a", nodes, recovery=recovery)
+    for node in ("r0n0", f"r0n{nodes}"):
+        bench.send("node.failed", node=node)
+        bench.send("command.succeeded", job="a", generation=bench.state.generation, restarted=True)
+    assert told(bench) == [(0, None), (1, None), (2, None)]
 
 
 def test_a_start_that_can_never_work_fails_the_job_at_once():
