@@ -4,7 +4,6 @@ import shutil
 import signal
 import ssl
 
-import httpx
 import pytest
 
 from keelrack.events.errors import Denied
@@ -12,7 +11,7 @@ from keelrack.events.jetstream.cluster import connect
 from keelrack.events.jetstream.inbox import publish_event
 from keelrack.events.schema import JobSubmitted
 from tests.support.deployment import configure
-from tests.support.processes import free_port, wait_until
+from tests.support.processes import free_port, get, wait_until
 from tests.support.services import eventually
 
 
@@ -25,7 +24,7 @@ def metric(deployment, processes):
     processes.env |= deployment.env("operator")
 
     def read(name):
-        page = httpx.get(f"http://127.0.0.1:{port}/metrics", timeout=60, trust_env=False).text
+        page = get(port, "/metrics").text
         return float(page.partition(f"\nkeelrack_{name} ")[2].split()[0])
 
     yield read

@@ -8,8 +8,8 @@ import httpx
 import yaml
 
 from tests.support.deployment import DEPLOY
-from tests.support.processes import free_port, wait_until
-from tests.support.units import get, unit
+from tests.support.processes import free_port, get, wait_until
+from tests.support.units import unit
 
 
 def test_the_units_run_a_job_and_archive_its_journal(host, deployment):

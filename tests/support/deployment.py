@@ -18,7 +18,7 @@ import nats
 from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.workers.hosting.embedded.server import start_tethered
 from tests.support.nats_cluster import form_cluster
-from tests.support.processes import wait_until
+from tests.support.processes import wait_until, web_client
 
 DEPLOY = Path(__file__).resolve().parents[2] / "deploy"
 
@@ -142,7 +142,7 @@ class Deployment:
     def healthy(self):
         for server in self.servers:
             assert server.process.poll() is None, server.output
-        with suppress(httpx.TransportError), httpx.Client(trust_env=False) as client:
+        with suppress(httpx.TransportError), web_client() as client:
             return all(client.get(f"http://127.0.0.1:{port}/healthz").is_success for port in self._monitors)
         return False
 

@@ -7,7 +7,7 @@ import httpx
 
 from keelrack.workers.hosting.embedded.binary import find_nats_server
 from keelrack.workers.hosting.embedded.server import start_tethered, stop_tethered
-from tests.support.processes import free_port, free_ports, wait_until
+from tests.support.processes import free_port, free_ports, wait_until, web_client
 
 
 class Server:
@@ -71,7 +71,7 @@ def form_cluster(servers, monitors):
     """
 
     def members():
-        with suppress(httpx.TransportError), httpx.Client(trust_env=False) as client:
+        with suppress(httpx.TransportError), web_client() as client:
             for name, port in zip(servers, monitors, strict=True):
                 group = client.get(f"http://127.0.0.1:{port}/jsz").json().get("meta_cluster", {})
                 if group.get("leader") == name:

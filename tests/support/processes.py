@@ -8,6 +8,8 @@ import sys
 import time
 from contextlib import ExitStack
 
+import httpx
+
 PATIENCE_S = 60
 KEELRACK = [sys.executable, "-m", "keelrack"]
 
@@ -21,6 +23,16 @@ def free_ports(count):
 
 def free_port():
     return free_ports(1)[0]
+
+
+def web_client(**options):
+    """For plain HTTP on loopback. Loading the CAs' certificates would cost more than many requests."""
+    return httpx.Client(verify=False, trust_env=False, timeout=PATIENCE_S, **options)
+
+
+def get(port, path, **options):
+    with web_client() as web:
+        return web.get(f"http://127.0.0.1:{port}{path}", **options)
 
 
 def wait_until(probe, timeout_s=PATIENCE_S):

@@ -5,10 +5,8 @@ import os
 import re
 import shlex
 
-import httpx
-
 from tests.support.deployment import DEPLOY
-from tests.support.processes import free_port, wait_until
+from tests.support.processes import free_port, get, wait_until
 
 
 class Host:
@@ -28,14 +26,13 @@ class Host:
 
     def start(self, user, *args):
         """Return once it says that it is ready."""
+        return _when_ready(*self._launch(user, *args))
+
+    def _launch(self, user, *args):
         port = free_port()
         self.metrics_ports.append(port)
         self._processes.env = self._plain | self._deployment.env(user) | {"KEELRACK_METRICS_PORT": str(port)}
-        process = self._processes.start(*self._localise(args))
-        process.wait_for("serving metrics")
-        wait_until(lambda: process.poll() is not None or get(port, "/readyz").is_success)
-        assert process.poll() is None, process.output
-        return process
+        return self._processes.start(*self._localise(args)), port
 
     def refused(self, user, *args, code=1, **options):
         """The complaint of a command that must fail."""
@@ -45,11 +42,13 @@ class Host:
     def start_cluster(self, nodes):
         """A scheduler, the agents' executor, and one rack of agents."""
         self.start(*unit("scheduler")[0], "--snapshot-every", 5, "--inbox-mib", 64)
-        self.start(*unit("executor")[0])
+        launched = [self._launch(*unit("executor")[0])]
         as_ourselves = ("--run-as", "root") if os.geteuid() == 0 else ()  # its users have no Unix accounts
         for node in nodes:
             place = ("--dir", node, "--address", "127.0.0.1")
-            self.start(f"node-{node}", *unit("agent")[0][1:], *place, *as_ourselves)
+            launched.append(self._launch(f"node-{node}", *unit("agent")[0][1:], *place, *as_ourselves))
+        for each in launched:
+            _when_ready(*each)
         self.run("operator", "inventory", "-", "--publish", input=f"BlockName=r1 Nodes={','.join(nodes)}\n")
 
     def job(self, name):
@@ -70,8 +69,11 @@ class Host:
         ]
 
 
-def get(port, path, **options):
-    return httpx.get(f"http://127.0.0.1:{port}{path}", timeout=60, trust_env=False, **options)
+def _when_ready(process, port):
+    process.wait_for("serving metrics")
+    wait_until(lambda: process.poll() is not None or get(port, "/readyz").is_success)
+    assert process.poll() is None, process.output
+    return process
 
 
 def unit(name):

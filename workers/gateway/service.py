@@ -17,7 +17,7 @@ from starlette.types import ASGIApp
 
 from keelrack.events.client import AsyncClient, UnknownJob
 from keelrack.events.codec import encode
-from keelrack.events.errors import BadInput, KeelrackError
+from keelrack.events.errors import BadInput, FeedGap, KeelrackError
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.workers.dashboard import LiveDashboard
 from keelrack.workers.gateway.calls import Call
@@ -33,6 +33,7 @@ from keelrack.workers.intake.breaker import Breaker
 ANSWER_S = 6.0  # longer than a scheduler's take-over, shorter than most webhook senders' patience
 REQUEST_S = 25.0  # a service's connection would sit out any outage, which a caller will not
 
+_STATUS_OF = ((BadInput, 400), (UnknownJob, 404), (FeedGap, 410))
 _REQUESTS = Counter("keelrack_gateway_requests", "Requests that the gateway let in.", ["operation", "status"])
 
 
@@ -108,12 +109,8 @@ async def _answer(operation: Operation, call: Call) -> tuple[int, object]:
         return error.status_code, Problem(error.detail)
     except ClientDisconnect:
         return 400, Problem("the body was cut off")
-    except BadInput as error:
-        return 400, Problem(str(error))
-    except UnknownJob as error:
-        return 404, Problem(str(error))
     except KeelrackError as error:
-        return 503, Problem(str(error))
+        return next((code for kind, code in _STATUS_OF if isinstance(error, kind)), 503), Problem(str(error))
 
 
 def _json(status: int, result: object, headers: Mapping[str, str] | None = None) -> Response:

@@ -11,7 +11,7 @@ from sse_starlette import EventSourceResponse, ServerSentEvent
 from starlette.exceptions import HTTPException
 
 from keelrack.events.codec import encode
-from keelrack.events.errors import FeedGap, KeelrackError
+from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.job_feed import FeedFilter, follow_feed, start_of
 from keelrack.events.schema import limits
 from keelrack.events.schema.fields import Count, JobId
@@ -55,10 +55,7 @@ async def feed(call: Call) -> EventSourceResponse:
     after = wanted.after
     if last_id := call.request.headers.get("last-event-id"):
         after = read_parameters({"after": [last_id]}, FeedParameters).after
-    try:
-        start = await start_of(cluster, after)
-    except FeedGap as error:
-        raise HTTPException(410, str(error)) from None
+    start = await start_of(cluster, after)
 
     async def pour(send: _Send) -> None:
         """An id with no data is no event. It keeps the connection alive, and the caller's position fresh."""

@@ -20,7 +20,7 @@ from keelrack.workers.scheduler.service import SchedulerOptions, run_scheduler
 from keelrack.workers.transfer.restore import restore_journal
 from tests.support.command_line import CommandLine, rack
 from tests.support.processes import PATIENCE_S, Process
-from tests.support.services import background, journal_records
+from tests.support.services import background, eventually, journal_records
 
 
 async def story(feed, count):
@@ -77,7 +77,13 @@ async def test_a_new_leader_sends_only_the_jobs_notices_that_are_missing(schedul
         await scheduled.js.delete_stream(config.name)
         await scheduled.js.add_stream(config, duplicate_window=0.1)
     await send_notices(scheduled, records[:1])
-    await anyio.sleep(1)  # the server forgets the ids, as it does during a long outage
+
+    async def is_news():
+        ack = await scheduled.js.publish(scheduled.subject("notices", "x"), headers={"Nats-Msg-Id": "x"})
+        return not ack.duplicate
+
+    assert await is_news()
+    await eventually(is_news)  # the server has forgotten the ids, as it does during a long outage
     await resend_notices(scheduled, records)
     async with AsyncClient.over(scheduled) as client:
         await client.submit("c")

@@ -27,7 +27,7 @@ WRITES = [each.path for each in routes.OPERATIONS if each.method == "POST"]
 async def gateway(cluster, **options):
     async with (
         background(serve, cluster, GatewayOptions(port=0, **options)) as url,
-        httpx.AsyncClient(base_url=url, trust_env=False, timeout=60) as http,
+        httpx.AsyncClient(base_url=url, verify=False, trust_env=False, timeout=60) as http,
     ):
         yield http
 

@@ -129,11 +129,18 @@ async def test_cloud_events_are_read_in_both_modes(scheduled):
     ]
 
 
-async def test_an_idle_cluster_writes_nothing(scheduled):
+async def test_an_idle_cluster_writes_nothing(scheduled, monkeypatch):
+    turn, turns = leader.Leader._turn, []
+
+    async def counted(self, inbox):
+        turns.append(await turn(self, inbox))
+
+    monkeypatch.setattr(leader, "_LONGEST_WAIT_S", 0.01)
     await send(scheduled, rack())
     await records(scheduled, 1)
     before = (await scheduled.info("JOURNAL")).state.last_seq
-    await anyio.sleep(1.2)
+    monkeypatch.setattr(leader.Leader, "_turn", counted)
+    await eventually(lambda: len(turns) >= 5)
     assert (await scheduled.info("JOURNAL")).state.last_seq == before
 
 
@@ -207,8 +214,8 @@ async def test_a_full_inbox_refuses_publishers_until_a_scheduler_has_read_it(end
                 accepted = await publish_event(cluster, big)
         with pytest.raises(APIError, match="maximum bytes"):
             await send(cluster, {"type": "node.failed", "node": "n", "reason": "x" * 100_000})
-        await anyio.sleep(1.2)
-        assert (await cluster.info("EVENTS")).state.messages == accepted
+        inbox = await cluster.info("EVENTS")
+        assert inbox.state.messages == accepted and not inbox.config.max_age  # so none expires unread
 
         async def trimmed():
             return (await cluster.info("EVENTS")).state.messages == 1

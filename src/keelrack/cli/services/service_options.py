@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from keelrack.cli.common.connection import connection_options
+from keelrack.cli.common.connection import connection_options, setting
 from keelrack.cli.common.options import (
     Function,
     passed_as,
@@ -16,37 +16,15 @@ from keelrack.workers.hosting.service import ServiceOptions, run_service
 
 PORT = click.IntRange(0, 65535)
 
+_LEVELS = click.Choice(["debug", "info", "warning", "error"], case_sensitive=False)
+_FORMATS = click.Choice(["text", "json"], case_sensitive=False)
+
 
 @passed_as("service")
-@click.option(
-    "--metrics-port",
-    type=PORT,
-    envvar="KEELRACK_METRICS_PORT",
-    show_envvar=True,
-    help="Serve /metrics, /healthz and /readyz on this port.",
-)
-@click.option(
-    "--metrics-host",
-    default="127.0.0.1",
-    envvar="KEELRACK_METRICS_HOST",
-    show_envvar=True,
-    help="The address for that port.",
-)
-@click.option(
-    "--log-level",
-    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
-    default="info",
-    envvar="KEELRACK_LOG_LEVEL",
-    show_envvar=True,
-    show_default=True,
-)
-@click.option(
-    "--log-format",
-    type=click.Choice(["text", "json"], case_sensitive=False),
-    envvar="KEELRACK_LOG_FORMAT",
-    show_envvar=True,
-    help="Text on a terminal and JSON elsewhere, unless given.",
-)
+@setting("metrics_port", "Serve /metrics, /healthz and /readyz on this port.", type=PORT)
+@setting("metrics_host", "The address for that port.", default="127.0.0.1")
+@setting("log_level", "The least that is logged.", type=_LEVELS, default="info")
+@setting("log_format", "Text on a terminal and JSON elsewhere, unless given.", type=_FORMATS)
 def service_options(**values: Any) -> ServiceOptions:
     return ServiceOptions(**values)
 
