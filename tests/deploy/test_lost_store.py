@@ -124,7 +124,7 @@ def test_the_runbook_leads_from_a_lost_store_back_to_running_jobs(site, host, tm
     assert "'late'" in site.alarm() and "'long" not in site.alarm()
     assert all(is_alive(starts(name)[0]) for name in ("long", "longer", "late"))
     submit("new")
-    (word,) = re.findall(r"`(keelrack policy \w+=)WORD`", PROCEDURE)
+    (word,) = re.findall(r"`(keelrack policy \w+=)ID`", PROCEDURE)
     site.do(word + site.alarm().partition(word)[2])
     wait_until(lambda: starts("new"))
     assert not is_alive(starts("late")[0]) and outcomes()["queued"] == "succeeded"
