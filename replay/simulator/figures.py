@@ -86,7 +86,8 @@ def measure(ledger: Ledger, like: Ledger | None = None) -> Figures:
     healthy, held, useful = (area.between(start_ms, end_ms) for area in (supply, demand, ledger.useful))
 
     def waits(jobs: Sequence[Progress]) -> list[float]:
-        return sorted(_wait_ms(job, end_ms) / SECOND_MS for job in jobs)
+        """A job that never started has waited until it ended or the run did: starving it must not pay."""
+        return sorted(job.wait_ms / SECOND_MS for job in jobs)
 
     usual = usual_racks(ledger.state)
     half_rack = len(usual[0].nodes) / 2 if usual else 0
@@ -100,8 +101,6 @@ def measure(ledger: Ledger, like: Ledger | None = None) -> Figures:
     counts, rows = ledger.counts, ledger.disruptions.values()
     stalled = sum(row.stalled_gpu_s(end_ms) for row in rows) / 3600
     redone = sum(row.redone_gpu_s() for row in rows) / 3600
-    requeued_s = sum(row.delay_s(end_ms) for row in rows)
-    requeued_s -= sum(job.blocked_again_ms for job in ledger.jobs) / SECOND_MS
     return Figures(
         jobs=len(ledger.jobs),
         succeeded=succeeded,
@@ -116,7 +115,7 @@ def measure(ledger: Ledger, like: Ledger | None = None) -> Figures:
         gpu_hours_lost=round(stalled + redone, 2),
         gpu_hours_stalled=round(stalled, 2),
         gpu_hours_redone=round(redone, 2),
-        requeued_mean_s=_ratio(requeued_s, len(ledger.jobs)),
+        requeued_mean_s=_ratio(sum(job.requeued_ms for job in ledger.jobs) / SECOND_MS, len(ledger.jobs)),
         wait_mean_s=_mean(everyone),
         wait_median_s=round(median(everyone), 4) if everyone else None,
         wait_p95_s=_percentile(everyone, 0.95),
@@ -148,12 +147,6 @@ def average(runs: Sequence[Figures]) -> Figures:
         for name in Figures.__struct_fields__
     }
     return structs.replace(runs[0], **means)
-
-
-def _wait_ms(job: Progress, end_ms: int) -> int:
-    """A job that never started has waited until it ended or the run did: starving it must not pay."""
-    until_ms = next(each for each in (job.first_placed_ms, job.ended_ms, end_ms) if each is not None)
-    return until_ms - job.submitted_ms - job.blocked_ms
 
 
 def _ratio(part: float, whole: float) -> float | None:

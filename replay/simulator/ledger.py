@@ -13,13 +13,15 @@ once the newest command is confirmed and the job lacks no node. `useful` gets ea
 clock is paused, and gives back whatever a restart undoes.
 """
 
-from collections import Counter
+from bisect import bisect_right
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from operator import attrgetter
+from itertools import pairwise
+from operator import attrgetter, itemgetter
 
 from keelrack.core import State, initial_state
-from keelrack.core.books.jobs import Job
+from keelrack.core.books.jobs import Group, Job
 from keelrack.core.books.tenancy import gpus_in
 from keelrack.events.schema import (
     BaseCommand,
@@ -60,9 +62,9 @@ class Progress:
     first_placed_ms: int | None = None
     ended_ms: int | None = None
     outcome: Outcome | None = None
-    blocked_since_ms: int | None = None  # it is held, or awaits another job
-    blocked_ms: int = 0  # before it was first placed
-    blocked_again_ms: int = 0
+    wait_ms: int = 0  # for the cluster, before it was first placed
+    requeued_ms: int = 0  # and after that
+    waits_counted_ms: int = 0  # until when
     gpus: int = 0  # in its latest layout
     slices: int = 0
     most_racks: int = 0
@@ -96,6 +98,30 @@ class Progress:
         return self.done_ms % (interval_s * SECOND_MS) if interval_s else self.done_ms
 
 
+class _GroupHistory:
+    """How many jobs of a group were placed, from each moment at which that changed."""
+
+    def __init__(self) -> None:
+        self._steps = [(0, 0)]
+        self._full_ms = defaultdict[int, list[int]](lambda: [0])  # by limit, up to each step
+
+    def change(self, at_ms: int, jobs: int) -> None:
+        self._steps.append((at_ms, self._steps[-1][1] + jobs))
+
+    def full_ms(self, most: int, until_ms: int) -> int:
+        """For how long it had `most` or more. An array's jobs all ask, so the sums are kept."""
+        totals = self._full_ms[most]
+        for (start_ms, placed), (end_ms, _) in pairwise(self._steps[len(totals) - 1 :]):
+            totals.append(totals[-1] + (end_ms - start_ms) * (placed >= most))
+        at = bisect_right(self._steps, until_ms, key=itemgetter(0)) - 1
+        start_ms, placed = self._steps[at]
+        return totals[at] + (until_ms - start_ms) * (placed >= most)
+
+
+def _is_placed(job: Job | None) -> bool:
+    return job is not None and (bool(job.layout) or job.unconfirmed)
+
+
 def _kind(decision: Decision) -> str:
     if not isinstance(decision, Stop):
         return type_of(decision)
@@ -118,6 +144,7 @@ class Ledger:
         self.hit_gpus = 0
         self.now_ms = 0
         self._slowdown = slowdown
+        self._groups = defaultdict[Group, _GroupHistory](_GroupHistory)
         self._disruptions = Disruptions(self._keep, attrgetter("number"))
 
     def adopt(self, state: State) -> "Ledger":
@@ -126,7 +153,7 @@ class Ledger:
         for booked in sorted(state.jobs.values(), key=attrgetter("number")):
             job = self._submit(booked.spec)
             self._lay_out(job, booked.layout)
-            self._note_block(job, booked)
+            self._follow_job(job, None, booked)
             if not booked.unconfirmed:
                 self._resume(job, booked)
         return self
@@ -144,8 +171,7 @@ class Ledger:
             elif job := self.live.get(getattr(event, "job", "")):
                 self._hear(job, before.jobs[job.spec.job], event)
             for name in named.keys() & self.live.keys():
-                self._note_block(self.live[name], before.jobs.get(name))
-                self._note_block(self.live[name], after.jobs.get(name))
+                self._follow_job(self.live[name], before.jobs.get(name), after.jobs.get(name))
         for decision in record.decisions:
             self.counts[_kind(decision)] += 1
             if isinstance(decision, BaseCommand):
@@ -161,7 +187,8 @@ class Ledger:
             self._pause(job)
             self._settle_disruption(job)
             self._settle_hit(job, self.now_ms)
-            self._note_block(job, self.state.jobs.get(job.spec.job))
+            booked = self.state.jobs.get(job.spec.job)
+            self._follow_job(job, booked, booked)
 
     def _keep(self, row: Disruption) -> None:
         is_new = (row.job_id, row.seq) not in self.disruptions
@@ -175,17 +202,22 @@ class Ledger:
         if row.ended_at is not None:
             self._settle_disruption(job)
 
-    def _note_block(self, progress: Progress, job: Job | None) -> None:
-        """No record names a job when the last one that it awaits ends, but the books tell the time."""
-        # It waits for its owner or for another job, and not for the cluster.
-        blocked = job and (job.spec.held or job.wait.awaits) and not (job.layout or job.unconfirmed)
-        if progress.blocked_since_ms is not None:
-            until_ms = self.now_ms if blocked or job is None else job.wait.since_ms
-            if progress.first_placed_ms is None:
-                progress.blocked_ms += until_ms - progress.blocked_since_ms
+    def _follow_job(self, job: Progress, old: Job | None, new: Job | None) -> None:
+        """Count its wait up to now. Time spent held, awaiting a job or behind its `max_running` is none."""
+        if old and not (_is_placed(old) or old.spec.held or old.wait.awaits):
+            # No record names a job when the last one that it awaits ends, but the books tell the time.
+            since_ms = max(job.waits_counted_ms, old.wait.since_ms)
+            waited_ms = self.now_ms - since_ms
+            if old.group and (most := old.spec.max_running):
+                group = self._groups[old.group]
+                waited_ms -= group.full_ms(most, self.now_ms) - group.full_ms(most, since_ms)
+            if job.first_placed_ms is None:
+                job.wait_ms += waited_ms
             else:
-                progress.blocked_again_ms += until_ms - progress.blocked_since_ms
-        progress.blocked_since_ms = self.now_ms if blocked else None
+                job.requeued_ms += waited_ms
+        job.waits_counted_ms = self.now_ms
+        if (either := old or new) and either.group and (step := _is_placed(new) - _is_placed(old)):
+            self._groups[either.group].change(self.now_ms, step)
 
     def _submit(self, spec: JobSubmitted) -> Progress:
         job = self.live[spec.job] = Progress(spec, self.now_ms)

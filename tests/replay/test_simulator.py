@@ -169,6 +169,13 @@ def test_waits_leave_out_holds_and_dependencies_and_their_median_lies_in_the_mid
     assert measure(simulate("kueue", 1, [job("a", 16, 3570), job("b", 16, 60)])).wait_median_s == 1800
 
 
+def test_waits_leave_out_the_time_behind_a_groups_max_running():
+    array = [job(f"t{n}", 2, 570, at_s=1, group="array", max_running=2) for n in range(5)]
+    ledger = simulate("keelrack", 1, [job("big", 18, 971), *array])
+    assert seconds(ledger, "first_placed_ms")["t4"] == 1001 + 2 * 600
+    assert [each.wait_ms for each in ledger.jobs] == [0, *[1_000_000] * 5]  # for the big job alone
+
+
 def test_a_reboot_during_maintenance_is_no_fault():
     scenario = assemble(
         Fleet(1), [job("a", 1, 7200)], [down("r01-n18", 100, 200), down("r01-n18", 4000, 4100)]

@@ -138,3 +138,19 @@ def test_a_journal_that_starts_from_a_snapshot(tmp_path):
 def test_questions_that_cannot_be_answered(ask, events, racks, message):
     with pytest.raises(BadInput, match=message):
         ask(events, add_racks=racks)
+
+
+def test_nodes_that_another_rack_took_over_are_counted_once(ask):
+    moved = event(0, "rack.registered", rack="r2", nodes=[f"r1-n{n}" for n in range(6, 18)])
+    job = [event(0, "job.submitted", job="a"), event(3600, "job.completed", job="a")]
+    result = ask([rack("r0"), rack("r1"), moved, rack("r3", 12), *job], add_racks=1)
+    # The commonest rack has 12 nodes, and r1 is left with 6.
+    assert (result.recorded.gpu_hours_healthy, result.changed.gpu_hours_healthy) == (4 * 48, 4 * 60)
+
+
+def test_jobs_that_are_there_at_the_start_keep_their_users(tmp_path):
+    jobs = [event(0, "job.submitted", job=job, nodes=16, user=user) for job, user in ("aa", "bb", "cb")]
+    ends = [event(3600 * hour, "job.completed", job=job) for hour, job in enumerate("abc", 1)]
+    path = write_lines(tmp_path / "e.jsonl", [rack("r1"), *jobs, event(0, "clock.ticked"), *ends])
+    figures = weigh(read_past(read_journal(path), Until(seq=6)), Change()).recorded
+    assert figures.user_wait_mean_s == (0 + (3600 + 7200) / 2) / 2
