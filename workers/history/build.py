@@ -8,7 +8,7 @@ from keelrack.events.errors import BadInput
 from keelrack.replay.journal.files import Journal, read_journal
 from keelrack.workers.history.projection import Projection
 from keelrack.workers.history.query import is_duckdb
-from keelrack.workers.history.store import Store, open_store
+from keelrack.workers.history.store import HistoryStore, open_store
 
 BATCH_ROWS = 200_000  # bounds memory
 
@@ -30,7 +30,7 @@ def build_database(journal: Path, database: Path, progress: Callable[[int], None
     return seq
 
 
-def _project(journal: Journal, store: Store, progress: Callable[[int], None] | None) -> int:
+def _project(journal: Journal, store: HistoryStore, progress: Callable[[int], None] | None) -> int:
     projection = Projection(journal.start_state(), journal.after_seq, journal=journal.id)
     for record in journal.records:
         try:

@@ -18,7 +18,7 @@ from keelrack.workers.history.store import Unusable, open_store
 from keelrack.workers.hosting.disk import try_lock
 
 
-class Copies:
+class HistoryFiles:
     """Every method blocks, so the projector calls them in a thread."""
 
     def __init__(self, public: Path) -> None:
@@ -68,7 +68,7 @@ class Copies:
 
 
 @contextmanager
-def own_copies(public: Path) -> Iterator[Copies]:
+def own_copies(public: Path) -> Iterator[HistoryFiles]:
     """Hold the files against a second projector. The lock goes with the process, however that ends."""
     public.parent.mkdir(parents=True, exist_ok=True)
     if public.exists() and not beside(public, "lock").exists() and not is_duckdb(public):
@@ -76,6 +76,6 @@ def own_copies(public: Path) -> Iterator[Copies]:
     if (lock := try_lock(beside(public, "lock"))) is None:
         raise KeelrackError(f"another projector keeps {public}; stop it, or choose another file")
     try:
-        yield Copies(public)
+        yield HistoryFiles(public)
     finally:
         os.close(lock)

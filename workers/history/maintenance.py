@@ -2,16 +2,16 @@
 
 from keelrack.core import State
 from keelrack.events.schema import Event, MaintenanceCancelled, MaintenancePlanned, to_ms
-from keelrack.workers.history.rows import Changes, Table, row_of
+from keelrack.workers.history.rows import OpenRows, PendingRows, row_of
 
 
-class Maintenance:
-    def __init__(self, changes: Changes) -> None:
-        self.plans = Table(changes, "maintenance")
-        self._changes = changes
+class MaintenanceRows:
+    def __init__(self, pending: PendingRows) -> None:
+        self.plans = OpenRows(pending, "maintenance")
+        self._pending = pending
 
     def follow(self, before: State, after: State, event: Event) -> None:
-        now_ms = self._changes.now_ms
+        now_ms = self._pending.now_ms
         if after.windows is not before.windows:
             self._follow_time()
         if isinstance(event, MaintenancePlanned | MaintenanceCancelled):
@@ -28,12 +28,12 @@ class Maintenance:
         self._follow_time()
 
     def _plan(self, name: str, place: object, starts_ms: int, ends_ms: int | None) -> None:
-        times = {"planned_at": self._changes.now_ms, "starts_at": starts_ms, "ends_at": ends_ms}
-        self.plans.add(row_of("maintenance", place, seq=self._changes.seq, name=name, **times))
+        times = {"planned_at": self._pending.now_ms, "starts_at": starts_ms, "ends_at": ends_ms}
+        self.plans.add(row_of("maintenance", place, seq=self._pending.seq, name=name, **times))
 
     def _follow_time(self) -> None:
         for name, row in list(self.plans.open.items()):
-            if row["began_at"] is None and row["starts_at"] <= self._changes.now_ms:
+            if row["began_at"] is None and row["starts_at"] <= self._pending.now_ms:
                 self.plans.update(row, began_at=max(row["starts_at"], row["planned_at"]))
-            if row["ends_at"] is not None and row["ends_at"] <= self._changes.now_ms:
+            if row["ends_at"] is not None and row["ends_at"] <= self._pending.now_ms:
                 self.plans.update(self.plans.open.pop(name), ended_at=row["ends_at"])

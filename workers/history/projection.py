@@ -22,13 +22,13 @@ from keelrack.events.schema import (
     TeamConfigured,
 )
 from keelrack.replay.disruptions import Disruption, Disruptions
-from keelrack.workers.history.log import Log
-from keelrack.workers.history.maintenance import Maintenance
-from keelrack.workers.history.racks import Racks
-from keelrack.workers.history.rows import Batch, Changes, Row, Stored
+from keelrack.workers.history.jobs import JobRows
+from keelrack.workers.history.maintenance import MaintenanceRows
+from keelrack.workers.history.racks import RackRows
+from keelrack.workers.history.records import RecordRows
+from keelrack.workers.history.rows import Batch, PendingRows, Row, Stored
 from keelrack.workers.history.schema import VERSION
-from keelrack.workers.history.waiting import Waiting
-from keelrack.workers.history.workload import Workload
+from keelrack.workers.history.waiting import WaitRows
 
 
 class Projection:
@@ -37,18 +37,20 @@ class Projection:
     def __init__(self, state: State, seq: int, stored: Stored | None = None, *, journal: str = "") -> None:
         afresh = {"first_seq": seq + 1, "starts_at": state.now_ms if seq else None, "ends_at": None}
         self._coverage: Row = (stored["coverage"][0] if stored else afresh) | {"journal": journal or None}
-        self._changes = changes = Changes(seq, self._coverage["ends_at"] or state.now_ms, dict(stored or {}))
-        self.state = state
-        self._racks = Racks(changes)
-        self._workload = Workload(changes)
-        self._disruptions = Disruptions(
-            lambda row: changes.put("disruptions", row, (row.job_id, row.seq)),
-            lambda job: self._workload.jobs.open[job.name]["job_id"],
-            msgspec.convert(changes.stored.pop("disruptions", []), list[Disruption]),
+        self._pending = pending = PendingRows(
+            seq, self._coverage["ends_at"] or state.now_ms, dict(stored or {})
         )
-        self._waiting = Waiting(changes)
-        self._log = Log(changes, self._workload.id_of)
-        self._maintenance = Maintenance(changes)
+        self.state = state
+        self._racks = RackRows(pending)
+        self._jobs = JobRows(pending)
+        self._disruptions = Disruptions(
+            lambda row: pending.put("disruptions", row, (row.job_id, row.seq)),
+            lambda job: self._jobs.rows.open[job.name]["job_id"],
+            msgspec.convert(pending.stored.pop("disruptions", []), list[Disruption]),
+        )
+        self._waiting = WaitRows(pending)
+        self._records = RecordRows(pending, self._jobs.id_of)
+        self._maintenance = MaintenanceRows(pending)
         if seq:
             self._survey(state)
         if seq and not stored:
@@ -56,40 +58,40 @@ class Projection:
 
     @property
     def now_ms(self) -> int:
-        return self._changes.now_ms
+        return self._pending.now_ms
 
     @property
     def seq(self) -> int:
-        return self._changes.seq
+        return self._pending.seq
 
     @property
     def pending_rows(self) -> int:
-        return len(self._changes)
+        return len(self._pending)
 
     @property
     def in_step(self) -> bool:
         """Just after taking up a database's open rows: whether they are those of the state."""
-        return not self.pending_rows and len(self._workload.jobs.open) == len(self.state.jobs)
+        return not self.pending_rows and len(self._jobs.rows.open) == len(self.state.jobs)
 
     def add(self, record: Record) -> None:
         """Raises BadInput, and changes nothing, if the record does not fit those before it."""
-        before, changes = self.state, self._changes
+        before, pending = self.state, self._pending
         after, touched = trace(before, record)
         self._waiting.pass_time(before, record.time_ms)
-        self.state, changes.seq = after, record.seq
-        changes.now_ms = max(changes.now_ms, record.time_ms)
+        self.state, pending.seq = after, record.seq
+        pending.now_ms = max(pending.now_ms, record.time_ms)
         if self._coverage["starts_at"] is None:
-            self._coverage["starts_at"] = changes.now_ms
+            self._coverage["starts_at"] = pending.now_ms
         event = None if after is before else record.event
         if isinstance(event, JobSubmitted):
-            self._workload.admit(after, after.jobs[event.job], record.seq)
-        self._log.enter(record)
+            self._jobs.admit(after, after.jobs[event.job], record.seq)
+        self._records.enter(record)
         if event is not None:
             for notice in record.decisions:
                 if isinstance(notice, RackRenamed):
                     # Nothing may look like a second outage or a restart.
                     self._racks.nodes.rename_rack(notice.was, notice.rack, state="down")
-                    self._workload.allocations.rename_rack(notice.was, notice.rack)
+                    self._jobs.allocations.rename_rack(notice.was, notice.rack)
                     self._maintenance.plans.rename_rack(notice.was, notice.rack)
             self._follow_jobs(before, after, event, record, touched)
             self._follow_racks(before, after, event, touched)
@@ -98,28 +100,28 @@ class Projection:
     def take(self) -> Batch:
         """The rows that are new or changed since the last call."""
         ends_ms = None if self._coverage["starts_at"] is None else self.now_ms
-        self._changes.put(
+        self._pending.put(
             "coverage", self._coverage | {"version": VERSION, "last_seq": self.seq, "ends_at": ends_ms}
         )
-        return self._changes.take()
+        return self._pending.take()
 
     def _follow_jobs(
         self, before: State, after: State, event: Event, record: Record, touched: Touched
     ) -> None:
-        workload = self._workload
+        jobs = self._jobs
         for decision in record.decisions:
-            workload.follow_decision(decision)
-        self._disruptions.follow(before, record, after, self._changes.now_ms)
+            jobs.follow_decision(decision)
+        self._disruptions.follow(before, record, after, self._pending.now_ms)
         for name in touched.jobs:
             old, new = before.jobs.get(name), after.jobs.get(name)
-            if (job_id := workload.id_of(name)) is not None:
+            if (job_id := jobs.id_of(name)) is not None:
                 self._waiting.follow(after, job_id, name)
             if new is not None:
-                workload.follow(before, after, old, new, reshaped=isinstance(event, RackRegistered))
+                jobs.follow(before, after, old, new, reshaped=isinstance(event, RackRegistered))
             elif old is not None and (ended := after.ended.get(name)):
-                workload.end(before, after, old, ended.outcome)
+                jobs.end(before, after, old, ended.outcome)
         if isinstance(event, TeamConfigured):
-            workload.follow_team(after, event.team)
+            jobs.follow_team(after, event.team)
 
     def _follow_racks(self, before: State, after: State, event: Event, touched: Touched) -> None:
         racks = self._racks
@@ -141,13 +143,13 @@ class Projection:
 
     def _survey(self, state: State) -> None:
         """Look at everything once. Where the open rows say the same already, nothing changes."""
-        nothing, workload = initial_state(), self._workload
+        nothing, jobs = initial_state(), self._jobs
         for job in state.jobs.values():
-            if job.name not in workload.jobs.open:
-                workload.admit(state, job, -job.number)  # a snapshot does not hold the seq of a submission
-            workload.follow(nothing, state, None, job, reshaped=False)
-            self._waiting.survey(state, workload.jobs.open[job.name]["job_id"], job)
+            if job.name not in jobs.rows.open:
+                jobs.admit(state, job, -job.number)  # a snapshot does not hold the seq of a submission
+            jobs.follow(nothing, state, None, job, reshaped=False)
+            self._waiting.survey(state, jobs.rows.open[job.name]["job_id"], job)
         for team in state.rosters:
-            workload.follow_team(state, team)
+            jobs.follow_team(state, team)
         self._racks.follow_racks(state, views.rack_names(state))
         self._racks.follow_faults(nothing, state, state.nodes)

@@ -29,7 +29,7 @@ from keelrack.events.jetstream.journal import JournalReader, follow_journal, las
 from keelrack.events.jetstream.streams import describe, wait_for_cluster
 from keelrack.events.tasks import keep_trying
 from keelrack.workers.history.build import BATCH_ROWS
-from keelrack.workers.history.copies import Copies, own_copies
+from keelrack.workers.history.copies import HistoryFiles, own_copies
 from keelrack.workers.history.projection import Projection
 from keelrack.workers.history.starting import take_up
 from keelrack.workers.history.status import CopyStatus, write_status
@@ -61,7 +61,7 @@ async def run_projector(
     cluster: Cluster, database: Path, *, archive: Path | None = None, interval_s: float = 1.0
 ) -> None:
     """Keep `database` until cancelled, and then publish what the journal holds one last time."""
-    run: _Run | None = None
+    run: _Follower | None = None
 
     def start_again(level: int, message: str, error: Exception) -> None:
         nonlocal run
@@ -91,13 +91,13 @@ async def run_projector(
 
 
 @asynccontextmanager
-async def _start(cluster: Cluster, copies: Copies, archive: Path | None) -> AsyncIterator["_Run"]:
+async def _start(cluster: Cluster, copies: HistoryFiles, archive: Path | None) -> AsyncIterator["_Follower"]:
     await wait_for_cluster(cluster)
     identity, disconnects = await _identity(cluster), cluster.disconnects
     projection = await take_up(cluster, copies, archive)
     log.info("projecting", database=str(copies.public), after_seq=projection.seq)
     async with follow_journal(cluster, projection.seq) as journal:
-        yield _Run(cluster, identity, disconnects, journal, projection, copies)
+        yield _Follower(cluster, identity, disconnects, journal, projection, copies)
 
 
 async def _identity(cluster: Cluster) -> tuple[str, int]:
@@ -107,7 +107,7 @@ async def _identity(cluster: Cluster) -> tuple[str, int]:
 
 
 @dataclass
-class _Run:
+class _Follower:
     """Following one journal over one connection. A thread writes one batch while the next is read."""
 
     _cluster: Cluster
@@ -115,7 +115,7 @@ class _Run:
     _disconnects: int
     _journal: JournalReader
     _projection: Projection
-    _copies: Copies
+    _copies: HistoryFiles
     _unread: deque[Entry] = field(default_factory=deque)
     _published: int | None = None
     _publish_s: float = 0.0

@@ -10,7 +10,7 @@ from keelrack.core.books.racks import Rack
 from keelrack.core.books.windows import begun_on
 from keelrack.core.queries import views
 from keelrack.events.faults import kind_in_name
-from keelrack.workers.history.rows import Changes, Row, Table
+from keelrack.workers.history.rows import OpenRows, PendingRows, Row
 
 _STATES = views.NODE_STATES
 _FREE = _STATES.index("free")
@@ -36,10 +36,10 @@ def _is_there(state: State, rack: str) -> bool:
     return rack in state.rack_numbers and bool(state.rack_named(rack).nodes)
 
 
-class Racks:
-    def __init__(self, changes: Changes) -> None:
-        self.nodes, self._racks = Table(changes, "node_history"), Table(changes, "rack_history")
-        self._faults, self._capacity = Table(changes, "faults"), Table(changes, "capacity_history")
+class RackRows:
+    def __init__(self, pending: PendingRows) -> None:
+        self.nodes, self._racks = OpenRows(pending, "node_history"), OpenRows(pending, "rack_history")
+        self._faults, self._capacity = OpenRows(pending, "faults"), OpenRows(pending, "capacity_history")
         self._seen: dict[str, _Seen] = {}
         self._sums = _UNSEEN.share
 

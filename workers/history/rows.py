@@ -42,7 +42,7 @@ def row_of(table: str, source: object, **values: object) -> Row:
     return {name: getattr(source, name, None) for name in columns(table)} | values
 
 
-class Changes:
+class PendingRows:
     """The record that is being entered, and by table the rows to write. One that changes twice goes once."""
 
     def __init__(self, seq: int, now_ms: int, stored: Stored) -> None:
@@ -60,37 +60,37 @@ class Changes:
         return {table: json.Encoder().encode_lines(rows.values()) for table, rows in taken.items()}
 
 
-class Table:
+class OpenRows:
     """One table's open rows, by key. `set` and `end` are for tables of stretches."""
 
-    def __init__(self, changes: Changes, name: str) -> None:
-        self._changes, self._name = changes, name
+    def __init__(self, pending: PendingRows, name: str) -> None:
+        self._pending, self._name = pending, name
         self._key = itemgetter(*key) if (key := REVISABLE[name][0]) else lambda _: None
-        self.open: dict[Any, Row] = {self._key(row): row for row in changes.stored.pop(name, ())}
+        self.open: dict[Any, Row] = {self._key(row): row for row in pending.stored.pop(name, ())}
 
     def add(self, row: Row) -> None:
         self.open[self._key(row)] = row
-        self._changes.put(self._name, row)
+        self._pending.put(self._name, row)
 
     def update(self, row: Row, **values: object) -> None:
         if not values.items() <= row.items():
             row.update(values)
-            self._changes.put(self._name, row)
+            self._pending.put(self._name, row)
 
     def set(self, row: Row) -> None:
         """From this record on, `row` holds for its key. Saying so again changes nothing."""
-        key, changes = self._key(row), self._changes
+        key, pending = self._key(row), self._pending
         if key in self.open and row.items() <= self.open[key].items():
             return
         self.end(key)
-        row["valid_from"], row["from_seq"] = changes.now_ms, changes.seq
+        row["valid_from"], row["from_seq"] = pending.now_ms, pending.seq
         self.open[key] = row
-        changes.put(self._name, row)
+        pending.put(self._name, row)
 
     def end(self, key: Hashable) -> None:
         if row := self.open.pop(key, None):
-            row["valid_to"], row["to_seq"] = self._changes.now_ms, self._changes.seq
-            self._changes.put(self._name, row)
+            row["valid_to"], row["to_seq"] = self._pending.now_ms, self._pending.seq
+            self._pending.put(self._name, row)
 
     def rename_rack(self, was: str, rack: str, **only: object) -> None:
         """The open rows take the new name, and go on unbroken."""

@@ -14,7 +14,7 @@ from keelrack.events.jetstream.streams import describe
 from keelrack.events.schema import Record, type_of
 from keelrack.workers.following.checkpoints import newest_checkpoint, oldest_checkpoint
 from keelrack.workers.history.build import build_database
-from keelrack.workers.history.copies import Copies
+from keelrack.workers.history.copies import HistoryFiles
 from keelrack.workers.history.projection import Projection
 from keelrack.workers.history.store import Unusable
 
@@ -25,7 +25,7 @@ class _Parted(Unusable):
     """The file is sound, but the journal does not go on from it."""
 
 
-async def take_up(cluster: Cluster, copies: Copies, archive: Path | None) -> Projection:
+async def take_up(cluster: Cluster, copies: HistoryFiles, archive: Path | None) -> Projection:
     """A projection whose next batch can be written to `copies`."""
     try:
         return await _resume(cluster, copies)
@@ -50,7 +50,7 @@ async def take_up(cluster: Cluster, copies: Copies, archive: Path | None) -> Pro
     return Projection(oldest.state, oldest.seq, journal=(await describe(cluster)).id)
 
 
-async def _resume(cluster: Cluster, copies: Copies) -> Projection:
+async def _resume(cluster: Cluster, copies: HistoryFiles) -> Projection:
     """The core's state holds jobs' environments, so it is never stored here, and is rebuilt instead."""
     stored = await run_sync(copies.load)
     seq, made_from = stored["coverage"][0]["last_seq"], stored["coverage"][0]["journal"]
@@ -62,10 +62,11 @@ async def _resume(cluster: Cluster, copies: Copies) -> Projection:
         raise _Parted(f"the history is of the journal {made_from}, and this is {journal}")
     state, last = await _state_after(cluster, seq)
     projection = Projection(state, seq, stored, journal=journal)
-    mark = last and (last.time_ms, last.event and type_of(last.event))
-    if not projection.in_step or (
-        mark and any((row["time"], row["type"]) != mark for row in stored["events"])
-    ):
+    written = [
+        (row["time"], row["type"]) for row in stored["events"]
+    ]  # record `seq`, unless it is a snapshot's
+    differs = last and written and written != [(last.time_ms, last.event and type_of(last.event))]
+    if differs or not projection.in_step:
         raise _Parted(f"the journal up to record {seq} is not the one that the history was made from")
     return projection
 

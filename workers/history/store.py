@@ -31,7 +31,7 @@ class Unwritable(KeelrackError):
     """The file may be sound, but the disk is full or the like."""
 
 
-class Store:
+class HistoryStore:
     """An open database. While it is open, no other process can read the file."""
 
     def __init__(self, connection: DuckDBPyConnection, path: Path) -> None:
@@ -99,7 +99,7 @@ def _literal_path(file: Path) -> str:
 
 
 @contextmanager
-def open_store(path: Path, *, create: bool = False) -> Iterator[Store]:
+def open_store(path: Path, *, create: bool = False) -> Iterator[HistoryStore]:
     """With `create`, the caller owes that there is no such file. Closing leaves all in the one file."""
     if "?" in str(path.absolute()):  # DuckDB takes the rest for a URL's query, and misplaces its log
         raise BadInput(
@@ -115,7 +115,7 @@ def open_store(path: Path, *, create: bool = False) -> Iterator[Store]:
         with connection:
             if create:
                 create_schema(connection)
-            yield Store(connection, path)
+            yield HistoryStore(connection, path)
             connection.execute("CHECKPOINT")  # closing does it too, but would hide a full disk
     except duckdb.Error as error:
         kind = Unusable if _DAMAGE.search(str(error)) else Unwritable

@@ -16,7 +16,7 @@ from keelrack.core.books.jobs import Job
 from keelrack.core.queries import views
 from keelrack.core.queries.reasons import why_waiting
 from keelrack.events.codec import encode
-from keelrack.workers.history.rows import Changes, Table
+from keelrack.workers.history.rows import OpenRows, PendingRows
 
 _SHORTEST_STEP_MS = 4 * 60_000
 _MOST_SHORTEST_STEPS = 16
@@ -31,10 +31,10 @@ class _Alike:
     cause: str | None = None  # if all of them are known to have it
 
 
-class Waiting:
-    def __init__(self, changes: Changes) -> None:
-        self._changes = changes
-        self._causes = Table(changes, "wait_history")
+class WaitRows:
+    def __init__(self, pending: PendingRows) -> None:
+        self._pending = pending
+        self._causes = OpenRows(pending, "wait_history")
         self._sets: dict[Hashable, _Alike] = {}
         self._set_of: dict[tuple[int, str], _Alike] = {}
 
@@ -58,7 +58,7 @@ class Waiting:
 
     def pass_time(self, state: State, until_ms: int) -> None:
         """Call it before the next record is entered. What is found has held since the last one."""
-        since_ms = self._changes.now_ms
+        since_ms = self._pending.now_ms
         if until_ms // _SHORTEST_STEP_MS <= since_ms // _SHORTEST_STEP_MS:
             return
         for alike in self._sets.values():

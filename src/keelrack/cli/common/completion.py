@@ -1,13 +1,13 @@
 """`keelrack completion`, and the names that the shell may ask a live cluster for."""
 
 import re
-from typing import TYPE_CHECKING
 
+import anyio
 import click
 from click.shell_completion import get_completion_class
 
-if TYPE_CHECKING:
-    from keelrack.events.schema.reports import Status
+from keelrack.events.client import AsyncClient, KeelrackError
+from keelrack.events.schema.reports import Status
 
 _PATIENCE_S = 1.0
 _PLAIN = re.compile(r"\w[\w.@+/-]*")  # the shell pastes a name in unquoted, so others are not offered
@@ -49,13 +49,10 @@ def _offer(names: list[str], start: str) -> list[str]:
     return [name for name in names if name.startswith(start) and _PLAIN.fullmatch(name)]
 
 
-def _status(ctx: click.Context) -> "Status | None":
+def _status(ctx: click.Context) -> Status | None:
     """Nothing, and no message, if the cluster does not answer at once."""
-    import anyio
 
-    from keelrack.events.client import AsyncClient, KeelrackError
-
-    async def ask() -> "Status | None":
+    async def ask() -> Status | None:
         with anyio.move_on_after(_PATIENCE_S):
             async with AsyncClient(ctx.params.get("url"), ctx.params.get("cluster")) as client:
                 return await client.status()

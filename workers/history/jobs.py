@@ -11,7 +11,7 @@ from keelrack.core.books.racks import Stay
 from keelrack.core.queries import views
 from keelrack.events.schema import Decision, Event, JobEnded, JobSubmitted, Outcome, Place
 from keelrack.events.schema.decisions import LayoutCommand
-from keelrack.workers.history.rows import Changes, Row, Table, row_of
+from keelrack.workers.history.rows import OpenRows, PendingRows, Row, row_of
 
 _Event = TypeVar("_Event", bound=Event | None)
 _Stays = tuple[Stay, ...]
@@ -24,32 +24,32 @@ def without_env(event: _Event) -> _Event:
     return event
 
 
-class Workload:
-    """`jobs` has an open row for each job that has not ended, by name."""
+class JobRows:
+    """`rows` has an open row for each job that has not ended, by name."""
 
-    def __init__(self, changes: Changes) -> None:
-        self._changes = changes
-        self.jobs, self._states = Table(changes, "jobs"), Table(changes, "job_history")
-        self.allocations, self._teams = Table(changes, "allocations"), Table(changes, "team_history")
+    def __init__(self, pending: PendingRows) -> None:
+        self._pending = pending
+        self.rows, self._states = OpenRows(pending, "jobs"), OpenRows(pending, "job_history")
+        self.allocations, self._teams = OpenRows(pending, "allocations"), OpenRows(pending, "team_history")
 
     def id_of(self, name: str | None) -> int | None:
-        return row["job_id"] if (row := self.jobs.open.get(name)) else None
+        return row["job_id"] if (row := self.rows.open.get(name)) else None
 
     def admit(self, state: State, job: Job, job_id: int) -> None:
         row = row_of("jobs", without_env(job.spec), job_id=job_id, submitted_at=job.submitted_ms)
         row["gpus"], row["whole_nodes"] = views.least_gpus(state, job) or None, job.spec.gpus is None
-        self.jobs.add(row)
+        self.rows.add(row)
 
     def follow(self, before: State, after: State, old: Job | None, new: Job, *, reshaped: bool) -> None:
         """With `reshaped`, racks have changed members, so equal masks need not mean the same nodes."""
-        row, state = self.jobs.open[new.name], views.job_state(new)
-        self.jobs.update(row, state=state, priority=new.spec.priority, time_limit_s=new.spec.time_limit_s)
+        row, state = self.rows.open[new.name], views.job_state(new)
+        self.rows.update(row, state=state, priority=new.spec.priority, time_limit_s=new.spec.time_limit_s)
         if new.gpus and (old or row["placed_at"] is None):
-            self.jobs.update(row, gpus=new.gpus)
+            self.rows.update(row, gpus=new.gpus)
         if row["placed_at"] is None and new.orders.issued:
-            self.jobs.update(row, placed_at=new.stint.placed_ms)
+            self.rows.update(row, placed_at=new.stint.placed_ms)
         if row["started_at"] is None and new.stint.announced:
-            self.jobs.update(row, started_at=new.stint.working_ms)
+            self.rows.update(row, started_at=new.stint.working_ms)
         self._states.set({"job_id": row["job_id"], "job": new.name, "state": state})
         self._move(row, before, after, old.stays if old else (), new.stays, reshaped)
         if new.gpus != (old.gpus if old else 0):
@@ -58,16 +58,16 @@ class Workload:
     def follow_decision(self, decision: Decision) -> None:
         """The caller owes that the job has not been ended yet."""
         if isinstance(decision, LayoutCommand):
-            row = self.jobs.open[decision.job]
-            self.jobs.update(row, recovery=decision.recovery or row["recovery"])
+            row = self.rows.open[decision.job]
+            self.rows.update(row, recovery=decision.recovery or row["recovery"])
             if isinstance(decision, Place) and row["placed_at"] is None:
-                self.jobs.update(row, estimate_s=decision.estimate_s)
+                self.rows.update(row, estimate_s=decision.estimate_s)
         elif isinstance(decision, JobEnded) and decision.exit_code is not None:
-            self.jobs.update(self.jobs.open[decision.job], exit_code=decision.exit_code)
+            self.rows.update(self.rows.open[decision.job], exit_code=decision.exit_code)
 
     def end(self, before: State, after: State, old: Job, outcome: Outcome) -> None:
-        row = self.jobs.open.pop(old.name)
-        self.jobs.update(row, state="ended", outcome=outcome, ended_at=self._changes.now_ms)
+        row = self.rows.open.pop(old.name)
+        self.rows.update(row, state="ended", outcome=outcome, ended_at=self._pending.now_ms)
         self._states.end(row["job_id"])
         self._move(row, before, after, old.stays, (), reshaped=False)
         self.follow_team(after, row["team"])

@@ -5,18 +5,18 @@ from collections.abc import Callable
 from typing import Any
 
 from keelrack.events.schema import BaseCommand, CommandFailed, CommandSucceeded, Record, Reject, type_of
-from keelrack.workers.history.rows import Changes, Row, row_of
-from keelrack.workers.history.workload import without_env
+from keelrack.workers.history.jobs import without_env
+from keelrack.workers.history.rows import PendingRows, Row, row_of
 
 
-class Log:
+class RecordRows:
     """Neither a command's `run` nor a record's `excerpt` is copied, since either may hold an environment."""
 
-    def __init__(self, changes: Changes, id_of: Callable[[str | None], int | None]) -> None:
-        self._changes = changes
+    def __init__(self, pending: PendingRows, id_of: Callable[[str | None], int | None]) -> None:
+        self._pending = pending
         self._id_of = id_of
         self._unconfirmed = defaultdict[int | None, list[Row]](list)  # by job id
-        for row in changes.stored.pop("commands", ()):
+        for row in pending.stored.pop("commands", ()):
             self._unconfirmed[row["job_id"]].append(row)
 
     def enter(self, record: Record) -> None:
@@ -31,25 +31,25 @@ class Log:
             self._answer(row["job_id"], event)
         for decision in record.decisions:
             if isinstance(decision, BaseCommand):
-                row = self._row("commands", decision, issued_at=self._changes.now_ms)
+                row = self._row("commands", decision, issued_at=self._pending.now_ms)
                 row["for_job_id"] = self._id_of(row["for_job"])
                 self._unconfirmed[row["job_id"]].append(row)
             else:
                 self._row("notices", decision, notice=decision)
 
     def _row(self, table: str, message: Any, **values: object) -> Row:
-        row = row_of(table, message, seq=self._changes.seq, time=self._changes.now_ms, **values)
+        row = row_of(table, message, seq=self._pending.seq, time=self._pending.now_ms, **values)
         row["type"], row["job_id"] = message and type_of(message), self._id_of(row["job"])
-        self._changes.put(table, row)
+        self._pending.put(table, row)
         return row
 
     def _answer(self, job_id: int, event: CommandSucceeded | CommandFailed) -> None:
         """A confirmation also answers the job's earlier commands."""
         for row in self._unconfirmed.pop(job_id, ()):
             if isinstance(event, CommandSucceeded) and row["generation"] <= event.generation:
-                row["confirmed_at"] = self._changes.now_ms
+                row["confirmed_at"] = self._pending.now_ms
             else:
                 self._unconfirmed[job_id].append(row)
                 if row["generation"] == event.generation and row["failed_at"] is None:
-                    row["failed_at"] = self._changes.now_ms
-            self._changes.put("commands", row)
+                    row["failed_at"] = self._pending.now_ms
+            self._pending.put("commands", row)
