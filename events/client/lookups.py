@@ -1,5 +1,7 @@
 """One query for all the jobs that a client's calls want to know about at the moment."""
 
+import asyncio
+
 import anyio
 
 from keelrack.events.errors import KeelrackError
@@ -17,13 +19,14 @@ class _Round:
 class Lookups:
     """One query is under way at a time. Whoever asks meanwhile joins the next, so no answer is stale.
 
-    The first of a round to get its turn asks for all. A thousand waiting calls then cost the scheduler about
-    as much as one.
+    One caller of a round asks for all, and another does if that one is cancelled. A thousand waiting calls
+    then cost the scheduler about as much as one.
     """
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._turn = anyio.Lock()
+        self._idle = asyncio.Event()
+        self._idle.set()
         self._next = _Round()
 
     async def status(self, run: RunKey) -> JobStatus | None:
@@ -31,15 +34,22 @@ class Lookups:
             self._next = _Round()
         own, place = self._next, len(self._next.runs)
         own.runs.append(run)
-        async with self._turn:
-            if own is self._next:
-                self._next = _Round()
-            try:
-                own.answers = own.answers or await ask_runs(self._cluster, own.runs)
-            except KeelrackError as error:
-                own.answers = error
+        await anyio.lowlevel.checkpoint()  # so that calls which are made together join one round
+        while own.answers is None:
+            await (self._ask(own) if self._idle.is_set() else self._idle.wait())
         if isinstance(own.answers, KeelrackError):
             raise type(own.answers)(
                 *own.answers.args
             )  # one of its own, or all callers would share a traceback
         return own.answers[place]
+
+    async def _ask(self, asked: _Round) -> None:
+        self._idle.clear()
+        if asked is self._next:
+            self._next = _Round()
+        try:
+            asked.answers = await ask_runs(self._cluster, asked.runs)
+        except KeelrackError as error:
+            asked.answers = error
+        finally:
+            self._idle.set()

@@ -10,12 +10,20 @@ from functools import partial
 from typing import Any, get_args
 
 import msgspec
-from nats.js.api import AckPolicy, ConsumerConfig, DiscardPolicy, RetentionPolicy, StreamConfig
+from nats.errors import NoRespondersError
+from nats.js.api import (
+    AckPolicy,
+    ConsumerConfig,
+    DiscardPolicy,
+    ExternalStream,
+    RetentionPolicy,
+    StreamConfig,
+    StreamSource,
+)
 from nats.js.errors import APIError, NotFoundError
 
 from keelrack.events.errors import KeelrackError, NoCluster, Unavailable
-from keelrack.events.jetstream.cluster import Cluster, Stream
-from keelrack.events.jetstream.mirror import mirror_notices
+from keelrack.events.jetstream.cluster import REQUEST_TIMEOUT_S, Cluster, Stream
 from keelrack.events.schema import FORMAT_VERSION
 from keelrack.events.tasks import keep_trying
 
@@ -115,7 +123,7 @@ async def _create_streams(cluster: Cluster, options: StreamOptions) -> Descripti
         add = partial(js.create_object_store, name, ttl=age_s, replicas=replicas)
         await _ensure(cluster, f"the object store {name}", partial(js.object_store, name), add)
     await ensure_stream("NOTICES", "notices.>", max_age=_NOTICE_AGE_S, max_bytes=_NOTICE_BYTES)
-    await mirror_notices(cluster)
+    await _mirror_notices(cluster)
     await ensure_stream("COMMANDS", "commands.>", retention=RetentionPolicy.WORK_QUEUE)
     find = partial(js.consumer_info, queue := cluster.stream("COMMANDS"), EXECUTORS)
     await _ensure(
@@ -137,7 +145,7 @@ async def describe_as_restored(cluster: Cluster, journal_id: str, at_ms: int, ge
     for kind in get_args(Stream):
         config = replace((await cluster.info(kind)).config, description=msgspec.json.encode(new).decode())
         await cluster.retry(f"describe the {kind.lower()}", partial(cluster.js.update_stream, config))
-    await mirror_notices(cluster)
+    await _mirror_notices(cluster)
 
 
 async def purge_before(cluster: Cluster, stream: Stream, seq: int) -> None:
@@ -195,3 +203,39 @@ async def _update_inbox(cluster: Cluster, size: int | None) -> None:
         wanted.max_bytes = size
     if wanted != info.config:
         await cluster.retry("update the inbox", partial(cluster.js.update_stream, wanted))
+
+
+async def _mirror_notices(cluster: Cluster) -> None:
+    """Create or replace the copy of the notices that users read. Most servers have no account for it.
+
+    Whoever may create a consumer can have its messages sent to any subject of its account, the journal's
+    included. So `deploy/configure` sends users' consumers to an account with nothing in it but this mirror.
+    It has the name, the description and the sequence numbers of the notices, so no client can tell.
+    """
+    name, api = cluster.stream("NOTICES"), cluster.subject("mirror")
+    other_account = cluster.nc.jetstream(prefix=api, timeout=REQUEST_TIMEOUT_S)
+    origin = ExternalStream(api=cluster.subject("origin"), deliver=cluster.subject("copies"))
+
+    async def attempt() -> None:
+        try:
+            await cluster.nc.request(f"{api}.STREAM.INFO.{name}", timeout=REQUEST_TIMEOUT_S)
+        except NoRespondersError:
+            return
+        notices = await cluster.look("NOTICES")
+        with suppress(NotFoundError):
+            mirror = await other_account.stream_info(name)
+            if mirror.config.description == notices.config.description:
+                return
+            await other_account.delete_stream(name)
+        await other_account.add_stream(
+            StreamConfig(
+                name=name,
+                description=notices.config.description,
+                mirror=StreamSource(name, external=origin),
+                max_age=notices.config.max_age,
+                max_bytes=notices.config.max_bytes,
+                num_replicas=notices.config.num_replicas,
+            )
+        )
+
+    await cluster.retry("mirror the notices", attempt)

@@ -7,7 +7,7 @@ from pathlib import Path
 import anyio
 import pytest
 
-from keelrack.events.client import AsyncClient, Client, FeedGap, UnknownJob
+from keelrack.events.client import AsyncClient, Client, FeedGap, UnknownJob, lookups
 from keelrack.events.errors import NoLeader
 from keelrack.events.jetstream import queries
 from keelrack.events.jetstream.cluster import connect
@@ -67,6 +67,26 @@ async def test_a_crowd_of_queries_waits_out_one_absence_of_the_scheduler_togethe
     with pytest.raises(NoLeader):
         await queries.ask_explain(cluster, "later")
     assert "later" in tried
+
+
+async def test_lookups_share_a_query_that_no_cancelled_caller_takes_along(monkeypatch):
+    asked, answering = [], asyncio.Event()
+
+    async def ask_runs(_, runs):
+        asked.append(list(runs))
+        await answering.wait()
+        return [f"status of {run}" for run in runs]
+
+    monkeypatch.setattr(lookups, "ask_runs", ask_runs)
+    shared = lookups.Lookups(None)
+    first, second = (asyncio.create_task(shared.status(run)) for run in "ab")
+    await eventually(lambda: asked)
+    late = asyncio.gather(*map(shared.status, "cd"))  # an answer that is on its way would be stale for these
+    first.cancel()
+    await eventually(lambda: len(asked) == 2)
+    answering.set()
+    assert [await second, *await late] == ["status of b", "status of c", "status of d"]
+    assert sorted(asked) == [["a", "b"], ["a", "b"], ["c", "d"]]
 
 
 async def test_a_new_leader_sends_only_the_jobs_notices_that_are_missing(scheduled):
