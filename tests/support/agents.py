@@ -27,7 +27,7 @@ from keelrack.workers.agent.client import AgentClient
 from keelrack.workers.agent.dead_nodes import HeldUpJobs
 from keelrack.workers.agent.executor import open_agents
 from keelrack.workers.agent.options import AgentOptions
-from keelrack.workers.agent.protocol import AgentOrder, Subjects, Timeline, unpack
+from keelrack.workers.agent.protocol import AgentOrder, JournalTimeline, Subjects, unpack
 from keelrack.workers.agent.service import run_agent
 from keelrack.workers.agent.silence import Silence
 from keelrack.workers.agent.watchdog import Watchdog
@@ -102,7 +102,7 @@ class Site:
     async def report_of(self, node):
         async def ask():
             agents = AgentClient(self.cluster)
-            agents.follow(Timeline((await describe(self.cluster)).id))
+            agents.follow(JournalTimeline((await describe(self.cluster)).id))
             await agents.ping([node])
             return agents.heard.get(node)
 

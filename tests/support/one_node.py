@@ -6,7 +6,7 @@ import re
 from keelrack.events.schema import Place, Run, Slice, Stop, Swap
 from keelrack.workers.agent.environment import Host
 from keelrack.workers.agent.node import NodeRanks
-from keelrack.workers.agent.protocol import AgentOrder, Timeline
+from keelrack.workers.agent.protocol import AgentOrder, JournalTimeline
 from tests.support.processes import wait_until
 from tests.support.ranks import obedient, starts
 
@@ -17,7 +17,7 @@ class Bench:
     def __init__(self, folder):
         self.folder, self.node, self.key = folder, None, "key"
         self.run = Run(command=obedient(folder))
-        self.timeline = Timeline("old")
+        self.timeline = JournalTimeline("old")
         self.restart()
 
     def restart(self, **host):

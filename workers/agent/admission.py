@@ -7,7 +7,7 @@ until its health check has passed. The agent remembers how far the node has come
 from collections.abc import Collection
 
 from keelrack.events.schema import NodeFailed, NodeRecovered
-from keelrack.workers.agent.protocol import Hint, Report
+from keelrack.workers.agent.protocol import AgentReport, Hint
 
 # The faults that agents' executors open and close.
 SILENT, BROKEN, UNKNOWN_WORK, HOOK, UNCHECKED = "silent", "agent", "unknown_work", "hook", "unchecked"
@@ -17,7 +17,7 @@ _MUST_PASS = "it must pass the health check once its other faults have closed"
 
 
 def admit(
-    report: Report, faults: Collection[str], broken: str | None, *, stale: bool
+    report: AgentReport, faults: Collection[str], broken: str | None, *, stale: bool
 ) -> tuple[list[NodeFailed | NodeRecovered], Hint | None]:
     """What the scheduler and the agent have yet to be told. `broken` is a reason to fail the node.
 

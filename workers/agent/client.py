@@ -16,13 +16,21 @@ from nats.aio.msg import Msg
 from keelrack.events.codec import encode
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.workers.agent import protocol
-from keelrack.workers.agent.protocol import AgentOrder, Ending, Heard, OrderResult, Ping, Report, Timeline
+from keelrack.workers.agent.protocol import (
+    AgentOrder,
+    AgentReport,
+    EndingNote,
+    JournalTimeline,
+    LastReport,
+    OrderResult,
+    Ping,
+)
 
 _ANSWER_WAIT_S = 2.0
 _MOST_IN_FLIGHT = 256
 _COPIES_OF_AN_ENDING = 4
 
-_reports = msgspec.json.Decoder(Report)
+_reports = msgspec.json.Decoder(AgentReport)
 _results = msgspec.json.Decoder(OrderResult)
 
 
@@ -36,11 +44,11 @@ class AgentClient:
         self._cluster = cluster
         self._subjects = protocol.Subjects(cluster.name)
         self._in_flight = anyio.Semaphore(_MOST_IN_FLIGHT)
-        self.timeline = Timeline("none")  # until it is told which to follow
-        self.heard: dict[str, Heard] = {}
+        self.timeline = JournalTimeline("none")  # until it is told which to follow
+        self.heard: dict[str, LastReport] = {}
         self.trouble = asyncio.Event()
 
-    async def listen(self, receipt_for: Callable[[str], protocol.Receipt]) -> None:
+    async def listen(self, receipt_for: Callable[[str], protocol.ReportReceipt]) -> None:
         async def receive(message: Msg) -> None:
             with suppress(msgspec.DecodeError):
                 report = _reports.decode(message.data)
@@ -50,7 +58,7 @@ class AgentClient:
 
         await self._cluster.nc.subscribe(self._subjects.reports, cb=receive)
 
-    def follow(self, timeline: Timeline) -> None:
+    def follow(self, timeline: JournalTimeline) -> None:
         """Sort what was heard anew, for another journal or a restored one."""
         self.timeline = timeline
         for node, (report, at, standbys, unknown) in self.heard.items():
@@ -70,7 +78,7 @@ class AgentClient:
         """Send an order without waiting. Its effect shows in the agent's reports."""
         await self._publish(self._subjects.of(node, "order"), protocol.pack(order))
 
-    async def leave_note(self, nodes: Sequence[str], ending: Ending) -> None:
+    async def leave_note(self, nodes: Sequence[str], ending: EndingNote) -> None:
         """A few nodes keep it, spread over the job's racks."""
         for node in nodes[:: -(-len(nodes) // _COPIES_OF_AN_ENDING) or 1]:
             await self.send(node, Ping(ending=ending))
@@ -87,11 +95,11 @@ class AgentClient:
             for node in nodes:
                 tasks.start_soon(ask, node)
 
-    async def recall(self, node: str, timeline: Timeline) -> list[Ending] | None:
+    async def recall(self, node: str, timeline: JournalTimeline) -> list[EndingNote] | None:
         """The endings that the node knows of and the restore has lost; None if it does not answer."""
         body = await self._request(self._subjects.of(node, "ping"), encode(Ping(recall=timeline)))
         with suppress(msgspec.DecodeError, zlib.error):
-            return protocol.unpack(body, list[Ending])
+            return protocol.unpack(body, list[EndingNote])
         return None
 
     async def order(self, node: str, packed: bytes) -> OrderResult | None:
@@ -115,7 +123,7 @@ class AgentClient:
                     return (await self._cluster.nc.request(subject, body, timeout=wait_s)).data
         return b""
 
-    def _note(self, node: str, report: Report) -> None:
+    def _note(self, node: str, report: AgentReport) -> None:
         if report.node != node:  # permissions go by subject, and an agent may put any name in its report
             return
         last = self.heard.get(node)
@@ -124,7 +132,7 @@ class AgentClient:
             if any(rank.is_troubled for rank in report.ranks):
                 self.trouble.set()
 
-    def _sorted(self, report: Report, at: float) -> Heard:
+    def _sorted(self, report: AgentReport, at: float) -> LastReport:
         known, standbys, unknown = [], [], []
         for rank in report.ranks:
             if rank.standby:
@@ -133,4 +141,4 @@ class AgentClient:
                 known.append(rank)
             else:
                 unknown.append(rank)
-        return Heard(structs.replace(report, ranks=tuple(known)), at, tuple(standbys), tuple(unknown))
+        return LastReport(structs.replace(report, ranks=tuple(known)), at, tuple(standbys), tuple(unknown))

@@ -14,7 +14,7 @@ from msgspec import structs
 from keelrack.core.bits import members, union
 from keelrack.core.books.jobs import Job
 from keelrack.events.schema import Stop
-from keelrack.workers.agent.protocol import AgentOrder, Heard, RankReport, Timeline
+from keelrack.workers.agent.protocol import AgentOrder, JournalTimeline, LastReport, RankReport
 from keelrack.workers.agent.view import ClusterView
 from keelrack.workers.runtime.launch import nodes_of
 from keelrack.workers.runtime.stopping import missed_stop
@@ -40,7 +40,7 @@ def stop_for(view: ClusterView, node: str, rank: RankReport) -> Stop | None:
 def stop_in_its_own_timeline(rank: RankReport, *, no_grace: bool = False) -> AgentOrder:
     """The order that ends just this rank, and none that a later command may have put in its place."""
     stop = missed_stop(rank.job, rank.generation)
-    return AgentOrder(timeline=Timeline(rank.epoch, rank.restored_ms), command=stop, no_grace=no_grace)
+    return AgentOrder(timeline=JournalTimeline(rank.epoch, rank.restored_ms), command=stop, no_grace=no_grace)
 
 
 def _is_ordered(job: Job, node: str) -> bool:
@@ -57,7 +57,9 @@ def _belongs(job: Job, node: str, rank: RankReport) -> bool:
     return any(node in part.nodes for part in job.layout)
 
 
-def warm_spare_orders(view: ClusterView, answering: Mapping[str, Heard]) -> Iterator[tuple[str, AgentOrder]]:
+def warm_spare_orders(
+    view: ClusterView, answering: Mapping[str, LastReport]
+) -> Iterator[tuple[str, AgentOrder]]:
     """What each node must be told, for it to have just the warm spares that it should."""
     state, timeline, wanted = view.state, view.agents.timeline, _wanted(view)
     for node, heard in answering.items():

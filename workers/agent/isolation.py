@@ -29,7 +29,7 @@ from msgspec import Struct
 from nats.aio.msg import Msg
 
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.workers.agent.protocol import Address, Receipt, Subjects
+from keelrack.workers.agent.protocol import Address, ReportReceipt, Subjects
 
 _SHARE_OF_GRACE = 0.85  # the ranks are gone before the node is failed
 _ROUNDS = 3
@@ -87,13 +87,13 @@ class Isolation:
 
     def __init__(self, limit_s: float | None) -> None:
         self._fixed_s = limit_s
-        self._receipt = Receipt(math.inf, fails_silent=False, witnesses=())
+        self._receipt = ReportReceipt(math.inf, fails_silent=False, witnesses=())
         self._heard_at = time.monotonic()
         self._series_from: float | None = None
         self._proven: set[Address] = set()
         self._rounds: list[list[Testimony]] = []  # the latest, since the last receipt
 
-    def heard(self, receipt: Receipt) -> None:
+    def heard(self, receipt: ReportReceipt) -> None:
         now = time.monotonic()
         if not receipt.fails_silent:
             self._series_from = None

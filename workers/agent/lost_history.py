@@ -26,7 +26,7 @@ from keelrack.events.words import listing
 from keelrack.workers.agent.admission import SILENT, UNKNOWN_WORK, set_fault
 from keelrack.workers.agent.corrections import stop_in_its_own_timeline
 from keelrack.workers.agent.findings import Finding, StandingAlarm
-from keelrack.workers.agent.protocol import Ending, Heard, RankReport
+from keelrack.workers.agent.protocol import EndingNote, LastReport, RankReport
 from keelrack.workers.agent.supervision import may_end
 from keelrack.workers.agent.view import ClusterView
 
@@ -72,13 +72,13 @@ class LostHistory:
             return False
         if not self._complete:
             return job.orders.confirmed <= self._timeline.restored_generation
-        ranks = self._look_up(self._unknown_jobs(), job) or {}
-        if not ranks or _have_succeeded(ranks.values()):  # which the next `check` notes
-            return bool(ranks)
-        return any(
-            rank.is_at_work and not (self._is_abandoned(rank) and self._is_dead(node))
-            for node, rank in ranks.items()
-        ) or any(rank.job == job.name and not self._is_dead(node) for node, rank in self._replaced())
+        if (ranks := self._look_up(self._unknown_jobs(), job)) is None:
+            return False
+        at_work = {node: rank for node, rank in ranks.items() if rank.is_at_work}
+        if not all(map(self._is_abandoned, at_work.values())) or _have_succeeded(ranks.values()):
+            return True  # a success is noted by the next `check`
+        ending = [*at_work, *(node for node, rank in self._replaced() if rank.job == job.name)]
+        return not all(map(self._is_dead, ending))
 
     def has_ended(self, job: Job) -> bool:
         return self._look_up(self._outcomes, job) is not None
@@ -136,15 +136,11 @@ class LostHistory:
         No process starts before each of its job's nodes has taken the command, or has failed. So a rank that
         knows only the backup's commands was given up, while its node was cut off.
         """
-        timeline = self._timeline
-        moved = {
-            (job, submitted_ms)
-            for (job, ms), ranks in self._unknown_jobs().items()
-            if any(
-                r.epoch == timeline.epoch and r.born > timeline.restored_generation for r in ranks.values()
-            )
-            for submitted_ms in (ms, 0)
-        }
+        timeline, moved = self._timeline, set()
+        for (job, submitted_ms), ranks in self._unknown_jobs().items():
+            newest = max(rank.born if rank.epoch == timeline.epoch else 0 for rank in ranks.values())
+            if newest > timeline.restored_generation:
+                moved |= {(job, submitted_ms), (job, 0)}
         return [
             (node, rank)
             for node, heard in (self._view.heard.items() if moved else ())
@@ -154,7 +150,7 @@ class LostHistory:
             and rank.phase != "stopping"
         ]
 
-    def _fence(self, heard: Heard) -> Collection[Finding]:
+    def _fence(self, heard: LastReport) -> Collection[Finding]:
         """Open or close the fault that keeps new work off a node. Jobs that run there are left alone."""
         state, name = self._view.state, heard.report.node
         if (node := state.nodes.get(name)) is None:
@@ -188,7 +184,7 @@ class LostHistory:
             if job not in self._outcomes and _have_succeeded(ranks.values()):
                 self._outcomes[job], rank = "succeeded", next(iter(ranks.values()))
                 if rank.submitted_ms:  # the ranks themselves go when their nodes get other work
-                    note = Ending(*job, "succeeded", rank.epoch, rank.restored_ms, rank.generation)
+                    note = EndingNote(*job, "succeeded", rank.epoch, rank.restored_ms, rank.generation)
                     await self._view.agents.leave_note(list(ranks), note)
 
     def _look_up(self, found: Mapping[tuple[str, int], T], job: Job) -> T | None:

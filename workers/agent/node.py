@@ -19,7 +19,7 @@ from keelrack.events.errors import BadInput
 from keelrack.events.schema import LayoutCommand
 from keelrack.workers.agent import logfiles
 from keelrack.workers.agent.environment import Host
-from keelrack.workers.agent.protocol import AgentOrder, Ending, RankReport, Timeline
+from keelrack.workers.agent.protocol import AgentOrder, EndingNote, JournalTimeline, RankReport
 from keelrack.workers.agent.rank import Rank, RankSpec, read_record, spec_of
 from keelrack.workers.agent.rank_folder import RankFolder, touched_ago_s
 from keelrack.workers.hosting.disk import try_lock, write_atomically
@@ -119,17 +119,17 @@ class NodeRanks:
         """Raise OSError if orders could not be stored."""
         write_atomically(self._jobs / "probe", bytes(4096))
 
-    def note_ending(self, ending: Ending) -> None:
+    def note_ending(self, ending: EndingNote) -> None:
         """After a restore, the note keeps a finished job from running again. Each job of a name has one."""
         if (folder := self.folder_of(ending.job)).is_dir():
             logfiles.write_once(folder / f"{ending.submitted_ms}.ended", msgspec.json.encode(ending))
 
-    def recall(self, timeline: Timeline) -> list[Ending]:
+    def recall(self, timeline: JournalTimeline) -> list[EndingNote]:
         """The endings that came after the backup. The earliest go first, being those of the backup's jobs."""
         lost = []
         for path in self._jobs.glob("*/*.ended"):
             with suppress(FileNotFoundError, msgspec.DecodeError):
-                ending = msgspec.json.decode(path.read_bytes(), type=Ending)
+                ending = msgspec.json.decode(path.read_bytes(), type=EndingNote)
                 is_ours = (ending.epoch, ending.restored_ms) == (timeline.epoch, timeline.restored_ms)
                 if not is_ours and ending.generation >= timeline.restored_generation:
                     lost.append(ending)

@@ -59,7 +59,7 @@ class Stamp(Struct, frozen=True, kw_only=True):
     generation: int
 
 
-class Timeline(Struct, frozen=True, omit_defaults=True):
+class JournalTimeline(Struct, frozen=True, omit_defaults=True):
     """The line of history in which a generation counts. `epoch` is the journal's id.
 
     A restore keeps that id, and hands out again the generations that came after its backup. So it begins a
@@ -88,7 +88,7 @@ class AgentOrder(Struct, frozen=True):
     A `standby` order has the node run the job's command with no rank, as a warm spare.
     """
 
-    timeline: Timeline
+    timeline: JournalTimeline
     command: Command
     submitted_ms: int = 0  # with its name, this tells a job from all others, also across a restore
     standby: bool = False
@@ -157,7 +157,7 @@ class RankReport(Stamp, frozen=True, kw_only=True, omit_defaults=True):
         )
 
 
-class Report(Struct, frozen=True, kw_only=True):
+class AgentReport(Struct, frozen=True, kw_only=True):
     """A heartbeat, and the answer to every order and ping. Jobs that have left the node are not in it.
 
     `serial` orders the reports of one `life` of the agent. `fault` says why the node cannot take work.
@@ -183,19 +183,19 @@ class Report(Struct, frozen=True, kw_only=True):
         return next((rank for rank in self.ranks if rank.job == job), None)
 
 
-class Heard(NamedTuple):
+class LastReport(NamedTuple):
     """An agent's last report, and when it came by the executor's monotonic clock.
 
     Warm spares, and ranks that the cluster's timeline does not know, are kept apart from the report's.
     """
 
-    report: Report
+    report: AgentReport
     at: float
     standbys: tuple[RankReport, ...] = ()
     unknown: tuple[RankReport, ...] = ()
 
 
-class Receipt(Struct, frozen=True):
+class ReportReceipt(Struct, frozen=True):
     """Says that a report was heard. While the executor `fails_silent` nodes, it does so after `grace_s`."""
 
     grace_s: float
@@ -203,7 +203,7 @@ class Receipt(Struct, frozen=True):
     witnesses: tuple[Address, ...]
 
 
-class Ending(Struct, frozen=True, array_like=True):
+class EndingNote(Struct, frozen=True, array_like=True):
     """How a job ended. Its nodes keep this for a cluster that is restored from an earlier backup."""
 
     job: str
@@ -221,9 +221,9 @@ class Ping(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """
 
     hint: Hint | None = None
-    receipt: Receipt | None = None
-    ending: Ending | None = None
-    recall: Timeline | None = None
+    receipt: ReportReceipt | None = None
+    ending: EndingNote | None = None
+    recall: JournalTimeline | None = None
     warn: tuple[str, int] | None = None  # a job, and its process that is due to hear of the time limit
 
 
@@ -237,7 +237,7 @@ class JobKey(Struct, frozen=True):
 class OrderResult(Struct, frozen=True, kw_only=True):
     """`superseded`: the node has seen a newer command. `clear`: all that had to end has ended."""
 
-    report: Report
+    report: AgentReport
     superseded: bool = False
     clear: bool = False
     error: str | None = None  # why the order could not be understood
@@ -245,7 +245,7 @@ class OrderResult(Struct, frozen=True, kw_only=True):
     key: JobKey | None = None
 
 
-def pack(message: AgentOrder | list[Ending]) -> bytes:
+def pack(message: AgentOrder | list[EndingNote]) -> bytes:
     """Every node gets the whole layout, and node names and addresses shrink about tenfold."""
     return zlib.compress(msgspec.json.encode(message))
 

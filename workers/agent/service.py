@@ -30,7 +30,7 @@ from keelrack.workers.agent.isolation import Beacon, Isolation
 from keelrack.workers.agent.keeper import command_line
 from keelrack.workers.agent.node import NodeRanks, UnknownWork
 from keelrack.workers.agent.options import AgentOptions
-from keelrack.workers.agent.protocol import AgentOrder, OrderResult, Ping, RankReport, Report
+from keelrack.workers.agent.protocol import AgentOrder, AgentReport, OrderResult, Ping, RankReport
 from keelrack.workers.hosting.monitoring import readiness
 from keelrack.workers.runtime.answering import serve_logs
 from keelrack.workers.runtime.exec.holder import Session, serve_exec
@@ -111,14 +111,14 @@ class _Agent:
             task_status.started()
             return await listener.serve(self._isolation.testify)
 
-    async def _ping_own_name(self) -> Report | None:
+    async def _ping_own_name(self) -> AgentReport | None:
         # Not an inbox: a user that may subscribe to inboxes can read the replies meant for everyone else.
         async with self._cluster.listening(self._subjects.of(self._node.name, "twin")) as replies:
             with suppress(nats.errors.Error, msgspec.DecodeError):  # an empty reply says that nobody listens
                 await self._cluster.nc.publish(
                     self._subjects.of(self._node.name, "ping"), b"", replies.subject
                 )
-                return msgspec.json.decode((await replies.next_msg(timeout=1)).data, type=Report)
+                return msgspec.json.decode((await replies.next_msg(timeout=1)).data, type=AgentReport)
         return None
 
     async def _watch(self) -> None:
@@ -171,12 +171,12 @@ class _Agent:
                 _log.error("this node cannot take work", cause=str(error))
             self._fault = (time.monotonic(), str(error))
 
-    def _report(self) -> Report:
+    def _report(self) -> AgentReport:
         with self._guarded():
             self._ranks = self._node.ranks()
         stuck = (job for job, rank in self._node.present.items() if rank.stuck)
         fault = next((f"a process of job {job!r} outlasts SIGKILL" for job in stuck), None)
-        return Report(
+        return AgentReport(
             node=self._node.name,
             life=self._life,
             serial=next(self._serials),
@@ -282,7 +282,7 @@ class _Agent:
 
         await self._cluster.nc.subscribe(subject, cb=receive)
 
-    async def _tell(self, report: Report) -> bool:
+    async def _tell(self, report: AgentReport) -> bool:
         """Nothing is queued during an outage: an old heartbeat would pass for a sign of life."""
         if self._cluster.nc.is_closed:
             self._cluster.check_access(time.monotonic())

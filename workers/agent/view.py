@@ -15,7 +15,7 @@ from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.journal import last_head
 from keelrack.events.schema import Outcome
 from keelrack.workers.agent.client import AgentClient
-from keelrack.workers.agent.protocol import Ending, Heard, RankReport
+from keelrack.workers.agent.protocol import EndingNote, LastReport, RankReport
 from keelrack.workers.following.replica import Replica
 from keelrack.workers.runtime.launch import nodes_of
 from keelrack.workers.runtime.supervisor import Observation
@@ -39,7 +39,7 @@ class ClusterView:
     async def note_ending(self, job: Job, outcome: Outcome, nodes: Sequence[str]) -> None:
         timeline = self.agents.timeline
         when = timeline.epoch, timeline.restored_ms, self.state.generation
-        await self.agents.leave_note(nodes, Ending(job.name, job.submitted_ms, outcome, *when))
+        await self.agents.leave_note(nodes, EndingNote(job.name, job.submitted_ms, outcome, *when))
 
     def placed_jobs(self) -> list[Job]:
         """Found by way of the racks, as the queue may be far longer. Those that have started come last."""
@@ -51,7 +51,7 @@ class ClusterView:
         """A failed or gone node is not waited for."""
         return node not in self.state.nodes or bool(self.state.nodes[node].faults)
 
-    def heard_within(self, seconds: float) -> dict[str, Heard]:
+    def heard_within(self, seconds: float) -> dict[str, LastReport]:
         since = time.monotonic() - seconds
         return {node: heard for node, heard in self.heard.items() if heard.at >= since}
 

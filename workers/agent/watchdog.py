@@ -20,7 +20,7 @@ from keelrack.workers.agent.corrections import stop_for, warm_spare_orders
 from keelrack.workers.agent.dead_nodes import SilentNodes
 from keelrack.workers.agent.findings import Finding, Publisher
 from keelrack.workers.agent.lost_history import LostHistory
-from keelrack.workers.agent.protocol import Address, AgentOrder, Ping, Receipt, Timeline
+from keelrack.workers.agent.protocol import Address, AgentOrder, JournalTimeline, Ping, ReportReceipt
 from keelrack.workers.agent.silence import Silence
 from keelrack.workers.agent.supervision import ending_of
 from keelrack.workers.agent.view import ClusterView
@@ -66,10 +66,12 @@ class Watchdog:
             listening = time.monotonic()
             await anyio.sleep(min(max(_SWEEP_S, (time.process_time() - cpu_s) / _MOST_CPU), grace_s / 8))
 
-    def receipt_for(self, node: str) -> Receipt:
+    def receipt_for(self, node: str) -> ReportReceipt:
         is_known = node in self._view.state.nodes
         fails_silent = is_known and not self._silence.was_mass and self._view.cluster.answers
-        return Receipt(self._silence.grace_s, fails_silent, self._witnesses_of(node) if is_known else ())
+        return ReportReceipt(
+            self._silence.grace_s, fails_silent, self._witnesses_of(node) if is_known else ()
+        )
 
     def must_wait(self, command: Command) -> bool:
         """Whether the command could start a job that the nodes know to be running, or to have ended."""
@@ -95,9 +97,9 @@ class Watchdog:
         elsewhere = tuple(islice((each for turn in turns for each in turn if each), _WITNESSES))
         return elsewhere or tuple(islice(able(racks[own]), _WITNESSES))
 
-    def _timeline(self) -> Timeline:
+    def _timeline(self) -> JournalTimeline:
         description = self._view.replica.description
-        return Timeline(description.id, description.restored_ms, description.restored_generation)
+        return JournalTimeline(description.id, description.restored_ms, description.restored_generation)
 
     def _follow_journal(self) -> bool:
         """Take note if the journal was replaced or restored. False while the state is half a restore."""

@@ -15,7 +15,7 @@ from keelrack.events.errors import BadInput
 from keelrack.events.schema import Place, Relocate, Run, Stop
 from keelrack.workers.agent.environment import Host
 from keelrack.workers.agent.node import NodeRanks, UnknownWork
-from keelrack.workers.agent.protocol import Timeline
+from keelrack.workers.agent.protocol import JournalTimeline
 from tests.support.one_node import Bench
 from tests.support.processes import wait_until
 from tests.support.ranks import is_alive, kill_ranks_under, obedient, starts
@@ -110,7 +110,9 @@ def test_the_old_process_goes_before_the_rank_starts_again(bench, again):
     assert bench.reach("running").pid == new
 
 
-@pytest.mark.parametrize("timeline", [Timeline("new"), Timeline("old", 1000, restored_generation=4)])
+@pytest.mark.parametrize(
+    "timeline", [JournalTimeline("new"), JournalTimeline("old", 1000, restored_generation=4)]
+)
 def test_no_order_ends_a_rank_that_its_cluster_does_not_know(bench, timeline):
     bench.order(Place, 5)
     pid = bench.reach("running").pid
@@ -132,7 +134,7 @@ def test_no_order_ends_a_rank_that_its_cluster_does_not_know(bench, timeline):
 def test_a_restored_cluster_carries_on_with_a_rank_of_its_backup(bench):
     bench.order(Place, 1)
     pid = bench.reach("running").pid
-    bench.timeline = Timeline("old", 1000, restored_generation=4)
+    bench.timeline = JournalTimeline("old", 1000, restored_generation=4)
     bench.swap(5)
     assert bench.reach("running").pid == pid
     assert len(list(bench.node.folder_of("j").glob("*.log"))) == 1

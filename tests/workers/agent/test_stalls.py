@@ -9,7 +9,7 @@ from keelrack.events.jetstream.notices import follow_notices
 from keelrack.events.schema import JobSubmitted, Run
 from keelrack.workers.agent import rank_folder
 from keelrack.workers.agent.client import AgentClient
-from keelrack.workers.agent.protocol import Report, Subjects
+from keelrack.workers.agent.protocol import AgentReport, Subjects
 from keelrack.workers.runtime.launch import nodes_of
 from tests.support.services import eventually
 
@@ -136,7 +136,7 @@ async def test_a_report_or_an_answer_counts_only_for_the_node_of_its_subject(clu
     await agents.listen(lambda node: None)
 
     def report(node):
-        return encode(Report(node=node, life="one", serial=1, address="here", base_port=1, ranks=()))
+        return encode(AgentReport(node=node, life="one", serial=1, address="here", base_port=1, ranks=()))
 
     async def answer_as_b(message):
         if message.reply:

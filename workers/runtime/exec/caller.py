@@ -14,7 +14,16 @@ from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.tasks import beside, last_words
 from keelrack.workers.runtime.exec import protocol
-from keelrack.workers.runtime.exec.protocol import SILENCE_S, WAIT_S, Close, Open, Read, Reply, Request, Write
+from keelrack.workers.runtime.exec.protocol import (
+    SILENCE_S,
+    WAIT_S,
+    Close,
+    ExecReply,
+    Open,
+    Read,
+    Request,
+    Write,
+)
 from keelrack.workers.runtime.logs.protocol import PODS, node_token
 
 _ANSWER_S = 4 * WAIT_S
@@ -25,7 +34,7 @@ async def run_inside(
     node: str,
     request: Open,
     typed: AsyncIterable[Write],
-    show: Callable[[Reply], Awaitable[None]],
+    show: Callable[[ExecReply], Awaitable[None]],
 ) -> int:
     """Run the command beside the rank on that node, and return its exit code. `typed` needs no numbers."""
     subject = await _open(cluster, node, request)
@@ -66,7 +75,7 @@ async def _open(cluster: Cluster, node: str, request: Open) -> str:
     raise KeelrackError(f"neither an agent of node {node} nor a Kubernetes executor answers")
 
 
-async def _insist(cluster: Cluster, subject: str, request: Request) -> Reply:
+async def _insist(cluster: Cluster, subject: str, request: Request) -> ExecReply:
     heard_at = time.monotonic()
     while (answer := await _ask(cluster, subject, request)) is None or answer.busy:
         if answer:
@@ -77,11 +86,11 @@ async def _insist(cluster: Cluster, subject: str, request: Request) -> Reply:
     return answer
 
 
-async def _ask(cluster: Cluster, subject: str, request: Request) -> Reply | None:
+async def _ask(cluster: Cluster, subject: str, request: Request) -> ExecReply | None:
     try:
         reply = await cluster.nc.request(subject, msgspec.msgpack.encode(request), timeout=_ANSWER_S)
     except (TimeoutError, OSError, nats.errors.Error):
         return None
-    if (answer := msgspec.msgpack.decode(reply.data, type=Reply)).error is not None:
+    if (answer := msgspec.msgpack.decode(reply.data, type=ExecReply)).error is not None:
         raise KeelrackError(answer.error)
     return answer

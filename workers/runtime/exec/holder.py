@@ -16,7 +16,7 @@ from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.owners import Forbidden
 from keelrack.workers.runtime.answering import answer_users
 from keelrack.workers.runtime.exec import protocol
-from keelrack.workers.runtime.exec.protocol import PIECE_BYTES, WAIT_S, Close, Open, Read, Reply, Write
+from keelrack.workers.runtime.exec.protocol import PIECE_BYTES, WAIT_S, Close, ExecReply, Open, Read, Write
 
 _MOST_OF_A_USER = 64
 
@@ -33,8 +33,8 @@ class Session:
         self.scope = anyio.CancelScope()
         # Both are short, so that a slow reader holds up the writer, as a pipe would.
         self._inlet, self.input = anyio.create_memory_object_stream[Write](4)
-        self._outlet, self._output = anyio.create_memory_object_stream[Reply](4)
-        self._written, self._read, self._last_read = 0, 0, Reply()
+        self._outlet, self._output = anyio.create_memory_object_stream[ExecReply](4)
+        self._written, self._read, self._last_read = 0, 0, ExecReply()
 
     def require_owner(self, owner: str | None) -> None:
         """A runner calls this first, with the owner of the run that the rank belongs to."""
@@ -44,32 +44,34 @@ class Session:
     async def send(self, stream: Literal["stdout", "stderr"], data: bytes) -> None:
         for start in range(0, len(data), PIECE_BYTES):
             piece = data[start : start + PIECE_BYTES]
-            await self._outlet.send(Reply(stdout=piece) if stream == "stdout" else Reply(stderr=piece))
+            await self._outlet.send(
+                ExecReply(stdout=piece) if stream == "stdout" else ExecReply(stderr=piece)
+            )
 
     async def run(self, runner: "Runner") -> None:
         """It stays after the command's end, until the caller has heard of it and closed."""
         with self.scope, self._inlet, self.input, self._outlet, self._output:
             try:
-                last = Reply(exit_code=await runner(self))
+                last = ExecReply(exit_code=await runner(self))
             except Exception as raised:  # one command must not end the holder
                 if not isinstance(error := first_error(raised), KeelrackError | OSError):
                     _log.exception("a command inside a job broke", job=self.request.job)
-                last = Reply(error=str(error) or type(error).__name__)
+                last = ExecReply(error=str(error) or type(error).__name__)
             await self._outlet.send(last)
             await anyio.sleep_forever()
 
-    async def answer(self, request: Write | Read) -> Reply:
+    async def answer(self, request: Write | Read) -> ExecReply:
         with anyio.move_on_after(WAIT_S):
             if isinstance(request, Write):
                 if request.number == self._written:
                     await self._inlet.send(request)
                     self._written += 1
-                return Reply()
+                return ExecReply()
             if request.number == self._read:
                 self._last_read = await self._output.receive()
                 self._read += 1
-            return self._last_read if request.number == self._read - 1 >= 0 else Reply()
-        return Reply(busy=True)
+            return self._last_read if request.number == self._read - 1 >= 0 else ExecReply()
+        return ExecReply(busy=True)
 
 
 Runner = Callable[[Session], Awaitable[int]]
@@ -87,23 +89,23 @@ async def serve_exec(
     sessions: dict[tuple[str | None, str], Session] = {}
     under_way: set[tuple[str | None, str, type]] = set()
 
-    async def answer(user: str | None, request: protocol.Request) -> Reply:
+    async def answer(user: str | None, request: protocol.Request) -> ExecReply:
         key = user, request.session
         if isinstance(request, Open) and key not in sessions:
             if sum(each == user for each, _ in sessions) >= _MOST_OF_A_USER:
-                return Reply(error=f"a user may run at most {_MOST_OF_A_USER} commands here at once")
+                return ExecReply(error=f"a user may run at most {_MOST_OF_A_USER} commands here at once")
             _log.info("a command is asked for inside a job", job=request.job, rank=request.rank, user=user)
             sessions[key] = Session(request, user)
             tasks.start_soon(sessions[key].run, runner)
         if (session := sessions.get(key)) is None:
-            return Reply(error="the command was ended, since the connection to it was lost")
+            return ExecReply(error="the command was ended, since the connection to it was lost")
         session.heard_at = time.monotonic()
         if isinstance(request, Close):
             sessions.pop(key).scope.cancel()
         if isinstance(request, Open | Close):
-            return Reply()
+            return ExecReply()
         if (turn := (*key, type(request))) in under_way:  # a repeat has overtaken the first
-            return Reply(busy=True)
+            return ExecReply(busy=True)
         under_way.add(turn)
         try:
             return await session.answer(request)

@@ -63,7 +63,7 @@ class Close(_Request, frozen=True, kw_only=True):
 Request = Open | Write | Read | Close
 
 
-class Reply(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class ExecReply(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """If it is `busy`, ask the same again. The last answer to a `Read` has an `exit_code` or an `error`."""
 
     busy: bool = False

@@ -29,7 +29,7 @@ _logs = msgspec.json.Decoder(list[Log])
 _pieces = msgspec.msgpack.Decoder(Piece)
 
 
-class OutputLine(NamedTuple):
+class LogLine(NamedTuple):
     log: Log
     text: str
 
@@ -50,7 +50,7 @@ class Selection:
 
 async def read_lines(
     cluster: Cluster, job: str, selection: Selection, warn: Callable[[str], None], *, user: str | None = None
-) -> AsyncIterator[OutputLine]:
+) -> AsyncIterator[LogLine]:
     """The output rank by rank; when following, then as it comes until the job has ended.
 
     A trusted connection reads as `user` if one is given, and so finds only that user's runs.
@@ -115,7 +115,7 @@ class _File:
         self._log: Log | None = None
         self.error: str | None = None
 
-    async def read(self, log: Log) -> AsyncIterator[OutputLine]:
+    async def read(self, log: Log) -> AsyncIterator[LogLine]:
         """What has been added since the last call."""
         self._log, self.error = log, None
         more = log.size != self._last.position
@@ -127,17 +127,17 @@ class _File:
             self._last, more = piece, piece.more
             if piece.dropped:
                 self._unfinished = b""
-                yield OutputLine(log, f"keelrack: {piece.dropped:,} bytes of older output were dropped")
+                yield LogLine(log, f"keelrack: {piece.dropped:,} bytes of older output were dropped")
             *lines, self._unfinished = (self._unfinished + piece.data).split(b"\n")
             for line in lines:
-                yield OutputLine(log, line.decode(errors="replace"))
+                yield LogLine(log, line.decode(errors="replace"))
             # A progress bar ends no line.
             if len(self._unfinished) > 4 * protocol.PIECE_BYTES and (rest := self.rest()):
                 yield rest
 
-    def rest(self) -> OutputLine | None:
+    def rest(self) -> LogLine | None:
         text, self._unfinished = self._unfinished.decode(errors="replace"), b""
-        return OutputLine(self._log, text) if text and self._log else None
+        return LogLine(self._log, text) if text and self._log else None
 
     async def _next(self, log: Log) -> Piece:
         holder = protocol.PODS if log.in_pod else protocol.node_token(log.node)

@@ -22,7 +22,7 @@ from keelrack.events.errors import BadInput, KeelrackError
 from keelrack.events.schema.reports import JobStatus
 from keelrack.events.words import node_list
 from keelrack.workers.runtime.exec.caller import run_inside
-from keelrack.workers.runtime.exec.protocol import PIECE_BYTES, Open, Reply, Size, Write
+from keelrack.workers.runtime.exec.protocol import PIECE_BYTES, ExecReply, Open, Size, Write
 from keelrack.workers.runtime.launch import nodes_of
 
 
@@ -101,7 +101,7 @@ async def _input(request: Open) -> AsyncIterator[Write]:
         yield await queue.get()
 
 
-async def _show(answer: Reply) -> None:
+async def _show(answer: ExecReply) -> None:
     """In a thread, so that the command is kept alive while a pager holds up its output."""
 
     def write() -> None:
