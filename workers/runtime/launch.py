@@ -19,7 +19,7 @@ JOB_KEY = "KEELRACK_JOB_KEY"
 _OVERRIDABLE = ("PET_NPROC_PER_NODE", "PET_MASTER_PORT")
 
 
-class Member(Struct, frozen=True, kw_only=True):
+class Member(Struct, frozen=True):
     """One rank's place. `slice` is an index into the layout, and `slice_rank` one into the slice."""
 
     rank: int
@@ -76,15 +76,10 @@ def working_directory(run: Run, exists: Callable[[str], bool]) -> str | None:
 
 def members_of(command: LayoutCommand, addresses: Sequence[str], base_port: int = MASTER_PORT) -> Members:
     """The job's members under this command. `addresses` has one for each rank, in rank order."""
-    places = [
-        (node, part.rack, index, slice_rank)
-        for index, part in enumerate(command.slices)
-        for slice_rank, node in enumerate(part.nodes)
-    ]
-    members = tuple(
-        Member(rank=rank, node=node, address=address, rack=rack, slice=index, slice_rank=slice_rank)
-        for rank, ((node, rack, index, slice_rank), address) in enumerate(zip(places, addresses, strict=True))
-    )
+    members: list[Member] = []
+    for index, part in enumerate(command.slices):
+        for slice_rank, node in enumerate(part.nodes):
+            members.append(Member(len(members), node, addresses[len(members)], part.rack, index, slice_rank))
     # Jobs that share a node never share a GPU, so the first GPU's index keeps their ports apart.
     port = base_port + min(command.slices[0].gpus or (0,))
     chosen = command.run.env.get("PET_MASTER_PORT", "") if command.run else ""
@@ -94,7 +89,7 @@ def members_of(command: LayoutCommand, addresses: Sequence[str], base_port: int 
         generation=command.generation,
         master_addr=members[0].address,
         master_port=int(chosen) if chosen.isdecimal() and len(chosen) <= 5 else port,
-        members=members,
+        members=tuple(members),
     )
 
 
@@ -110,12 +105,11 @@ def rank_environment(
     `gpus` are the devices as the rank's process will number them. Secrets are the executor's to add.
     """
     me = members.members[rank]
-    size = str(len(members.members))
     place = {
         "KEELRACK_JOB": members.job,
         "KEELRACK_GENERATION": str(members.generation),
         "KEELRACK_RANK": str(rank),
-        "KEELRACK_NUM_NODES": size,
+        "KEELRACK_NUM_NODES": str(len(members.members)),
         "KEELRACK_NODE": me.node,
         "KEELRACK_RACK": me.rack,
         "KEELRACK_SLICE": str(me.slice),
@@ -124,15 +118,9 @@ def rank_environment(
         "KEELRACK_NUM_SLICES": str(members.members[-1].slice + 1),
         "KEELRACK_MEMBERS_FILE": members_path,
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, gpus)),
-        "PET_NNODES": size,
         "PET_NPROC_PER_NODE": str(len(gpus)),
-        "PET_NODE_RANK": str(rank),
-        "PET_MASTER_ADDR": members.master_addr,
-        "PET_MASTER_PORT": str(members.master_port),
-        "SKYPILOT_NODE_RANK": str(rank),
-        "SKYPILOT_NODE_IPS": "\n".join(member.address for member in members.members),
-        "SKYPILOT_NUM_NODES": size,
         "SKYPILOT_NUM_GPUS_PER_NODE": str(len(gpus)),
+        **_rendezvous(members.members, rank, members.master_port),
     }
     return {**env, **place, **{name: env[name] for name in _OVERRIDABLE if name in env}}
 
@@ -215,15 +203,20 @@ def _job_environment(command: LayoutCommand, files: RankFiles) -> dict[str, str]
 def _slice_rendezvous(members: Members, rank: int) -> dict[str, str]:
     """Launchers see the rank's slice as the whole job. To torchft, each slice is a replica group."""
     me = members.members[rank]
-    peers = [member.address for member in members.members if member.slice == me.slice]
+    peers = [member for member in members.members if member.slice == me.slice]
+    port = members.master_port + me.slice  # in a trial, slices share a machine
+    groups = {"REPLICA_GROUP_ID": str(me.slice), "NUM_REPLICA_GROUPS": str(members.members[-1].slice + 1)}
+    return _rendezvous(peers, me.slice_rank, port) | groups
+
+
+def _rendezvous(peers: Sequence[Member], position: int, port: int) -> dict[str, str]:
+    """How torchrun and SkyPilot's scripts find each other."""
     return {
         "PET_NNODES": str(len(peers)),
-        "PET_NODE_RANK": str(me.slice_rank),
-        "PET_MASTER_ADDR": peers[0],
-        "PET_MASTER_PORT": str(members.master_port + me.slice),  # in a trial, slices share a machine
+        "PET_NODE_RANK": str(position),
+        "PET_MASTER_ADDR": peers[0].address,
+        "PET_MASTER_PORT": str(port),
         "SKYPILOT_NUM_NODES": str(len(peers)),
-        "SKYPILOT_NODE_RANK": str(me.slice_rank),
-        "SKYPILOT_NODE_IPS": "\n".join(peers),
-        "REPLICA_GROUP_ID": str(me.slice),
-        "NUM_REPLICA_GROUPS": str(members.members[-1].slice + 1),
+        "SKYPILOT_NODE_RANK": str(position),
+        "SKYPILOT_NODE_IPS": "\n".join(peer.address for peer in peers),
     }

@@ -1,9 +1,14 @@
-"""Fetches a job's output from the agents or the Kubernetes executor that hold it."""
+"""Fetches a job's output from the agents or the Kubernetes executor that hold it.
+
+Holders know a job only by its name, and offer the logs of every run that ever had that name. So the reader
+asks the scheduler about the job, and chooses among the logs by their generations and their times.
+"""
 
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import anyio
@@ -55,33 +60,31 @@ async def read_lines(
 
     A trusted connection reads as `user` if one is given, and so finds only that user's runs.
     """
-    user = cluster.endpoint.owner or user
-    status = await _status(cluster, job, selection)
-    found = _own(await _find(cluster, job, user, thorough=True), status, selection)
-    logs = _choose(found, status, selection)
+    search, status = _Search(cluster, job, cluster.endpoint.owner or user, selection), None
+    try:
+        status = await search.status()
+    except NoLeader:  # logs matter most when things are broken
+        if selection.follow or selection.job_id is not None:
+            raise
+    found = await search.find(status, thorough=True)
     following = selection.follow and status is not None and status.state != "ended"
-    if not logs and status and user and status.user != user:
-        whose = repr(status.user) if status.user else "no user"
-        raise KeelrackError(f"job {job!r} belongs to {whose}, so {user!r} may not read its output")
-    if not logs and not following:
-        raise KeelrackError(_why_none(job, status, selection))
+    if not _choose(found, status, selection):
+        if status and search.user and status.user != search.user:
+            whose = repr(status.user) if status.user else "no user"
+            raise KeelrackError(f"job {job!r} belongs to {whose}, so {search.user!r} may not read its output")
+        if not following:
+            raise KeelrackError(_why_none(job, status, selection))
     if status is not None and not selection.earlier and _ran_before(found, status):
         warn("the job has run before, and this is its latest run; --all shows the earlier ones too")
 
     files: dict[Log, _File] = {}
     seen: set[Log] = set()  # output that was followed is not missing once its node has gone
-    warned: set[str] = set()
-
-    def warn_once(sentence: str) -> None:
-        if sentence not in warned:
-            warned.add(sentence)
-            warn(sentence)
-
+    warn_once = cache(warn)
     tail = selection.tail
     while True:
         seen.update(map(_identity, _runs(found, status, selection)))
-        for log in logs:
-            file = files.setdefault(_identity(log), _File(cluster, job, user, tail))
+        for log in _choose(found, status, selection):
+            file = files.setdefault(_identity(log), _File(search, tail))
             async for line in file.read(log):
                 yield line
             if problem := file.error or log.note:
@@ -97,21 +100,63 @@ async def read_lines(
         tail = None
         await anyio.sleep(_FOLLOW_PAUSE_S)
         with suppress(NoLeader):  # the holders still answer
-            status = await _ask(cluster, job, selection)
+            status = await search.status()
         following = status is not None and status.state != "ended"
-        found = _own(await _find(cluster, job, user), status, selection)
-        logs = _choose(found, status, selection)
+        found = await search.find(status)
     for file in files.values():
         if rest := file.rest():
             yield rest
 
 
+class _Search(NamedTuple):
+    """The questions about one job, to the scheduler and to the holders."""
+
+    cluster: Cluster
+    job: str
+    user: str | None
+    selection: Selection
+
+    async def status(self) -> JobStatus | None:
+        if self.selection.job_id is None:
+            return await ask_job(self.cluster, self.job)
+        return (await ask_runs(self.cluster, [(self.job, self.selection.job_id)]))[0]
+
+    async def find(self, status: JobStatus | None, *, thorough: bool = False) -> list[Log]:
+        """Every agent is asked: a job's output stays on nodes that it has long left.
+
+        A `thorough` search also waits for nodes that were replaced, which mostly are dead.
+        """
+        logs: list[Log] = []
+        cluster, started = self.cluster, time.monotonic()
+        with suppress(nats.errors.Error, TimeoutError):
+            async with cluster.listening(cluster.nc.new_inbox()) as replies:
+                subject = protocol.find_subject(cluster.name, self.user)
+                await cluster.nc.publish(subject, encode(FindLogs(self.job)), replies.subject)
+                while True:
+                    complete = bool(logs) and not replies.pending_msgs and not _lacks_some(logs, thorough)
+                    reply = await replies.next_msg(_STRAGGLER_WAIT_S if complete else _FIND_WAIT_S)
+                    with suppress(msgspec.DecodeError):
+                        logs += _logs.decode(reply.data)
+        cluster.check_access(started)
+        return [log for log in logs if self.selection.job_id is None or (status and _is_of(log, status))]
+
+    async def read(self, log: Log, last: Piece) -> Piece:
+        holder = protocol.PODS if log.in_pod else protocol.node_token(log.node)
+        subject = protocol.read_subject(self.cluster.name, holder, self.user)
+        request = encode(ReadLog(self.job, log, last.position, last.tail))
+        try:
+            reply = await self.cluster.nc.request(subject, request, timeout=_READ_WAIT_S)
+        except (nats.errors.Error, TimeoutError):
+            who = "the Kubernetes executor" if log.in_pod else "its agent"
+            return Piece(error=f"{who} stopped answering, so its output is cut short")
+        return _pieces.decode(reply.data)
+
+
 class _File:
     """One log, read in pieces and handed out in whole lines."""
 
-    def __init__(self, cluster: Cluster, job: str, user: str | None, tail: int | None) -> None:
-        self._cluster, self._job, self._user = cluster, job, user
-        self._last, self._unfinished = Piece(tail=tail), b""
+    def __init__(self, search: _Search, tail: int | None) -> None:
+        self._search, self._last, self._unfinished = search, Piece(tail=tail), b""
         self._log: Log | None = None
         self.error: str | None = None
 
@@ -120,7 +165,7 @@ class _File:
         self._log, self.error = log, None
         more = log.size != self._last.position
         while more:
-            piece = await self._next(log)
+            piece = await self._search.read(log, self._last)
             if piece.error:
                 self.error = piece.error
                 return
@@ -139,66 +184,10 @@ class _File:
         text, self._unfinished = self._unfinished.decode(errors="replace"), b""
         return LogLine(self._log, text) if text and self._log else None
 
-    async def _next(self, log: Log) -> Piece:
-        holder = protocol.PODS if log.in_pod else protocol.node_token(log.node)
-        subject = protocol.read_subject(self._cluster.name, holder, self._user)
-        request = encode(ReadLog(self._job, log, self._last.position, self._last.tail))
-        try:
-            reply = await self._cluster.nc.request(subject, request, timeout=_READ_WAIT_S)
-        except (nats.errors.Error, TimeoutError):
-            who = "the Kubernetes executor" if log.in_pod else "its agent"
-            return Piece(error=f"{who} stopped answering, so its output is cut short")
-        return _pieces.decode(reply.data)
 
-
-async def _ask(cluster: Cluster, job: str, selection: Selection) -> JobStatus | None:
-    if selection.job_id is None:
-        return await ask_job(cluster, job)
-    return (await ask_runs(cluster, [(job, selection.job_id)]))[0]
-
-
-async def _status(cluster: Cluster, job: str, selection: Selection) -> JobStatus | None:
-    """Logs matter most when things are broken, so only following needs a scheduler."""
-    try:
-        return await _ask(cluster, job, selection)
-    except NoLeader:
-        if selection.follow or selection.job_id is not None:
-            raise
-        return None
-
-
-async def _find(cluster: Cluster, job: str, user: str | None, *, thorough: bool = False) -> list[Log]:
-    """Every agent is asked: a job's output stays on nodes that it has long left.
-
-    A `thorough` search also waits for nodes that were replaced, which mostly are dead.
-    """
-    logs: list[Log] = []
-    started = time.monotonic()
-    with suppress(nats.errors.Error, TimeoutError):
-        replies = await cluster.nc.subscribe(cluster.nc.new_inbox())
-        try:
-            subject = protocol.find_subject(cluster.name, user)
-            await cluster.nc.publish(subject, encode(FindLogs(job)), replies.subject)
-            while True:
-                complete = bool(logs) and not replies.pending_msgs and not _lacks_some(logs, thorough)
-                reply = await replies.next_msg(_STRAGGLER_WAIT_S if complete else _FIND_WAIT_S)
-                with suppress(msgspec.DecodeError):
-                    logs += _logs.decode(reply.data)
-        finally:
-            await replies.unsubscribe()
-    cluster.check_access(started)
-    return logs
-
-
-def _own(logs: list[Log], status: JobStatus | None, selection: Selection) -> list[Log]:
+def _is_of(log: Log, status: JobStatus) -> bool:
     """Generations only grow, so a later job of the name started after this one's last command."""
-    if selection.job_id is None:
-        return logs
-    if status is None:
-        return []
-    return [
-        log for log in logs if log.start <= status.generation and 1000 * log.written >= status.submitted_ms
-    ]
+    return log.start <= status.generation and 1000 * log.written >= status.submitted_ms
 
 
 def _lacks_some(logs: list[Log], thorough: bool) -> bool:
