@@ -20,7 +20,7 @@ class Wakeup(asyncio.Event):
         self.clear()
 
 
-class Agenda:
+class JobAgenda:
     def __init__(self) -> None:
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._due: asyncio.Queue[str] = asyncio.Queue()

@@ -43,19 +43,19 @@ class ApiFailure(KeelrackError):
         self.code = code
 
 
-class Unavailable(ApiFailure):
+class ApiUnavailable(ApiFailure):
     """The API server gave no usable answer, so a write may or may not have happened."""
 
 
-class Unauthorised(Unavailable):
+class Unauthorised(ApiUnavailable):
     """RBAC said no. A server that has just restarted says so to everybody, and no job is to blame anyway."""
 
 
-class Refused(ApiFailure):
+class ApiRefused(ApiFailure):
     """The API server said no, and would say so again."""
 
 
-class Impossible(Refused):
+class Impossible(ApiRefused):
     """The job asks for what no pod of this site can have, so there is no use in trying again."""
 
 
@@ -146,7 +146,7 @@ class Api:
         patch = {"metadata": {"uid": pod.uid, **metadata}}
         try:
             await self._call(partial(self.client.patch, Pod, pod.name, patch), _CONFLICT, NOT_FOUND)
-        except Refused as refusal:
+        except ApiRefused as refusal:
             if "metadata.uid" not in str(refusal):
                 raise
 
@@ -177,9 +177,11 @@ class Api:
             if isinstance(error := first_error(raised), WebSocketUpgradeError):
                 code = error.response.status_code
                 advice = "; an operator must apply deploy/kubernetes/rbac.yaml" if code == 403 else ""
-                raise Refused(f"Kubernetes answered {code} to an exec in pod {pod}{advice}", code) from None
+                raise ApiRefused(
+                    f"Kubernetes answered {code} to an exec in pod {pod}{advice}", code
+                ) from None
             if isinstance(error, SOCKET_ERRORS):
-                raise Unavailable(f"the connection to pod {pod} was lost: {error!r}") from None
+                raise ApiUnavailable(f"the connection to pod {pod} was lost: {error!r}") from None
             raise
 
     @contextmanager
@@ -194,14 +196,14 @@ class Api:
             if code == 401 or (code == 403 and _RBAC_DENIAL.search(str(error))):
                 raise Unauthorised(f"{about} denied access: {error}") from None
             if contended or code >= 500 or code in (408, EXPIRED, 429):
-                raise Unavailable(f"{about} answered {code}: {error}", code) from None
+                raise ApiUnavailable(f"{about} answered {code}: {error}", code) from None
             if code not in expected:
-                raise Refused(f"Kubernetes refused: {error}", code) from None
+                raise ApiRefused(f"Kubernetes refused: {error}", code) from None
         except (httpx2.HTTPError, ConfigError, OSError, msgspec.DecodeError) as error:
-            raise Unavailable(f"cannot reach {about}: {str(error) or type(error).__name__}") from None
+            raise ApiUnavailable(f"cannot reach {about}: {str(error) or type(error).__name__}") from None
 
     @tenacity.retry(
-        retry=tenacity.retry_if_exception_type(Unavailable),
+        retry=tenacity.retry_if_exception_type(ApiUnavailable),
         stop=tenacity.stop_after_attempt(_ATTEMPTS) | tenacity.stop_after_delay(3),
         wait=tenacity.wait_random_exponential(0.2),
         reraise=True,

@@ -23,7 +23,7 @@ from keelrack.events.schema.reports import JobStatus, Status
 from keelrack.events.words import listing
 from keelrack.workers.executor.reports import raise_alarm
 from keelrack.workers.kubernetes import names
-from keelrack.workers.kubernetes.api import Refused
+from keelrack.workers.kubernetes.api import ApiRefused
 from keelrack.workers.kubernetes.context import Context
 from keelrack.workers.kubernetes.nodes import RANK_BLOCKED
 from keelrack.workers.kubernetes.record import JobRecord
@@ -91,7 +91,7 @@ class Audit:
             is_followed = seen is not None and not seen.record.reported
             if job.state != "running" or is_followed or (journal, job.generation) in self._ended:
                 continue
-            with suppress(Refused):
+            with suppress(ApiRefused):
                 stored = await kube.store.read(key)  # the watch may be behind
                 end = self._end_of(job, stored.record if stored and stored.record.is_of(journal) else None)
                 if end and await ask_job(kube.cluster, job.job) == job:  # or else `status` is out of date

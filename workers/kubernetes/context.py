@@ -1,11 +1,11 @@
 """What the parts of one executor share."""
 
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.workers.kubernetes.agenda import Agenda
+from keelrack.workers.kubernetes.agenda import JobAgenda
 from keelrack.workers.kubernetes.api import Api
 from keelrack.workers.kubernetes.options import KubernetesOptions
 from keelrack.workers.kubernetes.scheduler_link import SchedulerLink
-from keelrack.workers.kubernetes.store import Store
+from keelrack.workers.kubernetes.store import RecordStore
 from keelrack.workers.kubernetes.template import Blueprint
 from keelrack.workers.kubernetes.view import View
 
@@ -18,7 +18,7 @@ class Context:
         self.blueprint = Blueprint(cluster.name, options)
         self.api = Api(options)
         self.exec_api = Api(options)  # or open shells would use up the connections that repairs need
-        self.agenda = Agenda()
+        self.agenda = JobAgenda()
         self.view = View(self.api, self.blueprint, self.agenda)
-        self.store = Store(self.api, self.blueprint)
+        self.store = RecordStore(self.api, self.blueprint)
         self.scheduler = SchedulerLink(cluster)

@@ -17,11 +17,11 @@ from keelrack.events import clock
 from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.queries import ask_job
 from keelrack.events.schema import Command, Place, Stop
-from keelrack.events.tasks import beside
+from keelrack.events.tasks import beside, keep_trying
 from keelrack.workers.executor.protocol import CommandError, Progress, Superseded
 from keelrack.workers.kubernetes import names
 from keelrack.workers.kubernetes.agenda import Wakeup
-from keelrack.workers.kubernetes.api import Impossible, Refused, Unavailable
+from keelrack.workers.kubernetes.api import ApiRefused, ApiUnavailable, Impossible
 from keelrack.workers.kubernetes.context import Context
 from keelrack.workers.kubernetes.reconcile import list_pods, reconcile
 from keelrack.workers.kubernetes.record import accept
@@ -43,30 +43,23 @@ class KubernetesExecutor:
         if isinstance(command, Place) and command.warm_spares:
             raise CommandError("pods have no warm spares; submit the job without --warm-spares", final=True)
         key = names.key_of(self._kube.cluster.name, command.job)
+
+        def delayed(error: KeelrackError) -> None:
+            log.warning("command delayed", job=command.job, cause=str(error))
+
         with self._kube.agenda.attending(key) as news:
             async with beside(partial(self._keep_from_timing_out, progress)):
-                while True:
-                    try:
-                        if not await self._accept(key, command, news):
-                            return None
-                        record = (await self._wait(key, command.generation, news)).record
-                        if isinstance(command, Place | Stop) or record.finished:
-                            return None
-                        return all(start == command.generation for start in record.starts)
-                    except Refused as refusal:
-                        raise CommandError(str(refusal), final=isinstance(refusal, Impossible)) from None
-                    except KeelrackError as error:
-                        log.warning("command delayed", job=command.job, cause=str(error))
-                        await anyio.sleep(_RETRY_S)
+                attempt = partial(self._carry_out, key, command, news)
+                return await keep_trying(attempt, KeelrackError, every_s=_RETRY_S, tell=delayed)
 
     async def attend(self, key: str) -> float | None:
         """Looks after a job between its commands. Returns the time until it wants another look."""
         try:
             job = await reconcile(self._kube, key)
         except KeelrackError as error:
-            if not isinstance(error, Unavailable):  # the watches report an outage, once for all jobs
+            if not isinstance(error, ApiUnavailable):  # the watches report an outage, once for all jobs
                 log.error("job not reconciled", key=key, cause=str(error))
-            return _RETRY_REFUSED_S if isinstance(error, Refused) else _RETRY_S
+            return _RETRY_REFUSED_S if isinstance(error, ApiRefused) else _RETRY_S
         return job.again_s if job else None
 
     async def _keep_from_timing_out(self, progress: Progress) -> NoReturn:
@@ -82,12 +75,23 @@ class KubernetesExecutor:
                 last_s = anyio.current_time()
                 await progress()
 
+    async def _carry_out(self, key: str, command: Command, news: Wakeup) -> bool | None:
+        try:
+            if not await self._accept(key, command, news):
+                return None
+            record = (await self._wait(key, command.generation, news)).record
+        except ApiRefused as refusal:
+            raise CommandError(str(refusal), final=isinstance(refusal, Impossible)) from None
+        if isinstance(command, Place | Stop) or record.finished:
+            return None
+        return all(start == command.generation for start in record.starts)
+
     async def _accept(self, key: str, command: Command, news: Wakeup) -> bool:
         """Makes the command the job's record. False is for a stop that has nothing to end."""
         while True:
             old, journal = await self._store.read(key), await self._kube.scheduler.journal()
             if old and (other := old.record.command.job) != command.job:
-                raise Refused(f"job {other!r} has the same hash; submit this one by another name")
+                raise ApiRefused(f"job {other!r} has the same hash; submit this one by another name")
             ours = old.record if old and old.record.is_of(journal) else None
             known = ours if ours and ours.is_in(journal) and not ours.unknown else None
             if known and known.command == command and not (known.finished and known.reported):
@@ -134,7 +138,7 @@ class KubernetesExecutor:
         while True:
             began_s = anyio.current_time()
             if (job := await reconcile(self._kube, key)) is None:
-                raise Unavailable(f"ConfigMap {key} was deleted while its command was being carried out")
+                raise ApiUnavailable(f"ConfigMap {key} was deleted while its command was being carried out")
             record = job.stored.record
             if record.generation != generation:
                 raise Superseded

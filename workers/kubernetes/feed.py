@@ -19,7 +19,7 @@ from keelrack.events.tasks import beside
 from keelrack.workers.intake.breaker import Breaker
 from keelrack.workers.kubernetes.audit import Audit
 from keelrack.workers.kubernetes.context import Context
-from keelrack.workers.kubernetes.nodes import OWN_FINDINGS, Comparison, LiveNode
+from keelrack.workers.kubernetes.nodes import OWN_FINDINGS, LiveNode, NodeComparison
 from keelrack.workers.kubernetes.scheduler_link import SOURCE
 
 _RETRY_S = 1
@@ -66,7 +66,7 @@ class NodeFeed:
         unknown, nodes = await self._audit.unknown_pods(status), view.nodes()
         for name in unknown.keys() & nodes.keys():
             nodes[name] = replace(nodes[name], foreign_pod=nodes[name].foreign_pod or unknown[name])
-        comparison = Comparison(nodes, status.racks, options.register_racks)
+        comparison = NodeComparison(nodes, status.racks, options.register_racks)
         self._observe(comparison, nodes)
         events = await self._sifted(comparison.events(), status)
         if not await self._send([*events, *await self._audit.missed_ends(status)]):
@@ -96,7 +96,7 @@ class NodeFeed:
         self._unheeded, self._sent_s = events, now_s
         return True
 
-    def _observe(self, comparison: Comparison, nodes: Mapping[str, LiveNode]) -> None:
+    def _observe(self, comparison: NodeComparison, nodes: Mapping[str, LiveNode]) -> None:
         """Sets the gauges, and logs what is new among the things that they count."""
         doubted, causes = len(comparison.doubted), comparison.inventory.unplaced
         unplaced = {name for name in causes if nodes[name].node.gpus}

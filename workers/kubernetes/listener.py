@@ -19,7 +19,7 @@ from keelrack.workers.kubernetes import hooks, names
 from keelrack.workers.kubernetes.api import for_each
 from keelrack.workers.kubernetes.context import Context
 from keelrack.workers.kubernetes.output import read_output
-from keelrack.workers.kubernetes.plan import Survey
+from keelrack.workers.kubernetes.plan import PodSurvey
 from keelrack.workers.kubernetes.pods import RankPod
 from keelrack.workers.kubernetes.store import StoredRecord
 from keelrack.workers.runtime import supervisor
@@ -140,7 +140,7 @@ class _JobListener:
         now_s = clock.wall.unstepped_s()
         if isinstance(command, Stop) or not record.confirmed or record.outcome or now_s < self._next_look_s:
             return
-        survey = Survey(pods, kube.view.node, kube.options, now_s)
+        survey = PodSurvey(pods, kube.view.node, kube.options, now_s)
         ranks, running, run = survey.observe(record), survey.running(record), command.run or Run()
         # A job that lacks a rank is about to be repaired, and its start-up allowance will begin anew.
         if any(

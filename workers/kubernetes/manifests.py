@@ -18,7 +18,6 @@ from keelrack.workers.runtime.stopping import grace_of
 _ADDRESSES = "SKYPILOT_NODE_IPS"
 _INLINE_BYTES = 4096  # a longer list of addresses is stored once, not in every pod
 _VARIABLE_BYTES = 128 * 1024 - 32  # Linux starts no process that has a longer variable
-_RUN_VOLUME = "keelrack-run"
 _CLAIM = "compute-domain-channel"
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
@@ -119,7 +118,7 @@ class JobManifests:
         _mount(spec, hooks.CONFIG_DIR, {"name": "keelrack", "configMap": {"name": self._key, "items": items}})
         # NCCL and data loaders need far more than a container's default of 64 MB.
         _mount(spec, "/dev/shm", {"name": "keelrack-shm", "emptyDir": {"medium": "Memory"}})
-        _mount(spec, hooks.RUN_DIR, {"name": _RUN_VOLUME, "emptyDir": {"medium": "Memory"}})
+        _mount(spec, hooks.RUN_DIR, {"name": "keelrack-run", "emptyDir": {"medium": "Memory"}})
         self._add_hooks(metadata["annotations"], spec)
         if self.has_compute_domain:
             _append(spec, "resourceClaims", {"name": _CLAIM, "resourceClaimTemplateName": self.service_name})
@@ -159,12 +158,12 @@ class JobManifests:
         for bound in ("limits", "requests"):
             resources[bound] = {**resources.get(bound, {}), GPU_RESOURCE: str(gpus)}
         container.update(name=CONTAINER, image=image, resources=resources, env=self._environment(rank, gpus))
-        if self._run.mounts:
-            container["volumeMounts"] = self._blueprint.volume_mounts(self._run.mounts)
-        if self._run.command:
+        if run.mounts:
+            container["volumeMounts"] = self._blueprint.volume_mounts(run.mounts)
+        if run.command:
             container.pop("args", None)
-            container["command"] = [literal(word) for word in self._run.command]
-        if workdir := launch.working_directory(self._run, self._blueprint.has_storage_at):
+            container["command"] = [literal(word) for word in run.command]
+        if workdir := launch.working_directory(run, self._blueprint.has_storage_at):
             container["workingDir"] = workdir
         return container
 

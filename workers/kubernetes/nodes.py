@@ -80,7 +80,7 @@ def read_live_node(item: core_v1.Node, blueprint: Blueprint) -> LiveNode | None:
     )
 
 
-class Comparison:
+class NodeComparison:
     """`doubted` are the nodes of a mass silence, which are not failed."""
 
     def __init__(self, nodes: Mapping[str, LiveNode], racks: Sequence[RackStatus], register: bool) -> None:

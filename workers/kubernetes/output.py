@@ -16,7 +16,7 @@ import anyio
 from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.queries import ask_runs
 from keelrack.workers.kubernetes import hooks, names
-from keelrack.workers.kubernetes.api import Api, Unavailable, for_each
+from keelrack.workers.kubernetes.api import Api, ApiUnavailable, for_each
 from keelrack.workers.kubernetes.context import Context
 from keelrack.workers.kubernetes.pods import RankPod
 from keelrack.workers.kubernetes.record import Remains
@@ -29,24 +29,24 @@ _LINES_A_SECOND = 2**28
 _STAMPED = re.compile(r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d+)?(?:Z|[+-]\d\d:\d\d)) (.*)", re.DOTALL)
 
 
-class OutputLine(NamedTuple):
+class StampedLine(NamedTuple):
     time_s: float  # when the container runtime took the line, by its node's clock
     text: str
 
 
 async def read_output(
     api: Api, pod: RankPod, *, since_s: float = 0, tail: int | None = None
-) -> list[OutputLine]:
+) -> list[StampedLine]:
     """Nothing, if the pod is gone or has not started. Kubernetes rounds `since_s` down to a whole second."""
     since = f"{datetime.fromtimestamp(since_s, UTC):%Y-%m-%dT%H:%M:%SZ}" if since_s else None
     with anyio.move_on_after(_ANSWER_S):
         text = await api.log(pod.name, timestamps=True, sinceTime=since, tailLines=tail)
         stamped = filter(None, map(_STAMPED.fullmatch, text.split("\n")))
-        return [OutputLine(datetime.fromisoformat(line[1]).timestamp(), line[2]) for line in stamped]
-    raise Unavailable(f"the kubelet of pod {pod.name} does not answer")
+        return [StampedLine(datetime.fromisoformat(line[1]).timestamp(), line[2]) for line in stamped]
+    raise ApiUnavailable(f"the kubelet of pod {pod.name} does not answer")
 
 
-async def last_words(api: Api, pod: RankPod) -> str:
+async def end_of_output(api: Api, pod: RankPod) -> str:
     with suppress(KeelrackError):
         lines = await read_output(api, pod, tail=_LAST_LINES)
         return "".join(f"{line.text}\n" for line in lines)[-_LAST_CHARACTERS:]

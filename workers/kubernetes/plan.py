@@ -44,7 +44,7 @@ class PodPlan(Struct, frozen=True, kw_only=True):
         return not self.leaving and not self.starting
 
 
-class Survey:
+class PodSurvey:
     """One job's pods, as listed after its record was read."""
 
     def __init__(

@@ -18,12 +18,12 @@ from keelrack.events import clock
 from keelrack.events.jetstream.queries import ask_job
 from keelrack.events.schema import JobCheckpointed, LayoutCommand, Stop
 from keelrack.workers.kubernetes import names
-from keelrack.workers.kubernetes.api import Refused, Unavailable, for_each
+from keelrack.workers.kubernetes.api import ApiRefused, ApiUnavailable, for_each
 from keelrack.workers.kubernetes.context import Context
 from keelrack.workers.kubernetes.manifests import JobManifests
 from keelrack.workers.kubernetes.nodes import MISSING
-from keelrack.workers.kubernetes.output import all_answer, last_words
-from keelrack.workers.kubernetes.plan import Survey
+from keelrack.workers.kubernetes.output import all_answer, end_of_output
+from keelrack.workers.kubernetes.plan import PodSurvey
 from keelrack.workers.kubernetes.pods import RankPod, read_pod
 from keelrack.workers.kubernetes.record import JobRecord
 from keelrack.workers.kubernetes.store import StoredRecord
@@ -44,7 +44,7 @@ log = structlog.get_logger()
 async def reconcile(kube: Context, key: str) -> "Pass | None":
     """None if the job has no record."""
     if not kube.view.current:
-        raise Unavailable(f"the watches on {kube.api.server} are being renewed")
+        raise ApiUnavailable(f"the watches on {kube.api.server} are being renewed")
     while stored := await kube.store.read(key):
         # The record first: a pod that is missing from this list was made too late to get its permit.
         job = Pass(kube, stored, await list_pods(kube, stored))
@@ -60,7 +60,7 @@ async def list_pods(kube: Context, stored: StoredRecord) -> list[RankPod]:
     pods = {pod.uid: pod for pod in found if isinstance(pod, RankPod)}
     for kept in record.remains_with(pod for pod in pods.values() if pod.state == "failed"):
         if kept not in record.remains and not kube.view.node(kept.node).lost:
-            pods[kept.uid] = replace(pods[kept.uid], last_words=await last_words(kube.api, pods[kept.uid]))
+            pods[kept.uid] = replace(pods[kept.uid], last_words=await end_of_output(kube.api, pods[kept.uid]))
     return list(pods.values())
 
 
@@ -70,7 +70,7 @@ class Pass:
     def __init__(self, kube: Context, stored: StoredRecord, pods: list[RankPod]) -> None:
         self.stored, self.pods = stored, pods
         self._kube, self._now_s = kube, clock.wall.unstepped_s()
-        self._survey = Survey(pods, kube.view.node, kube.options, self._now_s)
+        self._survey = PodSurvey(pods, kube.view.node, kube.options, self._now_s)
 
     async def run(self) -> bool:
         """False if the record has changed meanwhile, and so nothing was done."""
@@ -144,7 +144,7 @@ class Pass:
         await self._drop_shared(before=record.restart)
         await api.create(Service, manifests.service())
         if (service := await api.get(Service, manifests.service_name)) is None:
-            raise Unavailable(f"service {manifests.service_name} was deleted as soon as it was made")
+            raise ApiUnavailable(f"service {manifests.service_name} was deleted as soon as it was made")
         await api.create(Secret, manifests.job_key(service.metadata.uid))
         if manifests.has_compute_domain:
             await api.create(ComputeDomain, manifests.compute_domain())
@@ -155,7 +155,7 @@ class Pass:
             if await api.create(Pod, manifest) is None:
                 other = await api.get(Pod, name := manifest["metadata"]["name"])
                 if other and not names.is_ours(kube.cluster.name, other.metadata.labels):
-                    raise Refused(f"pod {name} is not Keelrack's, and has the name that rank {rank} needs")
+                    raise ApiRefused(f"pod {name} is not Keelrack's, and has the name that rank {rank} needs")
 
         await for_each(self.plan.create, create)
         log.info(
@@ -177,7 +177,7 @@ class Pass:
                 found = {name: secret for name in wanted if name in (item.data or {})} | found
         if missing := [name for name in wanted if name not in found]:
             advice = f"add that key to the Secret {' or '.join(owned)}"
-            raise Refused(f"the job's owner has no secret {missing[0]!r}; {advice}")
+            raise ApiRefused(f"the job's owner has no secret {missing[0]!r}; {advice}")
         return found
 
     async def _follow(self) -> float | None:

@@ -15,7 +15,7 @@ from keelrack.events.schema import Place, Run, Slice
 from keelrack.events.tasks import beside, last_words
 from keelrack.workers.hosting.monitoring import readiness
 from keelrack.workers.kubernetes import names
-from keelrack.workers.kubernetes.api import NOT_FOUND, Refused, Unauthorised
+from keelrack.workers.kubernetes.api import NOT_FOUND, ApiRefused, Unauthorised
 from keelrack.workers.kubernetes.context import Context
 from keelrack.workers.kubernetes.exec_server import run_in_pod
 from keelrack.workers.kubernetes.executor import KubernetesExecutor
@@ -73,13 +73,13 @@ async def _preflight(kube: Context) -> None:
         try:
             if kube.options.compute_domain:
                 await api.list(ComputeDomain, lambda _: None, labels=names.cluster_labels(kube.cluster.name))
-        except Refused:
+        except ApiRefused:
             raise KeelrackError(
                 "--compute-domain needs NVIDIA's DRA driver, which is not installed"
             ) from None
     except TimeoutError:
         raise KeelrackError(f"the Kubernetes API at {api.server} does not answer") from None
-    except (Unauthorised, Refused) as refusal:
+    except (Unauthorised, ApiRefused) as refusal:
         raise KeelrackError(f"{refusal}; check --namespace, and apply deploy/kubernetes/rbac.yaml") from None
 
 
@@ -92,7 +92,7 @@ async def _try_a_pod(kube: Context) -> None:
     manifest = JobManifests(for_anybody, JobRecord(command=place, accepted_s=0, starts=(1,))).pod(0, 1)
     try:
         await kube.api.create(Pod, manifest, dry_run=True)
-    except Refused as refusal:
+    except ApiRefused as refusal:
         if refusal.code in _INVALID and kube.options.pod_template:
             raise BadInput(f"{kube.options.pod_template}: {refusal}") from None
         if refusal.code == NOT_FOUND:  # the namespace

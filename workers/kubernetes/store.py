@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from keelrack.events import clock
 from keelrack.workers.kubernetes import names
-from keelrack.workers.kubernetes.api import Api, Refused
+from keelrack.workers.kubernetes.api import Api, ApiRefused
 from keelrack.workers.kubernetes.hooks import MEMBERS_FILE
 from keelrack.workers.kubernetes.manifests import JobManifests
 from keelrack.workers.kubernetes.record import RECORD_VERSION, JobRecord
@@ -38,18 +38,18 @@ def read_stored(item: ConfigMap, cluster: str) -> StoredRecord:
     assert meta is not None
     text = (item.data or {}).get(_RECORD)
     if text is None or not names.is_ours(cluster, meta.labels):
-        raise Refused(f"ConfigMap {meta.name} is not Keelrack's, and has a name that a job needs")
+        raise ApiRefused(f"ConfigMap {meta.name} is not Keelrack's, and has a name that a job needs")
     try:
         if (version := msgspec.json.decode(text, type=_Versioned).version) != RECORD_VERSION:
-            raise Refused(f"ConfigMap {meta.name} is of version {version}; upgrade this executor")
+            raise ApiRefused(f"ConfigMap {meta.name} is of version {version}; upgrade this executor")
         record = msgspec.json.decode(text, type=JobRecord)
     except msgspec.DecodeError as error:
-        raise Refused(f"ConfigMap {meta.name} is damaged ({error}); delete it") from None
+        raise ApiRefused(f"ConfigMap {meta.name} is damaged ({error}); delete it") from None
     members = (item.data or {}).get(MEMBERS_FILE, "")
     return StoredRecord(meta.name or "", record, meta.uid or "", meta.resourceVersion or "", members)
 
 
-class Store:
+class RecordStore:
     def __init__(self, api: Api, blueprint: Blueprint) -> None:
         self._api, self._blueprint, self._cluster = api, blueprint, blueprint.cluster
         # No job's key ends like this, since they all end in a hash.

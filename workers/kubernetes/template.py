@@ -1,6 +1,5 @@
 """What a site decides about every pod: the template that it starts from, its owner's identity, and mounts."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal
@@ -15,6 +14,7 @@ from keelrack.workers.kubernetes import hooks
 from keelrack.workers.kubernetes.api import Impossible, read_yaml
 from keelrack.workers.kubernetes.names import Manifest
 from keelrack.workers.kubernetes.options import KubernetesOptions
+from keelrack.workers.kubernetes.pods import CONTAINER
 from keelrack.workers.runtime.mounts import read_mount
 
 _TOLERATED = (
@@ -25,6 +25,7 @@ _TOLERATED = (
     # A rank keeps its place on a cordoned node, also when its job starts again.
     "node.kubernetes.io/unschedulable",
 )
+_QUANTITIES = ("limits", "requests", "overhead", "sizeLimit", "divisor")
 _OURS = ("nodeName", "hostname", "subdomain", "schedulingGates")
 _KEELRACKS_PATHS = (hooks.CONFIG_DIR, hooks.REQUEST_DIR, hooks.RUN_DIR, hooks.RESTART_FILE)
 
@@ -70,14 +71,11 @@ class Blueprint:
     def tolerates(self, taint: Taint) -> bool:
         """A toleration that runs out does not count: each new pod would be evicted in its turn."""
         for each in self.spec["tolerations"]:
-            if each.get("effect", "") in ("", taint.effect) and "tolerationSeconds" not in each:
-                key, any_value = each.get("key", ""), each.get("operator") == "Exists"
-                if (
-                    key in ("", taint.key)
-                    if any_value
-                    else (key, each.get("value", "")) == (taint.key, taint.value or "")
-                ):
-                    return True
+            key, value = each.get("key", ""), each.get("value", "")
+            exists = each.get("operator") == "Exists"
+            matches = key in ("", taint.key) if exists else (key, value) == (taint.key, taint.value or "")
+            if matches and each.get("effect", "") in ("", taint.effect) and "tolerationSeconds" not in each:
+                return True
         return False
 
     def has_storage_at(self, path: str | PurePosixPath) -> bool:
@@ -152,19 +150,18 @@ def _load_owners(path: Path) -> dict[str, Manifest]:
 
 def _load_template(path: Path) -> _Sections:
     try:
-        pod = msgspec.convert(_without_nulls(read_yaml(path)), _Sections)
+        pod = msgspec.convert(_normalised(read_yaml(path)), _Sections)
         if pod.kind != "Pod":
             raise BadInput(f"{path}: it is a {pod.kind}; a template is written as a Pod")
-        # lightkube's model wants what a template may leave out, and has quantities such as `cpu: 4` as text.
-        whole = json.loads(msgspec.json.encode(pod), parse_int=str, parse_float=str)
-        containers = whole["spec"].get("containers", [])
-        whole["spec"]["containers"] = [{"name": "", **container} for container in containers]
-        msgspec.convert({**whole, "status": None}, Pod, strict=False)
-    except (msgspec.ValidationError, TypeError) as error:
+        match pod.spec.setdefault("containers", []):
+            case [dict(container)]:
+                container["name"] = CONTAINER
+            case [_, _, *_]:
+                advice = "make sidecars initContainers with restartPolicy: Always"
+                raise BadInput(f"{path}: it has several containers; {advice}")
+        msgspec.convert({"metadata": pod.metadata, "spec": pod.spec}, Pod)  # the API server checks the rest
+    except (msgspec.ValidationError, RecursionError) as error:
         raise BadInput(f"{path}: not a pod's manifest: {error}") from None
-    if len(pod.spec.get("containers", ())) > 1:
-        advice = "make sidecars initContainers with restartPolicy: Always"
-        raise BadInput(f"{path}: it has several containers; {advice}")
     if pod.spec.get("restartPolicy", "Never") != "Never":
         raise BadInput(f"{path}: restartPolicy must be Never, since a rank's exit is how a job ends")
     if field := next((field for field in _OURS if field in pod.spec), None):
@@ -172,8 +169,11 @@ def _load_template(path: Path) -> _Sections:
     return pod
 
 
-def _without_nulls(value: Any) -> Any:
-    """To Kubernetes, a key with nothing under it is the same as no key."""
+def _normalised(value: Any, is_quantity: bool = False) -> Any:
+    """To Kubernetes, a key with nothing under it is the same as no key, and `cpu: 4` the same as "4"."""
     if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
+        given = ((key, each) for key, each in value.items() if each is not None)
+        return {key: _normalised(each, is_quantity or key in _QUANTITIES) for key, each in given}
+    if isinstance(value, list):
+        return [_normalised(each) for each in value]
+    return str(value) if is_quantity else value

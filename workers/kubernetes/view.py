@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from keelrack.events import clock
 from keelrack.workers.kubernetes import names
-from keelrack.workers.kubernetes.agenda import Agenda, Wakeup
-from keelrack.workers.kubernetes.api import EXPIRED, Api, ApiFailure, Refused
+from keelrack.workers.kubernetes.agenda import JobAgenda, Wakeup
+from keelrack.workers.kubernetes.api import EXPIRED, Api, ApiFailure, ApiRefused
 from keelrack.workers.kubernetes.nodes import MISSING, LiveNode, read_live_node
 from keelrack.workers.kubernetes.pods import ForeignPod, RankPod, read_pod
 from keelrack.workers.kubernetes.store import StoredRecord, read_stored
@@ -93,7 +93,7 @@ class View:
     that a pod told of as it was stopped, until somebody takes it. The pod itself may be gone by then.
     """
 
-    def __init__(self, api: Api, blueprint: Blueprint, agenda: Agenda) -> None:
+    def __init__(self, api: Api, blueprint: Blueprint, agenda: JobAgenda) -> None:
         self._blueprint, self._agenda = blueprint, agenda
         self._foreign: dict[str, set[str]] = defaultdict(set)
         self._abandoned: dict[str, set[str]] = defaultdict(set)
@@ -130,7 +130,7 @@ class View:
         """A day's worth of cleared records would take much memory, so only their expiry is noted."""
         try:
             stored = read_stored(item, self._blueprint.cluster)
-        except Refused as refusal:
+        except ApiRefused as refusal:
             log.error("record unreadable", cause=str(refusal))
             return None
         if stored.record.cleared and stored.record.ended_s is not None:

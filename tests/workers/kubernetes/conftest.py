@@ -4,6 +4,12 @@ from tests.support.kubernetes_fixtures import control_plane, kube, kubelets  # n
 from tests.support.kubernetes_site import Site
 
 
+class SiteWithoutKubelets(Site):
+    def options(self, **options):
+        return super().options(**{"warning_s": 0, **options})  # nobody would read the warning
+
+
 @pytest.fixture
-def site(kube, scheduled, endpoint):  # noqa: F811
-    return Site(kube, scheduled, endpoint)
+def site(kube, scheduled, endpoint, request):  # noqa: F811
+    kind = Site if "kubelets" in request.fixturenames else SiteWithoutKubelets
+    return kind(kube, scheduled, endpoint)

@@ -10,9 +10,9 @@ from keelrack.events.jetstream.streams import Description
 from keelrack.events.schema import ClockTicked, NodeCordoned, NodeFailed, Place, Reject, Slice, Stop, Swap
 from keelrack.workers.intake.kubernetes_nodes import CLIQUE_LABEL, Node
 from keelrack.workers.kubernetes import names
-from keelrack.workers.kubernetes.nodes import Comparison, LiveNode
+from keelrack.workers.kubernetes.nodes import LiveNode, NodeComparison
 from keelrack.workers.kubernetes.options import KubernetesOptions
-from keelrack.workers.kubernetes.plan import Survey
+from keelrack.workers.kubernetes.plan import PodSurvey
 from keelrack.workers.kubernetes.pods import ForeignPod, RankPod, read_pod
 from keelrack.workers.kubernetes.record import accept
 from keelrack.workers.runtime.supervisor import ending
@@ -41,7 +41,7 @@ def pod(rank, generation, state, **fields):
 
 
 def survey(*pods, now_s=0):
-    return Survey(pods, lambda _: SOUND, OPTIONS, now_s)
+    return PodSurvey(pods, lambda _: SOUND, OPTIONS, now_s)
 
 
 def running(*commands):
@@ -177,7 +177,7 @@ class Feed:
         assert not any(isinstance(decision, Reject) for decision in decisions)
 
     def due(self, register=True):
-        return Comparison(self.nodes, status(self.state, self.now_ms).racks, register).events()
+        return NodeComparison(self.nodes, status(self.state, self.now_ms).racks, register).events()
 
     def send(self):
         events = self.due()

@@ -9,7 +9,7 @@ from keelrack.events.jetstream.inbox import publish_events
 from keelrack.events.jetstream.streams import Description
 from keelrack.events.schema import CommandFailed, Place, Run, Slice, TeamConfigured
 from keelrack.workers.kubernetes import names
-from keelrack.workers.kubernetes.api import Refused
+from keelrack.workers.kubernetes.api import ApiRefused
 from keelrack.workers.kubernetes.manifests import JobManifests, literal
 from keelrack.workers.kubernetes.options import KubernetesOptions
 from keelrack.workers.kubernetes.record import accept
@@ -127,7 +127,7 @@ def test_a_template_is_merged_into_each_pod_and_is_not_changed_by_it(tmp_path):
     pod = job.pod(1, 4)
     assert {"team": "research", "keelrack/rank": "1"}.items() <= pod["metadata"]["labels"].items()
     assert container(pod)["image"] == "site" and "args" not in container(pod)
-    assert container(pod)["resources"]["limits"] == {"rdma/ib": 1, "nvidia.com/gpu": "4"}
+    assert container(pod)["resources"]["limits"] == {"rdma/ib": "1", "nvidia.com/gpu": "4"}
     assert len(container(pod)["resources"]["claims"]) == 1
     assert {"NCCL_DEBUG": "INFO", "MODEL": "large"}.items() <= environment(pod).items()
     assert [volume["name"] for volume in pod["spec"]["volumes"]] == [
@@ -146,9 +146,9 @@ def test_no_hook_signals_process_1_where_that_is_not_the_rank(tmp_path, field):
     pod = manifests(Run(image="x"), nodes=2, template=tmp_path / "pod.yaml").pod(0, 4)
     assert not {"lifecycle", "readinessProbe"} & container(pod).keys()
     assert environment(pod)["KEELRACK_MEMBERS_FILE"] == "/etc/keelrack/members.json"
-    with pytest.raises(Refused, match="warns of the time limit"):
+    with pytest.raises(ApiRefused, match="warns of the time limit"):
         manifests(Run(image="x", warn_before_s=9), template=tmp_path / "pod.yaml").pod(0, 4)
-    with pytest.raises(Refused, match="sees heartbeats"):  # or it would be called hung however well it ran
+    with pytest.raises(ApiRefused, match="sees heartbeats"):  # or it would be called hung however well it ran
         manifests(Run(image="x", progress="heartbeat", hang_after_s=9), template=tmp_path / "pod.yaml").pod(
             0, 4
         )
@@ -187,6 +187,11 @@ def test_a_template_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("spec: {containers: [{}, {}]}", "initContainers"),
         ("spec: {restartPolicy: Always}", "must be Never"),
         ("spec: {nodeName: n1}", "spec.nodeName"),
+        ("spec: {containers: {name: a}}", "spec.containers"),
+        ("spec: &a {x: *a}", "not a pod's manifest"),
+        ("spec: {containers: [a]}", "spec.containers[0]"),
+        ("spec: {tolerations: [a]}", "spec.tolerations[0]"),
+        ("spec: {containers: [{volumeMounts: [{name: a}]}]}", "mountPath"),
         ("spec: {containers: [{env: {A: b}}]}", "containers[0].env"),
     ],
 )

@@ -32,7 +32,9 @@ from tests.support.services import eventually
 SAVER = """
 trap : USR1 TERM
 sh -c '
-  save() { cat "$KEELRACK_STOP_FILE"; sleep $1; touch "$KEELRACK_CHECKPOINT_FILE"; echo saved; sleep 1; exit; }
+  save() {
+    cat "$KEELRACK_STOP_FILE"; sleep $1; touch "$KEELRACK_CHECKPOINT_FILE"; echo saved; sleep 1; exit
+  }
   trap "save $1" "$0"
   echo training
   while :; do sleep 0.1; done' "$0" "$1"
