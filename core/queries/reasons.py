@@ -25,7 +25,7 @@ Cause = Literal[
 ]  # fmt: skip
 
 
-class Obstacle(NamedTuple):
+class Reason(NamedTuple):
     """Why a job waits: `cause` for programs, and `reason` for people."""
 
     cause: Cause
@@ -64,38 +64,38 @@ def _of_draining(books: Books, job: Job, by_ms: int) -> str:
     return f"it {prospect} before maintenance starts at {format_time(by_ms)}"
 
 
-def why_waiting(books: Books, job: Job) -> Obstacle:
+def why_waiting(books: Books, job: Job) -> Reason:
     """Of a job in the state "waiting"."""
     if job.imposed.held:
-        return Obstacle("held", "it is held until an operator releases it")
+        return Reason("held", "it is held until an operator releases it")
     if job.spec.held:
-        return Obstacle("held", "it is held until it is released")
+        return Reason("held", "it is held until it is released")
     if awaits := job.wait.awaits:
-        return Obstacle("dependency", f"it runs after {awaits[0][1]}{_and_more(len(awaits))}")
+        return Reason("dependency", f"it runs after {awaits[0][1]}{_and_more(len(awaits))}")
     if job.retry_ms is not None:
-        return Obstacle("back-off", f"backing off until {format_time(job.retry_ms)}")
+        return Reason("back-off", f"backing off until {format_time(job.retry_ms)}")
     if job.claim is not None and not books.settings.paused:
-        return Obstacle("fragmentation" if job.claim.moves else "capacity", "room is being made for it")
+        return Reason("fragmentation" if job.claim.moves else "capacity", "room is being made for it")
     ticket = ticket_of(job)
     if (never := teams.unplaceable(books, ticket.line.demand)) is not None:
-        return Obstacle("unplaceable", f"unplaceable: {never}")
+        return Reason("unplaceable", f"unplaceable: {never}")
     if books.settings.paused:
-        return Obstacle("paused", "the cluster is paused")
+        return Reason("paused", "the cluster is paused")
     return _of_limits(books, ticket) or _of_room(books, job, ticket)
 
 
-def _of_limits(books: Books, ticket: Ticket) -> Obstacle | None:
+def _of_limits(books: Books, ticket: Ticket) -> Reason | None:
     """Why the limits of its group or its team keep a queued job waiting, if they do."""
     demand, throttle = ticket.line.demand, ticket.line.throttle
     if throttle is not None and teams.throttled(books, ticket):
-        return Obstacle("group", f"its group {throttle[0][2]} is at its `max_running` of {throttle[1]}")
+        return Reason("group", f"its group {throttle[0][2]} is at its `max_running` of {throttle[1]}")
     if (team := teams.allowance(books, demand.team)) is None:
         return None
     gpus, limit = least_gpus(books, demand), "cap" if team.quota is None or demand.preemptible else "quota"
     match teams.standing(books, team, ticket, gpus):
         case "behind" if saving := team.savings["cap" if limit == "cap" else "quota"]:
             saved = f"is being saved up for {saving.turn.ticket.name}, which is ahead of it"
-            return Obstacle("quota", f"the {limit} of team {team.team} {saved}")
+            return Reason("quota", f"the {limit} of team {team.team} {saved}")
         case "over quota":
             used, most = team.pinned, team.quota
         case "over cap":
@@ -103,12 +103,12 @@ def _of_limits(books: Books, ticket: Ticket) -> Obstacle | None:
         case _:
             return None
     uses = f"team {team.team} uses {used} of its {limit} of {most} GPUs"
-    return Obstacle("quota", f"{uses}, and it needs {gpus}")
+    return Reason("quota", f"{uses}, and it needs {gpus}")
 
 
-def _of_room(books: Books, job: Job, ticket: Ticket) -> Obstacle:
+def _of_room(books: Books, job: Job, ticket: Ticket) -> Reason:
     if (node := job.spec.on_node) is not None:
-        return Obstacle("capacity", f"{node} is {'down' if books.nodes[node].faults else 'in use'}")
+        return Reason("capacity", f"{node} is {'down' if books.nodes[node].faults else 'in use'}")
     request, *others = start.requests_for(books, job, teams.allowance(books, job.spec.team), ticket=ticket)
     if request.sizes[0][0] == job.spec.nodes:  # one slice may go to a rack of any kind
         request = replace(request, racks=union([each.racks for each in (request, *others)]))
@@ -116,35 +116,35 @@ def _of_room(books: Books, job: Job, ticket: Ticket) -> Obstacle:
     pool = pool_of(books, request.demand)
     if sound_racks(books, request.demand, pool, ticket.since_ms) != pool:
         reason += "; for now it keeps off racks that have no spare for it"
-    return Obstacle(cause, reason)
+    return Reason(cause, reason)
 
 
-def _no_room(books: Books, request: Request) -> Obstacle:
+def _no_room(books: Books, request: Request) -> Reason:
     demand, sizes, racks = request.demand, request.sizes, request.racks
     counts = books.by_idle if request.takes_spares else books.by_free
     if (window := _in_the_way(books, request)) is not None:
-        return Obstacle("maintenance", f"it would fit but for the maintenance {window}")
+        return Reason("maintenance", f"it would fit but for the maintenance {window}")
     if could_hold(counts, racks, sizes, demand.spread):
         holders = books.jobs_in((*books.claimants, *books.reservers))
         if others := [job.name for job in holders if job.name != request.name and job.hold_racks & racks]:
-            return Obstacle("queue", f"the free nodes are held for {others[0]}{_and_more(len(others))}")
+            return Reason("queue", f"the free nodes are held for {others[0]}{_and_more(len(others))}")
         if demand.exclude:
-            return Obstacle("capacity", "it excludes nodes that are free")
+            return Reason("capacity", "it excludes nodes that are free")
         if demand.same:
-            return Obstacle("fragmentation", f"no one {demand.same} has room for it")
-        return Obstacle("capacity", "the free nodes are spares")
+            return Reason("fragmentation", f"no one {demand.same} has room for it")
+        return Reason("capacity", "the free nodes are spares")
     if could_hold(books.by_idle, racks, sizes, demand.spread):
-        return Obstacle("capacity", "the idle nodes are kept as spares")
+        return Reason("capacity", "the idle nodes are kept as spares")
     size, wanted = sizes[0][0], sum(count for _, count in sizes)
     if demand.gpus is not None:
-        return Obstacle("capacity", f"no node open to it has {demand.gpus} of its GPUs free")
+        return Reason("capacity", f"no node open to it has {demand.gpus} of its GPUs free")
     if wanted > 1:
         reason = f"{slots(counts, racks, size, demand.spread)} of its {wanted} slices would fit now"
     elif size > 1:
         reason = f"it needs {size} nodes in one rack, and the most free is {highest(counts, racks)}"
     else:
         reason = "no node is free"
-    return Obstacle("fragmentation" if slots(counts, racks, 1) >= demand.nodes else "capacity", reason)
+    return Reason("fragmentation" if slots(counts, racks, 1) >= demand.nodes else "capacity", reason)
 
 
 def _and_more(count: int) -> str:

@@ -34,7 +34,7 @@ class Flow:
             if (
                 name in self.runs_s
                 and job.layout
-                and bench.now_ms - job.stint.placed_ms >= 1000 * self.runs_s[name]
+                and bench.now_ms - job.placement.placed_ms >= 1000 * self.runs_s[name]
             ):
                 bench.send("job.completed", job=name)
         while len(bench.state.jobs) - bench.state.placed_jobs < 5:

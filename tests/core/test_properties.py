@@ -16,7 +16,11 @@ STORMS = int(os.environ.get("KEELRACK_STORMS", 6))
 ONCE_FAILED = (10, 19, 35, 36, 64, 126)
 
 
-@pytest.mark.parametrize("seed", sorted({*range(STORMS), *ONCE_FAILED}))
+def one_quick(seeds):
+    return [pytest.param(seed, marks=[pytest.mark.slow] if at else []) for at, seed in enumerate(seeds)]
+
+
+@pytest.mark.parametrize("seed", one_quick(sorted({*range(STORMS), *ONCE_FAILED})))
 def test_the_books_hold_through_a_storm_and_all_is_mended_in_the_calm(seed):
     storm = Storm(seed)
     bench = storm.bench
@@ -40,7 +44,7 @@ def test_the_books_hold_through_a_storm_and_all_is_mended_in_the_calm(seed):
     assert views.totals(bench.state).nodes["free"] == len(storm.nodes)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", one_quick(range(3)))
 def test_a_state_from_a_snapshot_decides_as_the_live_one_does(seed):
     live, reloaded = Storm(seed), Storm(seed)
     for _ in range(12):

@@ -23,6 +23,7 @@ def decided(seed, waking):
     return [(r.time, each) for r in records for each in r.decisions if not isinstance(each, Recheck)]
 
 
+@pytest.mark.slow
 @settings(
     max_examples=EXAMPLES,
     derandomize=True,
