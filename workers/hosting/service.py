@@ -1,6 +1,5 @@
 """What every service process has: structured logs, a clean stop on a signal, metrics and health."""
 
-import gc
 import logging
 import signal
 import sys
@@ -16,8 +15,6 @@ from prometheus_client import CONTENT_TYPE_LATEST, Counter, generate_latest
 
 from keelrack.events import clock
 
-# At Python's 700, one batch of events lives through several collections, and is walked in each.
-_ALLOCATIONS_PER_COLLECTION = 50_000
 # After each system call the loop may wait this long for a busy thread, such as a query's. Python's is 5 ms.
 _SWITCH_S = 0.0005
 
@@ -39,7 +36,6 @@ class ServiceOptions:
 def run_service(main: Callable[[], Awaitable[None]], options: ServiceOptions) -> None:
     """Run `main` until it returns, or cancel it on SIGTERM or SIGINT. A second signal ends the process."""
     configure_logs(options.log_level, options.log_format)
-    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     sys.setswitchinterval(_SWITCH_S)
     anyio.run(_supervise, main, options)
 
