@@ -61,6 +61,19 @@ def test_jobs_of_one_name_are_submitted_listed_and_cancelled_by_slurms_ids(keelr
     assert "theirs" in live(client)
 
 
+def test_a_singleton_waits_for_every_earlier_job_of_its_name_and_user(keelrack, client, slurm):
+    client.send(rack("r1"))
+    client.submit("train", user="not-me", held=True)
+    for options in ("-H -J train", "-H -J other", "-H -J train -a 1,2", "-J train -d singleton"):
+        slurm("sbatch", *options.split(), "--wrap", "true")
+    _, plain, _, *array, singleton = submitted(keelrack).values()
+    assert sorted(singleton.after_any) == sorted(job.job for job in (plain, *array))
+    assert client.job(singleton.job).state == "waiting"
+    for job in (plain, *array):
+        client.cancel(job.job)
+    assert client.job(singleton.job).slices
+
+
 @pytest.mark.parametrize(
     ("words", "code", "message"),
     [

@@ -8,3 +8,4 @@ srun --export=KEPT,GIVEN=c /bin/bash -c "$show" named >> seen.txt
 srun --export=NONE /bin/bash -c "$show" none >> seen.txt
 (cd logs && srun bash -c 'basename "$PWD"') >> seen.txt
 srun --chdir=logs bash -c 'basename "$PWD"' >> seen.txt
+(ulimit -Sn 321 && srun bash -c 'ulimit -Sn') >> seen.txt

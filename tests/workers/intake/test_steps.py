@@ -193,6 +193,10 @@ echo ${PET_NNODES-no} ${SLURM_NTASKS-no}; srun sh -c 'echo $PET_NODE_RANK/$PET_N
     assert job.says("-N 2", body) == ["1 2 a b no n2 d", "hello", "1 no 3 no n2 d", "no no", "0/2 1/2"]
 
 
+def test_tasks_get_the_scripts_limits(job):
+    assert job.says("-N 2", "ulimit -Sn 321; srun sh -c 'ulimit -Sn'") == ["321", "321"]
+
+
 def test_srun_is_ours_though_the_script_puts_another_first(job):
     body = "mkdir bin; ln -s /bin/false bin/srun; PATH=$PWD/bin:/usr/bin:/bin\nsrun echo ours"
     assert job.says("-N 1", body) == ["ours"]

@@ -7,6 +7,7 @@ chunks, and `srun` holds back input until this end says that it has fed them to 
 import os
 import queue
 import re
+import resource
 import signal
 import subprocess
 import threading
@@ -62,6 +63,13 @@ def open_output(pattern: str, env: Mapping[str, str], append: bool) -> int:
     path = os.devnull if pattern == "none" else re.sub(r"%([0-9]?)([%AajJsNntux])", filled, pattern)
     os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
     return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if append else os.O_TRUNC), 0o666)
+
+
+def _set_limits(limits: list[tuple[int, int]]) -> None:
+    """As in Slurm, a task has the script's `ulimit`, where its node allows that."""
+    for each, soft in limits:
+        with suppress(ValueError):
+            resource.setrlimit(each, (soft, resource.getrlimit(each)[1]))
 
 
 class TaskHost:
@@ -126,6 +134,7 @@ class _Tasks:
 
     def _start(self, task: int, env: dict[str, str]) -> None:
         order, files = self._order, {}
+        limits = [(each, soft) for each, soft in order["limits"] if resource.getrlimit(each)[0] != soft]
         for pattern in {order["output"], order["error"]}:
             if is_per_task(pattern):
                 path = os.path.join(order["cwd"].replace("%", "%%"), pattern)
@@ -136,6 +145,7 @@ class _Tasks:
                 env=env,
                 cwd=order["cwd"],
                 umask=order["umask"],
+                preexec_fn=(lambda: _set_limits(limits)) if limits else None,
                 stdin=subprocess.PIPE if order["reader"] in ("all", str(task)) else subprocess.DEVNULL,
                 stdout=files.get(order["output"], subprocess.PIPE),
                 stderr=files.get(order["error"], subprocess.PIPE),

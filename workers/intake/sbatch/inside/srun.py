@@ -3,6 +3,7 @@
 import os
 import queue
 import re
+import resource
 import signal
 import sys
 import threading
@@ -42,6 +43,7 @@ _VARIABLES = word_table(
     "SLURM_WAIT:wait SLURM_WORKING_DIR:chdir SRUN_CPUS_PER_TASK:cpus-per-task SLURM_EPILOG:epilog "
     "SLURM_PROLOG:prolog SLURM_TASK_EPILOG:task-epilog SLURM_TASK_PROLOG:task-prolog SRUN_CONTAINER:container"
 )
+_LIMITS = [value for name, value in vars(resource).items() if name.startswith("RLIMIT_")]
 _PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
 
@@ -56,6 +58,7 @@ def run_step(link: JobLink, words: list[str], settings: Message) -> int:
         "argv": contained(words, options, settings),
         "cwd": os.path.abspath(options.get("chdir", ".")),
         "umask": umask,
+        "limits": [(each, resource.getrlimit(each)[0]) for each in _LIMITS],
         "output": output,
         "error": options.get("error", output),
         "append": options.get("open-mode") == "append",
