@@ -97,6 +97,7 @@ class _Relay:
                     return int(held[len(sign) : _TOLD_BYTES])
                 tasks.start_soon(self._send, _CLOSE + _STDIN)
                 held = held[_TOLD_BYTES:]
+        await self._session.send("stdout" if request.size else "stderr", held)
         return _exit_code(message[1:])
 
     async def _receive(self, tasks: anyio.abc.TaskGroup) -> bytes:
