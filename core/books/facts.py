@@ -10,6 +10,7 @@ from keelrack.events import schema
 
 _ALWAYS_REVIEWED = schema.RackRegistered, schema.TeamConfigured, schema.SchedulerResumed
 _BRING_TURNS = schema.JobSubmitted, schema.JobCompleted, schema.NodeRecovered, schema.NodeUncordoned
+_REVIEWED_THEN = schema.RackRegistered, schema.TeamConfigured, schema.NodeRecovered, schema.NodeUncordoned
 
 
 def enter_event(draft: Draft, event: schema.Event, renames: str | None = None) -> None:
@@ -35,10 +36,7 @@ def enter_event(draft: Draft, event: schema.Event, renames: str | None = None) -
 def _review_after(draft: Draft, event: schema.Event) -> None:
     """Racks and teams bear on the order, so they always bring a review. Settings never do."""
     if draft.before_policy_3:
-        if isinstance(
-            event,
-            schema.NodeRecovered | schema.NodeUncordoned | schema.RackRegistered | schema.TeamConfigured,
-        ):
+        if isinstance(event, _REVIEWED_THEN):
             use.review(draft)
     elif draft.woken or isinstance(event, _ALWAYS_REVIEWED):
         use.review(draft)

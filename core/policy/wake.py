@@ -7,8 +7,7 @@ books note each such change in the draft as they write it:
 - `touched_jobs` and `touched_racks` were written at all. On `opened` racks something gave way: a job left or
   came of age, a node healed, a hold was lifted. What can bear on every rack, such as a setting, opens all.
 - `changed_teams` use more or less than they did, or have other jobs at the heads of their lines.
-- `woken` says that a time has come which the policy asked for. Time alone changes nothing else, since the
-  queue reads it only at a review.
+- `woken` says that a time has come which the policy asked for. The queue's order moves only at a review.
 
 Each test here asks whether any of that can matter to one job. It may err towards yes, which costs only time.
 A wrong no leaves a job waiting beside room that it could have. So a new rule that *allows* more must have the

@@ -59,7 +59,7 @@ class _Most(NamedTuple):
     """What opened racks could give at most: any of them, and each with and without its reserved nodes."""
 
     anywhere: int
-    racks: list[tuple[int, int, int]]
+    racks: list[tuple[int, int, int]]  # each one's number, and those two amounts
 
 
 class _Refused(NamedTuple):
@@ -107,7 +107,8 @@ class Agenda:
         draft, self._ahead = self._draft, leaders
         self._fresh |= dict.fromkeys(draft.newcomers[self._known :])
         self._known = len(draft.newcomers)
-        self._most = {key: most for key, most in self._most.items() if key[4]}  # dear, and still a bound
+        # A bound over all racks is dear to work out, and stays one when room is taken.
+        self._most = {key: most for key, most in self._most.items() if key[-1]}
         owners = draft.by_victim_team.items() if draft.teams else ()
         near = (team for team, racks in owners if racks & self._racks)
         self._owners = dict.fromkeys((None, *near))  # None is any other

@@ -53,8 +53,8 @@ def survey(sketch: Sketch, rack: Rack, moves: bool = False) -> Survey:
         if (stay.kind == LEAVING or sketch.victims) and sketch.will_leave(stay):
             spares -= stay.spares
             continue
-        # A job's slices lie side by side, and its GPUs count against its team's loan only once.
         exposed = stay.kind == PREEMPTIBLE and stay.priority < sketch.safe_from  # a quick test
+        # A job's slices lie side by side, and its GPUs count against its team's loan only once.
         if stay.job in names or (exposed and may_stop(sketch, rack, stay, stopped)):
             spares -= stay.spares
             names, movers = (stay.job,), ()
