@@ -1,4 +1,4 @@
-"""Follows the incident of docs/history/replay.md as a newcomer would, and checks what the page promises of them."""
+"""Follows the incident of docs/history/replay.md as a newcomer would, and checks what the page promises."""
 
 import os
 import re
