@@ -52,7 +52,8 @@ def restart_in_place(draft: Draft, job: Job) -> None:
     """Start the rank that crashed again on its node, or every rank if the job has lost its state."""
     rank = job.trouble.rank or 0
     node = job.nodes[rank]
-    terms = _terms(draft, job, dict(enumerate(job.layout))) | {"planned": False}
+    terms = _terms(draft, job, dict(enumerate(job.layout)))
+    terms["planned"] = False
     reason = "no copy of a lost worker's state was left, so every rank starts again"
     if job.trouble.cause is None:
         reason = f"rank {rank} crashed, and starts again alone"

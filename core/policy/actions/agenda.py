@@ -114,6 +114,7 @@ class Agenda:
         self._owners = dict.fromkeys((None, *near))  # None is any other
         self._named = {*self.leaders, *self._fresh}
         self._stops_own: dict[tuple[str, int, Size], bool] = {}
+        self._beyond_quota: dict[Size, Set[str]] = {}
         self._quota_left: tuple[dict[str, int], dict[str, int]] | None = None
 
     def urgencies(self, looks_ahead: bool) -> list[int]:
@@ -184,7 +185,8 @@ class Agenda:
                 if least > room[0]:  # only for teams that may stop their own work
                     able = {t for t in self._owners if self._at_most(size, urgency, t).anywhere >= least}
                     skipped = {*draft.teams, *filter(None, self._owners)} - able
-            wanted[size] = skipped | self._out_of_round(size) if draft.teams else skipped
+            out = self._out_of_round(size) if draft.teams else _NOBODY
+            wanted[size] = skipped | out if skipped else out
         return wanted
 
     def _out_of_round(self, size: Size) -> Set[str]:
@@ -192,10 +194,12 @@ class Agenda:
         if self._quota_left is None:
             self._quota_left = teams.quota_left(self._draft)
         left = self._quota_left[size.preemptible]
-        gpus = size.gpus or size.nodes * min(self._draft.by_kind, default=(0,))[0]
         if self.borrowing:
             return _NOBODY if size.preemptible else left.keys()
-        return {team for team, most in left.items() if gpus > most}
+        if size not in self._beyond_quota:
+            gpus = size.gpus or size.nodes * min(self._draft.by_kind, default=(0,))[0]
+            self._beyond_quota[size] = {team for team, most in left.items() if gpus > most}
+        return self._beyond_quota[size]
 
     def racks_for(self, turn: Turn) -> RackMask:
         """The racks that might give the job a slice, and that it has not been tried on as they are now."""
