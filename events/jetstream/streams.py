@@ -103,13 +103,12 @@ async def create_streams(cluster: Cluster, options: StreamOptions) -> Descriptio
 async def _create_streams(cluster: Cluster, options: StreamOptions) -> Description:
     js, replicas = cluster.js, options.replicas or (3 if cluster.clustered else 1)
     await _check_version(cluster, replicas)
+    ensure = partial(_ensure, cluster, replicas)
 
     async def ensure_stream(kind: Stream, subject: str, **settings: Any) -> None:
         name, text = cluster.stream(kind), msgspec.json.encode(description).decode()
         config = StreamConfig(name, text, [cluster.subject(subject)], num_replicas=replicas, **settings)
-        await _ensure(
-            cluster, f"the stream {name}", partial(js.stream_info, name), partial(js.add_stream, config)
-        )
+        await ensure(f"the stream {name}", partial(js.stream_info, name), partial(js.add_stream, config))
 
     # The journal comes first, and decides between schedulers that race to create the cluster.
     description = Description(uuid.uuid4().hex, options.simulated, feed=random.randint(1, _FEEDS))
@@ -121,14 +120,12 @@ async def _create_streams(cluster: Cluster, options: StreamOptions) -> Descripti
     await ensure_stream("LEASES", "leases.*", max_msgs_per_subject=1)
     for name, age_s in ((cluster.stream("SNAPSHOTS"), None), (cluster.stream("OVERFLOW"), _OVERFLOW_AGE_S)):
         add = partial(js.create_object_store, name, ttl=age_s, replicas=replicas)
-        await _ensure(cluster, f"the object store {name}", partial(js.object_store, name), add)
+        await ensure(f"the object store {name}", partial(js.object_store, name), add)
     await ensure_stream("NOTICES", "notices.>", max_age=_NOTICE_AGE_S, max_bytes=_NOTICE_BYTES)
     await _mirror_notices(cluster)
     await ensure_stream("COMMANDS", "commands.>", retention=RetentionPolicy.WORK_QUEUE)
     find = partial(js.consumer_info, queue := cluster.stream("COMMANDS"), EXECUTORS)
-    await _ensure(
-        cluster, "the executors' consumer", find, partial(js.add_consumer, queue, _EXECUTORS_CONFIG)
-    )
+    await ensure("the executors' consumer", find, partial(js.add_consumer, queue, _EXECUTORS_CONFIG))
     # The inbox comes last: once a publisher is heard, all the rest is there.
     size = (options.inbox_mib or INBOX_MIB) * 2**20
     bounds = {"discard": DiscardPolicy.NEW, "max_bytes": size, "duplicate_window": _ID_WINDOW_S}
@@ -177,7 +174,7 @@ async def _check_version(cluster: Cluster, replicas: int) -> None:
         _log.warning("a NATS cluster older than 2.10.23 can lose acknowledged events in a fail-over")
 
 
-async def _ensure(cluster: Cluster, what: str, find: _Call, create: _Call) -> None:
+async def _ensure(cluster: Cluster, replicas: int, what: str, find: _Call, create: _Call) -> None:
     async def attempt() -> object:
         with suppress(NotFoundError):
             return await find()
@@ -185,7 +182,7 @@ async def _ensure(cluster: Cluster, what: str, find: _Call, create: _Call) -> No
             return await create()
         except APIError as error:
             if error.err_code == _NO_PEERS and "storage" not in str(error.description):
-                _log.warning("waiting for a NATS server for each replica; --replicas asks for fewer")
+                _log.warning("waiting for %s NATS servers; --replicas asks for fewer", replicas)
                 raise Unavailable(f"{cluster} has too few servers: {error.description}") from None
             if error.err_code != _NAME_IN_USE:
                 raise
