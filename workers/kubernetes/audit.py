@@ -57,9 +57,8 @@ class Audit:
             record = stored.record
             if record.ended_s is None:
                 record = await self._check(stored, journal, placed.get(record.command.job))
-            if record.unknown and (
-                held := {pod.node: pod.name for pod in kube.view.pods(stored.key) if not pod.released}
-            ):
+            pods = kube.view.pods(stored.key) if record.unknown else []
+            if held := {pod.node: pod.name for pod in pods if not pod.released}:
                 found |= held
                 if record.ended_s is None:
                     work[record.word_in(journal)].add(record.command.job)

@@ -75,9 +75,8 @@ def read_live_node(item: core_v1.Node, blueprint: Blueprint) -> LiveNode | None:
     ]
     conditions = (item.status and item.status.conditions) or ()
     silent = any((each.type, each.status) == ("Ready", "Unknown") for each in conditions)
-    return LiveNode(
-        node=node, closed=node.closed or next(iter(taints), None), silent=silent, tainted=bool(taints)
-    )
+    closed = node.closed or next(iter(taints), None)
+    return LiveNode(node=node, closed=closed, silent=silent, tainted=bool(taints))
 
 
 class NodeComparison:
@@ -175,10 +174,8 @@ class NodeComparison:
             faults.pop(_NO_SUCH_NODE if live is MISSING else _NOT_READY, None)
         if live.stale_pod:
             faults[_STALE_POD] = f"pod {live.stale_pod} may still be running"
-        if live.blocked_job:
-            faults[RANK_BLOCKED] = (
-                f"a rank of {live.blocked_job} was evicted or deleted, or cannot start there"
-            )
+        if job := live.blocked_job:
+            faults[RANK_BLOCKED] = f"a rank of {job} was evicted or deleted, or cannot start there"
         return faults
 
     def _cordon(self, name: str) -> str | None:

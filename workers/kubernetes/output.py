@@ -9,9 +9,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import anyio
+from msgspec.structs import replace
 
 from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.queries import ask_runs
@@ -19,7 +20,7 @@ from keelrack.workers.kubernetes import hooks, names
 from keelrack.workers.kubernetes.api import Api, ApiUnavailable, for_each
 from keelrack.workers.kubernetes.context import Context
 from keelrack.workers.kubernetes.pods import RankPod
-from keelrack.workers.kubernetes.record import Remains
+from keelrack.workers.kubernetes.record import JobRecord, Remains
 from keelrack.workers.runtime.logs.protocol import PIECE_BYTES, Log, Piece, ReadLog
 
 _ANSWER_S = 5  # the API server would wait far longer for the kubelet of a dead node
@@ -62,17 +63,17 @@ async def all_answer(api: Api, pods: Iterable[RankPod]) -> bool:
 
 
 async def find_logs(kube: Context, job: str, user: str | None) -> list[Log]:
-    return [log for log, _ in (await _sources(kube, job, user)).values()]
+    return [log for log, _ in await _sources(kube, job, user)]
 
 
 async def read_log(kube: Context, request: ReadLog, user: str | None) -> Piece:
-    sources = await _sources(kube, request.job, user)
-    _, source = sources.get((request.log.rank, request.log.since), (None, None))
-    if source is None or (isinstance(source, str) and request.position):  # it was read while it lived
-        return Piece(position=request.position)
-    if isinstance(source, str):
-        words = hooks.without_signs(source).encode().splitlines(keepends=True)
+    sources = {(log.rank, log.since): each for log, each in await _sources(kube, request.job, user)}
+    source = sources.get((request.log.rank, request.log.since))
+    if isinstance(source, Remains) and not request.position:  # or else it was read while it lived
+        words = hooks.without_signs(source.last_words).encode().splitlines(keepends=True)
         return Piece(data=b"".join(words[_first(len(words), request.tail, 0) :]), position=1)
+    if not isinstance(source, RankPod):
+        return Piece(position=request.position)
     second, known = divmod(request.position, _LINES_A_SECOND)
     # The tail is cut here, since the position must count the lines of its second that came before it.
     lines = await read_output(kube.api, source, since_s=second)
@@ -86,42 +87,40 @@ async def read_log(kube: Context, request: ReadLog, user: str | None) -> Piece:
     return Piece(data=data, position=second * _LINES_A_SECOND + known, more=fitting < len(texts))
 
 
-async def _sources(
-    kube: Context, job: str, user: str | None
-) -> dict[tuple[int, int], tuple[Log, RankPod | str]]:
-    """What this user may read, by rank and the generation at which it started: a pod, or its last words."""
+async def _sources(kube: Context, job: str, user: str | None) -> list[tuple[Log, RankPod | Remains]]:
+    """What this user may read. A dead rank counts only once its pod is gone."""
     if (stored := await kube.store.read(names.key_of(kube.cluster.name, job))) is None:
-        return {}
+        return []
     record, owner = stored.record, stored.record.user
     if user is not None and not record.journal:  # a stored record that names no journal names no owner either
         (run,) = await ask_runs(kube.cluster, [(job, record.command.job_id)])
         owner = run.user if run else None
     if user not in (None, owner):
-        return {}
-    found: dict[tuple[int, int], tuple[Log, RankPod | str]] = {}
-
-    def add(
-        each: RankPod | Remains, since: int, source: RankPod | str, written: float, note: str = ""
-    ) -> None:
-        place: dict[str, Any] = {
-            "start": each.restart,
-            "rank": each.rank,
-            "ranks": each.ranks,
-            "since": since,
-        }
-        log = Log(node=each.node, epoch=record.journal, written=written, in_pod=True, note=note, **place)
-        found[each.rank, since] = log, source
-
+        return []
+    # A pod may be left over from another user's job of this name.
+    pods = [pod for pod in kube.view.pods(stored.key) if user is None or pod.job_id == record.command.job_id]
+    sources: dict[tuple[int, int], RankPod | Remains] = {(pod.rank, pod.generation): pod for pod in pods}
     for dead in record.remains:
-        kept = "only the end of its output is kept" if dead.last_words else "its output went with it"
-        note = f"{dead.cause or 'it left its node'}; the pod is gone, and {kept}"
-        add(dead, dead.born, dead.last_words, record.accepted_s, note)
-    for pod in kube.view.pods(stored.key):
-        is_of_job = pod.job_id == record.command.job_id  # one may be left over from another user's job
-        if is_of_job or user is None:
-            is_current = is_of_job and pod.restart >= record.restart
-            add(pod, pod.generation, pod, record.accepted_s if is_current else pod.created_s)
-    return found
+        sources.setdefault((dead.rank, dead.born), dead)
+    return [(_log_of(record, source, since), source) for (_, since), source in sources.items()]
+
+
+def _log_of(record: JobRecord, source: RankPod | Remains, since: int) -> Log:
+    log = Log(
+        node=source.node,
+        epoch=record.journal,
+        start=source.restart,
+        rank=source.rank,
+        ranks=source.ranks,
+        since=since,
+        written=record.accepted_s,
+        in_pod=True,
+    )
+    if isinstance(source, RankPod):
+        is_current = source.job_id == record.command.job_id and source.restart >= record.restart
+        return log if is_current else replace(log, written=source.created_s)
+    kept = "only the end of its output is kept" if source.last_words else "its output went with it"
+    return replace(log, note=f"{source.cause or 'it left its node'}; the pod is gone, and {kept}")
 
 
 def _first(lines: int, tail: int | None, known: int) -> int:

@@ -72,6 +72,10 @@ class RankPod(Struct, frozen=True, kw_only=True):
     def ended(self) -> bool:
         return self.state in ("succeeded", "failed", "evicted", "rejected")
 
+    @property
+    def cause(self) -> str:
+        return self.detail if self.exit_code is None else f"exit code {self.exit_code} {self.detail}".strip()
+
 
 class ForeignPod(Struct, frozen=True):
     name: str

@@ -146,9 +146,7 @@ class JobRecord(Struct, frozen=True, kw_only=True):
                 ranks=len(self.starts),
                 node=pod.node,
                 generation=self.generation,
-                cause=pod.detail
-                if pod.exit_code is None
-                else f"exit code {pod.exit_code} {pod.detail}".strip(),
+                cause=pod.cause,
                 last_words=pod.last_words,
                 born=pod.generation,
                 restart=self.restart,
