@@ -82,10 +82,11 @@ def allowance(books: Books, team: str, but: Job | None = None) -> Allowance | No
 def _saving(team: Allowance, limit: Limit) -> Saving | None:
     """GPUs are saved up for the team's first job, by priority and age, that could have them."""
     books, most = team.books, team.cap if limit == "cap" else team.quota
-    sorts = (limit != "quota",) if team.quota is not None else (False, True)
     if most is None:
         return None
-    heads = merge(*(books.team_heads.get((team.team, each), NOTHING) for each in sorts))
+    heads: Iterable[Ticket] = books.team_heads.get((team.team, limit != "quota"), NOTHING)
+    if team.quota is None:  # so its regular jobs share the cap with the preemptible ones
+        heads = merge(heads, books.team_heads.get((team.team, False), NOTHING))
     for first in islice(heads, _HEADS_LOOKED_AT):
         gpus = least_gpus(books, first.line.demand)
         hopeless = first.line.unplaceable and never_fits(books, first.line.demand)
