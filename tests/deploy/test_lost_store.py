@@ -27,10 +27,13 @@ class Site:
 
     def __init__(self, deployment, host, monkeypatch):
         self.deployment, self.host, self.running = deployment, host, {}
-        start = host.start
-        monkeypatch.setattr(
-            host, "start", lambda user, *args: self.running.update({args[0]: start(user, *args)})
-        )
+        launch = host._launch
+
+        def launch_and_note(user, *args):
+            self.running[args[0]], _ = launched = launch(user, *args)
+            return launched
+
+        monkeypatch.setattr(host, "_launch", launch_and_note)
 
     def do(self, line):
         match shlex.split(line):
