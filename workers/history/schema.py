@@ -88,6 +88,7 @@ _PAST_MAINTENANCE = """(
 # Waits, each with the `blocked_ms` in which the job was held, awaited another or had its group at its limit.
 # A row for each waiting job whenever a group fills would grow with the square of an array's size. So each
 # `max_running` of a group has one clock, which runs while so many are placed, and a wait reads it twice.
+# From `at_ms` on, a clock shows `runs` times the time, less `zero`.
 _BLOCKED = """(
     WITH members AS (
         SELECT job_id, max_running AS most,
@@ -104,12 +105,14 @@ _BLOCKED = """(
         FROM counts JOIN (SELECT DISTINCT id, most FROM members WHERE most > 0) USING (id)
     ), clocks AS (
         SELECT *, (sum(turn * at_ms) OVER (PARTITION BY id, most ORDER BY at_ms))::BIGINT AS zero FROM turns
+    ), behind AS (
+        SELECT job_id, from_ms, b.runs * to_ms - b.zero - coalesce(a.runs * from_ms - a.zero, 0) AS behind_ms
+        FROM <wait_history within the {0}> JOIN members AS job USING (job_id)
+        ASOF LEFT JOIN clocks AS a ON a.id = job.id AND a.most = job.most AND from_ms >= a.at_ms
+        ASOF JOIN clocks AS b ON b.id = job.id AND b.most = job.most AND to_ms >= b.at_ms
     )
-    SELECT wait.*, CASE WHEN cause IN ('held', 'dependency') THEN ms
-        ELSE coalesce(b.runs * to_ms - b.zero, 0) - coalesce(a.runs * from_ms - a.zero, 0) END AS blocked_ms
-    FROM <wait_history within the {}> AS wait LEFT JOIN members AS job USING (job_id)
-    ASOF LEFT JOIN clocks AS a ON a.id = job.id AND a.most = job.most AND from_ms >= a.at_ms
-    ASOF LEFT JOIN clocks AS b ON b.id = job.id AND b.most = job.most AND to_ms >= b.at_ms
+    SELECT *, CASE WHEN cause IN ('held', 'dependency') THEN ms ELSE coalesce(behind_ms, 0) END AS blocked_ms
+    FROM <wait_history within the {0}> LEFT JOIN behind USING (job_id, from_ms)
 )"""
 
 _STRETCH = """valid_from TIMESTAMPTZ,  -- When the row began to hold.
