@@ -43,14 +43,15 @@ class JobRows:
     def follow(self, before: State, after: State, old: Job | None, new: Job, *, reshaped: bool) -> None:
         """With `reshaped`, racks have changed members, so equal masks need not mean the same nodes."""
         row, state = self.rows.open[new.name], views.job_state(new)
+        if old is None or state != row["state"]:
+            self._states.set({"job_id": row["job_id"], "job": new.name, "state": state})
         self.rows.update(row, state=state, priority=new.spec.priority, time_limit_s=new.spec.time_limit_s)
-        if new.gpus and (old or row["placed_at"] is None):
+        if new.gpus not in (0, row["gpus"]) and (old or row["placed_at"] is None):
             self.rows.update(row, gpus=new.gpus)
         if row["placed_at"] is None and new.orders.issued:
             self.rows.update(row, placed_at=new.stint.placed_ms)
         if row["started_at"] is None and new.stint.announced:
             self.rows.update(row, started_at=new.stint.working_ms)
-        self._states.set({"job_id": row["job_id"], "job": new.name, "state": state})
         self._move(row, before, after, old.stays if old else (), new.stays, reshaped)
         if new.gpus != (old.gpus if old else 0):
             self.follow_team(after, row["team"])

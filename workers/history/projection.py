@@ -44,7 +44,7 @@ class Projection:
         self._racks = RackRows(pending)
         self._jobs = JobRows(pending)
         self._disruptions = Disruptions(
-            lambda row: pending.put("disruptions", row, (row.job_id, row.seq)),
+            lambda row: pending.unwritten["disruptions"].update({(row.job_id, row.seq): row}),
             lambda job: self._jobs.rows.open[job.name]["job_id"],
             msgspec.convert(pending.stored.pop("disruptions", []), list[Disruption]),
         )
@@ -100,9 +100,8 @@ class Projection:
     def take(self) -> Batch:
         """The rows that are new or changed since the last call."""
         ends_ms = None if self._coverage["starts_at"] is None else self.now_ms
-        self._pending.put(
-            "coverage", self._coverage | {"version": VERSION, "last_seq": self.seq, "ends_at": ends_ms}
-        )
+        self._coverage |= {"version": VERSION, "last_seq": self.seq, "ends_at": ends_ms}
+        self._pending.unwritten["coverage"][None] = self._coverage
         return self._pending.take()
 
     def _follow_jobs(

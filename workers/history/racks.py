@@ -17,6 +17,7 @@ _FREE = _STATES.index("free")
 _NODES = (*(f"{state}_nodes" for state in _STATES), "nodes")
 # The columns of `capacity_history` that are sums over the racks.
 _SUMS = (*_NODES, *(f"{state}_gpus" for state in _STATES), "gpus", "gpus_used", "slices_fit")
+_TOTALS = (*_SUMS, "racks", "free_racks", "slice_size", "placed_jobs", "waiting_jobs")
 _in_order = itemgetter(*_STATES)
 
 
@@ -26,6 +27,7 @@ class _Seen(NamedTuple):
     nodes: tuple[str, ...] = ()
     gpus: int = 0
     masks: tuple[NodeMask, ...] = (NO_NODES,) * len(_STATES)
+    rest: tuple[object, ...] = ()  # all else that its rows depend on
     share: tuple[int, ...] = (0,) * len(_SUMS)
 
 
@@ -41,16 +43,23 @@ class RackRows:
         self.nodes, self._racks = OpenRows(pending, "node_history"), OpenRows(pending, "rack_history")
         self._faults, self._capacity = OpenRows(pending, "faults"), OpenRows(pending, "capacity_history")
         self._seen: dict[str, _Seen] = {}
-        self._sums = _UNSEEN.share
+        self._sums = self._totals = _UNSEEN.share
 
     def follow_racks(self, state: State, names: Iterable[str]) -> None:
         for name in names:
             if _is_there(state, name):
                 self._follow_rack(state, state.rack_named(name))
-        row = dict(zip(_SUMS, self._sums, strict=True), slice_size=state.settings.slice_size)
-        row["racks"], row["free_racks"] = len(self._seen), state.empty_racks.bit_count()
-        row["placed_jobs"], row["waiting_jobs"] = state.placed_jobs, views.waiting_jobs(state)
-        self._capacity.set(row)
+        racks = len(self._seen), state.empty_racks.bit_count()
+        totals = (
+            *self._sums,
+            *racks,
+            state.settings.slice_size,
+            state.placed_jobs,
+            views.waiting_jobs(state),
+        )
+        if totals != self._totals:  # most records change none, and a row takes longer to make
+            self._totals = totals
+            self._capacity.set(dict(zip(_TOTALS, totals, strict=True)))
 
     def forget_racks(self, state: State) -> None:
         """End the rows of racks that were emptied or renamed."""
@@ -68,6 +77,10 @@ class RackRows:
     def _follow_rack(self, state: State, rack: Rack) -> None:
         seen = self._seen.get(rack.name, _UNSEEN)
         masks = _in_order(views.node_masks(state, rack))
+        is_free, used = bool(state.empty_racks & bit(RackMask, rack.number)), rack.gpus_used()
+        rest = is_free, used, rack.labels, state.settings.slice_size
+        if (rack.nodes, rack.gpus, masks, rest) == seen[:4]:  # as when a job is only confirmed
+            return
         # Bits mean the same nodes only for as long as the rack has the same members.
         old_masks = seen.masks
         if seen.nodes != rack.nodes or seen.gpus != rack.gpus:
@@ -79,14 +92,13 @@ class RackRows:
                     self.nodes.set({"node": node, "rack": rack.name, "state": kind, "gpus": rack.gpus})
 
         counts = [*[mask.bit_count() for mask in masks], len(rack.nodes)]
-        is_free, used = bool(state.empty_racks & bit(RackMask, rack.number)), rack.gpus_used()
         row: Row = dict(zip(_NODES, counts, strict=True), gpus_per_node=rack.gpus, gpus_used=used)
         row["rack"], row["labels"], row["is_free"] = rack.name, rack.labels, is_free
         self._racks.set(row)
         slices = counts[_FREE] // state.settings.slice_size
         share = (*counts, *[count * rack.gpus for count in counts], used, slices)
         self._sums = tuple(map(add, self._sums, map(sub, share, seen.share)))
-        self._seen[rack.name] = _Seen(rack.nodes, rack.gpus, masks, share)
+        self._seen[rack.name] = _Seen(rack.nodes, rack.gpus, masks, rest, share)
 
     def follow_faults(
         self, before: State, after: State, nodes: Iterable[str], reason: str = "", kind: str | None = None

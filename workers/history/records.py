@@ -22,25 +22,31 @@ class RecordRows:
     def enter(self, record: Record) -> None:
         """The caller owes that `id_of` knows the record's jobs: a new one already, an ended one still."""
         event, verdict = record.event, record.decisions[0] if record.decisions else None
-        rejection = verdict.reason if isinstance(verdict, Reject) else None
-        rejected = event is None or rejection is not None
-        row = self._row("events", event, event=without_env(event), rejection=rejection)
-        row["status"] = "rejected" if rejected else "accepted" if record.accepted else "duplicate"
-        row["source"], row["id"] = (event or record).source, (event or record).id
-        if record.accepted and isinstance(event, CommandSucceeded | CommandFailed):
+        row = self._row("events", event)
+        row["event"], row["source"], row["id"] = (
+            without_env(event),
+            (event or record).source,
+            (event or record).id,
+        )
+        if isinstance(verdict, Reject):
+            row["status"], row["rejection"] = "rejected", verdict.reason
+        else:
+            row["status"] = "duplicate" if not record.accepted else "accepted" if event else "rejected"
+        if row["status"] == "accepted" and isinstance(event, (CommandSucceeded, CommandFailed)):
             self._answer(row["job_id"], event)
         for decision in record.decisions:
             if isinstance(decision, BaseCommand):
-                row = self._row("commands", decision, issued_at=self._pending.now_ms)
-                row["for_job_id"] = self._id_of(row["for_job"])
+                row = self._row("commands", decision)
+                row["issued_at"], row["for_job_id"] = self._pending.now_ms, self._id_of(row["for_job"])
                 self._unconfirmed[row["job_id"]].append(row)
             else:
-                self._row("notices", decision, notice=decision)
+                self._row("notices", decision)["notice"] = decision
 
-    def _row(self, table: str, message: Any, **values: object) -> Row:
-        row = row_of(table, message, seq=self._pending.seq, time=self._pending.now_ms, **values)
+    def _row(self, table: str, message: Any) -> Row:
+        row, pending = row_of(table, message), self._pending
+        row["seq"], row["time"] = pending.seq, pending.now_ms
         row["type"], row["job_id"] = message and type_of(message), self._id_of(row["job"])
-        self._pending.put(table, row)
+        pending.unwritten[table][id(row)] = row
         return row
 
     def _answer(self, job_id: int, event: CommandSucceeded | CommandFailed) -> None:
@@ -52,4 +58,4 @@ class RecordRows:
                 self._unconfirmed[job_id].append(row)
                 if row["generation"] == event.generation and row["failed_at"] is None:
                     row["failed_at"] = self._pending.now_ms
-            self._pending.put("commands", row)
+            self._pending.unwritten["commands"][id(row)] = row

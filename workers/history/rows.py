@@ -6,7 +6,9 @@ rows are changed in place and written again, so the database replaces its open r
 has. A projection that starts again reads the open rows back, and needs nothing else but the core's state.
 """
 
+from collections import defaultdict
 from collections.abc import Hashable
+from functools import cache
 from operator import itemgetter
 from typing import Any
 
@@ -18,6 +20,7 @@ Row = dict[str, Any]
 Stored = dict[str, list[Row]]  # by table: what a projection needs in order to go on from a database
 Batch = dict[str, bytes]  # by table: the rows of one transaction, as JSON Lines
 
+_as_lines = json.Encoder().encode_lines
 _HOLDS = "to_seq IS NULL"
 # Each table's key, and which of its rows are open. The rows of other tables never change.
 REVISABLE: dict[str, tuple[tuple[str, ...], str]] = {
@@ -39,7 +42,16 @@ REVISABLE: dict[str, tuple[tuple[str, ...], str]] = {
 
 def row_of(table: str, source: object, **values: object) -> Row:
     """A row whose other columns are the source's fields of the same names, or else null."""
-    return {name: getattr(source, name, None) for name in columns(table)} | values
+    nulls, copied = _template(table, type(source))
+    row = nulls.copy()
+    for name in copied:
+        row[name] = getattr(source, name)
+    return row | values if values else row
+
+
+@cache
+def _template(table: str, kind: type) -> tuple[Row, list[str]]:
+    return dict.fromkeys(columns(table)), [name for name in columns(table) if hasattr(kind, name)]
 
 
 class PendingRows:
@@ -47,50 +59,49 @@ class PendingRows:
 
     def __init__(self, seq: int, now_ms: int, stored: Stored) -> None:
         self.seq, self.now_ms, self.stored = seq, now_ms, stored
-        self.unwritten: dict[str, dict[Hashable, object]] = {}
+        self.unwritten = defaultdict[str, dict[Hashable, object]](dict)  # by id(row), or by a struct's key
 
     def __len__(self) -> int:
         return sum(map(len, self.unwritten.values()))
 
-    def put(self, table: str, row: object, identity: Hashable = None) -> None:
-        self.unwritten.setdefault(table, {})[identity or id(row)] = row
-
     def take(self) -> Batch:
-        taken, self.unwritten = self.unwritten, {}
-        return {table: json.Encoder().encode_lines(rows.values()) for table, rows in taken.items()}
+        batch = {table: _as_lines(rows.values()) for table, rows in self.unwritten.items() if rows}
+        for rows in self.unwritten.values():
+            rows.clear()
+        return batch
 
 
 class OpenRows:
     """One table's open rows, by key. `set` and `end` are for tables of stretches."""
 
     def __init__(self, pending: PendingRows, name: str) -> None:
-        self._pending, self._name = pending, name
+        self._pending, self._unwritten = pending, pending.unwritten[name]
         self._key = itemgetter(*key) if (key := REVISABLE[name][0]) else lambda _: None
         self.open: dict[Any, Row] = {self._key(row): row for row in pending.stored.pop(name, ())}
 
     def add(self, row: Row) -> None:
-        self.open[self._key(row)] = row
-        self._pending.put(self._name, row)
+        self.open[self._key(row)] = self._unwritten[id(row)] = row
 
     def update(self, row: Row, **values: object) -> None:
         if not values.items() <= row.items():
             row.update(values)
-            self._pending.put(self._name, row)
+            self._unwritten[id(row)] = row
 
     def set(self, row: Row) -> None:
         """From this record on, `row` holds for its key. Saying so again changes nothing."""
         key, pending = self._key(row), self._pending
-        if key in self.open and row.items() <= self.open[key].items():
-            return
-        self.end(key)
+        if old := self.open.get(key):
+            if row.items() <= old.items():
+                return
+            old["valid_to"], old["to_seq"] = pending.now_ms, pending.seq
+            self._unwritten[id(old)] = old
         row["valid_from"], row["from_seq"] = pending.now_ms, pending.seq
-        self.open[key] = row
-        pending.put(self._name, row)
+        self.open[key] = self._unwritten[id(row)] = row
 
     def end(self, key: Hashable) -> None:
         if row := self.open.pop(key, None):
             row["valid_to"], row["to_seq"] = self._pending.now_ms, self._pending.seq
-            self._pending.put(self._name, row)
+            self._unwritten[id(row)] = row
 
     def rename_rack(self, was: str, rack: str, **only: object) -> None:
         """The open rows take the new name, and go on unbroken."""

@@ -187,8 +187,7 @@ def test_rows_and_position_are_written_together_or_not_at_all(tmp_path):
     for record in afternoon().records:
         projection.add(record)
     batch = projection.take()
-    assert list(batch)[-1] == "coverage"
-    batch["coverage"] += b'{"last_seq": "not a number"}\n'
+    batch["coverage"] = batch.pop("coverage") + b'{"last_seq": "not a number"}\n'  # it is written last
     with pytest.raises(KeelrackError), open_store(tmp_path / "h.duckdb", create=True) as store:
         store.write(batch)
     counts = (
