@@ -42,7 +42,8 @@ REVISABLE: dict[str, tuple[tuple[str, ...], str]] = {
 
 def row_of(table: str, source: object, **values: object) -> Row:
     """A row whose other columns are the source's fields of the same names, or else null."""
-    nulls, copied = _template(table, type(source))
+    kind: type = type(source)
+    nulls, copied = _template(table, kind)
     row = nulls.copy()
     for name in copied:
         row[name] = getattr(source, name)

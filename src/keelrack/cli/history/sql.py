@@ -38,7 +38,7 @@ class _Output(NamedTuple):
     "--format",
     "form",
     type=click.Choice(_FORMATS, False),
-    help="Of the result.  [default: by the name of --output, else table]",
+    help="How the result is written.  [default: by the name of --output, else table]",
 )
 @json_option
 @click.option("--exact-csv", is_flag=True, help="CSV for programs: no apostrophe before text like a formula.")
