@@ -121,7 +121,7 @@ class Disruptions:
                 old, commands = replace(old, gpus=gpus_in(after, commands[0].slices)), commands[1:]
             if job_id in self._open or name in lost or (commands and old.gpus):
                 recovery = next((each.recovery for each in commands if isinstance(each, LayoutCommand)), None)
-                recovery = recovery or old.stint.recovery or old.spec.recovery
+                recovery = recovery or old.placement.recovery or old.spec.recovery
                 at = _JobAtRecord(record.seq, now_ms, job_id, old, recovery)
                 own = event if getattr(event, "job", None) == name else None
                 if job_id in self._open:
@@ -219,7 +219,7 @@ class Disruptions:
     def _unsaved_s(self, at: _JobAtRecord) -> float:
         """Leaves out what is counted already: stalls since the last save, and all before a restart."""
         job = at.job
-        if not job.layout or job.orders.confirmed < job.stint.restart_generation:
+        if not job.layout or job.orders.confirmed < job.placement.restart_generation:
             return 0.0
         worked_until_ms = job.trouble.failing_ms or at.now_ms  # a job that has crashed saves no more
         saved_ms = worked_until_ms - max(0, job.unsaved_ms(worked_until_ms))
@@ -282,7 +282,7 @@ def _ends_unsaved(stop: Stop, job: Job) -> str | None:
         return None
     if stop.reason == "failed" or job.trouble.failing_ms is not None:  # whatever then ends it
         return "crash"
-    saves = job.spec.checkpoint_interval_s or job.stint.checkpointed_ms is not None
+    saves = job.spec.checkpoint_interval_s or job.placement.checkpointed_ms is not None
     return "time_limit" if stop.reason == "time_limit" and saves else None
 
 

@@ -1,4 +1,4 @@
-"""Runs the commands of docs/tutorial.md as written, and looks for the output that the page shows."""
+"""Runs the commands of docs/start/tutorial.md as written, and looks for the output that the page shows."""
 
 import os
 import re

@@ -128,10 +128,6 @@ class Job(Struct, frozen=True, omit_defaults=True, gc=False):
         return -self.spec.priority, self.number, self.name
 
     @property
-    def stint(self) -> Placement:
-        return self.placement
-
-    @property
     def owner(self) -> Owner:
         return self.spec.team, self.spec.user
 

@@ -1,6 +1,7 @@
 """A job's phases, the ways between them, and the timeouts that run in them.
 
-The diagram in docs/lifecycle.md is drawn from these tables, and the tests hold every step to them.
+The diagram in docs/developing/architecture.md is drawn from these tables, and the tests hold every step to
+them.
 """
 
 from typing import Literal

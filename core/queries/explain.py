@@ -44,7 +44,7 @@ def explain(state: State, name: str, now_ms: int, forecasts: Forecasts | None = 
     job, now_ms = books.jobs[name], books.now_ms
     cause, blocked = why_waiting(books, job).cause, phase_of(job) == "blocked"
     plan = None if blocked or cause == "group" else _plan_for(books, job)
-    ahead = list(takewhile(name.__ne__, in_queue_order(books, now_ms)))
+    ahead = list(takewhile(name.__ne__, in_queue_order(books)))
     when = _NO_START.get(cause) or (forecasts or Forecasts()).about(state, name, now_ms).start_of(name)
     answer = Explanation(
         job=status,

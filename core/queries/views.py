@@ -234,7 +234,7 @@ def tickets_in_order(state: Books) -> Iterator[Ticket]:
     return (turn[3] for turn in merge(*lines))
 
 
-def in_queue_order(state: Books, now_ms: int) -> Iterator[str]:
+def in_queue_order(state: Books) -> Iterator[str]:
     """The waiting jobs: those for which room is being made, the queue in its order, and the blocked ones."""
     yield from (name for _, _, name in state.claimants)
     yield from (ticket.name for ticket in tickets_in_order(state))
@@ -247,7 +247,7 @@ def status(state: Books, now_ms: int, most_waiting: int = 200) -> Status:
     housed.update(name for _, _, name in state.troubled)  # and those whose nodes are all gone
     housed.update(name for _, name in (*state.timers, *state.retries) if state.jobs[name].unconfirmed)
     names = sorted(housed, key=lambda name: state.jobs[name].number)
-    names += islice(in_queue_order(state, now_ms), most_waiting)
+    names += islice(in_queue_order(state), most_waiting)
     return Status(
         time_ms=max(now_ms, state.now_ms),
         settings=state.settings,

@@ -2,7 +2,7 @@
 
 It takes a second to load, as a model would take minutes. Then it puts its address in FOLDER, where a load
 balancer could find it, and only then reports progress. Under `--max-disrupted`, that is what lets a drain
-go on to the next replica. docs/jobs.md shows how to submit it.
+go on to the next replica. docs/jobs/commands.md shows how to submit it.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""The Python client: `Client` blocks, `AsyncClient` is for asyncio. docs/client.md is their manual."""
+"""The Python client: `Client` blocks, `AsyncClient` is for asyncio. docs/reference/api.md is their manual."""
 
 from keelrack.events.client.asynchronous import AsyncClient
 from keelrack.events.client.blocking import Client

@@ -196,7 +196,9 @@ class Cluster:
             )
         denied_at, action = self._denial
         if denied_at >= since:
-            raise Denied(f"the NATS user may not {action} on {self.endpoint.address}; see docs/nats.md")
+            raise Denied(
+                f"the NATS user may not {action} on {self.endpoint.address}; see docs/operating/access.md"
+            )
 
     async def info(self, kind: Stream) -> StreamInfo:
         info = await self.retry(f"look at the {kind.lower()}", lambda: self.look(kind))

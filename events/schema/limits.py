@@ -1,4 +1,4 @@
-"""Every bound on input. docs/events.md lists them for users."""
+"""Every bound on input. docs/reference/events.md lists them for users."""
 
 EVENT_BYTES = 256 * 1024
 RUN_BYTES = 64 * 1024

@@ -9,7 +9,15 @@ from msgspec import Struct, structs
 
 from keelrack.events.schema import JobSubmitted
 from keelrack.replay.simulator.compare import run
-from keelrack.replay.workloads.scenario import HOUR_MS, START_MS, Arrival, Fleet, Outage, Work, assemble
+from keelrack.replay.workloads.scenario import (
+    HOUR_MS,
+    START_MS,
+    Arrival,
+    Outage,
+    UniformFleet,
+    Work,
+    assemble,
+)
 
 
 class Trial(Struct, frozen=True):
@@ -32,7 +40,7 @@ class Simulated(Struct, frozen=True, kw_only=True):
     healthy_nodes: float
 
 
-def trial(fleet: Fleet, slice_size: int, unavailable: float, seed: int) -> Trial:
+def trial(fleet: UniformFleet, slice_size: int, unavailable: float, seed: int) -> Trial:
     """Slices ask for every place there could be, then preemptible one-node jobs for every node."""
     chance = Random(f"{seed} capacity")
     down = [[node for node in rack.nodes if chance.random() < unavailable] for rack in fleet.registrations()]

@@ -378,7 +378,7 @@ class Model(Decider):
         recovery = job.spec.recovery or ("restart" if default == "none" else default)
         restart, slices = now, (now,) * len(layout) if recovery == "slice" else ()
         if replacement and recovery != "restart":
-            was = self.state.jobs[job.spec.job].stint
+            was = self.state.jobs[job.spec.job].placement
             pairs = zip(layout, was.slice_generations, strict=False)
             restart = was.restart_generation
             slices = tuple(now if replacement in part.nodes else old for part, old in pairs)

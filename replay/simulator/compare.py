@@ -17,8 +17,8 @@ from keelrack.replay.workloads.scenario import (
     START_MS,
     Arrival,
     Costs,
-    Fleet,
     Scenario,
+    UniformFleet,
     Work,
     assemble,
 )
@@ -57,7 +57,7 @@ class LargeJob(Struct, frozen=True, kw_only=True):
 
 def large_job(rule: str, scatter_penalty: float = SCATTER_PENALTY) -> LargeJob:
     """A day's work on 128 nodes comes to 16 racks on which one-node jobs have left random gaps."""
-    fleet = Fleet(16)
+    fleet = UniformFleet(16)
     nodes = fleet.racks * fleet.rack_size
     staying = set(Random(0).sample(range(nodes), nodes * 2 // 5))
     arrivals = [

@@ -28,7 +28,7 @@ class Shown(NamedTuple):
 
 
 class Figures(Struct, frozen=True, kw_only=True):
-    """One run, from the first submission to the end. docs/simulator.md defines each figure.
+    """One run, from the first submission to the end. docs/history/planning.md defines each figure.
 
     A figure is None where there was nothing to measure, such as the wait of a kind of job that never came.
     """

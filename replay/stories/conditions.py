@@ -25,7 +25,7 @@ from keelrack.events.schema import (
 from keelrack.events.schema.reports import JobState
 from keelrack.replay.journal.files import Journal
 from keelrack.replay.journal.rebuild import Until, is_since, records_until
-from keelrack.replay.stories.story import Entry, Subject, concerns, tell
+from keelrack.replay.stories.story import StoryEntry, Subject, concerns, tell
 
 _JOB_STATES: tuple[str, ...] = get_args(JobState)
 _DECISIONS = (
@@ -67,7 +67,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     time: str
     counts: dict[str, int]
     already: bool
-    entry: Entry | None
+    entry: StoryEntry | None
 
 
 def parse_condition(text: str, subject: Subject | None) -> Condition:

@@ -29,7 +29,7 @@ class ToldDecision(Struct, frozen=True):
     text: str
 
 
-class Entry(Struct, frozen=True, kw_only=True):
+class StoryEntry(Struct, frozen=True, kw_only=True):
     """A record in words. `type` is its event's, and `more` counts its commands that concern others."""
 
     seq: int
@@ -41,7 +41,7 @@ class Entry(Struct, frozen=True, kw_only=True):
     incident: bool
 
 
-def tell(before: State, record: Record, subject: Subject | None = None) -> Entry | None:
+def tell(before: State, record: Record, subject: Subject | None = None) -> StoryEntry | None:
     """The record as far as it concerns the subject, or None if it does not. No subject: all of it."""
     concerned, chosen = concerns(before, record, subject)
     if not concerned and not chosen:
@@ -51,7 +51,7 @@ def tell(before: State, record: Record, subject: Subject | None = None) -> Entry
     if not lines and isinstance(record.event, schema.ClockTicked):
         return None
     commands = [sum(isinstance(each, BaseCommand) for each in some) for some in (record.decisions, chosen)]
-    return Entry(
+    return StoryEntry(
         seq=record.seq,
         time=record.time,
         type=type_of(record.event) if record.event else None,

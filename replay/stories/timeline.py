@@ -72,7 +72,7 @@ def _unpack(packed: bytes) -> tuple[Record, ...]:
 
 
 @dataclass(frozen=True)
-class Timeline:
+class Recording:
     """Immutable, so threads can read one while a Recorder goes on. The first chunk has a checkpoint."""
 
     start: Moment
@@ -159,10 +159,10 @@ class Recorder:
         if len(self._open) == CHUNK_RECORDS:
             self._close_chunk()
 
-    def timeline(self) -> Timeline:
+    def timeline(self) -> Recording:
         chunks = (*self._chunks, self._open_chunk()) if self._open else tuple(self._chunks)
         start = chunks[0].before if chunks else None
-        return Timeline(start or self._open_start, self._end(), chunks, tuple(self._stills))
+        return Recording(start or self._open_start, self._end(), chunks, tuple(self._stills))
 
     def _keep(self, still: Still) -> None:
         self._stills.append(still)

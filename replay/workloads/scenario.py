@@ -53,7 +53,7 @@ class Scenario(Struct, frozen=True, kw_only=True):
     drain: bool = True
 
 
-class Fleet(Struct, frozen=True):
+class UniformFleet(Struct, frozen=True):
     """Racks that are all alike."""
 
     racks: int
@@ -88,7 +88,7 @@ class Outage(Struct, frozen=True):
 
 
 def assemble(
-    fleet: Fleet, arrivals: list[Arrival], outages: list[Outage], start_ms: int = START_MS
+    fleet: UniformFleet, arrivals: list[Arrival], outages: list[Outage], start_ms: int = START_MS
 ) -> Scenario:
     """Put it all in order of time. The sort is stable, so a fault of no length opens before it closes."""
     events: list[Timed] = [(start_ms, rack) for rack in fleet.registrations()]

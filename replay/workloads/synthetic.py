@@ -16,8 +16,8 @@ from keelrack.replay.workloads.scenario import (
     START_MS,
     Arrival,
     Costs,
-    Fleet,
     Outage,
+    UniformFleet,
     Work,
 )
 
@@ -48,7 +48,7 @@ class _Kind(NamedTuple):
     slice_size: int | None = None
 
 
-def _kinds(fleet: Fleet) -> tuple[_Kind, ...]:
+def _kinds(fleet: UniformFleet) -> tuple[_Kind, ...]:
     slice_size = fleet.rack_size - fleet.rack_size // 9  # 16 of 18
     # No job takes over a quarter of the racks, unless it is a single slice.
     slices = [each for each in (1, 1, 1, 1, 2, 2, 4, 8) if each <= max(1, fleet.racks // 4)]
@@ -63,13 +63,13 @@ def _kinds(fleet: Fleet) -> tuple[_Kind, ...]:
     )
 
 
-def synthetic_jobs(fleet: Fleet, days: float, seed: int, load: float = 1) -> list[Arrival]:
+def synthetic_jobs(fleet: UniformFleet, days: float, seed: int, load: float = 1) -> list[Arrival]:
     """Poisson arrivals over `days` that ask for `load` times the fleet's node time."""
     arrivals = [each for kind in _kinds(fleet) for each in _arrivals(kind, fleet, days, seed, load)]
     return sorted(arrivals, key=lambda each: each.at_ms)
 
 
-def _arrivals(kind: _Kind, fleet: Fleet, days: float, seed: int, load: float) -> Iterator[Arrival]:
+def _arrivals(kind: _Kind, fleet: UniformFleet, days: float, seed: int, load: float) -> Iterator[Arrival]:
     chance = Random(f"{seed} {kind.name}")
     mean_run_ms = kind.mean_hours * HOUR_MS
     gap_ms = fmean(kind.sizes) * mean_run_ms / (kind.share * load * fleet.racks * fleet.rack_size)
@@ -95,7 +95,7 @@ def _arrivals(kind: _Kind, fleet: Fleet, days: float, seed: int, load: float) ->
         yield Arrival(START_MS + _whole_seconds(at_ms), job, Work(run_ms))
 
 
-def synthetic_outages(fleet: Fleet, days: float, seed: int) -> list[Outage]:
+def synthetic_outages(fleet: UniformFleet, days: float, seed: int) -> list[Outage]:
     """Each node fails and is repaired on its own."""
     chance = Random(f"{seed} faults")
     outages = []

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from keelrack.events.schema.fields import Recovery
-from keelrack.replay.workloads.scenario import START_MS, Fleet, Scenario, assemble
+from keelrack.replay.workloads.scenario import START_MS, Scenario, UniformFleet, assemble
 from keelrack.replay.workloads.synthetic import synthetic_jobs, synthetic_outages
 from keelrack.replay.workloads.traces.faults import FaultTrace
 from keelrack.replay.workloads.traces.jobs import JobTrace
@@ -14,7 +14,7 @@ from keelrack.replay.workloads.traces.jobs import JobTrace
 class Workload(NamedTuple):
     """`days` and `load` shape synthetic jobs only."""
 
-    fleet: Fleet
+    fleet: UniformFleet
     jobs: JobTrace | None = None
     faults: FaultTrace | None = None
     days: float = 7

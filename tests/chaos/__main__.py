@@ -1,4 +1,4 @@
-"""`python -m tests.chaos`: the long chaos run. docs/guarantees.md describes it."""
+"""`python -m tests.chaos`: the long chaos run. docs/reference/figures.md describes it."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""`python -m tests.chaos.takeover`: how long decisions stop after a `kill -9`. See docs/guarantees.md."""
+"""`python -m tests.chaos.takeover`: how long decisions stop after a `kill -9`."""
 
 import json
 import random

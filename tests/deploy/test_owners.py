@@ -19,7 +19,7 @@ from keelrack.events.jetstream.notices import follow_notices
 from keelrack.events.jetstream.objects import spill
 from keelrack.events.schema import JobCancelled, JobSubmitted, type_of
 from keelrack.workers.gateway.routes import OPERATIONS
-from keelrack.workers.runtime.logs.protocol import Log, Piece, ReadLog
+from keelrack.workers.runtime.logs.protocol import Piece, RankLog, ReadLog
 from tests.support.deployment import DEPLOY, Deployment, plain_client
 from tests.support.processes import PATIENCE_S, Processes, free_port, wait_until
 from tests.support.services import eventually, journal_records
@@ -165,7 +165,7 @@ async def test_an_agent_gives_a_piece_of_output_to_its_owner_alone(site):
         plain_client(site.deployment.endpoint(BO), []) as bo,
     ):
         found = await ann.request("keelrack.prod.agents.logs.user.ann", b'{"job": "crash"}', PATIENCE_S)
-        request = encode(ReadLog("crash", msgspec.json.decode(found.data, type=list[Log])[0], 0))
+        request = encode(ReadLog("crash", msgspec.json.decode(found.data, type=list[RankLog])[0], 0))
 
         async def read(client, token):
             reply = await client.request(f"keelrack.prod.agents.n1.read.{token}", request, PATIENCE_S)

@@ -8,7 +8,7 @@ import pytest
 
 from keelrack.replay.capacity.model import usable_nodes
 from keelrack.replay.capacity.trial import trial
-from keelrack.replay.workloads.scenario import Fleet
+from keelrack.replay.workloads.scenario import UniformFleet
 from tests.support.command_line import CommandLine
 from tests.support.journals import event, rack, write_lines
 
@@ -46,7 +46,7 @@ def test_the_extremes():
 
 @pytest.mark.parametrize("size", [8, 9, 16, 18])
 def test_the_reducer_places_all_that_is_possible_and_lends_the_rest(size):
-    result = trial(Fleet(12), size, 0.08, seed=1)
+    result = trial(UniformFleet(12), size, 0.08, seed=1)
     assert result.placed == result.possible < result.healthy == result.with_lending
 
 

@@ -1,4 +1,4 @@
-"""The commands of docs/comparison.md, on a few synthetic rows in the shapes of the public logs."""
+"""The commands of docs/reference/figures.md, on a few synthetic rows in the shapes of the public logs."""
 
 import json
 import re

@@ -32,8 +32,8 @@ from keelrack.replay.workloads.scenario import (
     START_MS,
     Arrival,
     Costs,
-    Fleet,
     Outage,
+    UniformFleet,
     Work,
     assemble,
 )
@@ -53,7 +53,7 @@ def down(node, at_s, until_s=None):
 
 
 def simulate(rule, racks, jobs, outages=(), **options):
-    return run(assemble(Fleet(racks), jobs, list(outages)), rule, **options)
+    return run(assemble(UniformFleet(racks), jobs, list(outages)), rule, **options)
 
 
 def seconds(ledger, field):
@@ -111,7 +111,7 @@ def recorded(*timed):
     """The ledger of a journal in which a job of two nodes starts at second 0, and then this happens."""
     ledger, decider = Ledger(Costs()), Decider()
     opening = [
-        *Fleet(1).registrations(),
+        *UniformFleet(1).registrations(),
         JobSubmitted(job="a", nodes=2, checkpoint_interval_s=1800),
         CommandSucceeded(job="a", generation=1),
     ]
@@ -151,7 +151,7 @@ def test_a_job_that_fails_for_good_has_lost_the_work_since_its_last_checkpoint()
 
 
 def test_a_hot_job_that_is_moved_in_part_loses_no_work():
-    scenario = assemble(Fleet(3), [job("a", 32, 7200, recovery="hot")], [])
+    scenario = assemble(UniformFleet(3), [job("a", 32, 7200, recovery="hot")], [])
     drain = (START_MS + 2_030_000, NodeCordoned(rack="r01", drain=True))
     ledger = run(replace(scenario, events=(*scenario.events, drain)))
     assert (measure(ledger).relocations, measure(ledger).gpu_hours_redone) == (1, 0)
@@ -160,7 +160,7 @@ def test_a_hot_job_that_is_moved_in_part_loses_no_work():
 
 def test_waits_leave_out_holds_and_dependencies_and_their_median_lies_in_the_middle():
     jobs = [job("a", 16, 3570), job("b", 16, 570, after=("a",)), job("c", 1, 60, held=True), job("d", 16, 60)]
-    scenario = assemble(Fleet(1), jobs, [])
+    scenario = assemble(UniformFleet(1), jobs, [])
     release = (START_MS + 9_000_000, JobUpdated(job="c", held=False))
     figures = measure(
         run(replace(scenario, events=(*scenario.events, release)), settings=SettingsChange(order="fifo"))
@@ -178,7 +178,7 @@ def test_waits_leave_out_the_time_behind_a_groups_max_running():
 
 def test_a_reboot_during_maintenance_is_no_fault():
     scenario = assemble(
-        Fleet(1), [job("a", 1, 7200)], [down("r01-n18", 100, 200), down("r01-n18", 4000, 4100)]
+        UniformFleet(1), [job("a", 1, 7200)], [down("r01-n18", 100, 200), down("r01-n18", 4000, 4100)]
     )
     starts = datetime.fromtimestamp(START_MS / 1000, UTC)
     plan = MaintenancePlanned(name="m", node="r01-n18", starts=starts, ends=starts + timedelta(hours=1))
@@ -214,7 +214,7 @@ def test_a_rack_that_loses_power_interrupts_its_job_once():
 
 
 def test_a_workload_can_state_every_jobs_recovery():
-    events = Workload(Fleet(2), days=1, recovery="restart").scenario(1).events
+    events = Workload(UniformFleet(2), days=1, recovery="restart").scenario(1).events
     assert {event.recovery for _, event in events if isinstance(event, JobSubmitted)} == {"restart"}
 
 
@@ -286,7 +286,7 @@ def test_the_models_choose_the_tightest_rack_and_naive_scatters():
 @pytest.mark.parametrize("time_limits", [True, False])
 @pytest.mark.parametrize("rule", EVERY_RULE)
 def test_every_rule_does_the_same_work_and_books_no_node_twice(rule, time_limits):
-    scenario = Workload(Fleet(4), days=3, time_limits=time_limits).scenario(seed=3)
+    scenario = Workload(UniformFleet(4), days=3, time_limits=time_limits).scenario(seed=3)
     owners, newest = {}, {}
 
     def watch(record, ledger):
@@ -321,7 +321,7 @@ def test_the_large_job_lands_on_eight_racks_and_naive_pays_the_stated_penalty():
 
 
 def test_synthetic_jobs_offer_the_load_asked_for():
-    fleet = Fleet(32)
+    fleet = UniformFleet(32)
     arrivals = synthetic_jobs(fleet, days=100, seed=1, load=0.8)
     shares = Counter()
     for each in arrivals:
@@ -336,7 +336,7 @@ def test_synthetic_jobs_offer_the_load_asked_for():
 
 
 def test_synthetic_faults_keep_about_two_percent_down_from_the_first_day():
-    outages = synthetic_outages(Fleet(500), days=1, seed=1)
+    outages = synthetic_outages(UniformFleet(500), days=1, seed=1)
     assert 0.015 < sum(each.start_ms <= 0 for each in outages) / 9000 < 0.03
 
 

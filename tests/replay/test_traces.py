@@ -8,7 +8,7 @@ import pytest
 from keelrack.events.errors import BadInput
 from keelrack.events.faults import kind_of_fault
 from keelrack.events.schema import NodeFailed, format_time
-from keelrack.replay.workloads.scenario import DAY_MS, START_MS, Fleet, assemble
+from keelrack.replay.workloads.scenario import DAY_MS, START_MS, UniformFleet, assemble
 from keelrack.replay.workloads.traces.faults import read_faults
 from keelrack.replay.workloads.traces.jobs import read_jobs
 
@@ -185,7 +185,7 @@ def test_faults_may_overlap_have_no_length_or_never_end(faults):
 
 def test_faults_of_one_type_that_overlap_are_of_one_kind(faults):
     trace = faults([report("a", *each) for each in [(1, "start"), (2, "start"), (3, "end"), (4, "end")]])
-    scenario = assemble(fleet := Fleet(1), [], trace.deal(fleet.nodes(), 1))
+    scenario = assemble(fleet := UniformFleet(1), [], trace.deal(fleet.nodes(), 1))
     opened = [event for _, event in scenario.events if isinstance(event, NodeFailed)]
     assert len({event.fault for event in opened}) == 2
     assert len(set(map(kind_of_fault, opened))) == 1
@@ -195,7 +195,7 @@ def test_servers_are_dealt_to_nodes_by_seed(faults):
     trace = faults(
         [report(server, day, kind) for server in "abc" for day, kind in ((1, "start"), (2, "end"))]
     )
-    nodes = Fleet(4).nodes()
+    nodes = UniformFleet(4).nodes()
     assert trace.deal(nodes, 1) == trace.deal(nodes, 1) != trace.deal(nodes, 2)
     assert len({outage.node for outage in trace.deal(nodes, 1)}) == 3
 
@@ -207,7 +207,7 @@ def test_a_larger_fleet_gets_the_same_rate_at_other_times(faults):
         report("b", 99, "start"),
         report("b", 99, "end"),
     ]
-    outages = faults(reports, servers=18).deal(Fleet(10).nodes(), 1)
+    outages = faults(reports, servers=18).deal(UniformFleet(10).nodes(), 1)
     assert len(outages) == 20
     assert len({outage.start_ms for outage in outages}) > 10
 

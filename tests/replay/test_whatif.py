@@ -14,7 +14,7 @@ from keelrack.replay.tables import what_if_table
 from keelrack.replay.whatif.alteration import Change
 from keelrack.replay.whatif.past import read_past
 from keelrack.replay.whatif.weighing import weigh
-from keelrack.replay.workloads.scenario import Fleet
+from keelrack.replay.workloads.scenario import UniformFleet
 from keelrack.replay.workloads.workload import Workload
 from tests.support.journals import decided, event, rack, save, write_lines
 
@@ -42,7 +42,7 @@ def same(one, other):
 
 def test_with_nothing_changed_a_simulated_journal_comes_out_the_same(tmp_path):
     records = []
-    run(Workload(Fleet(4), days=3).scenario(seed=3), watch=lambda record, _: records.append(record))
+    run(Workload(UniformFleet(4), days=3).scenario(seed=3), watch=lambda record, _: records.append(record))
     result = what_if(read_journal(save(tmp_path / "j", records)))
     assert result.recorded.preemptions > 0
     assert result.recorded == result.unchanged

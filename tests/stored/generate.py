@@ -16,7 +16,7 @@ from keelrack.core.queries import views
 from keelrack.events import decode_event
 from keelrack.events.jetstream.cluster import connect
 from keelrack.events.jetstream.endpoint import Endpoint
-from keelrack.events.jetstream.entries import HEAD_HEADER
+from keelrack.events.jetstream.journal import HEAD_HEADER
 from keelrack.events.jetstream.objects import get_object, list_objects
 from keelrack.events.jetstream.streams import StreamOptions
 from keelrack.events.schema import EVENT_TYPES, FORMAT_VERSION, Decision, format_time, type_of

@@ -32,8 +32,8 @@ def stop_for(view: ClusterView, node: str, rank: RankReport) -> Stop | None:
         return None  # the command is on its way, and tells the rank the true reason and its grace
     if job is None or not _belongs(job, node, rank):
         return missed_stop(rank.job, state.generation)
-    if rank.generation < job.stint.restart_generation and job.stint.recovery != "slice":
-        return missed_stop(rank.job, job.stint.restart_generation - 1)
+    if rank.generation < job.placement.restart_generation and job.placement.recovery != "slice":
+        return missed_stop(rank.job, job.placement.restart_generation - 1)
     return None
 
 
@@ -92,7 +92,9 @@ def _wanted(view: ClusterView) -> defaultdict[str, dict[str, Job]]:
     wanted: defaultdict[str, dict[str, Job]] = defaultdict(dict)
     for job in view.placed_jobs():
         spec = job.spec
-        if not (spec.warm_spares and job.running and job.stint.announced and spec.run and spec.run.command):
+        if not (
+            spec.warm_spares and job.running and job.placement.announced and spec.run and spec.run.command
+        ):
             continue
         for part in job.layout if spec.on_node is None and job.layout[0].gpus is None else ():
             rack = view.state.rack_named(part.rack)

@@ -19,7 +19,7 @@ import anyio
 from prometheus_client import Gauge
 
 from keelrack.core.books.jobs import Job
-from keelrack.events.jetstream.errors import Unavailable
+from keelrack.events.errors import Unavailable
 from keelrack.events.schema import NodeFailed
 from keelrack.events.words import listing
 from keelrack.workers.agent.admission import SILENT
@@ -85,7 +85,7 @@ class SilentNodes:
     def _watched(self) -> Iterator[Watched]:
         heard = self._view.heard
         started = {
-            node: job.stint.announced for job in self._view.placed_jobs() for node in nodes_of(job.layout)
+            node: job.placement.announced for job in self._view.placed_jobs() for node in nodes_of(job.layout)
         }
         for name, node in self._view.state.nodes.items():
             if SILENT not in node.faults:

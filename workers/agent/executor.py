@@ -84,7 +84,11 @@ class AgentsExecutor:
             return None  # the watchdog reports its ending as soon as this is confirmed
         members = nodes_of(command.slices)
         gpus = tuple(state.rack_named(part.rack).gpus for part in command.slices)
-        start = job.stint.placed_generation if job.stint.recovery == "slice" else job.stint.restart_generation
+        start = (
+            job.placement.placed_generation
+            if job.placement.recovery == "slice"
+            else job.placement.restart_generation
+        )
         order = AgentOrder(view.agents.timeline, command, job.submitted_ms, gpus_per_node=gpus, start=start)
         keys = await self._make_way(order, [*members, *command.leaving], progress)
         if isinstance(command, Stop):

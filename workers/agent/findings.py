@@ -8,7 +8,7 @@ import structlog
 from msgspec.structs import replace
 
 from keelrack.events.codec import encode
-from keelrack.events.jetstream.errors import Refused
+from keelrack.events.errors import Refused
 from keelrack.events.jetstream.inbox import publish_events
 from keelrack.events.schema import JobCompleted, NodeFailed, NodeRecovered, type_of
 from keelrack.workers.agent.view import ClusterView

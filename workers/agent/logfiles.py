@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO, Literal
 
 from keelrack.workers.hosting.disk import write_atomically
-from keelrack.workers.runtime.logs.protocol import PIECE_BYTES, Log, Piece, ReadLog
+from keelrack.workers.runtime.logs.protocol import PIECE_BYTES, Piece, RankLog, ReadLog
 
 _NAME = re.compile(r"start(\d+)-rank(\d+)of(\d+)-g(\d+)-(\w*)\.log\Z")
 
@@ -33,7 +33,7 @@ def note(folder: Path, epoch: str, generation: int, kind: Literal["owner", "repl
     write_once(_note(folder, epoch, generation, kind), name.encode())
 
 
-def _may_read(user: str | None, folder: Path, log: Log) -> bool:
+def _may_read(user: str | None, folder: Path, log: RankLog) -> bool:
     """None is a trusted reader. Output with no noted owner is for them alone."""
     owner = _note(folder, log.epoch, log.since, "owner")
     return user is None or (owner.exists() and owner.read_bytes() == user.encode())
@@ -50,13 +50,13 @@ def _note(folder: Path, epoch: str, generation: int, kind: str) -> Path:
     return folder / f"g{generation}-{epoch}.{kind}"
 
 
-def logs_in(folder: Path, node: str, user: str | None) -> Iterator[Log]:
+def logs_in(folder: Path, node: str, user: str | None) -> Iterator[RankLog]:
     """Those that the user may read."""
     for path in folder.glob("*.log"):
         if found := _NAME.match(path.name):
             start, rank, ranks, since = map(int, found.groups()[:4])
             stat, came_from = path.stat(), _note(folder, found[5], since, "replaced")
-            log = Log(
+            log = RankLog(
                 node=node,
                 epoch=found[5],
                 start=start,

@@ -11,8 +11,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from keelrack.events.errors import BadInput
-from keelrack.events.jetstream.endpoint import Endpoint
-from keelrack.events.jetstream.local import find_local_server, state_folder
+from keelrack.events.jetstream.endpoint import Endpoint, find_local_server, state_folder
 from keelrack.events.validation import check_name
 from keelrack.workers.agent.accounts import is_open_to_others
 from keelrack.workers.agent.containers import install_apptainer_command

@@ -31,11 +31,11 @@ from keelrack.workers.agent.keeper import command_line
 from keelrack.workers.agent.node import NodeRanks, UnknownWork
 from keelrack.workers.agent.options import AgentOptions
 from keelrack.workers.agent.protocol import AgentOrder, AgentReport, OrderResult, Ping, RankReport
-from keelrack.workers.hosting.monitoring import readiness
+from keelrack.workers.hosting.service import readiness
 from keelrack.workers.runtime.answering import serve_logs
 from keelrack.workers.runtime.exec.holder import Session, serve_exec
 from keelrack.workers.runtime.exec.local import run_locally
-from keelrack.workers.runtime.logs.protocol import Log, Piece, ReadLog, node_token
+from keelrack.workers.runtime.logs.protocol import Piece, RankLog, ReadLog, node_token
 
 _BUSY_POLL_S = 0.05
 _WORKING_POLL_S = 0.1  # a stalled step waits this long to be seen
@@ -240,7 +240,7 @@ class _Agent:
             self._hooks.placed(command.job, order.timeline.epoch, command.generation)
         return taken
 
-    async def _find_logs(self, job: str, user: str | None) -> list[Log]:
+    async def _find_logs(self, job: str, user: str | None) -> list[RankLog]:
         return list(logfiles.logs_in(self._node.folder_of(job), self._node.name, user))
 
     async def _read_log(self, request: ReadLog, user: str | None) -> Piece:

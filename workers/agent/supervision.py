@@ -16,8 +16,7 @@ from msgspec import structs
 
 from keelrack.core.books.jobs import Job
 from keelrack.events import clock
-from keelrack.events.errors import KeelrackError
-from keelrack.events.jetstream.errors import Refused
+from keelrack.events.errors import KeelrackError, Refused
 from keelrack.events.jetstream.inbox import publish_events
 from keelrack.events.jetstream.queries import ask_status
 from keelrack.events.schema import JobCompleted, LayoutCommand
@@ -62,7 +61,7 @@ async def pass_on_news(view: ClusterView) -> NoReturn:
         cpu_s, now, news = time.process_time(), time.monotonic(), []
         before, told = told, {}
         for job in view.placed_jobs():
-            run, ranks = job.stint.placed_generation, view.observations(job, now)
+            run, ranks = job.placement.placed_generation, view.observations(job, now)
             last = before.get(run, supervisor.Told())
             due, told[run] = supervisor.news(job.name, ranks, last, now, job.orders.confirmed)
             news += due if job.running else []
@@ -100,7 +99,7 @@ def _is_to_be_warned(job: Job) -> bool:
 
 async def _warn_if_due(view: ClusterView, job: Job, journal_s: float) -> None:
     assert job.spec.run is not None and job.spec.time_limit_s is not None
-    left_s = job.stint.placed_ms / 1000 + job.spec.time_limit_s - journal_s
+    left_s = job.placement.placed_ms / 1000 + job.spec.time_limit_s - journal_s
     for node, rank in view.ranks_of(job).items():
         if rank and rank.pid and rank.pulse and rank.generation == job.generation and not rank.warned:
             ran_s = rank.pulse.started_ago_s + time.monotonic() - view.heard[node].at

@@ -45,7 +45,7 @@ class ClusterView:
         """Found by way of the racks, as the queue may be far longer. Those that have started come last."""
         names = {stay.job for rack in self.state.racks.values() for stay in rack.stays}
         jobs = (self.state.jobs[name] for name in names)
-        return sorted(jobs, key=lambda job: (job.stint.announced, job.number))
+        return sorted(jobs, key=lambda job: (job.placement.announced, job.number))
 
     def counts_as_left(self, node: str) -> bool:
         """A failed or gone node is not waited for."""

@@ -10,7 +10,7 @@ from keelrack.events.schema.reports import Condition
 from keelrack.events.words import instant
 from keelrack.replay.journal.rebuild import parse_until
 from keelrack.replay.stories.story import Subject
-from keelrack.replay.stories.timeline import Moment, Timeline
+from keelrack.replay.stories.timeline import Moment, Recording
 from keelrack.workers.dashboard import jobs, nodes
 from keelrack.workers.dashboard.feed import Topic, feed, with_links
 from keelrack.workers.dashboard.frames import frame
@@ -28,7 +28,7 @@ class Showing(NamedTuple):
     scheduler was at work and the timeline had all that it had decided.
     """
 
-    timeline: Timeline
+    timeline: Recording
     title: str
     now_ms: int | None = None
     note: str | None = None

@@ -14,8 +14,8 @@ from keelrack.core.queries import views
 from keelrack.core.rebuilding import recorded_id
 from keelrack.events.schema import JobSubmitted, Record
 from keelrack.replay.journal.rebuild import Until
-from keelrack.replay.stories.story import Entry, Subject, is_incident, tell
-from keelrack.replay.stories.timeline import Chunk, Moment, Timeline
+from keelrack.replay.stories.story import StoryEntry, Subject, is_incident, tell
+from keelrack.replay.stories.timeline import Chunk, Moment, Recording
 from keelrack.workers.dashboard.links import Linker
 from keelrack.workers.dashboard.search import Row
 
@@ -33,12 +33,12 @@ class Topic(NamedTuple):
 class Feed(Struct, frozen=True):
     """`entries` are newest first. `previous` and `next` are the topic's records around the one asked for."""
 
-    entries: list[Entry]
+    entries: list[StoryEntry]
     previous: int | None
     next: int | None
 
 
-def feed(timeline: Timeline, moment: Moment, topic: Topic) -> Feed:
+def feed(timeline: Recording, moment: Moment, topic: Topic) -> Feed:
     seq = moment.seq
     here = timeline.chunk_at(Until(seq=seq))
     entries = list(islice(_up_to(timeline, here, seq, topic), MOST_ENTRIES))
@@ -50,12 +50,12 @@ def feed(timeline: Timeline, moment: Moment, topic: Topic) -> Feed:
     )
 
 
-def _up_to(timeline: Timeline, here: int, seq: int, topic: Topic) -> Iterator[Entry]:
+def _up_to(timeline: Recording, here: int, seq: int, topic: Topic) -> Iterator[StoryEntry]:
     for chunk in reversed(timeline.chunks[: here + 1]):
         yield from (each for each in reversed(_told(timeline, chunk, topic)) if each.seq <= seq)
 
 
-def _told(timeline: Timeline, chunk: Chunk, topic: Topic) -> list[Entry]:
+def _told(timeline: Recording, chunk: Chunk, topic: Topic) -> list[StoryEntry]:
     """Searching for a rare subject reads a long way back, so what each chunk gave is remembered."""
     remembered = _memory(topic)
     if (entries := remembered.get(chunk)) is None:
@@ -67,7 +67,7 @@ def _told(timeline: Timeline, chunk: Chunk, topic: Topic) -> list[Entry]:
 
 
 @lru_cache(maxsize=8)
-def _memory(_: Topic) -> WeakKeyDictionary[Chunk, list[Entry]]:
+def _memory(_: Topic) -> WeakKeyDictionary[Chunk, list[StoryEntry]]:
     return WeakKeyDictionary()
 
 
@@ -87,7 +87,7 @@ def _may_concern(chunk: Chunk, topic: Topic) -> bool:
     return True
 
 
-def _search(timeline: Timeline, chunk: Chunk, topic: Topic) -> Iterator[Entry]:
+def _search(timeline: Recording, chunk: Chunk, topic: Topic) -> Iterator[StoryEntry]:
     for before, record in timeline.steps(chunk):
         if topic.incidents_only and not is_incident(record):
             continue
@@ -105,7 +105,7 @@ def _run_called(name: str, before: State, record: Record) -> int | None:
     return None if job is None else job.number
 
 
-def with_links(entry: Entry, link: Linker) -> Row:
+def with_links(entry: StoryEntry, link: Linker) -> Row:
     """Each decision is its type and its text; `more` counts those left out."""
     decisions = [(line.type, link(line.text, entry.seq)) for line in entry.decisions[:MOST_DECISIONS]]
     more = entry.more + len(entry.decisions) - len(decisions)

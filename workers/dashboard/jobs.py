@@ -50,7 +50,7 @@ def forgotten_before_ms(state: State) -> int | None:
 def job_page(moment: Moment, found: list[Job | Ended], only: str, number: int) -> Row:
     """Waiting jobs in the queue's order, then placed ones and then ended ones, the newest first."""
     state, link = moment.state, Linker(moment.state)
-    places = {name: at for at, name in enumerate(views.in_queue_order(state, moment.time_ms), 1)}
+    places = {name: at for at, name in enumerate(views.in_queue_order(state), 1)}
 
     def place(job: Job | Ended) -> int | None:
         return None if isinstance(job, Ended) else places.get(job.name)
@@ -65,7 +65,7 @@ def job_page(moment: Moment, found: list[Job | Ended], only: str, number: int) -
 
 def front_of_queue(moment: Moment, most: int) -> list[JobRow]:
     state, link = moment.state, Linker(moment.state)
-    names = islice(views.in_queue_order(state, moment.time_ms), most)
+    names = islice(views.in_queue_order(state), most)
     return [_row(views.status_of(state, state.jobs[name]), link, at) for at, name in enumerate(names, 1)]
 
 

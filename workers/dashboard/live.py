@@ -7,15 +7,13 @@ import structlog
 
 from keelrack.core import initial_state
 from keelrack.events import clock
-from keelrack.events.errors import KeelrackError, first_error
+from keelrack.events.errors import KeelrackError, NoLeader, first_error
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.events.jetstream.entries import Entry
-from keelrack.events.jetstream.errors import NoLeader
-from keelrack.events.jetstream.journal import follow_journal, last_head
+from keelrack.events.jetstream.journal import JournalEntry, follow_journal, last_head
 from keelrack.events.jetstream.queries import ask_settings
 from keelrack.events.jetstream.streams import describe
 from keelrack.events.tasks import beside, keep_trying
-from keelrack.replay.stories.timeline import Recorder, Timeline
+from keelrack.replay.stories.timeline import Recorder, Recording
 from keelrack.workers.dashboard.answers import Showing
 from keelrack.workers.dashboard.app import dashboard_app
 from keelrack.workers.following.checkpoints import checkpoint_from, newest_checkpoint
@@ -122,7 +120,7 @@ class LiveDashboard:
                     return
 
 
-def _record(recorder: Recorder, entries: list[Entry]) -> Timeline:
+def _record(recorder: Recorder, entries: list[JournalEntry]) -> Recording:
     for entry in entries:
         for record in entry.records():
             recorder.add(record)

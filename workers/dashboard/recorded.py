@@ -6,14 +6,14 @@ from starlette.types import ASGIApp
 from keelrack.events.errors import BadInput
 from keelrack.replay.journal.files import Journal
 from keelrack.replay.journal.rebuild import Until, records_until
-from keelrack.replay.stories.timeline import Recorder, Timeline
+from keelrack.replay.stories.timeline import Recorder, Recording
 from keelrack.workers.dashboard.answers import Showing
 from keelrack.workers.dashboard.app import dashboard_app
 
 HOST = "127.0.0.1"
 
 
-def record_journal(journal: Journal, until: Until | None = None) -> Timeline:
+def record_journal(journal: Journal, until: Until | None = None) -> Recording:
     recorder = Recorder(journal.start_state(), journal.after_seq)
     for record in records_until(journal, until):
         try:
@@ -23,7 +23,7 @@ def record_journal(journal: Journal, until: Until | None = None) -> Timeline:
     return recorder.timeline()
 
 
-def recorded_dashboard(timeline: Timeline, title: str) -> ASGIApp:
+def recorded_dashboard(timeline: Recording, title: str) -> ASGIApp:
     """There is no password, so a web page that points its own host name at loopback must be refused."""
     showing = Showing(timeline, title)
     return TrustedHostMiddleware(dashboard_app(lambda: showing), [HOST, "localhost"], www_redirect=False)

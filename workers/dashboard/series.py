@@ -8,7 +8,7 @@ from msgspec import Struct
 from keelrack.core.queries import views
 from keelrack.events.schema.reports import Totals
 from keelrack.replay.journal.rebuild import Until
-from keelrack.replay.stories.timeline import Chunk, Moment, Timeline
+from keelrack.replay.stories.timeline import Chunk, Moment, Recording
 
 MOST_SAMPLES = 512
 
@@ -24,7 +24,7 @@ class Series(Struct, frozen=True):
     failures: list[int]
 
 
-def series(timeline: Timeline, from_ms: int, to_ms: int) -> Series:
+def series(timeline: Recording, from_ms: int, to_ms: int) -> Series:
     # Multiples of a power of two stay where they are as the range grows, and the timeline has stills there.
     step_ms = 1 << ((to_ms - from_ms) // MOST_SAMPLES).bit_length()
     times = [from_ms, *range((from_ms // step_ms + 1) * step_ms, to_ms, step_ms), to_ms]
@@ -33,7 +33,7 @@ def series(timeline: Timeline, from_ms: int, to_ms: int) -> Series:
     return Series(times, list(_samples(timeline, times)), list(marks.values()))
 
 
-def _samples(timeline: Timeline, times: list[int]) -> Iterator[Totals]:
+def _samples(timeline: Recording, times: list[int]) -> Iterator[Totals]:
     """Goes forward through the timeline, replaying no record twice."""
     moment: Moment | None = None
     latest = None

@@ -5,8 +5,8 @@ from typing import NoReturn
 
 import structlog
 
+from keelrack.events.errors import Refused
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.events.jetstream.errors import Refused
 from keelrack.events.jetstream.inbox import publish_events
 from keelrack.events.jetstream.notices import publish_alarm
 from keelrack.events.schema import Event

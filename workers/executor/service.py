@@ -14,13 +14,13 @@ from prometheus_client import Counter, Gauge
 from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.commands import Delivery, open_queue
-from keelrack.events.jetstream.overflow import stubs
+from keelrack.events.jetstream.objects import stubs
 from keelrack.events.jetstream.streams import ACK_WAIT_S, wait_for_cluster
 from keelrack.events.schema import Command, CommandFailed, CommandProgressed, CommandSucceeded, type_of
 from keelrack.events.tasks import last_words
 from keelrack.workers.executor.protocol import CommandError, Executor, OpenExecutor, Superseded
 from keelrack.workers.executor.reports import ReportBatches
-from keelrack.workers.hosting.monitoring import readiness
+from keelrack.workers.hosting.service import readiness
 
 T = TypeVar("T")
 

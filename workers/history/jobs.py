@@ -49,9 +49,9 @@ class JobRows:
         if new.gpus not in (0, row["gpus"]) and (old or row["placed_at"] is None):
             self.rows.update(row, gpus=new.gpus)
         if row["placed_at"] is None and new.orders.issued:
-            self.rows.update(row, placed_at=new.stint.placed_ms)
-        if row["started_at"] is None and new.stint.announced:
-            self.rows.update(row, started_at=new.stint.working_ms)
+            self.rows.update(row, placed_at=new.placement.placed_ms)
+        if row["started_at"] is None and new.placement.announced:
+            self.rows.update(row, started_at=new.placement.working_ms)
         self._move(row, before, after, old.stays if old else (), new.stays, reshaped)
         if new.gpus != (old.gpus if old else 0):
             self.follow_team(after, row["team"])

@@ -5,9 +5,8 @@ from pathlib import Path
 import anyio
 
 from keelrack.events.jetstream.cluster import connect
-from keelrack.events.jetstream.endpoint import Endpoint
+from keelrack.events.jetstream.endpoint import Endpoint, find_local_server
 from keelrack.events.jetstream.journal import last_head
-from keelrack.events.jetstream.local import find_local_server
 from keelrack.events.jetstream.streams import describe
 from keelrack.workers.history import DATABASE
 from keelrack.workers.history.status import read_status

@@ -21,11 +21,9 @@ from anyio.to_thread import run_sync
 from prometheus_client import Gauge
 
 from keelrack.events import clock
-from keelrack.events.errors import BadInput, KeelrackError
+from keelrack.events.errors import BadInput, JournalGap, KeelrackError, NoCluster
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.events.jetstream.entries import Entry
-from keelrack.events.jetstream.errors import JournalGap, NoCluster
-from keelrack.events.jetstream.journal import JournalReader, follow_journal, last_head
+from keelrack.events.jetstream.journal import JournalEntry, JournalReader, follow_journal, last_head
 from keelrack.events.jetstream.streams import describe, wait_for_cluster
 from keelrack.events.tasks import keep_trying
 from keelrack.workers.history.build import BATCH_ROWS
@@ -34,7 +32,7 @@ from keelrack.workers.history.projection import Projection
 from keelrack.workers.history.starting import take_up
 from keelrack.workers.history.status import CopyStatus, write_status
 from keelrack.workers.history.store import Unusable, Unwritable
-from keelrack.workers.hosting.monitoring import readiness
+from keelrack.workers.hosting.service import readiness
 
 _LAST_READ_S = 3.0
 # Much of a write's cost is the same for any batch, so a projector that lags makes its batches larger.
@@ -116,7 +114,7 @@ class _Follower:
     _journal: JournalReader
     _projection: Projection
     _copies: HistoryFiles
-    _unread: deque[Entry] = field(default_factory=deque)
+    _unread: deque[JournalEntry] = field(default_factory=deque)
     _published: int | None = None
     _publish_s: float = 0.0
 
@@ -153,7 +151,7 @@ class _Follower:
             if time.monotonic() >= until:
                 return
 
-    async def _add(self, entry: Entry) -> None:
+    async def _add(self, entry: JournalEntry) -> None:
         for count, record in enumerate(entry.records(), 1):
             try:
                 self._projection.add(record)

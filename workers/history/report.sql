@@ -1,4 +1,4 @@
-/* The views of `keelrack report`, commented like tables.sql. docs/report.md defines each figure.
+/* The views of `keelrack report`, commented like tables.sql. docs/history/sql.md defines each figure.
 
    They cover the days from the variable first_day to last_day, in the reader's time zone.
    Where a variable is not set, they go to that end of the history. */

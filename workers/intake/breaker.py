@@ -17,9 +17,8 @@ from msgspec.structs import replace
 from prometheus_client import Gauge
 
 from keelrack.events.client import AsyncClient, Receipt
-from keelrack.events.errors import KeelrackError
+from keelrack.events.errors import KeelrackError, Refused, Unavailable
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.events.jetstream.errors import Refused, Unavailable
 from keelrack.events.jetstream.inbox import publish_events
 from keelrack.events.jetstream.notes import read_note, replace_note
 from keelrack.events.jetstream.notices import publish_alarm

@@ -11,7 +11,12 @@ from keelrack.events.errors import BadInput
 from keelrack.events.textfile import located
 from keelrack.events.words import listing
 from keelrack.workers.intake.documents import fold_keys, json_documents, json_start, yaml_documents
-from keelrack.workers.intake.kubernetes_nodes import DOMAIN_LABELS, Node, group_into_racks, read_node
+from keelrack.workers.intake.kubernetes_nodes import (
+    DOMAIN_LABELS,
+    KubernetesNode,
+    group_into_racks,
+    read_node,
+)
 from keelrack.workers.intake.node_signs import NodeRules
 from keelrack.workers.intake.racks import NVL72_GPUS_PER_NODE, Inventory
 from keelrack.workers.intake.slurm_conf import FIRST_KEY, read_topology_conf
@@ -72,7 +77,7 @@ def _items(documents: Sequence[Any], name: str) -> Iterator[Any]:
 def _read_nodes(
     items: Sequence[Any], name: str, labels: Sequence[str], gpus_per_node: int, rules: NodeRules | None
 ) -> Inventory:
-    nodes: dict[str, Node] = {}
+    nodes: dict[str, KubernetesNode] = {}
     for index, item in enumerate(items, 1):
         with located(f"{name}, item {index}"):
             node = read_node(item, labels, rules)

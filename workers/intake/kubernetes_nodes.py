@@ -49,12 +49,12 @@ _RACK_LABELS = (
 )
 
 
-class Node(Struct, frozen=True, kw_only=True):
+class KubernetesNode(Struct, frozen=True, kw_only=True):
     """What scheduling needs of a Node. Two of them differ only if something that matters has changed.
 
     `domain` is the label that names its NVLink domain, and `gpus` is None where the node does not say.
     `faults` maps a fault's name to its reason, and `closed` says why the node should get no new work.
-    `offered` is its allocatable GPUs, and `puzzles` are the conditions that we do not understand.
+    `offered` is its allocatable GPUs, and `unknown_conditions` are those that we do not understand.
     """
 
     name: str
@@ -65,7 +65,7 @@ class Node(Struct, frozen=True, kw_only=True):
     cordoned: bool = False
     closed: str | None = None
     offered: int | None = None
-    puzzles: tuple[str, ...] = ()
+    unknown_conditions: tuple[str, ...] = ()
 
     @property
     def rack(self) -> str | None:
@@ -106,7 +106,9 @@ class _NodeObject(Struct):
     status: _Status | None = None
 
 
-def read_node(raw: Any, domain_labels: Sequence[str] = DOMAIN_LABELS, rules: NodeRules | None = None) -> Node:
+def read_node(
+    raw: Any, domain_labels: Sequence[str] = DOMAIN_LABELS, rules: NodeRules | None = None
+) -> KubernetesNode:
     """Read one Node object, as plain dicts and lists. Raises BadInput if it is none."""
     node: _NodeObject = convert(raw, _NodeObject, "not a Kubernetes Node")
     name, status = node.metadata.name, node.status or _Status()
@@ -115,7 +117,7 @@ def read_node(raw: Any, domain_labels: Sequence[str] = DOMAIN_LABELS, rules: Nod
     spec, rules = node.spec or _Spec(), rules or NodeRules()
     given = {key: str(value) for key, value in (node.metadata.labels or {}).items()}
     labels = {key: given[key] for key in (*domain_labels, *_RACK_LABELS) if given.get(key)}
-    faults, warnings, puzzles = {}, [], []
+    faults, warnings, unknown_conditions = {}, [], []
     for condition in status.conditions or ():
         kind, state = condition.type[:100], str(condition.status)
         said = f"{kind} is {state}{f' ({condition.reason})' if condition.reason else ''}"
@@ -124,7 +126,7 @@ def read_node(raw: Any, domain_labels: Sequence[str] = DOMAIN_LABELS, rules: Nod
         elif meaning == "closes":
             warnings.append(said)
         elif meaning == "unknown":
-            puzzles.append(f"{kind}={state}")
+            unknown_conditions.append(f"{kind}={state}")
     offered = _count(name, (status.allocatable or {}).get(GPU_RESOURCE))
     installed = _count(name, (status.capacity or {}).get(GPU_RESOURCE))
     if installed is not None and offered is None and status.allocatable:
@@ -145,7 +147,7 @@ def read_node(raw: Any, domain_labels: Sequence[str] = DOMAIN_LABELS, rules: Nod
         closing_label(given),
         *(f"it has the taint {each.key}" for each in taints if rules.is_closing_taint(each.key, each.effect)),
     )
-    return Node(
+    return KubernetesNode(
         name=name,
         domain=next((label for label in domain_labels if label in labels), None),
         labels=labels,
@@ -154,7 +156,7 @@ def read_node(raw: Any, domain_labels: Sequence[str] = DOMAIN_LABELS, rules: Nod
         cordoned=bool(spec.unschedulable),
         closed=next(filter(None, closures), None),
         offered=offered,
-        puzzles=tuple(puzzles),
+        unknown_conditions=tuple(unknown_conditions),
     )
 
 
@@ -166,12 +168,12 @@ def _count(node: str, quantity: object) -> int | None:
     return int(str(quantity))
 
 
-def group_into_racks(nodes: Iterable[Node], gpus_per_node: int = NVL72_GPUS_PER_NODE) -> Inventory:
+def group_into_racks(nodes: Iterable[KubernetesNode], gpus_per_node: int = NVL72_GPUS_PER_NODE) -> Inventory:
     """Racks and nodes come sorted by name. `gpus_per_node` serves racks whose nodes state no count."""
     ordered = sorted(nodes, key=lambda node: natural_order(node.name))
     cliques = {node.rack for node in ordered if node.domain == CLIQUE_LABEL}
     beside_cliques = {pair for node in ordered if node.domain == CLIQUE_LABEL for pair in node.labels.items()}
-    members: dict[str, list[Node]] = defaultdict(list)
+    members: dict[str, list[KubernetesNode]] = defaultdict(list)
     unplaced = {}
     for node in ordered:
         if node.rack is None:
@@ -188,11 +190,13 @@ def group_into_racks(nodes: Iterable[Node], gpus_per_node: int = NVL72_GPUS_PER_
         racks.append(RackRegistered(rack=name, nodes=names, gpus_per_node=gpus, labels=labels))
         if not counts:
             notes.append(f"no node of rack {name} states its GPUs, so {gpus_per_node} each are assumed")
-    puzzles = Counter(each for nodes in members.values() for node in nodes for each in node.puzzles)
+    unknown_conditions = Counter(
+        each for nodes in members.values() for node in nodes for each in node.unknown_conditions
+    )
     notes += (
         f"did not understand, and ignored, the condition {each} on {count(times, 'node')}; "
         "see --fault-condition and --ignore-condition"
-        for each, times in puzzles.items()
+        for each, times in unknown_conditions.items()
     )
     present = {key for rack in racks for key in rack.labels}
     families = (tuple(label for label in family if label in present) for family in _LEVEL_LABELS)
@@ -205,14 +209,14 @@ def group_into_racks(nodes: Iterable[Node], gpus_per_node: int = NVL72_GPUS_PER_
     )
 
 
-def faults_in_rack(node: Node, rack: RackRegistered) -> dict[str, str]:
+def faults_in_rack(node: KubernetesNode, rack: RackRegistered) -> dict[str, str]:
     """The node's own faults, and one more if it has fewer GPUs than its rack promises."""
     if node.gpus and node.gpus < rack.gpus_per_node:
         return {GPUS_MISSING: f"it has {node.gpus} of {rack.gpus_per_node} GPUs", **node.faults}
     return node.faults
 
 
-def _health(nodes: Sequence[Node], rack: RackRegistered) -> Iterable[NodeFailed | NodeCordoned]:
+def _health(nodes: Sequence[KubernetesNode], rack: RackRegistered) -> Iterable[NodeFailed | NodeCordoned]:
     # Where no node lists GPUs, DRA may hand them out. Where its neighbours do, a node's plugin is missing.
     listed = any(node.offered for node in nodes)
     for node in nodes:
@@ -222,7 +226,7 @@ def _health(nodes: Sequence[Node], rack: RackRegistered) -> Iterable[NodeFailed 
             yield NodeCordoned(node=node.name, reason=CORDON_PREFIX + closed)
 
 
-def _shared_labels(nodes: Sequence[Node]) -> dict[str, str]:
+def _shared_labels(nodes: Sequence[KubernetesNode]) -> dict[str, str]:
     """A node that lacks a label, as one does while it boots, does not take the label from its rack."""
     values = {key: {node.labels[key] for node in nodes if key in node.labels} for key in _RACK_LABELS}
     return {key: found.pop() for key, found in values.items() if len(found) == 1}

@@ -23,7 +23,7 @@ from keelrack.workers.kubernetes import names
 from keelrack.workers.kubernetes.api import SOCKET_ERRORS
 from keelrack.workers.kubernetes.context import Context
 from keelrack.workers.runtime.exec.holder import Session
-from keelrack.workers.runtime.exec.protocol import Size
+from keelrack.workers.runtime.exec.protocol import TerminalSize
 
 _STDIN, _STDOUT, _STDERR, _STATUS, _RESIZE, _CLOSE = (bytes([each]) for each in (0, 1, 2, 3, 4, 255))
 _END_S = 10
@@ -120,7 +120,7 @@ class _Relay:
             if each.last and not self._session.request.size:
                 await self._send(_CLOSE + _STDIN)
 
-    async def _resize(self, size: Size | None) -> None:
+    async def _resize(self, size: TerminalSize | None) -> None:
         if size:
             await self._send(_RESIZE + msgspec.json.encode({"Width": size.columns, "Height": size.rows}))
 

@@ -100,7 +100,9 @@ class NodeFeed:
         """Sets the gauges, and logs what is new among the things that they count."""
         doubted, causes = len(comparison.doubted), comparison.inventory.unplaced
         unplaced = {name for name in causes if nodes[name].node.gpus}
-        conditions = Counter(each for live in nodes.values() if live.node.rack for each in live.node.puzzles)
+        conditions = Counter(
+            each for live in nodes.values() if live.node.rack for each in live.node.unknown_conditions
+        )
         was_doubted, were_unplaced, old_conditions = self._logged
         if doubted and not was_doubted:
             log.error("most nodes fell silent at once, and none is failed", nodes=doubted)

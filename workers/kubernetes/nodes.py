@@ -17,7 +17,7 @@ from keelrack.events.hostlist import natural_order
 from keelrack.events.schema import Event, NodeCordoned, NodeFailed, NodeUncordoned, RackRegistered
 from keelrack.events.schema.reports import NodeStatus, RackStatus
 from keelrack.workers.intake import kubernetes_nodes as intake
-from keelrack.workers.intake.kubernetes_nodes import CORDON_PREFIX, Node
+from keelrack.workers.intake.kubernetes_nodes import CORDON_PREFIX, KubernetesNode
 from keelrack.workers.kubernetes.template import Blueprint
 
 _FAULT_PREFIX = "kubernetes/"
@@ -34,7 +34,7 @@ log = structlog.get_logger()
 class LiveNode(Struct, frozen=True, kw_only=True):
     """A Node as `keelrack inventory` reads it, and what matters only to one who starts pods on it."""
 
-    node: Node
+    node: KubernetesNode
     closed: str | None = None  # why it should get no new work
     silent: bool = False  # its kubelet has stopped reporting
     tainted: bool = False  # it takes no new pod of ours, not even for a rank that has its place there
@@ -48,7 +48,7 @@ class LiveNode(Struct, frozen=True, kw_only=True):
 
 
 MISSING = LiveNode(
-    node=Node(
+    node=KubernetesNode(
         name="", domain=None, labels={}, gpus=None, faults={_NO_SUCH_NODE: "Kubernetes has no such node"}
     ),
     silent=True,

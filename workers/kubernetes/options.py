@@ -8,7 +8,7 @@ from keelrack.workers.intake.node_signs import NodeRules
 
 
 class KubernetesOptions(Struct, frozen=True, kw_only=True):
-    """docs/kubernetes.md explains those that have a flag."""
+    """docs/operating/kubernetes.md explains those that have a flag."""
 
     kubeconfig: Path | None = None
     kube_context: str | None = None

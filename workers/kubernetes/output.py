@@ -21,7 +21,7 @@ from keelrack.workers.kubernetes.api import Api, ApiUnavailable, for_each
 from keelrack.workers.kubernetes.context import Context
 from keelrack.workers.kubernetes.pods import RankPod
 from keelrack.workers.kubernetes.record import JobRecord, Remains
-from keelrack.workers.runtime.logs.protocol import PIECE_BYTES, Log, Piece, ReadLog
+from keelrack.workers.runtime.logs.protocol import PIECE_BYTES, Piece, RankLog, ReadLog
 
 _ANSWER_S = 5  # the API server would wait far longer for the kubelet of a dead node
 _LAST_LINES, _LAST_CHARACTERS = 80, 2048
@@ -62,7 +62,7 @@ async def all_answer(api: Api, pods: Iterable[RankPod]) -> bool:
     return False
 
 
-async def find_logs(kube: Context, job: str, user: str | None) -> list[Log]:
+async def find_logs(kube: Context, job: str, user: str | None) -> list[RankLog]:
     return [log for log, _ in await _sources(kube, job, user)]
 
 
@@ -87,7 +87,7 @@ async def read_log(kube: Context, request: ReadLog, user: str | None) -> Piece:
     return Piece(data=data, position=second * _LINES_A_SECOND + known, more=fitting < len(texts))
 
 
-async def _sources(kube: Context, job: str, user: str | None) -> list[tuple[Log, RankPod | Remains]]:
+async def _sources(kube: Context, job: str, user: str | None) -> list[tuple[RankLog, RankPod | Remains]]:
     """What this user may read. A dead rank counts only once its pod is gone."""
     if (stored := await kube.store.read(names.key_of(kube.cluster.name, job))) is None:
         return []
@@ -105,8 +105,8 @@ async def _sources(kube: Context, job: str, user: str | None) -> list[tuple[Log,
     return [(_log_of(record, source, since), source) for (_, since), source in sources.items()]
 
 
-def _log_of(record: JobRecord, source: RankPod | Remains, since: int) -> Log:
-    log = Log(
+def _log_of(record: JobRecord, source: RankPod | Remains, since: int) -> RankLog:
+    log = RankLog(
         node=source.node,
         epoch=record.journal,
         start=source.restart,

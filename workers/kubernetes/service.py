@@ -13,7 +13,7 @@ from keelrack.events.errors import BadInput, KeelrackError
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.schema import Place, Run, Slice
 from keelrack.events.tasks import beside, last_words
-from keelrack.workers.hosting.monitoring import readiness
+from keelrack.workers.hosting.service import readiness
 from keelrack.workers.kubernetes import names
 from keelrack.workers.kubernetes.api import NOT_FOUND, ApiRefused, Unauthorised
 from keelrack.workers.kubernetes.context import Context

@@ -17,12 +17,12 @@ from nats.aio.msg import Msg
 from keelrack.events.codec import encode
 from keelrack.events.errors import KeelrackError
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.events.jetstream.log_requests import asker_of, goes_to_an_inbox
+from keelrack.events.jetstream.queries import asker_of, goes_to_an_inbox
 from keelrack.workers.runtime.logs.protocol import (
     PODS,
     FindLogs,
-    Log,
     Piece,
+    RankLog,
     ReadLog,
     find_subject,
     read_subject,
@@ -67,7 +67,7 @@ async def answer_users(
 async def serve_logs(
     cluster: Cluster,
     holder: str,
-    find: Callable[[str, str | None], Awaitable[list[Log]]],
+    find: Callable[[str, str | None], Awaitable[list[RankLog]]],
     read: Callable[[ReadLog, str | None], Awaitable[Piece]],
     *,
     task_status: anyio.abc.TaskStatus[None] = anyio.TASK_STATUS_IGNORED,

@@ -3,8 +3,8 @@
 from contextlib import suppress
 
 from keelrack.events.errors import InvalidEvent
-from keelrack.events.patterns import compile_pattern
 from keelrack.events.schema import Run
+from keelrack.events.validation import compile_pattern
 
 _LONGEST_LINE = 4096
 

@@ -48,7 +48,7 @@ class StoreWatch:
                 metrics.BACKUP_TIME.set((await last_backup(self._cluster)).timestamp())
             level = max((each for each in _STORE_ALARMS if self._fill >= each), default=0.0)
             if level > told and leads():
-                advice = f"{_STORE_ALARMS[level]}. See KeelrackStoreFilling in docs/runbook.md."
+                advice = f"{_STORE_ALARMS[level]}. See KeelrackStoreFilling in docs/operating/runbook.md."
                 await alarm(f"the store of NATS is {self._fill:.0%} full. {advice}")
             told = level if leads() else 0.0
             await anyio.sleep(_STORE_EVERY_S)

@@ -21,7 +21,7 @@ from keelrack.workers.scheduler import metrics
 _CATCH_UP_PACE = 0.5  # of a journal that is ahead of a clock which the operator vouches for
 _LOOK_S = 1.0
 _WHOSE = {"scheduler": "the leading scheduler", "nats": "the NATS server"}
-_ADVICE = "See KeelrackClockWrong in docs/runbook.md."
+_ADVICE = "See KeelrackClockWrong in docs/operating/runbook.md."
 
 
 class ClockMark(msgspec.Struct, frozen=True):

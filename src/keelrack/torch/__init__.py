@@ -8,7 +8,7 @@
             loss_of(net, batch(step, swap.rank)).backward()
             optimizer.step()
 
-It needs PyTorch, which the extra `keelrack[torch]` installs. See docs/pytorch.md for its use, and
+It needs PyTorch, which the extra `keelrack[torch]` installs. See docs/jobs/pytorch.md for its use, and
 `hot_swap.py` for why it is right.
 """
 

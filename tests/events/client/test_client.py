@@ -165,9 +165,8 @@ async def test_a_client_hears_again_after_the_cluster_is_made_anew(cluster, endp
 async def test_the_manuals_examples_run(simulated, endpoint, monkeypatch):
     monkeypatch.setenv("KEELRACK_URL", endpoint.url)
     await publish_event(simulated, rack("r1"))
-    docs = anyio.Path(Path(__file__).parents[3], "docs")
-    manual = await (docs / "client.md").read_text() + await (docs / "feed.md").read_text()
-    examples = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    manual = await anyio.Path(Path(__file__).parents[3], "docs/reference/api.md").read_text()
+    examples = re.findall(r"```python\n(.*?)```", manual.partition("## HTTP")[0], re.DOTALL)
     runs = await asyncio.gather(*(anyio.run_process([sys.executable, "-c", code]) for code in examples))
     assert [run.stdout.count(b"succeeded") for run in runs[:2]] == [1, 4]
     assert b"job='report'" in runs[2].stdout.splitlines()[-1]

@@ -10,7 +10,7 @@ from anyio.to_thread import run_sync
 from keelrack.events.jetstream.queries import JobsQuery, ask_jobs
 from keelrack.events.schema import JobSubmitted, NodeFailed, Run
 from keelrack.workers.runtime.logs.omissions import omissions
-from keelrack.workers.runtime.logs.protocol import Log
+from keelrack.workers.runtime.logs.protocol import RankLog
 from tests.support.services import eventually
 
 
@@ -69,7 +69,7 @@ async def test_the_rank_that_died_is_named_until_its_node_is_back(site, logs):
 
 def log(node, rank, start, since, replaced=None):
     facts = {"epoch": "e", "ranks": 2, "size": 0, "written": 0}
-    return Log(node=node, rank=rank, start=start, since=since, replaced=replaced, **facts)
+    return RankLog(node=node, rank=rank, start=start, since=since, replaced=replaced, **facts)
 
 
 def test_a_dead_rank_is_named_also_when_the_swap_restarted_the_job():

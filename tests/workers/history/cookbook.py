@@ -1,4 +1,4 @@
-"""The queries of docs/cookbook.md, by heading."""
+"""The queries of docs/history/cookbook.md, by heading."""
 
 import re
 from pathlib import Path

@@ -23,14 +23,14 @@ from keelrack.replay.workloads.scenario import (
     START_MS,
     Arrival,
     Costs,
-    Fleet,
     Outage,
+    UniformFleet,
     Work,
     assemble,
 )
 from tests.workers.history.paper import database_of, rows
 
-FLEET = Fleet(4, rack_size=6)
+FLEET = UniformFleet(4, rack_size=6)
 DAY_MINUTES = 24 * 60
 IN_SQL = """
     SELECT

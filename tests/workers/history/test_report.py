@@ -161,7 +161,7 @@ def test_the_page_and_the_json_have_the_figures_of_the_views(spring, tmp_path, m
     figures = json.loads(keelrack("report", *options, "--json").stdout)
     assert figures["period"]["ends_at"] == "2026-04-01T00:00:00+02:00"
     assert figures["team_use"] == json.loads(keelrack("sql", *options, "--json", "FROM team_use").stdout)
-    manual = (DOCS / "report.md").read_text()
+    manual = (DOCS / "history/sql.md").read_text()
     assert all(f"<code>{view}</code>" in page and f"`{view}`" in manual for view in VIEWS)
 
 

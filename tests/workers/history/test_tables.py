@@ -231,5 +231,5 @@ def test_stock_duckdb_and_pandas_get_utc_hours_in_any_time_zone(history):
 def test_every_column_has_a_comment_and_every_table_is_in_the_manual(history):
     columns = fetch(history, "FROM duckdb_columns() WHERE database_name = 'history' AND NOT internal")
     assert len(columns) > 200 and all(column["comment"] for column in columns)
-    manual = (DOCS / "sql.md").read_text() + (DOCS / "report.md").read_text()
+    manual = (DOCS / "history/sql.md").read_text()
     assert [name for name in {column["table_name"] for column in columns} if f"`{name}`" not in manual] == []

@@ -149,7 +149,7 @@ def test_what_needs_more_of_slurm_is_an_obstacle(options, body, parts):
 
 
 def test_the_example_in_the_manual_is_accepted():
-    page = (Path(__file__).parents[3] / "docs/task-files.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/jobs/scripts.md").read_text()
     task = read_script(page[page.index("#!/bin/bash") :].split("```")[0], "example")
     assert (task.nodes, task.gpus_per_node, task.obstacles, task.ignored) == (16, 4, (), ())
 

@@ -8,7 +8,7 @@ from keelrack.core import initial_state, step
 from keelrack.core.queries.views import status
 from keelrack.events.jetstream.streams import Description
 from keelrack.events.schema import ClockTicked, NodeCordoned, NodeFailed, Place, Reject, Slice, Stop, Swap
-from keelrack.workers.intake.kubernetes_nodes import CLIQUE_LABEL, Node
+from keelrack.workers.intake.kubernetes_nodes import CLIQUE_LABEL, KubernetesNode
 from keelrack.workers.kubernetes import names
 from keelrack.workers.kubernetes.nodes import LiveNode, NodeComparison
 from keelrack.workers.kubernetes.options import KubernetesOptions
@@ -18,7 +18,7 @@ from keelrack.workers.kubernetes.record import accept
 from keelrack.workers.runtime.supervisor import ending
 
 JOURNAL = Description("journal", simulated=False)
-SOUND = LiveNode(node=Node(name="n", domain=None, labels={}, gpus=4, faults={}))
+SOUND = LiveNode(node=KubernetesNode(name="n", domain=None, labels={}, gpus=4, faults={}))
 OPTIONS = KubernetesOptions()
 PLACE = Place(job="j", generation=1, restart_generation=1, reason="", slices=(Slice("a", ("n0", "n1")),))
 SWAP = Swap(
@@ -169,7 +169,7 @@ class Feed:
     def set(self, name, faults=(), labelled=True, **live):
         labels = {CLIQUE_LABEL: name[0]} if labelled else {}
         domain, faults = next(iter(labels), None), {f"kubernetes/{fault}": "" for fault in faults}
-        node = Node(name=name, domain=domain, labels=labels, gpus=4, faults=faults)
+        node = KubernetesNode(name=name, domain=domain, labels=labels, gpus=4, faults=faults)
         self.nodes[name] = LiveNode(node=node, **live)
 
     def decide(self, event):

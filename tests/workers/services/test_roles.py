@@ -1,4 +1,4 @@
-"""The rights in docs/nats.md are enough for each role, and allow no more than it says."""
+"""The rights in docs/operating/access.md are enough for each role, and allow no more than it says."""
 
 import json
 import re
@@ -26,7 +26,8 @@ from tests.support.nats_cluster import JETSTREAM, Server
 from tests.support.services import background
 from tests.workers.services.support import record_of, scheduler
 
-PAGE = (Path(__file__).parents[3] / "docs" / "nats.md").read_text()
+DOCS = Path(__file__).parents[3] / "docs"
+PAGE = (DOCS / "operating/access.md").read_text()
 ROLES = ("job publisher", "health publisher", "executor", "reader", "scheduler")
 
 
@@ -101,7 +102,8 @@ async def test_each_role_can_do_its_work_and_not_anothers(tmp_path):
 
 
 async def test_the_example_publisher_hears_its_verdict(scheduled):
-    example = re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1].replace(
+    section = (DOCS / "reference/api.md").read_text().partition("## NATS")[2]
+    example = re.search(r"```python\n(.*?)```", section, re.DOTALL)[1].replace(
         "nats://127.0.0.1:4222", scheduled.endpoint.url
     )
     assert (await anyio.run_process([sys.executable, "-c", example])).stdout.split() == [b"accepted"]

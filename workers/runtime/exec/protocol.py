@@ -23,7 +23,7 @@ def exec_subject(cluster: str, holder: str, user: str | None) -> str:
     return f"keelrack.{cluster}.agents.{holder}.exec" + ("" if user is None else f".{user_token(user)}")
 
 
-class Size(Struct, frozen=True):
+class TerminalSize(Struct, frozen=True):
     rows: _Extent
     columns: _Extent
 
@@ -39,7 +39,7 @@ class Open(_Request, frozen=True, kw_only=True):
     job_id: int
     rank: int
     command: Annotated[tuple[str, ...], Meta(min_length=1)]
-    size: Size | None = None
+    size: TerminalSize | None = None
     term: str = "dumb"
 
 
@@ -48,7 +48,7 @@ class Write(_Request, frozen=True, kw_only=True):
 
     number: int
     data: Annotated[bytes, Meta(max_length=PIECE_BYTES)] = b""
-    size: Size | None = None
+    size: TerminalSize | None = None
     last: bool = False
 
 

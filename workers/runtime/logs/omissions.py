@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from keelrack.events.words import listing
-from keelrack.workers.runtime.logs.protocol import Log
+from keelrack.workers.runtime.logs.protocol import RankLog
 
 
-def omissions(shown: Sequence[Log], found: Sequence[Log], rank: int | None = None) -> list[str]:
+def omissions(shown: Sequence[RankLog], found: Sequence[RankLog], rank: int | None = None) -> list[str]:
     """A sentence for each gap in the runs that are `shown`, or only for the gaps of one `rank`."""
-    runs: dict[tuple[str, int], list[Log]] = defaultdict(list)
+    runs: dict[tuple[str, int], list[RankLog]] = defaultdict(list)
     for log in sorted(shown, key=lambda log: (log.start, log.rank, log.since)):
         runs[log.epoch, log.start].append(log)
     sentences = []
@@ -25,14 +25,14 @@ def omissions(shown: Sequence[Log], found: Sequence[Log], rank: int | None = Non
     return sentences
 
 
-def missing_ranks(run: Sequence[Log]) -> list[int]:
+def missing_ranks(run: Sequence[RankLog]) -> list[int]:
     return sorted(set(range(run[0].ranks)) - {log.rank for log in run})
 
 
-def _predecessor(log: Log, shown: Sequence[Log], found: Sequence[Log]) -> str | None:
+def _predecessor(log: RankLog, shown: Sequence[RankLog], found: Sequence[RankLog]) -> str | None:
     """A replacement has the number of the rank that died, and so hides that the other's output is missing."""
 
-    def is_among(logs: Sequence[Log]) -> bool:
+    def is_among(logs: Sequence[RankLog]) -> bool:
         return any(
             (each.epoch, each.rank) == (log.epoch, log.rank)
             and each.since < log.since

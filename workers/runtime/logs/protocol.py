@@ -1,7 +1,7 @@
 """What a reader of output and its holders say to each other, over plain NATS with no stream.
 
 The reader sends `FindLogs` to everybody, and each holder that has some of the job's output answers with a
-list of `Log`. An agent holds its own node's, and a Kubernetes executor that of all pods. The reader then
+list of `RankLog`. An agent holds its own node's, and a Kubernetes executor that of all pods. The reader then
 sends each log's holder `ReadLog`, and gets a `Piece` that says where to go on.
 
 A user is told only of their own runs. A `user` of None is a trusted reader.
@@ -38,7 +38,7 @@ class FindLogs(Struct, frozen=True):
     job: str
 
 
-class Log(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class RankLog(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One rank's output on one node. `start` is the generation at which the whole job last started."""
 
     node: str
@@ -58,7 +58,7 @@ class ReadLog(Struct, frozen=True):
     """`position` is 0 for the beginning, or else a piece's. With `tail`, only so many last lines count."""
 
     job: str
-    log: Log
+    log: RankLog
     position: _Count = 0
     tail: _Count | None = None
 

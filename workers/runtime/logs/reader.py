@@ -16,26 +16,25 @@ import msgspec
 import nats.errors
 
 from keelrack.events.codec import encode
-from keelrack.events.errors import KeelrackError
+from keelrack.events.errors import KeelrackError, NoLeader
 from keelrack.events.jetstream.cluster import Cluster
-from keelrack.events.jetstream.errors import NoLeader
 from keelrack.events.jetstream.queries import ask_job, ask_runs
 from keelrack.events.schema.reports import JobStatus
 from keelrack.workers.runtime.logs import protocol
 from keelrack.workers.runtime.logs.omissions import missing_ranks, omissions
-from keelrack.workers.runtime.logs.protocol import FindLogs, Log, Piece, ReadLog
+from keelrack.workers.runtime.logs.protocol import FindLogs, Piece, RankLog, ReadLog
 
 _FIND_WAIT_S = 2.0
 _STRAGGLER_WAIT_S = 0.3
 _READ_WAIT_S = 10.0  # an executor gives a kubelet half of that
 _FOLLOW_PAUSE_S = 0.5
 
-_logs = msgspec.json.Decoder(list[Log])
+_logs = msgspec.json.Decoder(list[RankLog])
 _pieces = msgspec.msgpack.Decoder(Piece)
 
 
 class LogLine(NamedTuple):
-    log: Log
+    log: RankLog
     text: str
 
 
@@ -77,8 +76,8 @@ async def read_lines(
     if status is not None and not selection.earlier and _ran_before(found, status):
         warn("the job has run before, and this is its latest run; --all shows the earlier ones too")
 
-    files: dict[Log, _File] = {}
-    seen: set[Log] = set()  # output that was followed is not missing once its node has gone
+    files: dict[RankLog, _File] = {}
+    seen: set[RankLog] = set()  # output that was followed is not missing once its node has gone
     warn_once = cache(warn)
     tail = selection.tail
     while True:
@@ -121,12 +120,12 @@ class _Search(NamedTuple):
             return await ask_job(self.cluster, self.job)
         return (await ask_runs(self.cluster, [(self.job, self.selection.job_id)]))[0]
 
-    async def find(self, status: JobStatus | None, *, thorough: bool = False) -> list[Log]:
+    async def find(self, status: JobStatus | None, *, thorough: bool = False) -> list[RankLog]:
         """Every agent is asked: a job's output stays on nodes that it has long left.
 
         A `thorough` search also waits for nodes that were replaced, which mostly are dead.
         """
-        logs: list[Log] = []
+        logs: list[RankLog] = []
         cluster, started = self.cluster, time.monotonic()
         with suppress(nats.errors.Error, TimeoutError):
             async with cluster.listening(cluster.nc.new_inbox()) as replies:
@@ -140,7 +139,7 @@ class _Search(NamedTuple):
         cluster.check_access(started)
         return [log for log in logs if self.selection.job_id is None or (status and _is_of(log, status))]
 
-    async def read(self, log: Log, last: Piece) -> Piece:
+    async def read(self, log: RankLog, last: Piece) -> Piece:
         holder = protocol.PODS if log.in_pod else protocol.node_token(log.node)
         subject = protocol.read_subject(self.cluster.name, holder, self.user)
         request = encode(ReadLog(self.job, log, last.position, last.tail))
@@ -157,10 +156,10 @@ class _File:
 
     def __init__(self, search: _Search, tail: int | None) -> None:
         self._search, self._last, self._unfinished = search, Piece(tail=tail), b""
-        self._log: Log | None = None
+        self._log: RankLog | None = None
         self.error: str | None = None
 
-    async def read(self, log: Log) -> AsyncIterator[LogLine]:
+    async def read(self, log: RankLog) -> AsyncIterator[LogLine]:
         """What has been added since the last call."""
         self._log, self.error = log, None
         more = log.size != self._last.position
@@ -185,22 +184,22 @@ class _File:
         return LogLine(self._log, text) if text and self._log else None
 
 
-def _is_of(log: Log, status: JobStatus) -> bool:
+def _is_of(log: RankLog, status: JobStatus) -> bool:
     """Generations only grow, so a later job of the name started after this one's last command."""
     return log.start <= status.generation and 1000 * log.written >= status.submitted_ms
 
 
-def _lacks_some(logs: list[Log], thorough: bool) -> bool:
+def _lacks_some(logs: list[RankLog], thorough: bool) -> bool:
     if logs[-1].in_pod:  # one answer has all the pods
         return False
     return bool(missing_ranks(_latest_run(logs)) or (thorough and omissions(logs, logs)))
 
 
-def _identity(log: Log) -> Log:
+def _identity(log: RankLog) -> RankLog:
     return msgspec.structs.replace(log, size=None, written=0, note="")
 
 
-def _runs(logs: list[Log], status: JobStatus | None, selection: Selection) -> list[Log]:
+def _runs(logs: list[RankLog], status: JobStatus | None, selection: Selection) -> list[RankLog]:
     """The logs of every rank in the runs that are wanted."""
     if not logs or selection.earlier:
         return logs
@@ -208,26 +207,26 @@ def _runs(logs: list[Log], status: JobStatus | None, selection: Selection) -> li
     return [] if status is not None and _predates(run, status) else run
 
 
-def _ran_before(logs: list[Log], status: JobStatus) -> bool:
+def _ran_before(logs: list[RankLog], status: JobStatus) -> bool:
     own = {log.start for log in logs if 1000 * log.written >= status.submitted_ms}
     return len(own) > 1 or status.attempts > 1
 
 
-def _choose(logs: list[Log], status: JobStatus | None, selection: Selection) -> list[Log]:
+def _choose(logs: list[RankLog], status: JobStatus | None, selection: Selection) -> list[RankLog]:
     logs = _runs(logs, status, selection)
     written = {log.epoch: log.written for log in sorted(logs, key=lambda log: log.written)}
     chosen = [log for log in logs if selection.rank in (None, log.rank)]
     return sorted(chosen, key=lambda log: (written[log.epoch], log.start, log.rank, log.since))
 
 
-def _predates(run: list[Log], status: JobStatus) -> bool:
+def _predates(run: list[RankLog], status: JobStatus) -> bool:
     """Whether the output is that of an earlier job of the name, or of the run before the one now starting."""
     if status.state == "starting":
         return 1000 * max(log.written for log in run) < (status.placed_ms or 0)
     return not status.generation
 
 
-def _latest_run(logs: list[Log]) -> list[Log]:
+def _latest_run(logs: list[RankLog]) -> list[RankLog]:
     epoch = max(logs, key=lambda log: log.written).epoch
     start = max(log.start for log in logs if log.epoch == epoch)
     return [log for log in logs if (log.epoch, log.start) == (epoch, start)]

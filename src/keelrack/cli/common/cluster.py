@@ -16,10 +16,9 @@ from keelrack.cli.common.connection import connection_options
 from keelrack.cli.common.options import Function
 from keelrack.cli.common.output import json_option, note, printable, show, tell
 from keelrack.events.client import AsyncClient, Receipt
-from keelrack.events.errors import KeelrackError
+from keelrack.events.errors import Denied, KeelrackError, NoLeader
 from keelrack.events.jetstream.cluster import connect
 from keelrack.events.jetstream.endpoint import Endpoint
-from keelrack.events.jetstream.errors import Denied, NoLeader
 from keelrack.events.owners import login_name
 from keelrack.events.schema import Event
 from keelrack.events.schema.reports import Status

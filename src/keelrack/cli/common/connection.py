@@ -8,8 +8,7 @@ from typing import Any
 import click
 
 from keelrack.cli.common.options import Function, passed_as
-from keelrack.events.jetstream.endpoint import Endpoint
-from keelrack.events.jetstream.local import DEFAULT_URL
+from keelrack.events.jetstream.endpoint import DEFAULT_URL, Endpoint
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 

@@ -49,5 +49,5 @@ async def show_hot_swap(narrator: Narrator, scratch: Path) -> dict[str, Any]:
     cost = f"lost {repeated} finished step" if repeated else "lost no step"
     narrator.say()
     narrator.say(f"Training paused for {pause_s:.1f} s. Node {survivor} kept process {process} and {cost}.")
-    narrator.say("To do the same in your own job, see docs/pytorch.md.")
+    narrator.say("To do the same in your own job, see docs/jobs/pytorch.md.")
     return {"pause_s": pause_s, "survivor_process": process, "resumed_at_step": resumed[0].number}

@@ -66,7 +66,7 @@ def restore(file: str, replacing: str | None, simulated: bool, replicas: int | N
     if datetime.fromisoformat(done.time).timestamp() > time.time() + 60:
         note(
             f"the file ends in the future, at {done.time}, and the cluster's time goes on from there. "
-            "See KeelrackClockWrong in docs/runbook.md."
+            "See KeelrackClockWrong in docs/operating/runbook.md."
         )
     show(done, f"Restored {count(done.records, 'record')}, up to record {done.last_seq} at {done.time}.")
     tell("A scheduler carries on from there. Work that began later runs on, and an alarm lists it.")

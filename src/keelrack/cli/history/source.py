@@ -106,7 +106,7 @@ def build(journal: Path, database: Path) -> Path:
 
 
 def _live(source: Source, scratch: Path) -> Path:
-    from keelrack.events.jetstream.errors import Unavailable
+    from keelrack.events.errors import Unavailable
     from keelrack.workers.history.live import find_copy
 
     journal = scratch / "journal.jsonl"

@@ -32,7 +32,7 @@ from keelrack.replay.journal.verify import verify
 from keelrack.replay.stories import story
 from keelrack.replay.stories.changes import changes
 from keelrack.replay.stories.conditions import find, parse_condition
-from keelrack.replay.stories.story import Entry, Subject
+from keelrack.replay.stories.story import StoryEntry, Subject
 from keelrack.replay.tables import what_if_table
 from keelrack.replay.transcripts.cutting import cut_transcript
 from keelrack.replay.whatif.alteration import Change
@@ -96,7 +96,7 @@ class TimeMachine:
         if entry is None:
             tell("Nothing to tell in that stretch of the journal.")
 
-    def _entries(self) -> Iterator[Entry]:
+    def _entries(self) -> Iterator[StoryEntry]:
         subject, state = self.subject, self._journal.start_state()
         known = subject is None or _is_there(state, subject)
         for before, record, after in states(self._journal, self.until):

@@ -9,8 +9,7 @@ from typing import Any
 from keelrack.cli.common.output import note
 from keelrack.cli.jobs.naming import ARRAY_ID, FIRST_ARRAY_ID, look_up
 from keelrack.events.client import AsyncClient
-from keelrack.events.errors import BadInput
-from keelrack.events.jetstream.errors import Denied, NoLeader
+from keelrack.events.errors import BadInput, Denied, NoLeader
 from keelrack.events.schema import limits
 from keelrack.events.words import node_list
 from keelrack.workers.intake.findings import digest

@@ -15,8 +15,7 @@ from keelrack.cli.jobs.naming import Meant, Wanted, every_job, id_in, look_up
 from keelrack.cli.render.lists import print_jobs
 from keelrack.events import clock
 from keelrack.events.client import AsyncClient
-from keelrack.events.errors import KeelrackError
-from keelrack.events.jetstream.errors import Denied, NoLeader
+from keelrack.events.errors import Denied, KeelrackError, NoLeader
 from keelrack.events.schema.listing import StateFilter
 from keelrack.events.schema.reports import JobStatus
 from keelrack.events.words import count

@@ -22,7 +22,7 @@ from keelrack.events.errors import BadInput, KeelrackError
 from keelrack.events.schema.reports import JobStatus
 from keelrack.events.words import node_list
 from keelrack.workers.runtime.exec.caller import run_inside
-from keelrack.workers.runtime.exec.protocol import PIECE_BYTES, ExecReply, Open, Size, Write
+from keelrack.workers.runtime.exec.protocol import PIECE_BYTES, ExecReply, Open, TerminalSize, Write
 from keelrack.workers.runtime.launch import nodes_of
 
 
@@ -112,8 +112,8 @@ async def _show(answer: ExecReply) -> None:
     await asyncio.to_thread(write)
 
 
-def _size() -> Size:
-    return Size(*termios.tcgetwinsize(1))
+def _size() -> TerminalSize:
+    return TerminalSize(*termios.tcgetwinsize(1))
 
 
 @contextmanager

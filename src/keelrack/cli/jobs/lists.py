@@ -17,7 +17,7 @@ from keelrack.cli.jobs.naming import Wanted, every_job, id_in
 from keelrack.cli.render.lists import print_jobs, print_nodes
 from keelrack.cli.render.status import MOST_JOBS, print_status
 from keelrack.events import clock
-from keelrack.events.client.filters import jobs_query
+from keelrack.events.client.arguments import jobs_query
 from keelrack.events.errors import BadInput
 from keelrack.events.hostlist import expand
 from keelrack.events.jetstream.queries import ask_jobs

@@ -11,8 +11,7 @@ from keelrack.cli.common.completion import complete_jobs
 from keelrack.cli.common.output import note, print_json, printable, wants_json
 from keelrack.cli.jobs.naming import look_up
 from keelrack.events.client import AsyncClient
-from keelrack.events.errors import KeelrackError
-from keelrack.events.jetstream.errors import Denied, NoLeader
+from keelrack.events.errors import Denied, KeelrackError, NoLeader
 from keelrack.events.schema.reports import JobStatus
 from keelrack.events.validation import check_name
 from keelrack.events.words import count

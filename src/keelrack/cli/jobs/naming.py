@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from keelrack.events.client import AsyncClient, UnknownJob
-from keelrack.events.client.filters import jobs_query
+from keelrack.events.client.arguments import jobs_query
 from keelrack.events.jetstream.queries import ask_jobs
 from keelrack.events.schema.listing import MOST_PAGE_JOBS
 from keelrack.events.schema.reports import JobStatus

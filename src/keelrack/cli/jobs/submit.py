@@ -12,7 +12,7 @@ import click
 from msgspec import inspect, to_builtins
 
 from keelrack.cli.common.cluster import call, cluster_command
-from keelrack.cli.common.degrees import degree_options, degrees_of
+from keelrack.cli.common.degrees import degree_options
 from keelrack.cli.common.options import Function
 from keelrack.cli.common.output import note, show, tell
 from keelrack.cli.common.values import listed, parse_pairs
@@ -141,7 +141,7 @@ def submit(
       keelrack submit task.yaml --after prepare
       keelrack submit job.sbatch --array 0-9
     """
-    degrees = degrees_of(options.pop("tp"), options.pop("ep"), options.pop("pp"))
+    degrees = options.pop("degrees")
     ignore, given = listed(options.pop("ignore")), _given(options)
     if not (files or given or name or degrees or array):
         raise click.UsageError("give a task file, or options such as --nodes and a command after `--`")

@@ -9,8 +9,7 @@ from tenacity import Retrying, retry_if_exception_type, wait_exponential
 from keelrack.cli.common.cluster import call, cluster_command, note_rejections
 from keelrack.cli.common.options import passed_as
 from keelrack.cli.common.output import note, print_json, show, tell, wants_json
-from keelrack.events.errors import KeelrackError
-from keelrack.events.jetstream.errors import NoCluster, Refused, Unavailable
+from keelrack.events.errors import KeelrackError, NoCluster, Refused, Unavailable
 from keelrack.events.schema import NodeFailed
 from keelrack.events.textfile import DOCUMENT_BYTES, file_name, read_lines, read_text
 from keelrack.events.words import count, node_list

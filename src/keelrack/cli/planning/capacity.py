@@ -7,7 +7,7 @@ import msgspec
 from rich import box
 from rich.table import Table
 
-from keelrack.cli.common.degrees import degree_options, degrees_of
+from keelrack.cli.common.degrees import degree_options
 from keelrack.cli.common.output import console, json_option, print_json
 from keelrack.cli.common.values import Number, share
 from keelrack.cli.planning.options import RACK_SIZE, RACKS, check_fleet, progress_bar
@@ -17,9 +17,10 @@ from keelrack.events.words import count
 from keelrack.replay.capacity import model
 from keelrack.replay.capacity.chart import chart as draw
 from keelrack.replay.capacity.measured import Measured, measure_fleet
+from keelrack.replay.capacity.parallelism import Degrees
 from keelrack.replay.capacity.trial import Simulated, summarise, trial
 from keelrack.replay.journal.files import read_journal
-from keelrack.replay.workloads.scenario import Fleet
+from keelrack.replay.workloads.scenario import UniformFleet
 from keelrack.workers.intake.racks import NVL72_GPUS_PER_NODE
 
 _MOST_ROWS = 24
@@ -62,9 +63,7 @@ def capacity(
     unavailable: float | None,
     slice_size: int | None,
     min_slice_size: int | None,
-    tp: int | None,
-    ep: int | None,
-    pp: int | None,
+    degrees: Degrees | None,
     gpus_per_node: int,
     node_mtbi_days: float | None,
     journal: str | None,
@@ -85,7 +84,6 @@ def capacity(
     rack_size = rack_size or (measured.rack_size if measured else 18)
     if unavailable is None:
         unavailable = measured.unavailable if measured else model.UNAVAILABLE
-    degrees = degrees_of(tp, ep, pp)
     least = degrees.slice_size(gpus_per_node, rack_size) if degrees else 1
     for option, size in (("--slice-size", slice_size), ("--min-slice-size", min_slice_size)):
         if size and size > rack_size:
@@ -121,7 +119,7 @@ def capacity(
 
 def _simulate(plan: model.Capacity, seeds: range) -> Simulated:
     check_fleet(plan.racks, plan.rack_size)
-    fleet = Fleet(plan.racks, plan.rack_size)
+    fleet = UniformFleet(plan.racks, plan.rack_size)
     with progress_bar() as bar:
         shown = bar.track(seeds, description="Trials")
         return summarise(trial(fleet, plan.slice_size, plan.unavailable, seed) for seed in shown)

@@ -25,7 +25,7 @@ from keelrack.replay.simulator.compare import KEELRACK, large_job, run
 from keelrack.replay.simulator.figures import Figures, average, measure
 from keelrack.replay.simulator.ledger import Ledger
 from keelrack.replay.stories.sentences import describe_settings
-from keelrack.replay.workloads.scenario import Costs, Fleet, Scenario
+from keelrack.replay.workloads.scenario import Costs, Scenario, UniformFleet
 from keelrack.replay.workloads.traces.faults import read_faults
 from keelrack.replay.workloads.traces.jobs import read_jobs
 from keelrack.replay.workloads.workload import Workload
@@ -147,7 +147,7 @@ def simulate(
     if journal is not None:
         _check_journal(journal, runs, [*jobs, *filter(None, [faults])])
     workload = Workload(
-        Fleet(racks, rack_size, gpus_per_node),
+        UniformFleet(racks, rack_size, gpus_per_node),
         read_jobs(jobs, gpus_per_node, log_node_gpus) if jobs else None,
         None if faults is None else read_faults(faults, fault_servers),
         days=days or (7 if racks <= 32 else 2),

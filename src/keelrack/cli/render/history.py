@@ -17,7 +17,7 @@ from keelrack.events.words import count, listing, node_list
 from keelrack.replay.journal.verify import Verification
 from keelrack.replay.stories.changes import Changed, Changes, RackFacts
 from keelrack.replay.stories.conditions import Finding
-from keelrack.replay.stories.story import Entry, Subject
+from keelrack.replay.stories.story import StoryEntry, Subject
 from keelrack.replay.whatif.comparison import Comparison, WordedCommand
 
 _MOST_ROWS = 40
@@ -28,7 +28,7 @@ _LONGEST_JSON = 2_000
 T = TypeVar("T")
 
 
-def print_entry(entry: Entry) -> None:
+def print_entry(entry: StoryEntry) -> None:
     """Through click, since a story may run to many thousands of lines and rich takes its time over each."""
     stamp = f"{entry.time[:19]}{'Z' if entry.time.endswith('Z') else entry.time[-6:]} {entry.seq:>7} "
     mark = click.style("!", fg="red", bold=True) if entry.incident else " "
