@@ -1,4 +1,4 @@
-"""Measures the history on a synthetic year. It is no test; docs/reference/figures.md gives its command and figures.
+"""Measures the history on a synthetic year, for docs/reference/figures.md. It is no test.
 
     python -m tests.workers.history.benchmark WEEK.jsonl YEAR.duckdb
 
