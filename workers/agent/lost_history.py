@@ -26,7 +26,7 @@ from keelrack.events.words import listing
 from keelrack.workers.agent.admission import SILENT, UNKNOWN_WORK, set_fault
 from keelrack.workers.agent.corrections import stop_in_its_own_timeline
 from keelrack.workers.agent.findings import Finding, StandingAlarm
-from keelrack.workers.agent.protocol import EndingNote, LastReport, RankReport
+from keelrack.workers.agent.protocol import EndingNote, JournalTimeline, LastReport, RankReport
 from keelrack.workers.agent.supervision import may_end
 from keelrack.workers.agent.view import ClusterView
 
@@ -55,8 +55,9 @@ class LostHistory:
         _UNKNOWN.set(sum(rank.is_at_work for _, rank in unknown))
         findings = [each for heard in answering.values() for each in self._fence(heard)]
         # Only the unknown ranks show that others were replaced, so those others go first.
-        if replaced := [(node, rank) for node, rank in self._replaced() if node in answering]:
-            for node, rank in replaced:
+        replaced = replaced_ranks(self._timeline, self._view.heard)
+        if reachable := [(node, rank) for node, rank in replaced if node in answering]:
+            for node, rank in reachable:
                 await self._view.agents.tell(node, stop_in_its_own_timeline(rank, no_grace=True))
         elif self._complete:
             for node, rank in unknown:
@@ -77,7 +78,8 @@ class LostHistory:
         at_work = {node: rank for node, rank in ranks.items() if rank.is_at_work}
         if not all(map(self._is_abandoned, at_work.values())) or _have_succeeded(ranks.values()):
             return True  # a success is noted by the next `check`
-        ending = [*at_work, *(node for node, rank in self._replaced() if rank.job == job.name)]
+        replaced = replaced_ranks(self._timeline, self._view.heard)
+        ending = [*at_work, *(node for node, rank in replaced if rank.job == job.name)]
         return not all(map(self._is_dead, ending))
 
     def has_ended(self, job: Job) -> bool:
@@ -130,26 +132,6 @@ class LostHistory:
             return SILENT in known.faults
         return time.monotonic() - self._view.heard[node].at > self._grace_s
 
-    def _replaced(self) -> list[tuple[str, RankReport]]:
-        """The backup's ranks of jobs that have started a process since.
-
-        No process starts before each of its job's nodes has taken the command, or has failed. So a rank that
-        knows only the backup's commands was given up, while its node was cut off.
-        """
-        timeline, moved = self._timeline, set()
-        for (job, submitted_ms), ranks in self._unknown_jobs().items():
-            newest = max(rank.born if rank.epoch == timeline.epoch else 0 for rank in ranks.values())
-            if newest > timeline.restored_generation:
-                moved |= {(job, submitted_ms), (job, 0)}
-        return [
-            (node, rank)
-            for node, heard in (self._view.heard.items() if moved else ())
-            for rank in heard.report.ranks
-            if (rank.job, rank.submitted_ms) in moved
-            and rank.restored_ms != timeline.restored_ms
-            and rank.phase != "stopping"
-        ]
-
     def _fence(self, heard: LastReport) -> Collection[Finding]:
         """Open or close the fault that keeps new work off a node. Jobs that run there are left alone."""
         state, name = self._view.state, heard.report.node
@@ -200,6 +182,36 @@ class LostHistory:
             for rank in heard.unknown:
                 jobs[rank.job, rank.submitted_ms][node] = rank
         return jobs
+
+
+def replaced_ranks(
+    timeline: JournalTimeline, heard: Mapping[str, LastReport]
+) -> list[tuple[str, RankReport]]:
+    """The backup's ranks of jobs that have started a process since, each with its node.
+
+    No process starts before each of its job's nodes has taken the command, or has failed. So a rank that
+    knows only the backup's commands was given up, while its node was cut off.
+
+    Two things prove nothing. A warm spare waits with a process that was there before the command. And what
+    is left of a timeline before the rank's own is older than the rank, however high its generation.
+    """
+    moved: dict[tuple[str, int], int] = {}  # for each job, the latest timeline in which it did
+    for rank in (rank for each in heard.values() for rank in each.unknown):
+        if (
+            rank.epoch == timeline.epoch
+            and rank.born > timeline.restored_generation
+            and rank.phase != "waiting"
+        ):
+            for job in (rank.job, rank.submitted_ms), (rank.job, 0):
+                moved[job] = max(moved.get(job, 0), rank.restored_ms)
+    return [
+        (node, rank)
+        for node, each in (heard.items() if moved else ())
+        for rank in each.report.ranks
+        if moved.get((rank.job, rank.submitted_ms), -1) >= rank.restored_ms
+        and rank.restored_ms != timeline.restored_ms
+        and rank.phase != "stopping"
+    ]
 
 
 def _have_succeeded(ranks: Collection[RankReport]) -> bool:

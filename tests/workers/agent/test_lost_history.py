@@ -2,6 +2,7 @@
 
 import json
 from contextlib import AsyncExitStack
+from functools import partial
 
 import pytest
 
@@ -18,6 +19,8 @@ from keelrack.events.schema import (
     Run,
     SettingsChange,
 )
+from keelrack.workers.agent.lost_history import replaced_ranks
+from keelrack.workers.agent.protocol import AgentReport, JournalTimeline, LastReport, RankReport
 from keelrack.workers.hosting.embedded.server import embedded_server
 from keelrack.workers.scheduler.service import SchedulerOptions, run_scheduler
 from keelrack.workers.transfer.export import export_journal
@@ -149,6 +152,34 @@ async def test_a_job_that_was_swapped_after_the_backup_starts_again_only_when_ab
     await abandon(after, alarm)
     await after.started(5)  # the replaced rank is no survivor, though the backup knows it
     assert not any(map(is_alive, [*pids, replaced]))
+
+
+@pytest.mark.parametrize(
+    ("known", "unknown", "is_replaced"),
+    [
+        ({}, {}, True),
+        ({"submitted_ms": 0}, {}, True),  # the last release noted no such time
+        ({}, {"restored_ms": 100}, True),
+        ({"restored_ms": 100}, {"restored_ms": 100}, True),
+        ({"restored_ms": 100}, {}, False),  # left over from before an earlier restore
+        ({"restored_ms": 200}, {}, False),
+        ({}, {"phase": "waiting"}, False),  # a warm spare, which has heard of the swap before the survivor
+        ({}, {"born": 7}, False),  # another survivor
+        ({}, {"submitted_ms": 2}, False),
+        ({}, {"epoch": "other"}, False),
+    ],
+)
+def test_only_a_later_process_of_its_job_shows_that_a_rank_was_replaced(known, unknown, is_replaced):
+    usual = {"job": "j", "submitted_ms": 1, "epoch": "ours", "phase": "running"}
+    rank = RankReport(**usual | {"generation": 7, "born": 7} | known)
+    other = RankReport(**usual | {"generation": 9, "born": 9} | unknown)
+    report = partial(AgentReport, life="", serial=0, address="", base_port=0)
+    heard = {
+        "a": LastReport(report(node="a", ranks=(rank,)), 0),
+        "c": LastReport(report(node="c", ranks=()), 0, unknown=(other,)),
+    }
+    timeline = JournalTimeline("ours", restored_ms=200, restored_generation=7)
+    assert replaced_ranks(timeline, heard) == ([("a", rank)] if is_replaced else [])
 
 
 async def test_abandoned_work_on_a_node_that_has_died_since_holds_up_no_job(site, lose_store):
