@@ -9,6 +9,7 @@ That is a WebSocket on which the first byte of each message names a channel. It 
 - A command runs on after a hang-up. So each carries a mark, and a second one ends whatever has that mark.
 """
 
+import shlex
 from contextlib import suppress
 
 import anyio
@@ -30,11 +31,17 @@ _END_S = 10
 _PING_S = 20
 _TOLD_BYTES = 36  # a separator, the session's 32 digits, and 3 for the exit code
 
-# The mark can be seen only in a process that was started with it, so this shell gives way to the next.
-_START = 'export "$1"; [ -z "$2" ] || export TERM="$2"; shift 2; exec "$@"'
-# Ctrl-C is for the command alone, and the shell's own remarks, such as "Killed", are no part of the output.
+# The mark can be seen only in a process that was started with it, so this shell gives way to the next. That
+# one has its script in a variable: `pgrep -f` and `pkill -f` would find the command's words among arguments.
+_START = """\
+export "$1" KEELRACK_SCRIPT="$3"
+[ -z "$2" ] || export TERM="$2"
+exec /bin/sh -c 'eval "$KEELRACK_SCRIPT"' sh
+"""
+# Ctrl-C and `kill 0` are for the command alone. The shell's own remarks, such as "Killed", are no output.
 _OUTLIVE = """\
-trap : INT QUIT
+unset KEELRACK_SCRIPT
+trap : INT QUIT TERM USR1 USR2
 exec 3>&2 2>/dev/null
 (exec "$@" 2>&3 3>&-)
 code=$?
@@ -53,7 +60,7 @@ done
 async def run_in_pod(kube: Context, session: Session) -> int:
     request, pod = session.request, await _pod_of(kube, session)
     mark, tty = f"KEELRACK_EXEC={request.session}", request.size is not None
-    command = _shell(_START, mark, request.term * tty, *_shell(_OUTLIVE, *request.command))
+    command = _shell(_START, mark, request.term * tty, f"set -- {shlex.join(request.command)}\n{_OUTLIVE}")
     async with kube.exec_api.exec(pod, command, stdin=True, stderr=not tty, tty=tty) as socket:
         try:
             async with anyio.create_task_group() as tasks:

@@ -47,11 +47,15 @@ async def test_the_owners_command_runs_once_in_the_ranks_pod_with_its_streams_an
     _, errors, code = await finish(start("true", owner="bo"))
     assert code and b"does not belong to 'bo'" in errors and not pod.commands
 
-    data, word = bytes(range(256)) * 4096, "a b&c=$(HOME) é"
+    data, word = bytes(range(256)) * 4096, "a b&c=$(HOME) `id` 'é\nЁ\" \\"
     process = start('echo >>runs; cat; echo "$KEELRACK_RANK $0" >&2; exit 7', word)
     assert await finish(process, data) == (data, f"1 {word}\n".encode(), 7)
     assert (pod.root / "runs").read_text() == "\n"
     assert await finish(start("true"), data) == (b"", b"", 0)
+
+    # The command finds no trace of the shell that outlives it, and a signal to both does not end that.
+    script = 'echo "$KEELRACK_SCRIPT"; grep -c "$0" /proc/$PPID/cmdline; kill $PPID; exit 3'
+    assert await finish(start(script, "train.py")) == (b"\n0\n", b"", 3)
 
     kubelets.silent.add(node_of(pod.manifest))
     _, errors, code = await finish(start("true"))
