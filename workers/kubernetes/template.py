@@ -5,7 +5,7 @@ from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal
 
 import msgspec
-from lightkube.models.core_v1 import Pod, Taint
+from lightkube.models.core_v1 import NodeSelectorTerm, Taint, Toleration, VolumeMount
 from msgspec import Meta, Struct
 
 from keelrack.events.errors import BadInput
@@ -14,7 +14,6 @@ from keelrack.workers.kubernetes import hooks
 from keelrack.workers.kubernetes.api import Impossible, read_yaml
 from keelrack.workers.kubernetes.names import Manifest
 from keelrack.workers.kubernetes.options import KubernetesOptions
-from keelrack.workers.kubernetes.pods import CONTAINER
 from keelrack.workers.runtime.mounts import read_mount
 
 _TOLERATED = (
@@ -25,7 +24,6 @@ _TOLERATED = (
     # A rank keeps its place on a cordoned node, also when its job starts again.
     "node.kubernetes.io/unschedulable",
 )
-_QUANTITIES = ("limits", "requests", "overhead", "sizeLimit", "divisor")
 _OURS = ("nodeName", "hostname", "subdomain", "schedulingGates")
 _KEELRACKS_PATHS = (hooks.CONFIG_DIR, hooks.REQUEST_DIR, hooks.RUN_DIR, hooks.RESTART_FILE)
 
@@ -44,11 +42,55 @@ class _Identity(Struct, forbid_unknown_fields=True, omit_defaults=True):
     seLinuxOptions: dict[str, str] | None = None
 
 
-class _Sections(Struct, forbid_unknown_fields=True):
+# These describe only the parts of a template that Keelrack reads or adds to. The API server checks the rest:
+# a client's model of a Pod would demand fields that the server does without.
+class _Named(Struct):
+    name: str
+
+
+class _Resources(Struct):
+    limits: Manifest = {}
+    requests: Manifest = {}
+    claims: tuple[_Named, ...] = ()
+
+
+class _Container(Struct):
+    env: tuple[_Named, ...] = ()
+    volumeMounts: tuple[VolumeMount, ...] = ()
+    resources: _Resources | None = None
+    lifecycle: Manifest = {}
+    securityContext: Manifest = {}
+
+
+class _NodeAffinity(Struct):
+    requiredDuringSchedulingIgnoredDuringExecution: dict[str, list[NodeSelectorTerm]] = {}
+
+
+class _Affinity(Struct):
+    nodeAffinity: _NodeAffinity | None = None
+
+
+class _Spec(Struct):
+    affinity: _Affinity | None = None
+    containers: tuple[_Container, ...] = ()
+    tolerations: tuple[Toleration, ...] = ()
+    volumes: tuple[_Named, ...] = ()
+    resourceClaims: tuple[_Named, ...] = ()
+    securityContext: Manifest = {}
+    restartPolicy: str = "Never"
+    terminationGracePeriodSeconds: int | None = None
+
+
+class _Metadata(Struct):
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+
+
+class _Pod(Struct, forbid_unknown_fields=True):
     apiVersion: str = "v1"
     kind: str = "Pod"
-    metadata: Manifest = {}
-    spec: Manifest = {}
+    metadata: _Metadata | None = None
+    spec: _Spec = msgspec.field(default_factory=_Spec)
     status: Any = None
 
 
@@ -57,8 +99,9 @@ class Blueprint:
 
     def __init__(self, cluster: str, options: KubernetesOptions) -> None:
         self.cluster, self.options = cluster, options
-        template = _load_template(options.pod_template) if options.pod_template else _Sections()
-        self.metadata, self.spec = template.metadata, template.spec
+        template = _load_template(options.pod_template) if options.pod_template else {}
+        self.metadata: Manifest = template.get("metadata", {})
+        self.spec: Manifest = template.get("spec", {})
         self.container: Manifest = (self.spec.pop("containers", None) or [{}])[0]
         self.owners = _load_owners(options.pod_owners) if options.pod_owners else None
         self._offered = {
@@ -148,32 +191,26 @@ def _load_owners(path: Path) -> dict[str, Manifest]:
     return owners
 
 
-def _load_template(path: Path) -> _Sections:
+def _load_template(path: Path) -> Manifest:
     try:
-        pod = msgspec.convert(_normalised(read_yaml(path)), _Sections)
-        if pod.kind != "Pod":
-            raise BadInput(f"{path}: it is a {pod.kind}; a template is written as a Pod")
-        match pod.spec.setdefault("containers", []):
-            case [dict(container)]:
-                container["name"] = CONTAINER
-            case [_, _, *_]:
-                advice = "make sidecars initContainers with restartPolicy: Always"
-                raise BadInput(f"{path}: it has several containers; {advice}")
-        msgspec.convert({"metadata": pod.metadata, "spec": pod.spec}, Pod)  # the API server checks the rest
+        template: Manifest = _without_nulls(read_yaml(path))
+        pod = msgspec.convert(template, _Pod)
     except (msgspec.ValidationError, RecursionError) as error:
         raise BadInput(f"{path}: not a pod's manifest: {error}") from None
-    if pod.spec.get("restartPolicy", "Never") != "Never":
+    if pod.kind != "Pod":
+        raise BadInput(f"{path}: it is a {pod.kind}; a template is written as a Pod")
+    if len(pod.spec.containers) > 1:
+        advice = "make sidecars initContainers with restartPolicy: Always"
+        raise BadInput(f"{path}: it has several containers; {advice}")
+    if pod.spec.restartPolicy != "Never":
         raise BadInput(f"{path}: restartPolicy must be Never, since a rank's exit is how a job ends")
-    if field := next((field for field in _OURS if field in pod.spec), None):
+    if field := next((field for field in _OURS if field in template.get("spec", ())), None):
         raise BadInput(f"{path}: spec.{field} is Keelrack's to set; remove it")
-    return pod
+    return template
 
 
-def _normalised(value: Any, is_quantity: bool = False) -> Any:
-    """To Kubernetes, a key with nothing under it is the same as no key, and `cpu: 4` the same as "4"."""
+def _without_nulls(value: Any) -> Any:
+    """To Kubernetes, a key with nothing under it is the same as no key."""
     if isinstance(value, dict):
-        given = ((key, each) for key, each in value.items() if each is not None)
-        return {key: _normalised(each, is_quantity or key in _QUANTITIES) for key, each in given}
-    if isinstance(value, list):
-        return [_normalised(each) for each in value]
-    return str(value) if is_quantity else value
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return [_without_nulls(each) for each in value] if isinstance(value, list) else value

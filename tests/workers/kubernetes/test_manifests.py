@@ -3,13 +3,14 @@
 import itertools
 
 import pytest
+from lightkube.resources.core_v1 import Pod
 
 from keelrack.events.errors import BadInput
 from keelrack.events.jetstream.inbox import publish_events
 from keelrack.events.jetstream.streams import Description
 from keelrack.events.schema import CommandFailed, Place, Run, Slice, TeamConfigured
 from keelrack.workers.kubernetes import names
-from keelrack.workers.kubernetes.api import ApiRefused
+from keelrack.workers.kubernetes.api import Api, ApiRefused
 from keelrack.workers.kubernetes.manifests import JobManifests, literal
 from keelrack.workers.kubernetes.options import KubernetesOptions
 from keelrack.workers.kubernetes.record import accept
@@ -127,7 +128,7 @@ def test_a_template_is_merged_into_each_pod_and_is_not_changed_by_it(tmp_path):
     pod = job.pod(1, 4)
     assert {"team": "research", "keelrack/rank": "1"}.items() <= pod["metadata"]["labels"].items()
     assert container(pod)["image"] == "site" and "args" not in container(pod)
-    assert container(pod)["resources"]["limits"] == {"rdma/ib": "1", "nvidia.com/gpu": "4"}
+    assert container(pod)["resources"]["limits"] == {"rdma/ib": 1, "nvidia.com/gpu": "4"}
     assert len(container(pod)["resources"]["claims"]) == 1
     assert {"NCCL_DEBUG": "INFO", "MODEL": "large"}.items() <= environment(pod).items()
     assert [volume["name"] for volume in pod["spec"]["volumes"]] == [
@@ -170,6 +171,26 @@ def test_a_templates_own_affinity_probe_and_hook_stay(tmp_path):
     assert pod["spec"]["terminationGracePeriodSeconds"] == 1  # 0 would delete it by force
 
 
+async def test_a_template_may_leave_out_what_kubernetes_does_without(tmp_path, kube):
+    (tmp_path / "pod.yaml").write_text("""
+        metadata: {name: 2027}
+        spec:
+          affinity:
+            nodeAffinity:
+              requiredDuringSchedulingIgnoredDuringExecution: {}
+              preferredDuringSchedulingIgnoredDuringExecution: [{weight: 1}]
+          volumes: [{name: disk, iscsi: {targetPortal: san, iqn: "iqn.2027-01.test:disk"}}]
+          containers:
+            - env: [{name: BUILT, value: 2027-01-02}]
+              livenessProbe: {httpGet: {port: 80, httpHeaders: [{name: Accept}]}}
+    """)
+    pod = manifests(Run(image="x"), nodes=2, template=tmp_path / "pod.yaml").pod(1, 4)
+    api = Api(KubernetesOptions(kubeconfig=kube.control_plane.kubeconfig()))
+    made = (await api.create(Pod, pod, dry_run=True)).to_dict()
+    await api.client.close()
+    assert node_of(made) == "n1" and environment(made)["BUILT"] == "2027-01-02"
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_template_saved_on_windows_reads_the_same(tmp_path, encoding):
     clean = DEPLOY / "pod-template.yaml"
@@ -189,6 +210,7 @@ def test_a_template_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("spec: {nodeName: n1}", "spec.nodeName"),
         ("spec: {containers: {name: a}}", "spec.containers"),
         ("spec: &a {x: *a}", "not a pod's manifest"),
+        ("metadata: {labels: {version: 1}}", "metadata.labels"),
         ("spec: {containers: [a]}", "spec.containers[0]"),
         ("spec: {tolerations: [a]}", "spec.tolerations[0]"),
         ("spec: {containers: [{volumeMounts: [{name: a}]}]}", "mountPath"),
