@@ -8,7 +8,6 @@ from zoneinfo import ZoneInfo
 from keelrack.events.errors import BadInput
 
 _WITH_UNITS = re.compile(r"(?:(\d+)d)?(?:(\d+)h)?(?:(\d+)m)?(?:(\d+)s?)?")
-_AS_IN_SLURM = re.compile(r"(?:([0-9]{1,9})-)?([0-9]{1,9})(?::([0-9]{1,9}))?(?::([0-9]{1,9}))?")
 _EXAMPLES = "write '2027-03-01 22:00', 'tomorrow 6am', 'sat 02:00 Europe/Paris', 'in 2h' or 'now'"
 _FROM_NOW = re.compile(r"(?:in |\+|now ?\+)? ?((?:\d+ ?[dhms] ?)+)", re.IGNORECASE)
 _ZONE_NAME = re.compile(r" ([A-Za-z]+/[A-Za-z][\w/+-]*)$")
@@ -33,14 +32,15 @@ def parse_duration(text: str) -> int:
 
 
 def slurm_seconds(text: str) -> int:
-    """From Slurm's `M`, `M:S`, `H:M:S`, `D-H`, `D-H:M` or `D-H:M:S`."""
-    if not (found := _AS_IN_SLURM.fullmatch(text)):
+    """From Slurm's `M`, `M:S`, `H:M:S`, `D-H`, `D-H:M` or `D-H:M:S`.
+
+    sbatch jobs carry this function to their nodes, so it needs only Python 3.9, `re` and `BadInput`.
+    """
+    if not (found := re.fullmatch(r"(?:(\d{1,9})-)?(\d{1,9})(?::(\d{1,9}))?(?::(\d{1,9}))?", text, re.ASCII)):
         raise BadInput(f"{text!r} is not a time; write minutes, HH:MM:SS or D-HH:MM:SS")
-    days, *parts = found.groups()
-    units = (3_600, 60, 1) if days or parts[2] else (60, 1, 0)
-    return int(days or 0) * 86_400 + sum(
-        int(part or 0) * unit for part, unit in zip(parts, units, strict=True)
-    )
+    parts = found.groups("0") if found[1] or found[4] else ("0", "0", found[2], found[3] or "0")
+    days, hours, minutes, seconds = map(int, parts)
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
 
 def parse_time_limit(text: str) -> int:
