@@ -21,6 +21,7 @@ from nats.js.api import (
     StreamSource,
 )
 from nats.js.errors import APIError, NotFoundError
+from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_fixed
 
 from keelrack.events.errors import KeelrackError, NoCluster, Unavailable
 from keelrack.events.jetstream.cluster import REQUEST_TIMEOUT_S, Cluster, Stream
@@ -36,7 +37,7 @@ _NOTICE_AGE_S = 86_400
 _OVERFLOW_AGE_S = 7 * 86_400
 _NAME_IN_USE = 10058
 _NO_PEERS = 10005
-_CREATION_S = 10.0
+_CREATION_TRIES = stop_after_attempt(20)
 _ID_WINDOW_S = 0.1  # the least that NATS allows, since the scheduler tells repeats better
 _FEEDS = 89_999  # so that a feed position, which starts with one, stays below 2**53
 # No `max_deliver`: a command past it would lie in the stream unseen. Executors count instead.
@@ -93,14 +94,11 @@ async def wait_for_cluster(cluster: Cluster, stream: Stream = "JOURNAL") -> Desc
     return await keep_trying(partial(describe, cluster, stream), NoCluster, every_s=0.25)
 
 
+# In a NATS cluster, a stream that a rival is creating may not be found yet. It is tries that are counted, and
+# not seconds, since a single try waits for as long as the servers take to come up.
+@retry(retry=retry_if_exception_type(NoCluster), wait=wait_fixed(0.5), stop=_CREATION_TRIES, reraise=True)
 async def create_streams(cluster: Cluster, options: StreamOptions) -> Description:
     """Create whatever is missing. What exists keeps its settings, but for an inbox size that is given."""
-    # In a NATS cluster, a stream that a rival is creating may not be found yet.
-    create = partial(_create_streams, cluster, options)
-    return await keep_trying(create, NoCluster, every_s=0.5, for_s=_CREATION_S)
-
-
-async def _create_streams(cluster: Cluster, options: StreamOptions) -> Description:
     js, replicas = cluster.js, options.replicas or (3 if cluster.clustered else 1)
     await _check_version(cluster, replicas)
     ensure = partial(_ensure, cluster, replicas)

@@ -2,14 +2,18 @@
 
 import shutil
 import socket
+import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import anyio
 import nkeys
 import pytest
+import tenacity
 
 from keelrack.events.errors import BadInput, Denied, KeelrackError, NoCluster, Unavailable
 from keelrack.events.jetstream import cluster as connection
+from keelrack.events.jetstream import streams
 from keelrack.events.jetstream.cluster import connect
 from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.jetstream.inbox import publish_event
@@ -115,3 +119,19 @@ async def test_tls_checks_both_sides(tmp_path):
         for lacking in (Endpoint(server.url), Endpoint(server.url, tls_ca=cert)):
             with pytest.raises(KeelrackError, match="--tls-c"):
                 await gets_in(lacking)
+
+
+async def test_a_long_wait_for_the_servers_uses_up_no_patience_with_a_rival(cluster, monkeypatch):
+    describe, outcomes = streams.describe, []
+
+    async def not_found_after_an_hour(*args):
+        outcomes.append("found" if outcomes else "not found")
+        if outcomes == ["not found"]:
+            later = SimpleNamespace(monotonic=lambda: time.monotonic() + 3_600)
+            monkeypatch.setattr(tenacity, "time", later)
+            raise NoCluster
+        return await describe(*args)
+
+    monkeypatch.setattr(streams, "describe", not_found_after_an_hour)
+    assert await create_streams(cluster, StreamOptions()) == await describe(cluster)
+    assert outcomes == ["not found", "found"]
