@@ -1,4 +1,5 @@
 import asyncio
+import inspect
 import re
 import subprocess
 import sys
@@ -144,6 +145,53 @@ async def test_a_program_that_never_closes_its_client_still_exits(scheduled, end
     with anyio.fail_after(60):
         done = await anyio.run_process([sys.executable, "-c", program, endpoint.url])
     assert done.stderr == b""
+
+
+INTERRUPTED = """
+import os, signal, sys
+from keelrack.events.client import Client, listening
+
+def interrupt(self, timeout_s, wait=listening.Listener.next):
+    os.kill(os.getpid(), signal.SIGINT)
+    return wait(self, timeout_s)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+with Client(sys.argv[1]) as client:
+    client.submit("a")
+    listening.Listener.next = interrupt
+    for call in (client.wait, lambda job: list(client.watch(job))):
+        try:
+            call("a")
+        except KeyboardInterrupt:
+            print(client.job("a").state)
+"""
+
+
+async def test_ctrl_c_ends_a_blocking_call_and_leaves_the_client_usable(scheduled, endpoint):
+    with anyio.fail_after(60):
+        done = await anyio.run_process([sys.executable, "-c", INTERRUPTED, endpoint.url])
+    assert (done.stdout, done.stderr) == (b"waiting\nwaiting\n", b"")
+
+
+async def test_closing_a_client_ends_the_calls_of_threads_that_wait_for_a_scheduler(cluster, endpoint):
+    async with cluster.listening(cluster.subject("queries", "*")) as unanswered:
+        await cluster.nc.flush()
+        client = await asyncio.to_thread(Client, endpoint.url)
+        waits = [asyncio.create_task(asyncio.to_thread(client.wait, name)) for name in "ab"]
+        await unanswered.next_msg(60)
+        await asyncio.to_thread(client.close)
+    for wait in waits:
+        with pytest.raises(KeelrackError, match="closed|not connected"):
+            await wait
+
+
+def test_the_blocking_client_has_the_methods_of_the_other_with_their_parameters():
+    for name, method in inspect.getmembers(AsyncClient, inspect.isfunction):
+        if not name.startswith("_"):
+            blocking = getattr(Client, name)
+            assert inspect.signature(blocking).parameters == inspect.signature(method).parameters
+            assert not inspect.iscoroutinefunction(blocking)
+    assert Client.submit.__doc__ == AsyncClient.submit.__doc__
 
 
 def test_an_unreachable_server_is_named():
