@@ -44,10 +44,6 @@ class SettingsQuery(_Query, frozen=True, tag="settings"):
     pass
 
 
-class JobQuery(_Query, frozen=True, tag="job"):
-    job: str
-
-
 class RunsQuery(_Query, frozen=True, tag="runs"):
     runs: Annotated[list[RunKey], msgspec.Meta(max_length=MOST_RUNS)]
 
@@ -78,17 +74,8 @@ class DefragQuery(_Query, frozen=True, tag="defrag"):
     pass
 
 
-Query = (
-    StatusQuery
-    | SettingsQuery
-    | JobQuery
-    | RunsQuery
-    | JobsQuery
-    | RackQuery
-    | ExplainQuery
-    | DryRunQuery
-    | DefragQuery
-)
+SlowQuery = ExplainQuery | DryRunQuery | DefragQuery  # these search or forecast, and the rest only look up
+Query = StatusQuery | SettingsQuery | RunsQuery | JobsQuery | RackQuery | SlowQuery
 
 
 class QueryAnswer(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -109,7 +96,7 @@ async def ask_settings(cluster: Cluster) -> Settings:
 
 
 async def ask_job(cluster: Cluster, job: str) -> JobStatus | None:
-    return await _ask(cluster, JobQuery(job), JobStatus | None)
+    return (await ask_runs(cluster, [(job, None)]))[0]
 
 
 async def ask_runs(cluster: Cluster, runs: list[RunKey]) -> list[JobStatus | None]:

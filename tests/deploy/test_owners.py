@@ -183,7 +183,7 @@ async def test_nothing_that_a_user_can_ask_or_hear_holds_anothers_environment(si
 
     asked = [queries.StatusQuery(), queries.SettingsQuery(), queries.JobsQuery(), queries.DefragQuery()]
     asked += [queries.RackQuery("r1"), queries.RunsQuery([("train", None), ("crash", None)])]
-    asked += [kind(job) for kind in (queries.JobQuery, queries.ExplainQuery) for job in ("train", "crash")]
+    asked += [queries.ExplainQuery(job) for job in ("train", "crash")]
     asked += [queries.DryRunQuery(msgspec.Raw(b'{"type": "job.submitted", "job": "x", "priority": 9}'))]
     assert {type(each) for each in asked} == set(get_args(queries.Query))
     async with connect(site.deployment.endpoint(BO)) as cluster:

@@ -8,7 +8,7 @@ Within a lane users take turns, and a query is dropped as soon as its asker is f
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import NoReturn, assert_never
+from typing import NoReturn, assert_never, get_args
 from weakref import WeakValueDictionary
 
 import anyio
@@ -35,9 +35,7 @@ from keelrack.workers.scheduler.leader import Leader
 _BACKLOG_WAIT_S = 3.0
 _MOST_QUICK = 8_192
 _MOST_SLOW = 256
-_SLOW = tuple(
-    f".{type_of(kind)}" for kind in (queries.ExplainQuery, queries.DryRunQuery, queries.DefragQuery)
-)
+_SLOW = tuple(f".{type_of(kind)}" for kind in get_args(queries.SlowQuery))
 _BUSY = QueryAnswer(error="the scheduler has too many such questions open; ask again in a moment")
 
 _queries: msgspec.json.Decoder[Query] = msgspec.json.Decoder(Query)
@@ -138,8 +136,6 @@ def _result(state: State, query: Query, time_ms: int, forecasts: Forecasts) -> o
             return views.status(state, time_ms, max(0, query.most_waiting))
         case queries.SettingsQuery():
             return state.settings
-        case queries.JobQuery():
-            return views.job_status(state, query.job)
         case queries.RunsQuery():
             return listing.look_up(state, query.runs)
         case queries.JobsQuery(overview=True):

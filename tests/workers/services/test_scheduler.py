@@ -243,10 +243,8 @@ async def test_queries_reflect_what_was_published_before(scheduled):
 
 
 async def test_a_bad_query_gets_an_error_and_no_answer_goes_to_a_stream(scheduled):
-    subject = scheduled.subject("queries", "job")
-    await scheduled.nc.publish(
-        subject, b'{"type": "job", "job": "a"}', reply=scheduled.subject("commands", "stop")
-    )
+    subject = scheduled.subject("queries", "settings")
+    await scheduled.nc.publish(subject, b'{"type": "settings"}', reply=scheduled.subject("commands", "stop"))
     replies = await scheduled.nc.subscribe(scheduled.nc.new_inbox())
     await scheduled.nc.publish(subject, b'{"type": "status"}', reply=replies.subject)
     await replies.next_msg(30)
