@@ -177,10 +177,9 @@ class AsyncClient:
             raise BadInput(f"`until` is 'running' or 'ended', not {until!r}")
         limit_s = math.inf if timeout_s is None else timeout_s
         status = await self._first_status(job, min(self._answer_s, limit_s))
+        poll_s = _END_POLL_S if until == "ended" else _POLL_S
         with anyio.move_on_after(limit_s):
-            async with aclosing(
-                self._follow(status, _END_POLL_S if until == "ended" else _POLL_S)
-            ) as changes:
+            async with aclosing(self._follow(status, poll_s)) as changes:
                 async for status in changes:
                     if status.state in (until, "ended"):
                         break
@@ -254,9 +253,8 @@ class AsyncClient:
             yield status
             while status.state != "ended":
                 # The job outlives an outage of the scheduler, and so does this.
-                latest = await keep_trying(look, Unavailable, every_s=0) or await self._ending(
-                    status, notices
-                )
+                found = await keep_trying(look, Unavailable, every_s=0)
+                latest = found or await self._ending(status, notices)
                 if (latest.state, latest.generation) != (status.state, status.generation):
                     status = latest
                     yield status

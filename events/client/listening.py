@@ -88,12 +88,11 @@ class NoticeRouter:
 
     async def _run(self) -> None:
         error = KeelrackError(f"the client of {self._cluster} is closed")
+        heard_live = ("accepted", "reject", "duplicate") if self._cluster.endpoint.owner else ()
         try:
             with self._scope:
                 async with AsyncExitStack() as stack:
-                    for verdict in (
-                        ("accepted", "reject", "duplicate") if self._cluster.endpoint.owner else ()
-                    ):
+                    for verdict in heard_live:
                         subject = self._cluster.subject("notices", verdict)
                         await stack.enter_async_context(self._cluster.listening(subject, self._hear_live))
                     notices = await stack.enter_async_context(follow_notices(self._cluster))

@@ -1,6 +1,7 @@
 """One query for all the jobs that a client's calls want to know about at the moment."""
 
 import asyncio
+from copy import copy
 
 import anyio
 
@@ -38,9 +39,7 @@ class Lookups:
         while own.answers is None:
             await (self._ask(own) if self._idle.is_set() else self._idle.wait())
         if isinstance(own.answers, KeelrackError):
-            raise type(own.answers)(
-                *own.answers.args
-            )  # one of its own, or all callers would share a traceback
+            raise copy(own.answers)  # or all callers would share a traceback
         return own.answers[place]
 
     async def _ask(self, asked: _Round) -> None:

@@ -177,9 +177,8 @@ class Cluster:
             if error.code not in (None, 503) and error.err_code not in _PASSING:
                 raise KeelrackError(f"could not {what} of {self}: {error.description}") from error
             cause = error.description or "JetStream does not answer"
-            if not (
-                self.clustered or self.nc._server_info.get("jetstream")
-            ):  # a cluster's others may have it
+            # In a cluster, another server may have JetStream.
+            if not (self.clustered or self.nc._server_info.get("jetstream")):
                 server = f"the NATS server at {self.endpoint.address}"
                 raise KeelrackError(f"{server} has no JetStream; start it with -js") from None
         except (TimeoutError, OSError, nats.errors.Error, NoStreamResponseError) as error:

@@ -32,7 +32,7 @@ class Sender(msgspec.Struct, frozen=True):
 
 
 class Gist(NamedTuple):
-    """As much of a message as decides its place in line. Events sent together share a `batch`."""
+    """As much of a message as decides its turn. Events sent together share a `batch`."""
 
     type: str
     batch: str | None = None

@@ -67,7 +67,7 @@ class Batch:
             event = read_event(message)
         except InvalidEvent as error:
             self._refuse(message, str(error))
-        except Exception as error:  # this message would be first in line after every restart
+        except Exception as error:  # this message would come first after every restart
             log.exception("a message broke the decoder", inbox_seq=message.seq)
             self._refuse(message, f"the event could not be decoded: {type(error).__name__}")
         else:

@@ -110,10 +110,8 @@ class _Scheduler:
         await self._replica.close()
         snapshots = Snapshots(self._cluster, self._options.snapshot_every)
         start = self._replica.checkpoint
-        last_ms, server_offset_s = (
-            start.head.time_ms if start.head else 0,
-            await self._lease.server_offset_s(),
-        )
+        last_ms = start.head.time_ms if start.head else 0
+        server_offset_s = await self._lease.server_offset_s()
         time = JournalClock(self._lease, last_ms, server_offset_s, trusted_offset_s=self._trusted_offset_s)
         leader = self._leader = Leader(
             self._cluster, self._lease, start, position, snapshots, self._store, time

@@ -181,7 +181,7 @@ async def test_closing_a_client_ends_the_calls_of_threads_that_wait_for_a_schedu
         await unanswered.next_msg(60)
         await asyncio.to_thread(client.close)
     for wait in waits:
-        with pytest.raises(KeelrackError, match="closed|not connected"):
+        with pytest.raises(KeelrackError, match=r"closed|not connected"):
             await wait
 
 

@@ -6,10 +6,7 @@ from typing import Any
 import click
 
 from keelrack.cli.common.connection import connection_options, setting
-from keelrack.cli.common.options import (
-    Function,
-    passed_as,
-)
+from keelrack.cli.common.options import Function, passed_as
 from keelrack.events.jetstream.cluster import connect
 from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.workers.hosting.service import ServiceOptions, run_service
