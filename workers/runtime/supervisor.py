@@ -76,19 +76,28 @@ class Told(Struct, frozen=True):
     checkpoint: tuple[float, float] = (-math.inf, -math.inf)
 
 
+def _oldest_generations(command: LayoutCommand) -> list[int]:
+    """For each rank, the oldest generation under which a process may have started and still run on."""
+    by_slice = command.slice_generations or [command.restart_generation] * len(command.slices)
+    oldest = [least for least, part in zip(by_slice, command.slices, strict=True) for _ in part.nodes]
+    for rank, generation in command.rank_generations:
+        oldest[rank] = max(oldest[rank], generation)
+    return oldest
+
+
 def restarts_all(command: LayoutCommand) -> bool:
     """Whether this very command has every rank start again, wherever it ran."""
-    return min(command.oldest_generations()) >= command.generation
+    return min(_oldest_generations(command)) >= command.generation
 
 
 def stays(command: LayoutCommand, rank: int, seen: Observation) -> bool:
     """Whether the process that has been this rank so far goes on being it under the command."""
-    return _stays(command, nodes_of(command.slices)[rank], command.oldest_generations()[rank], seen)
+    return _stays(command, nodes_of(command.slices)[rank], _oldest_generations(command)[rank], seen)
 
 
 def to_start(command: LayoutCommand, ranks: Sequence[Observation]) -> set[int]:
     """The ranks that need a new process. Under "slice" they take the rest of their slices with them."""
-    places = zip(nodes_of(command.slices), command.oldest_generations(), ranks, strict=True)
+    places = zip(nodes_of(command.slices), _oldest_generations(command), ranks, strict=True)
     again = {rank for rank, place in enumerate(places) if not _stays(command, *place)}
     if command.recovery != "slice":
         return again
