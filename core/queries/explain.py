@@ -13,7 +13,7 @@ from keelrack.core.books.jobs import Job
 from keelrack.core.books.lifecycle import phase_of
 from keelrack.core.books.racks import NEVER_MS, Rack
 from keelrack.core.books.state import Books, Draft, State, draft_of
-from keelrack.core.books.tickets import demand_of
+from keelrack.core.books.tickets import Line, demand_of, ticket_of
 from keelrack.core.policy import commit
 from keelrack.core.policy.actions import free_racks, start
 from keelrack.core.policy.plan import RoomPlan
@@ -22,9 +22,9 @@ from keelrack.core.policy.rules.costs import restart_cost
 from keelrack.core.policy.rules.demand import constraints, pool_of
 from keelrack.core.policy.search.sketch import Sketch
 from keelrack.core.queries.forecast import Forecasts
-from keelrack.core.queries.reasons import why_waiting
+from keelrack.core.queries.reasons import limit_on, why_waiting
 from keelrack.core.queries.remedies import in_words, remedy
-from keelrack.core.queries.views import in_queue_order, job_status, node_masks
+from keelrack.core.queries.views import job_status, node_masks, tickets_in_order
 from keelrack.core.reducer import step
 from keelrack.events.errors import BadInput
 from keelrack.events.schema import Defrag, JobSubmitted, Move, Reject, Slice, Stop
@@ -44,7 +44,7 @@ def explain(state: State, name: str, now_ms: int, forecasts: Forecasts | None = 
     job, now_ms = books.jobs[name], books.now_ms
     cause, blocked = why_waiting(books, job).cause, phase_of(job) == "blocked"
     plan = None if blocked or cause == "group" else _plan_for(books, job)
-    ahead = list(takewhile(name.__ne__, in_queue_order(books)))
+    ahead = [] if blocked else _ahead(books, job)
     when = _NO_START.get(cause) or (forecasts or Forecasts()).about(state, name, now_ms).start_of(name)
     answer = Explanation(
         job=status,
@@ -91,6 +91,22 @@ def defrag_plans(state: State, now_ms: int) -> list[Plan]:
     if not plans and isinstance(found := free_racks.find_moves(_without_delays(books)), RoomPlan):
         return [_priced(books, None, found.slices, found.moves, [])] if found.moves else []
     return plans
+
+
+def _ahead(books: Books, job: Job) -> list[str]:
+    """The jobs that go before it. One that a limit keeps out counts only if the same limit binds both."""
+    names = list(takewhile(job.name.__ne__, (name for _, _, name in books.claimants)))
+    if job.claim is not None:
+        return names
+    own, counts = ticket_of(job).line, dict[Line, bool]()
+    for ticket in takewhile(lambda each: each.name != job.name, tickets_in_order(books)):
+        if (line := ticket.line) not in counts:
+            limit = None if line.unplaceable else limit_on(books, ticket)
+            shared = {"group": line.throttle == own.throttle, "quota": line.demand.team == own.demand.team}
+            counts[line] = not line.unplaceable and (limit is None or shared[limit.cause])
+        if counts[line]:
+            names.append(ticket.name)
+    return names
 
 
 def _without_delays(books: Draft) -> Draft:

@@ -81,10 +81,10 @@ def why_waiting(books: Books, job: Job) -> Reason:
         return Reason("unplaceable", f"unplaceable: {never}")
     if books.settings.paused:
         return Reason("paused", "the cluster is paused")
-    return _of_limits(books, ticket) or _of_room(books, job, ticket)
+    return limit_on(books, ticket) or _of_room(books, job, ticket)
 
 
-def _of_limits(books: Books, ticket: Ticket) -> Reason | None:
+def limit_on(books: Books, ticket: Ticket) -> Reason | None:
     """Why the limits of its group or its team keep a queued job waiting, if they do."""
     demand, throttle = ticket.line.demand, ticket.line.throttle
     if throttle is not None and teams.throttled(books, ticket):

@@ -44,7 +44,7 @@ def test_each_rack_is_counted_under_the_constraint_that_rules_it_out():
         ("broken", 3, {}, ("brokenn1",)),
         ("busy", 2, {"tenant": 2}, ()),
     ]
-    assert answer.remedy == "wait for, or cancel, tenant"
+    assert answer.remedy == "uncordon closed; or wait for, or cancel, tenant"
 
 
 def test_spares_are_named_as_the_obstacle():
@@ -110,6 +110,59 @@ def test_a_cause_other_than_other_jobs_has_its_own_remedy(kind, fields, remedy):
     bench.send(kind, **fields)
     bench.run("a", 4)
     assert remedy in why(bench, "a").remedy
+
+
+@pytest.mark.parametrize("target", [{"rack": "r0"}, {"node": "r0n1"}])
+def test_only_the_cordon_that_keeps_a_job_out_is_named(target):
+    bench = Bench(4, 2)
+    bench.send("node.cordoned", **target, reason="fan")
+    bench.send("node.cordoned", rack="r1")
+    bench.run("a", 4)
+    assert why(bench, "a").remedy == f"uncordon {target.get('rack', 'r0n1')} (fan)"
+    assert commands(bench.send("node.uncordoned", **target)) == ["place a"]
+
+
+def test_a_job_behind_a_reservation_learns_which_limit_would_fit_before_it():
+    bench = Bench(4, order="fifo")
+    for job, nodes, limit_s in (("running", 1, 3600), ("big", 4, None), ("small", 1, 7200)):
+        bench.run(job, nodes, time_limit_s=limit_s)
+    assert why(bench, "small").remedy.startswith(
+        "give it a time limit of less than 1h; or raise its priority"
+    )
+    assert commands(bench.send("job.updated", job="small", time_limit_s=3540)) == ["place small"]
+
+
+@pytest.mark.parametrize(
+    ("team", "nodes", "remedy"),
+    [
+        ({}, 5, "register racks that can hold it, or ask for less"),
+        ({"quota_gpus": 4}, 2, "raise its team's limits, submit it as preemptible, or ask for less"),
+        ({"quota_gpus": 4, "cap_gpus": 4}, 2, "raise its team's limits, or ask for less"),
+    ],
+)
+def test_an_unplaceable_job_is_told_only_what_applies_to_it(team, nodes, remedy):
+    bench = Bench(4)
+    bench.send("team.configured", team="default", **team)
+    bench.run("a", nodes)
+    assert why(bench, "a").remedy == remedy
+
+
+def test_jobs_that_delay_nobody_are_not_counted_as_ahead():
+    bench = Bench(4, order="fifo")
+    bench.send("team.configured", team="llm", quota_gpus=16)
+    bench.run("running", 4, team="llm")
+    for job, nodes, fields in (
+        ("huge", 100, {}),
+        ("over quota", 1, {"team": "llm"}),
+        ("held", 1, {"held": True}),
+        ("first", 1, {}),
+        ("second", 1, {}),
+        ("also over quota", 1, {"team": "llm"}),
+        ("also held", 1, {"held": True}),
+    ):
+        bench.run(job, nodes, **fields)
+    assert [why(bench, job).ahead for job in ("first", "second", "also held")] == [0, 1, 0]
+    assert why(bench, "also over quota").ahead >= 1
 
 
 def test_a_job_is_told_why_it_was_moved_stopped_or_ended():

@@ -41,9 +41,7 @@ def print_explanation(
         print_columns(console, ["RACKS", "FOR THIS JOB"], rows)
     if explanation.nearest:
         say(console)
-        rows = [
-            [near.rack, str(near.free), str(near.needed), _obstacles(near)] for near in explanation.nearest
-        ]
+        rows = [[n.rack, str(n.free), str(n.needed), _obstacles(n, job.job)] for n in explanation.nearest]
         print_columns(console, ["NEAREST", "FREE", "NEEDS", "IN THE WAY"], rows)
     if explanation.remedy:
         say(console)
@@ -92,11 +90,14 @@ def _verdict(job: JobStatus) -> str:
     return f"{job.job} would {'start at once' if job.slices else 'wait'} (dry run: nothing was submitted)"
 
 
-def _obstacles(near: NearRack) -> str:
+def _obstacles(near: NearRack, name: str) -> str:
+    others = [job for job in near.held_for if job != name]
+    if near.free >= near.needed and not others:
+        return "nothing"
     parts = [
         listing([f"{job} ({count(nodes, 'node')})" for job, nodes in near.jobs.items()], 5),
         count(near.spares, "spare") if near.spares else "",
-        f"held for {listing(near.held_for)}" if near.held_for else "",
+        f"reserved for {listing(others)}" if others else "",
         f"down: {node_list(near.down)}" if near.down else "",
         f"closed: {node_list(near.closed)}" if near.closed else "",
     ]
