@@ -1,70 +1,141 @@
 """Events, decisions and journal records as msgspec types."""
 
-from keelrack.events.schema.decisions import Accepted as Accepted
-from keelrack.events.schema.decisions import Alarm as Alarm
-from keelrack.events.schema.decisions import BaseCommand as BaseCommand
-from keelrack.events.schema.decisions import BaseNotice as BaseNotice
-from keelrack.events.schema.decisions import Command as Command
-from keelrack.events.schema.decisions import Decision as Decision
-from keelrack.events.schema.decisions import Defrag as Defrag
-from keelrack.events.schema.decisions import Duplicate as Duplicate
-from keelrack.events.schema.decisions import Hold as Hold
-from keelrack.events.schema.decisions import JobAccepted as JobAccepted
-from keelrack.events.schema.decisions import JobEnded as JobEnded
-from keelrack.events.schema.decisions import JobMoved as JobMoved
-from keelrack.events.schema.decisions import JobNotice as JobNotice
-from keelrack.events.schema.decisions import JobRequeued as JobRequeued
-from keelrack.events.schema.decisions import JobStarted as JobStarted
-from keelrack.events.schema.decisions import JobSwapped as JobSwapped
-from keelrack.events.schema.decisions import LayoutCommand as LayoutCommand
-from keelrack.events.schema.decisions import MaintenanceBegan as MaintenanceBegan
-from keelrack.events.schema.decisions import MaintenanceEnded as MaintenanceEnded
-from keelrack.events.schema.decisions import Move as Move
-from keelrack.events.schema.decisions import Notice as Notice
-from keelrack.events.schema.decisions import Outcome as Outcome
-from keelrack.events.schema.decisions import Place as Place
-from keelrack.events.schema.decisions import Quarantine as Quarantine
-from keelrack.events.schema.decisions import RackRenamed as RackRenamed
-from keelrack.events.schema.decisions import Recheck as Recheck
-from keelrack.events.schema.decisions import Reject as Reject
-from keelrack.events.schema.decisions import Release as Release
-from keelrack.events.schema.decisions import Relocate as Relocate
-from keelrack.events.schema.decisions import Slice as Slice
-from keelrack.events.schema.decisions import Stop as Stop
-from keelrack.events.schema.decisions import StopCause as StopCause
-from keelrack.events.schema.decisions import StopReason as StopReason
-from keelrack.events.schema.decisions import Swap as Swap
-from keelrack.events.schema.decisions import Unplaceable as Unplaceable
-from keelrack.events.schema.events import EVENT_TYPES as EVENT_TYPES
-from keelrack.events.schema.events import BaseEvent as BaseEvent
-from keelrack.events.schema.events import ClockTicked as ClockTicked
-from keelrack.events.schema.events import CommandFailed as CommandFailed
-from keelrack.events.schema.events import CommandProgressed as CommandProgressed
-from keelrack.events.schema.events import CommandSucceeded as CommandSucceeded
-from keelrack.events.schema.events import Event as Event
-from keelrack.events.schema.events import JobCancelled as JobCancelled
-from keelrack.events.schema.events import JobCheckpointed as JobCheckpointed
-from keelrack.events.schema.events import JobCompleted as JobCompleted
-from keelrack.events.schema.events import JobProgressed as JobProgressed
-from keelrack.events.schema.events import JobSubmitted as JobSubmitted
-from keelrack.events.schema.events import JobUpdated as JobUpdated
-from keelrack.events.schema.events import MaintenanceCancelled as MaintenanceCancelled
-from keelrack.events.schema.events import MaintenancePlanned as MaintenancePlanned
-from keelrack.events.schema.events import NodeCordoned as NodeCordoned
-from keelrack.events.schema.events import NodeFailed as NodeFailed
-from keelrack.events.schema.events import NodeRecovered as NodeRecovered
-from keelrack.events.schema.events import NodeSuspected as NodeSuspected
-from keelrack.events.schema.events import NodeUncordoned as NodeUncordoned
-from keelrack.events.schema.events import PolicyChanged as PolicyChanged
-from keelrack.events.schema.events import RackRegistered as RackRegistered
-from keelrack.events.schema.events import Run as Run
-from keelrack.events.schema.events import SchedulerResumed as SchedulerResumed
-from keelrack.events.schema.events import TeamConfigured as TeamConfigured
-from keelrack.events.schema.events import type_of as type_of
-from keelrack.events.schema.fields import Recovery as Recovery
-from keelrack.events.schema.records import FORMAT_VERSION as FORMAT_VERSION
-from keelrack.events.schema.records import Record as Record
-from keelrack.events.schema.records import format_time as format_time
-from keelrack.events.schema.records import to_ms as to_ms
-from keelrack.events.schema.settings import Settings as Settings
-from keelrack.events.schema.settings import SettingsChange as SettingsChange
+from keelrack.events.schema.decisions import (
+    Accepted,
+    Alarm,
+    BaseCommand,
+    BaseNotice,
+    Command,
+    Decision,
+    Defrag,
+    Duplicate,
+    Hold,
+    JobAccepted,
+    JobEnded,
+    JobMoved,
+    JobNotice,
+    JobRequeued,
+    JobStarted,
+    JobSwapped,
+    LayoutCommand,
+    MaintenanceBegan,
+    MaintenanceEnded,
+    Move,
+    Notice,
+    Outcome,
+    Place,
+    Quarantine,
+    RackRenamed,
+    Recheck,
+    Reject,
+    Release,
+    Relocate,
+    Slice,
+    Stop,
+    StopCause,
+    StopReason,
+    Swap,
+    Unplaceable,
+)
+from keelrack.events.schema.events import (
+    EVENT_TYPES,
+    BaseEvent,
+    ClockTicked,
+    CommandFailed,
+    CommandProgressed,
+    CommandSucceeded,
+    Event,
+    JobCancelled,
+    JobCheckpointed,
+    JobCompleted,
+    JobProgressed,
+    JobSubmitted,
+    JobUpdated,
+    MaintenanceCancelled,
+    MaintenancePlanned,
+    NodeCordoned,
+    NodeFailed,
+    NodeRecovered,
+    NodeSuspected,
+    NodeUncordoned,
+    PolicyChanged,
+    RackRegistered,
+    Run,
+    SchedulerResumed,
+    TeamConfigured,
+    type_of,
+)
+from keelrack.events.schema.fields import Recovery
+from keelrack.events.schema.records import FORMAT_VERSION, Record, format_time, to_ms
+from keelrack.events.schema.settings import Settings, SettingsChange
+
+__all__ = [
+    "EVENT_TYPES",
+    "FORMAT_VERSION",
+    "Accepted",
+    "Alarm",
+    "BaseCommand",
+    "BaseEvent",
+    "BaseNotice",
+    "ClockTicked",
+    "Command",
+    "CommandFailed",
+    "CommandProgressed",
+    "CommandSucceeded",
+    "Decision",
+    "Defrag",
+    "Duplicate",
+    "Event",
+    "Hold",
+    "JobAccepted",
+    "JobCancelled",
+    "JobCheckpointed",
+    "JobCompleted",
+    "JobEnded",
+    "JobMoved",
+    "JobNotice",
+    "JobProgressed",
+    "JobRequeued",
+    "JobStarted",
+    "JobSubmitted",
+    "JobSwapped",
+    "JobUpdated",
+    "LayoutCommand",
+    "MaintenanceBegan",
+    "MaintenanceCancelled",
+    "MaintenanceEnded",
+    "MaintenancePlanned",
+    "Move",
+    "NodeCordoned",
+    "NodeFailed",
+    "NodeRecovered",
+    "NodeSuspected",
+    "NodeUncordoned",
+    "Notice",
+    "Outcome",
+    "Place",
+    "PolicyChanged",
+    "Quarantine",
+    "RackRegistered",
+    "RackRenamed",
+    "Recheck",
+    "Record",
+    "Recovery",
+    "Reject",
+    "Release",
+    "Relocate",
+    "Run",
+    "SchedulerResumed",
+    "Settings",
+    "SettingsChange",
+    "Slice",
+    "Stop",
+    "StopCause",
+    "StopReason",
+    "Swap",
+    "TeamConfigured",
+    "Unplaceable",
+    "format_time",
+    "to_ms",
+    "type_of",
+]

@@ -3,6 +3,8 @@
 import json
 import os
 from pathlib import Path
+from types import ModuleType
+from typing import get_args
 
 import pytest
 from jsonschema import Draft202012Validator
@@ -40,3 +42,10 @@ def test_schema_and_codec_refuse_the_same(fields):
     assert not validator("event.json").is_valid(event)
     with pytest.raises(InvalidEvent):
         decode_event(json.dumps(event))
+
+
+def test_a_star_import_gives_every_type_and_no_module():
+    names = {}
+    exec("from keelrack.events.schema import *", names)
+    assert {kind.__name__ for kind in (*get_args(names["Event"]), *get_args(names["Decision"]))} <= set(names)
+    assert [name for name, value in names.items() if isinstance(value, ModuleType)] == []
