@@ -7,6 +7,7 @@ from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
 from immutables import Map
+from msgspec import Struct
 
 Item = TypeVar("Item", bound=Any)
 Key = TypeVar("Key")
@@ -19,14 +20,14 @@ _NO_SHELF: dict[str, Any] = {}
 _last = itemgetter(-1)
 
 
-class Ordered(Generic[Item]):
-    """A sorted set, kept in chunks so that an update copies one chunk and their list."""
+class Ordered(Struct, Generic[Item], frozen=True, gc=False):
+    """A sorted set, kept in chunks so that an update copies one chunk and their list.
 
-    __slots__ = ("_chunks", "_size")
+    A long queue has one for each line. None is part of a cycle, so the garbage collector need not walk them.
+    """
 
-    def __init__(self, chunks: tuple[tuple[Item, ...], ...] = (), size: int = 0) -> None:
-        self._chunks = chunks
-        self._size = size
+    _chunks: tuple[tuple[Item, ...], ...] = ()
+    _size: int = 0
 
     def __len__(self) -> int:
         return self._size
@@ -141,22 +142,13 @@ class Table(Mapping[str, Value]):
         return Table(self._shelves.set(at, shelf), self._size - 1)
 
 
-class Recent(Generic[Key, Value]):
+class Recent(Struct, Generic[Key, Value], frozen=True):
     """A log of the latest entries, in which a key finds its newest. When full, it forgets the oldest."""
 
-    __slots__ = ("_added", "_entries", "_newest", "capacity")
-
-    def __init__(
-        self,
-        capacity: int,
-        entries: Map[int, tuple[Key, Value]] = _EMPTY,
-        newest: Map[Key, int] = _EMPTY,
-        added: int = 0,
-    ) -> None:
-        self.capacity = capacity
-        self._entries = entries
-        self._newest = newest
-        self._added = added
+    capacity: int
+    _entries: Map[int, tuple[Key, Value]] = _EMPTY
+    _newest: Map[Key, int] = _EMPTY
+    _added: int = 0
 
     def __contains__(self, key: Key) -> bool:
         return key in self._newest

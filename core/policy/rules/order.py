@@ -28,6 +28,9 @@ _HALF_AT_SHARE = 0.2  # an owner with this part of all recent use gets half of t
 _HALF_AT_GPU_S = 64 * 3_600  # so does a job with this much work
 _LARGE_DISCOUNT = 16  # on the work of a job of over half a rack: others slip in, but room for it is rare
 
+_Estimate = tuple[int, int, int]
+"""Of jobs that are alike: their run time in ms, their work, and the handicap for that work."""
+
 
 class Turn(Struct, frozen=True, order=True, gc=False):
     """A job's place among those of its priority. Turns sort in the order for filling gaps."""
@@ -52,34 +55,41 @@ class Turns(dict[Ticket, Turn]):
         self._weights = weights(books)
         self._everyone = self._used(EVERYONE)
         self._for_use: dict[Owner, int] = {}
-        self._estimates: dict[tuple[str | None, int, int | None, int | None], int] = {}
+        self._estimates: dict[tuple[str | None, int, int | None, int | None], _Estimate] = {}
         self._demands: dict[Demand, tuple[RackMask, Demand]] = {}
-        self._alike: dict[Demand, Demand] = {}  # one object for each, since it is compared for every job
+        self._alike: dict[Demand, tuple[RackMask, Demand]] = {}  # one object for each, to compare quickly
 
     def __missing__(self, ticket: Ticket) -> Turn:
-        line, size = ticket.line, ticket.line.size
-        key = line.user, size.nodes, size.gpus, ticket.limit_s
-        if (estimate_s := self._estimates.get(key)) is None:
-            estimate_s = self._estimates[key] = estimate_for(self._review, *key)
-        work = at_ms = 0
-        ripe = True
-        if self._fair and not line.demand.interrupted:  # which has waited its turn once already
-            work = work_gpu_s(self._books, size.nodes, size.gpus, estimate_s)
-            handicap_ms = self._handicap_for_use((line.demand.team, line.user))
-            handicap_ms += MOST_FOR_WORK_MS * work // (work + _HALF_AT_GPU_S)
+        demand, user = ticket.line.demand, ticket.line.user
+        key = user, demand.nodes, demand.gpus, ticket.limit_s
+        if (estimate := self._estimates.get(key)) is None:
+            estimate = self._estimates[key] = self._estimate(*key)
+        estimate_ms, work, handicap_ms = estimate
+        if self._fair and not demand.interrupted:  # which has waited its turn once already
+            handicap_ms += self._handicap_for_use((demand.team, user))
             at_ms = ticket.since_ms + handicap_ms
             ripe = self._review.at_ms - ticket.since_ms >= RIPE_AFTER * handicap_ms
-        if (where := self._demands.get(line.demand)) is None:
-            where = self._demands[line.demand] = self._where(line.demand)
-        turn = self[ticket] = Turn(work, at_ms, ticket.number, ripe, 1000 * estimate_s, ticket, *where)
+        else:
+            work, at_ms, ripe = 0, 0, True
+        if (where := self._demands.get(demand)) is None:
+            where = self._demands[demand] = self._where(demand)
+        pool, alike = where
+        turn = self[ticket] = Turn(work, at_ms, ticket.number, ripe, estimate_ms, ticket, pool, alike)
         return turn
+
+    def _estimate(self, user: str | None, nodes: int, gpus: int | None, limit_s: int | None) -> _Estimate:
+        estimate_s = estimate_for(self._review, user, nodes, gpus, limit_s)
+        work = work_gpu_s(self._books, nodes, gpus, estimate_s)
+        return 1000 * estimate_s, work, MOST_FOR_WORK_MS * work // (work + _HALF_AT_GPU_S)
 
     def _where(self, demand: Demand) -> tuple[RackMask, Demand]:
         """A larger job is no easier to place, unless it is sliced otherwise or its size gives it rights."""
         books, pool = self._books, pool_of(self._books, demand)
         odd_slices = (demand.slice_size or books.settings.slice_size) < demand.nodes < len(books.by_size)
         alike = replace(demand, priority=0, team="", nodes=demand.nodes * (demand.interrupted or odd_slices))
-        return pool, self._alike.setdefault(alike, alike) if pool_of(books, alike) == pool else demand
+        if (shared := self._alike.get(alike)) is None:
+            shared = self._alike[alike] = pool_of(books, alike), alike
+        return shared if shared[0] == pool else (pool, demand)
 
     def _handicap_for_use(self, owner: Owner) -> int:
         if (known := self._for_use.get(owner)) is None:
