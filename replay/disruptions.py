@@ -18,7 +18,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from keelrack.core import State
-from keelrack.core.books.decisions import requeues
+from keelrack.core.books.decisions import requeues, restarts_job
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.tenancy import gpus_in
 from keelrack.events.schema import (
@@ -266,7 +266,7 @@ def _restarted_slices(command: LayoutCommand, recovery: Recovery | None) -> set[
     every = set(range(len(command.slices)))
     if recovery == "slice" and command.slice_generations:
         return {at for at, each in enumerate(command.slice_generations) if each == command.generation}
-    if recovery == "restart" or command.restarts_job:
+    if recovery == "restart" or restarts_job(command):
         return every
     if recovery == "hot" and (command.restart_generation or isinstance(command, Swap)):
         return every if len(every) == len(command.slices[0].nodes) == 1 else set()

@@ -71,6 +71,16 @@ def requeues(stop: schema.Stop) -> bool:
     return stop.requeued or stop.reason not in OUTCOMES
 
 
+def restarts_job(command: schema.LayoutCommand) -> bool:
+    """Whether this very command has every slice start again, so that the job loses its unsaved work."""
+    return min(command.slice_generations, default=command.restart_generation) == command.generation
+
+
+def confirmation(command: schema.BaseCommand, restarted: bool | None = None) -> schema.CommandSucceeded:
+    """For whoever plays the workers."""
+    return schema.CommandSucceeded(job=command.job, generation=command.generation, restarted=restarted)
+
+
 def _place(draft: Draft, job: Job, command: schema.Place) -> None:
     now_ms, spec = draft.now_ms, job.spec
     kind = kind_of_job(spec.user, spec.nodes, spec.gpus, spec.time_limit_s)
@@ -116,12 +126,12 @@ def _rearrange(draft: Draft, job: Job, command: Rearrangement) -> None:
         draft.tell(schema.JobSwapped, job, failed=failed, replacement=replacement, reason=reason)
     else:
         draft.tell(schema.JobMoved, job, racks=tuple(part.rack for part in command.slices), reason=reason)
+    if isinstance(command, schema.Defrag):
+        orders = replace(orders, moving=orders.moving + len(mended))
     new = replace(
         new,
         placement=_disturbed(job.placement, command, draft.now_ms),
-        orders=replace(orders, moving=orders.moving + len(mended))
-        if isinstance(command, schema.Defrag)
-        else orders,
+        orders=orders,
         trouble=replace(new.trouble, lost=tuple(each for each in new.lost if each[0] not in mended)),
         layout=command.slices,
         leaving=(*job.leaving, Leaving(command.generation, left)) if left else job.leaving,
@@ -139,7 +149,7 @@ def _disturbed(old: Placement, command: Rearrangement, now_ms: int) -> Placement
         if command.recovery == "hot":  # the ranks that stay have the job's work
             return replace(new, restarted_ms=now_ms)
     new = replace(new, restarted_ms=now_ms, restart_generation=command.generation)
-    if command.slice_generations and not command.restarts_job:
+    if command.slice_generations and not restarts_job(command):
         return new  # a slice runs on, so no work is lost
     return replace(new, working_ms=now_ms, restarts=old.restarts + bool(old.attempts))
 

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from keelrack.core.books import endings, runs
 from keelrack.core.books.job_ledger import change_job, count_job, put_job
-from keelrack.core.books.jobs import Imposed, Job, Trouble, Wait
+from keelrack.core.books.jobs import Imposed, Job, Wait
 from keelrack.core.books.state import Draft
 from keelrack.events.schema import JobAccepted, JobCompleted, JobSubmitted, JobUpdated, limits
 
@@ -72,7 +72,9 @@ def complete(draft: Draft, job: Job, event: JobCompleted) -> None:
     if event.outcome == "failed":
         if not job.lost and not job.failing:
             detail = quoted(event.reason) or job.trouble.detail
-            trouble = Trouble((), draft.now_ms, job.trouble.stop_due, detail, event.rank, event.cause)
+            trouble = replace(
+                job.trouble, failing_ms=draft.now_ms, detail=detail, rank=event.rank, cause=event.cause
+            )
             change_job(draft, job, trouble=trouble, exit_code=event.exit_code)
     elif job.unconfirmed:
         trouble = replace(job.trouble, stop_due="completed", detail="")

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from keelrack.core.books.decisions import OUTCOMES, Rearrangement, enter_decision, left_behind
+from keelrack.core.books.decisions import OUTCOMES, Rearrangement, enter_decision, left_behind, restarts_job
 from keelrack.core.books.estimates import estimate_s
 from keelrack.core.books.jobs import Job
 from keelrack.core.books.safety import check_command
@@ -138,7 +138,7 @@ def with_slices(layout: tuple[Slice, ...], changes: dict[int, Slice]) -> tuple[S
 def _issue(draft: Draft, command: schema.Command) -> None:
     if isinstance(command, Rearrangement):
         alone = draft.jobs[command.job].spec.nodes == 1  # so no rank of it could run on
-        command = replace(command, restarts=command.restarts + (command.restarts_job or alone))
+        command = replace(command, restarts=command.restarts + (restarts_job(command) or alone))
     check_command(draft, command)
     draft.work += 2 + len(command.slices)
     draft.decisions.append(command)

@@ -53,6 +53,7 @@ def _carry_on(draft: Draft, event: schema.Event, left_at: Position) -> Position 
     has_news = left_at != TOP and (draft.touched_jobs or wake.queue(draft))
     if has_news and (stopped_at := _work(draft, event, TOP)) is not None:
         return min(left_at, stopped_at)
+    # A tick with no news gives all of its budget to the work left over, so that this comes to an end.
     draft.open(EVERYWHERE)  # the notes of the step that stopped are gone
     return _work(draft, event, left_at)
 

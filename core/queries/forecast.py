@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
 from typing import NamedTuple
 
+from keelrack.core.books.decisions import confirmation
 from keelrack.core.books.endings import first_dependent
 from keelrack.core.books.estimates import expected_end_ms
 from keelrack.core.books.state import State, due
@@ -38,7 +39,7 @@ class Future:
         self.state, self.now_ms = state, max(now_ms, state.now_ms)
         self.estimated = False  # a job with no limit has been taken to end
         self.over = False  # nothing more will happen
-        self._due = deque[Event]([*events, *(each.confirmation() for each in open_commands(state))])
+        self._due = deque[Event]([*events, *map(confirmation, open_commands(state))])
         self._ends: list[tuple[int, int, str]] = []  # of jobs with no limit, each with its `place`
 
     def commands(self, steps: int, until_ms: int | None = None) -> Iterator[BaseCommand]:
@@ -60,7 +61,7 @@ class Future:
             self.state, decisions = step(self.state, self._due.popleft(), self.now_ms)
             for command in (each for each in decisions if isinstance(each, BaseCommand)):
                 quiet = 0
-                self._due.append(command.confirmation())
+                self._due.append(confirmation(command))
                 if isinstance(command, Place) and until_ms is None:
                     self._expect_end(command.job)
                 yield command
@@ -78,11 +79,8 @@ class Future:
         state = self.state
         while self._ends and self._ends[0][0] <= self.now_ms:
             _, generation, name = heappop(self._ends)
-            if (
-                (job := state.jobs.get(name))
-                and job.running
-                and job.placement.placed_generation == generation
-            ):
+            job = state.jobs.get(name)
+            if job and job.running and job.placement.placed_generation == generation:
                 self.estimated = True
                 return JobCompleted(job=name)
         for job in state.jobs_in(due(state.timers, self.now_ms)):

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from keelrack.events.schema.events import CommandSucceeded, Run
+from keelrack.events.schema.events import Run
 from keelrack.events.schema.fields import Recovery
 
 StopReason = Literal[
@@ -25,7 +25,7 @@ class Slice(Struct, frozen=True, omit_defaults=True, gc=False):
     gpus: tuple[int, ...] | None = None
 
 
-class BaseCommand(Struct, frozen=True, kw_only=True, tag_field="type"):
+class BaseCommand(Struct, frozen=True, kw_only=True, gc=False, tag_field="type"):
     """The job's whole new layout, and every node that it has yet to be confirmed off.
 
     `job_id` tells this run from others of its name.
@@ -37,9 +37,6 @@ class BaseCommand(Struct, frozen=True, kw_only=True, tag_field="type"):
     slices: tuple[Slice, ...]
     leaving: tuple[str, ...] = ()
     job_id: int = 0
-
-    def confirmation(self) -> CommandSucceeded:
-        return CommandSucceeded(job=self.job, generation=self.generation)
 
 
 class LayoutCommand(BaseCommand, frozen=True, kw_only=True):
@@ -76,11 +73,6 @@ class LayoutCommand(BaseCommand, frozen=True, kw_only=True):
         for rank, generation in self.rank_generations:
             oldest[rank] = max(oldest[rank], generation)
         return oldest
-
-    @property
-    def restarts_job(self) -> bool:
-        """Whether this very command has every slice start again, so that the job loses its unsaved work."""
-        return min(self.slice_generations, default=self.restart_generation) == self.generation
 
 
 class Place(LayoutCommand, frozen=True, kw_only=True, tag="place"):

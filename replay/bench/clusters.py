@@ -7,6 +7,7 @@ from time import thread_time_ns
 from typing import Any
 
 from keelrack.core import initial_state, next_deadline_ms, step
+from keelrack.core.books.decisions import confirmation
 from keelrack.events import schema
 from keelrack.events.errors import KeelrackError
 
@@ -41,7 +42,7 @@ class Cluster:
                 self.watch(self.now_ms, event, decisions, (thread_time_ns() - began) / 1000)
             if decisions and isinstance(decisions[-1], schema.Alarm):
                 raise KeelrackError(f"the policy broke during the benchmark: {decisions[-1].reason}")
-            events += [each.confirmation() for each in decisions if isinstance(each, schema.BaseCommand)]
+            events += [confirmation(each) for each in decisions if isinstance(each, schema.BaseCommand)]
             deadline_ms = next_deadline_ms(self.state)
             if not events and deadline_ms is not None and deadline_ms <= self.now_ms:
                 events.append(schema.ClockTicked())

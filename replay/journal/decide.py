@@ -11,6 +11,7 @@ from itertools import count
 from math import inf
 
 from keelrack.core import POLICY_VERSION, State, initial_state, next_deadline_ms, step
+from keelrack.core.books.decisions import confirmation
 from keelrack.events.schema import (
     BaseCommand,
     ClockTicked,
@@ -112,9 +113,7 @@ class Driver:
         return record
 
     def confirm(self, command: BaseCommand, at_ms: int, restarted: bool | None = None) -> None:
-        self.plan(
-            CommandSucceeded(job=command.job, generation=command.generation, restarted=restarted), at_ms
-        )
+        self.plan(confirmation(command, restarted), at_ms)
 
     def _took(self, record: Record) -> None:
         pass

@@ -110,8 +110,10 @@ class _Playback(Driver):
 
     def _approach(self, line: _EventLine) -> Iterator[Record]:
         """The ticks that come before this line. No timeout runs while the scheduler is away."""
-        if not isinstance(line.event, SchedulerResumed):
-            yield from self.run_until(line.time_ms - isinstance(line.event, ClockTicked))
+        if isinstance(line.event, ClockTicked):  # it stands for the tick of its own moment
+            yield from self.run_until(line.time_ms - 1)
+        elif not isinstance(line.event, SchedulerResumed):
+            yield from self.run_until(line.time_ms)
 
     def _settle(self, event: Event, time_ms: int) -> list[Record]:
         """The event's own record, and then those of any confirmations."""

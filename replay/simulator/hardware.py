@@ -85,9 +85,8 @@ class Hardware:
         healthy, held = len(rack.nodes) - rack.down.bit_count(), rack.occupied & ~rack.down
         unused = sum(max(0, rack.gpus - used.bit_count()) for node, used in rack.shared if node & held)
         amounts = len(rack.nodes), healthy, healthy * rack.gpus, held.bit_count() * rack.gpus - unused
-        for area, new, old in zip(
-            self._areas, amounts, self._counted.get(rack.number, (0,) * 4), strict=True
-        ):
+        counted = self._counted.get(rack.number, (0, 0, 0, 0))
+        for area, new, old in zip(self._areas, amounts, counted, strict=True):
             area.change(self._now_ms, new - old)
         self._counted[rack.number] = amounts
 

@@ -72,12 +72,10 @@ def print_comparison(console: Console, result: Comparison, everything: bool) -> 
 
 
 def _print_commands(side: str, commands: Sequence[WordedCommand], most: int | None) -> None:
-    lines = [f"{each.time[:19]}Z  {printable(each.text)}" for each in commands[:most]] or [
-        "no further command"
-    ]
+    lines = [f"{each.time[:19]}Z  {printable(each.text)}" for each in commands[:most]]
     if most and len(commands) > most:
         lines.append(f"and {len(commands) - most:,} more")
-    for label, line in zip_longest([side], lines, fillvalue=""):
+    for label, line in zip_longest([side], lines or ["no further command"], fillvalue=""):
         click.echo(f"  {label:<8}  {line}")
 
 
