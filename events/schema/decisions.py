@@ -66,14 +66,6 @@ class LayoutCommand(BaseCommand, frozen=True, kw_only=True):
     restarts: int = 0
     time_left_s: int | None = None
 
-    def oldest_generations(self) -> list[int]:
-        """For each rank, the oldest generation under which a process may have started and still run on."""
-        by_slice = self.slice_generations or [self.restart_generation] * len(self.slices)
-        oldest = [least for least, part in zip(by_slice, self.slices, strict=True) for _ in part.nodes]
-        for rank, generation in self.rank_generations:
-            oldest[rank] = max(oldest[rank], generation)
-        return oldest
-
 
 class Place(LayoutCommand, frozen=True, kw_only=True, tag="place"):
     """Start a waiting job. `estimate_s` is how long it is expected to run."""
