@@ -1,5 +1,6 @@
 """The manual's pages on the core say what the code does. KEELRACK_REWRITE=1 draws the lifecycle anew."""
 
+import inspect
 import json
 import os
 import re
@@ -10,6 +11,7 @@ import pytest
 from msgspec import structs
 
 from keelrack.core.books.lifecycle import PHASES, TRANSITIONS
+from keelrack.core.policy.rules import demand, gate
 from keelrack.events.schema import Decision, Event, Run, Settings
 from tests.core.test_transcripts import answered
 
@@ -68,3 +70,21 @@ def test_the_tour_names_code_that_exists():
 def test_the_tour_opens_with_a_true_transcript():
     case = re.search(r"(?s)```text\n(.*?)```", page("developing/tour.md"))[1]
     assert answered(case) == case
+
+
+@pytest.mark.parametrize(
+    ("number", "rule", "case"),
+    [
+        (0, gate.may_disturb, re.findall(r"(?s)```text\n(.*?)```", page("developing/tour.md"))[1]),
+        (1, demand.constraints, "== red\n> cluster\n> rack r7 4\n> job.submitted a team=red\n"),
+    ],
+    ids=["defrag", "racks"],
+)
+def test_a_rule_of_the_tour_works_where_the_tour_puts_it(number, rule, case, monkeypatch):
+    lines = re.findall(r"(?s)```python\n(.*?)```", page("developing/tour.md"))[number]
+    head, body = re.fullmatch(r'(?s)(.*?""".*?"""\n)(.*)', inspect.getsource(rule)).groups()
+    before, changed = answered(case), {}
+    exec(head + lines + body, rule.__globals__, changed)
+    monkeypatch.setattr(rule, "__code__", changed[rule.__name__].__code__)
+    command = r"(?m)^    (defrag ending|place a) "
+    assert re.search(command, before) and not re.search(command, answered(case))
