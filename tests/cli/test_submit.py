@@ -124,3 +124,22 @@ def test_a_script_gets_a_variable_of_the_shell_only_when_asked_and_a_secret_neve
     keelrack("submit", "-", "--env", "MODEL", "--secret", "TOKEN", input=script, env=shell)
     run = submitted(keelrack)["j"].run
     assert (run.env["MODEL"], "TOKEN" in run.env, run.secrets) == ("m", False, ("TOKEN",))
+
+
+def test_a_scripts_signal_gets_as_much_time_to_save_as_the_site_allows(keelrack):
+    script = "#!/bin/bash\n#SBATCH --signal=USR1@1200\nsrun train\n"
+    for most in ("60", "1h"):
+        keelrack("policy", f"max_stop_grace_s={most}")
+        keelrack("submit", "-", input=script)
+    keelrack("submit", "-", "--stop-grace", "30m", input=script)
+    runs = [job.run for job in submitted(keelrack).values()]
+    assert [(run.warn_before_s, run.stop_grace_s) for run in runs] == [(1200, 60), (1200, 1200), (1200, 1800)]
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [("--slice-size", 0), ("--retries", -1), ("--warn-before", "0s"), ("--time-limit", "99999d")],
+)
+def test_a_value_out_of_range_is_refused_under_the_name_of_its_option(offline, option, value):
+    said = offline("submit", option, value, code=2).stderr
+    assert option in said and "not in the range" in said

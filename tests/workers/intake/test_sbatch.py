@@ -101,6 +101,14 @@ def test_a_variable_that_cannot_be_honoured_is_named():
         read("-N 1", shell={"SBATCH_TIMELIMIT": "2h"})
 
 
+def test_gres_and_gpus_per_node_must_agree():
+    assert read("--gres=gpu:h100:4 --gpus-per-node=4").accelerators == (Accelerator("h100", 4),)
+    for options in ("--gres=gpu:2 --gpus-per-node=4", "--gres=gpu:h100:4 --gpus-per-node=a100:4"):
+        assert [each.part for each in read(options).obstacles] == ["gres"]
+    (obstacle,) = read("--gpus-per-node=4", shell={"SBATCH_GRES": "gpu:1"}).obstacles
+    assert "$SBATCH_GRES" in obstacle.reason
+
+
 def test_a_script_of_the_stated_size_leaves_room_for_the_program_that_runs_it():
     job = JobSubmitted(job="j", run=read("-N 1", "x" * (40 * 1024 - 30)).run)
     assert decode_event(encode(job)) == job

@@ -246,6 +246,26 @@ SLURM_WORKING_DIR=/ srun -D /usr pwd; SLURM_TASK_PROLOG=x srun true 2>&1 | grep 
     assert job.says("-N 1", body) == ["0: a", "b", "/", "/usr", "ignore task-prolog"]
 
 
+def test_srun_names_the_variable_that_it_cannot_honour(job):
+    typed, inherited = job.says("-N 1", "srun --task-prolog=x true; SLURM_MPI_TYPE=pmix srun true; true")
+    assert "$" not in typed and "--mpi (it comes from $SLURM_MPI_TYPE)" in inherited
+
+
+def test_a_steps_time_is_read_as_the_jobs_and_before_any_task_starts(job):
+    endless, refused = job.says("-N 1", "srun -t UNLIMITED echo ran; srun -t 2h touch ran; ! test -e ran")
+    assert endless == "ran" and "'2h' is not a time" in refused
+
+
+def test_a_script_that_a_job_submits_takes_nothing_from_that_job(job):
+    options = "-N 2 -n 4 -t 5 -J outer -A a -p p -c 2 --gpus-per-task=1 --signal=USR1"
+    inner = "#!/bin/bash\nsrun train $SLURM_JOB_ID $PET_NPROC_PER_NODE $PET_MASTER_PORT\n"
+    job.says(options, "env -0 >script.env; srun -n1 env -0 >task.env")
+    for name in ("script.env", "task.env"):
+        shell = dict(each.split("=", 1) for each in (job.folder / name).read_text().split("\0") if each)
+        assert shell["SLURM_JOB_ACCOUNT"] == "a"
+        assert read_script(inner, "inner", shell=shell) == read_script(inner, "inner")
+
+
 def test_a_flag_that_is_cut_short_does_not_swallow_the_command(job):
     assert job.says("-N 1", "srun --kill-on-bad echo true; srun --unbuf echo true") == ["true", "true"]
 

@@ -78,9 +78,8 @@ class Directives:
 
     def source(self, name: str) -> str:
         """For a message about an option that the user may not know they gave."""
-        return (
-            f" (it comes from ${where})" if (where := self._found.get(name, ("",))[0]) in _VARIABLES else ""
-        )
+        where, _ = self._found.get(name, ("", ""))
+        return f" (it comes from ${where})" if where in _VARIABLES else ""
 
     def rest(self) -> list[str]:
         return list(self._found)

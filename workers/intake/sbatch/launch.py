@@ -11,10 +11,12 @@ from functools import cache
 from importlib.resources import files
 
 from keelrack.events.hostlist import compress
+from keelrack.events.times import slurm_seconds
 
 # Each comes after those that it imports.
 _INSIDE = "link layout variables containers node head srun questions rank"
 _MODULES = ("options.py", *(f"inside/{name}.py" for name in _INSIDE.split()))
+_BORROWED = (compress, slurm_seconds)  # all that they import from the rest of Keelrack
 _FIND_PYTHON = """\
 for python in /usr/bin/python3 python3 python; do
   "$python" -ISc 'import sys; sys.exit(sys.version_info < (3, 9))' 2>/dev/null && exec "$python" -ISc "$@"
@@ -43,9 +45,9 @@ def _interpreter(script: str) -> list[str]:
 
 def program() -> str:
     """The modules as one, without comments, docstrings and types, since every job carries it."""
-    parts = ["from __future__ import annotations"]
+    parts = ["from __future__ import annotations", "BadInput = ValueError"]
     sources = (files(__package__).joinpath(name).read_text("utf-8") for name in _MODULES)
-    for module in map(ast.parse, (inspect.getsource(compress), *sources)):
+    for module in map(ast.parse, (*map(inspect.getsource, _BORROWED), *sources)):
         for node in ast.walk(module):
             if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
                 node.body = [each for each in node.body if not _is_left_out(each)] or [ast.Pass()]

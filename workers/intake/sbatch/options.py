@@ -3,6 +3,8 @@
 import re
 from collections.abc import Collection, Iterator, Mapping
 
+from keelrack.events.times import slurm_seconds
+
 
 def word_set(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -61,6 +63,11 @@ SRUN_READ = word_set(
 def image_name(text: str) -> str:
     """Pyxis writes `nvcr.io#nvidia/pytorch:25.01`, and sometimes `docker://` before it."""
     return text if text.startswith(("/", ".")) else text.removeprefix("docker://").replace("#", "/")
+
+
+def time_limit_s(text: str) -> int:
+    """0 stands for no limit, as it does in Slurm."""
+    return 0 if text.lower() in ("unlimited", "infinite", "-1") else slurm_seconds(text)
 
 
 def take_options(words: list[str], short: dict[str, str], flags: frozenset[str]) -> Iterator[tuple[str, str]]:

@@ -10,12 +10,11 @@ from msgspec.structs import replace
 
 from keelrack.events.errors import BadInput
 from keelrack.events.hostlist import expand
-from keelrack.events.schema import Run, Settings, limits
+from keelrack.events.schema import Run, limits
 from keelrack.events.textfile import file_name
-from keelrack.events.times import slurm_seconds
 from keelrack.workers.intake.sbatch.directives import Directives
 from keelrack.workers.intake.sbatch.launch import launch_command
-from keelrack.workers.intake.sbatch.options import CONTAINER_HARMLESS, HARMLESS, image_name
+from keelrack.workers.intake.sbatch.options import CONTAINER_HARMLESS, HARMLESS, image_name, time_limit_s
 from keelrack.workers.intake.task import Accelerator, Obstacle, Task
 
 # Each option, why it cannot be honoured, and the job field that takes its place.
@@ -34,10 +33,11 @@ _SCRIPT_BYTES = limits.RUN_BYTES - 24 * 1024  # the rest is for the program that
 _DEPENDENCIES = {"afterok": "after", "afterany": "after_any"}  # to Slurm, a bare id is an `afterany`
 _PASSED_ON = {"cpus-per-task": "CPUS_PER_TASK", "partition": "JOB_PARTITION"}
 _MPI = re.compile(r"\b(?:mpirun|mpiexec|horovodrun|ibrun|aprun)\b|--mpi[= ](?!none)\w+")
-# The node gives these their values.
+# The node gives these their values. A job that submits a script has them too, and has none to pass on.
 _OF_THE_NODE = re.compile(
     r"(SLURMD?|KEELRACK|BASH|LC)_.*|(LD_LIBRARY_|PYTHON)?PATH|HOME|HOSTNAME|USER|LOGNAME|SHELL|LANG|TMPDIR"
     r"|(OLD)?PWD|CUDA_VISIBLE_DEVICES|CONDA_PREFIX|VIRTUAL_ENV|_"
+    r"|PET_(NNODES|NODE_RANK|NPROC_PER_NODE|MASTER_ADDR|MASTER_PORT)|SKYPILOT_\w+"
 )
 
 
@@ -82,7 +82,7 @@ def read_script(
     obstacles += _missing_on_nodes(text, size.nodes, shell.keys() - variables.keys())
     job: dict[str, Any] = {
         "recovery": "restart",  # a script cannot take in a new node
-        "time_limit_s": given.parsed("time", _time_limit),
+        "time_limit_s": given.parsed("time", time_limit_s),
         "slice_size": given.parsed("segment", _number),
         "team": team,
         "held": given.take("hold") is not None,
@@ -177,8 +177,7 @@ def _size(
     given: Directives, nodes: int | None, name: str, obstacles: list[Obstacle], ignored: list[str]
 ) -> _Size:
     tasks, per_node = given.parsed("ntasks", _number) or 0, given.parsed("ntasks-per-node", _number) or 0
-    gres = given.parsed("gres", lambda text: _gres(text, ignored))
-    each_node = given.parsed("gpus-per-node", _gpus) or gres
+    each_node = _gpus_of_each_node(given, obstacles, ignored)
     each_task, total = given.parsed("gpus-per-task", _gpus), given.parsed("gpus", _gpus)
     stated = given.parsed("nodes", lambda text: _nodes(text, obstacles))
     own = stated or (-(-tasks // per_node) if per_node else 0)
@@ -195,6 +194,21 @@ def _size(
     if each_task and not each_node:
         each_node = Accelerator(each_task.kind, each_task.count * (-(-tasks // nodes) or per_node or 1))
     return _Size(nodes, each_node, tasks, per_node, each_task.count if each_task else 0)
+
+
+def _gpus_of_each_node(
+    given: Directives, obstacles: list[Obstacle], ignored: list[str]
+) -> Accelerator | None:
+    """Many scripts say it twice, and only one of the two may name the type."""
+    sources = given.source("gres") or given.source("gpus-per-node")
+    gres = given.parsed("gres", lambda text: _gres(text, ignored))
+    stated = given.parsed("gpus-per-node", _gpus)
+    if not (gres and stated):
+        return gres or stated
+    kind = stated.kind or gres.kind
+    if gres.count != stated.count or gres.kind not in (None, kind):
+        obstacles.append(Obstacle("gres", f"--gres and --gpus-per-node ask for different GPUs{sources}"))
+    return Accelerator(kind, stated.count)
 
 
 def _number(text: str) -> int:
@@ -234,11 +248,6 @@ def _gres(text: str, ignored: list[str]) -> Accelerator | None:
     return _gpus(",".join(gpus)) if gpus else None
 
 
-def _time_limit(text: str) -> int:
-    """0 stands for no limit, as it does in Slurm."""
-    return 0 if text.lower() in ("unlimited", "infinite", "-1") else slurm_seconds(text)
-
-
 def _exported(text: str, shell: Mapping[str, str]) -> dict[str, str]:
     pairs = (entry.partition("=") for entry in text.split(","))
     return {name: value if sign else shell[name] for name, sign, value in pairs if sign or name in shell}
@@ -269,8 +278,5 @@ def _warning(text: str) -> tuple[dict[str, Any], bool]:
     numbered = {str(signal.Signals[f"SIG{each}"].value): each for each in choices}
     if not found or (chosen := numbered.get(found[2], found[2])) not in choices:
         raise BadInput(f"write a signal and seconds, such as USR1@120; the signals are {', '.join(choices)}")
-    before_s = max(1, int(found[3] or 60))
-    grace_s = min(before_s, Settings().max_stop_grace_s)
-    return {"warn_signal": chosen, "warn_before_s": before_s, "stop_grace_s": grace_s}, "B" in (
-        found[1] or ""
-    )
+    before_s, to_script = max(1, int(found[3] or 60)), "B" in (found[1] or "")
+    return {"warn_signal": chosen, "warn_before_s": before_s, "stop_grace_s": before_s}, to_script

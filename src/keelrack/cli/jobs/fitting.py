@@ -5,12 +5,11 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from keelrack.cli.common.cluster import status_if_any
 from keelrack.cli.common.output import note
 from keelrack.cli.jobs.naming import every_job
 from keelrack.events.client import AsyncClient
 from keelrack.events.errors import BadInput
-from keelrack.events.schema.reports import JobStatus, RackStatus
+from keelrack.events.schema.reports import JobStatus, RackStatus, Status
 from keelrack.events.words import count, listing
 from keelrack.replay.capacity import model
 from keelrack.replay.capacity.parallelism import Degrees
@@ -23,15 +22,15 @@ LIVE = ("waiting", "starting", "running", "repairing", "stopping")
 _PRODUCT = "nvidia.com/gpu.product"
 
 
-async def racks_for(client: AsyncClient, selector: Mapping[str, str]) -> list[RackStatus]:
+def racks_for(status: Status | None, selector: Mapping[str, str]) -> list[RackStatus]:
     """The racks that a job may use. It is empty if there are none yet, or if no scheduler says."""
-    racks = status.racks if (status := await status_if_any(client)) else ()
+    racks = status.racks if status else ()
     return [rack for rack in racks if rack.nodes and selector.items() <= rack.labels.items()]
 
 
-async def nodes_named(client: AsyncClient, names: Sequence[str]) -> tuple[str, ...]:
+def nodes_named(status: Status | None, names: Sequence[str]) -> tuple[str, ...]:
     """For `exclude`, which knows only nodes. A rack's name or a typing error there would exclude nothing."""
-    if (status := await status_if_any(client)) is None:
+    if status is None:
         return tuple(names)
     meanings = {rack.rack: [node.node for node in rack.nodes] for rack in status.racks}
     meanings |= {node.node: [node.node] for rack in status.racks for node in rack.nodes}

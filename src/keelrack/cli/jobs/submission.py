@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from keelrack.cli.common.cluster import check_receipts
+from keelrack.cli.common.cluster import check_receipts, status_if_any
 from keelrack.cli.common.output import note, show
 from keelrack.cli.jobs import arrays, fitting
 from keelrack.cli.jobs.task_file import refuse_obstacles, task_fields
@@ -14,6 +14,7 @@ from keelrack.cli.render import print_explanation
 from keelrack.events.client import AsyncClient, Receipt
 from keelrack.events.client.arguments import job_event
 from keelrack.events.clock import now_ms
+from keelrack.events.schema import Settings
 from keelrack.events.words import count
 from keelrack.replay.capacity.parallelism import Degrees
 from keelrack.workers.intake.racks import NVL72_GPUS_PER_NODE
@@ -51,26 +52,30 @@ class Submission:
             refuse_obstacles(file, task.obstacles, given, ignore)
 
     async def fit(self, client: AsyncClient, degrees: Degrees | None = None) -> None:
-        """Put GPUs, racks, groups and ids in the terms of this cluster."""
+        """Put GPUs, racks, the time to save, groups and ids in the terms of this cluster."""
         task, fields = self._task, self.fields
-        large = fields.get("gpus", 0) > NVL72_GPUS_PER_NODE  # the commonest jobs are spared the question
-        if degrees or large or (task and task.accelerators):
-            racks = await fitting.racks_for(client, fields.get("selector", {}))
-            fitting.check_gpus(fields.get("gpus", 0), racks)
-            if task and task.accelerators:
-                changes, obstacles = fitting.fit_task(task, fields, racks, self._ignore)
-                refuse_obstacles(self._file, [*task.obstacles, *obstacles], self._given, self._ignore)
-                fields.update(changes)
-            if degrees:
-                fields.update(
-                    fitting.fit_degrees(degrees, fields, racks, task.gpus_per_node if task else None)
-                )
+        large = fields.get("gpus", 0) > NVL72_GPUS_PER_NODE
+        grace_s = task.run.stop_grace_s if task and "stop_grace_s" not in self._given else None
+        # The commonest jobs are spared the question.
+        asks = degrees or large or grace_s or fields.get("exclude") or (task and task.accelerators)
+        status = await status_if_any(client) if asks else None
+        racks = fitting.racks_for(status, fields.get("selector", {}))
+        fitting.check_gpus(fields.get("gpus", 0), racks)
+        if task and task.accelerators:
+            changes, obstacles = fitting.fit_task(task, fields, racks, self._ignore)
+            refuse_obstacles(self._file, [*task.obstacles, *obstacles], self._given, self._ignore)
+            fields.update(changes)
+        if degrees:
+            fields.update(fitting.fit_degrees(degrees, fields, racks, task.gpus_per_node if task else None))
+        if grace_s:  # from a script's --signal, which is no reason to have the job rejected
+            settings = status.settings if status else Settings()
+            fields["stop_grace_s"] = min(grace_s, settings.max_stop_grace_s)
         if task and task.ignored:
             note(f"ignored in {self._file}: {'; '.join(task.ignored)}")
         if task and not task.accelerators and fields["nodes"] == 1 and "gpus" not in fields:
             note("the file asks for no GPUs, so the job gets a whole node; with one GPU it would share one")
         if fields.get("exclude"):
-            fields["exclude"] = await fitting.nodes_named(client, fields["exclude"])
+            fields["exclude"] = fitting.nodes_named(status, fields["exclude"])
         for kind in fields.keys() & DEPENDENCIES:
             fields[kind] = await arrays.dependencies(client, fields[kind])
         if task and task.is_singleton and (earlier := await fitting.namesakes(client, task.slurm_name)):

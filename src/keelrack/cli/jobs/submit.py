@@ -24,9 +24,9 @@ from keelrack.events.errors import BadInput, KeelrackError
 from keelrack.events.hostlist import expand
 from keelrack.events.schema import JobSubmitted, Run
 from keelrack.events.schema.reports import JobStatus
-from keelrack.events.textfile import file_name
+from keelrack.events.textfile import file_name, located
 from keelrack.events.times import parse_duration, parse_time_limit
-from keelrack.events.words import count, listing, node_list
+from keelrack.events.words import count, duration, listing, node_list
 from keelrack.workers.intake.findings import digest
 
 _FIELDS = {
@@ -60,21 +60,28 @@ def _field(
     name: str, meaning: str, *flags: str, metavar: str | None = None
 ) -> Callable[[Function], Function]:
     """The option for a field of a job. Its type and the default in its help come from the schema."""
-    field, how = _FIELDS[name], dict[str, Any](metavar=metavar)
-    match field.type.types[0] if isinstance(field.type, inspect.UnionType) else field.type:
+    default, how = _FIELDS[name].default, dict[str, Any](metavar=metavar)
+    match _type_of(name):
         case inspect.BoolType():
             how |= {"is_flag": True, "default": None}
-        case inspect.IntType():
-            how |= {"metavar": "DURATION"} if name.endswith("_s") else {"type": int, "metavar": "N"}
+        case inspect.IntType() if name.endswith("_s"):
+            how["metavar"] = "DURATION"
+        case inspect.IntType(ge=least, le=most):
+            how |= {"type": click.IntRange(least, most), "metavar": "N"}
         case inspect.LiteralType(values=words):
-            how |= {
-                "type": (_Signal if name.endswith("_signal") else click.Choice)([*map(str, words)], False)
-            }
+            choice = _Signal if name.endswith("_signal") else click.Choice
+            how["type"] = choice([*map(str, words)], case_sensitive=False)
         case inspect.VarTupleType() | inspect.DictType():
             how["multiple"], meaning = True, f"{meaning} May be repeated."
-    if type(field.default) in (int, str):
-        meaning += f"  [default: {field.default}]"
+    if type(default) in (int, str):
+        meaning += f"  [default: {default}]"
     return click.option(*flags or [_flag(name)], name, help=meaning, **how)
+
+
+def _type_of(name: str) -> Any:
+    """Of a field that may be left out, the type that it has when it is given."""
+    kind = _FIELDS[name].type
+    return kind.types[0] if isinstance(kind, inspect.UnionType) else kind
 
 
 def _flag(name: str) -> str:
@@ -216,11 +223,7 @@ def _progress(job: JobStatus) -> str:
 def _given(options: dict[str, Any]) -> dict[str, Any]:
     """The options that were given, under the names of the job's fields."""
     given = {name: value for name, value in options.items() if value is not None and value != ()}
-    for name in [name for name in given if name.endswith("_s")]:
-        try:
-            given[name] = (parse_time_limit if name == "time_limit_s" else parse_duration)(given[name])
-        except BadInput as error:
-            raise BadInput(f"{_flag(name)}: {error}") from None
+    given |= {name: _seconds(name, text) for name, text in given.items() if name.endswith("_s")}
     for kind in given.keys() & DEPENDENCIES:
         given[kind] = listed(given[kind])
     if "exclude" in given:
@@ -234,6 +237,15 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
             "--secret takes only a name: the executor looks the value up, to keep it out of the journal"
         )
     return given
+
+
+def _seconds(name: str, text: str) -> int:
+    parse, bounds = parse_time_limit if name == "time_limit_s" else parse_duration, _type_of(name)
+    with located(_flag(name)):
+        seconds = parse(text)
+        if not bounds.ge <= seconds <= bounds.le:
+            raise BadInput(f"{text!r} is not in the range from {bounds.ge}s to {duration(bounds.le)}")
+    return seconds
 
 
 def _with_value(variable: str) -> str:

@@ -31,6 +31,7 @@ from keelrack.workers.intake.sbatch.options import (
     full_name,
     options_in,
     take_options,
+    time_limit_s,
     word_table,
 )
 
@@ -65,20 +66,23 @@ def run_step(link: JobLink, words: list[str], settings: Message) -> int:
         "reader": reader,
     }
     source_file = 0 if source == reader else os.open(source, os.O_RDONLY)
+    srun = _Srun(link, options, task)  # which refuses a bad time before any task has started
     link.send("step", options=options, env=_exported(options.get("export", "ALL")), task=task)
-    return _Srun(link, options, task).follow(None if reader == "none" else source_file)
+    return srun.follow(None if reader == "none" else source_file)
 
 
 def _srun_options(words: list[str], ignore: list[str]) -> dict[str, str]:
-    options, inherited = {}, options_in(os.environ, _VARIABLES, SRUN_FLAGS)
-    for typed, value in (inherited | dict(take_options(words, SRUN_SHORT, SRUN_FLAGS))).items():
+    options, given = {}, dict(take_options(words, SRUN_SHORT, SRUN_FLAGS))
+    for typed, value in (options_in(os.environ, _VARIABLES, SRUN_FLAGS) | given).items():
         name = full_name(ALIASES.get(typed, typed), SRUN_READ | SRUN_HARMLESS)
         harmless = name in SRUN_HARMLESS | CONTAINER_HARMLESS or (name, value) == ("mpi", "none")
         harmless |= "container" in name and "container" in ignore
         if name in SRUN_READ:
             options[name] = value
         elif not (harmless or name in ignore):
-            raise ValueError(f"--{name} has no counterpart here; to do without, submit with --ignore {name}")
+            variables = [each for each in _VARIABLES if _VARIABLES[each] == typed and typed not in given]
+            what = f"--{name} (it comes from ${variables[0]})" if variables else f"--{name}"
+            raise ValueError(f"{what} has no counterpart here; to do without, submit with --ignore {name}")
     if not re.match(r"block|cyclic|arbitrary|\*|$", options.get("distribution", "")):
         raise ValueError("--distribution can be block, cyclic or arbitrary")
     if "nodelist" not in options and (hostfile := os.environ.get("SLURM_HOSTFILE")):
@@ -105,14 +109,6 @@ def _exported(text: str) -> dict[str, str]:
     return env
 
 
-def _limit_s(text: str) -> int:
-    """From Slurm's `M`, `M:S`, `H:M:S`, `D-H`, `D-H:M` or `D-H:M:S`."""
-    days, _, rest = text.rpartition("-")
-    parts = rest.split(":")
-    units = (3_600, 60, 1) if days or len(parts) == 3 else (60, 1)
-    return int(days or 0) * 86_400 + sum(int(part) * units[n] for n, part in enumerate(parts))
-
-
 class _Srun:
     def __init__(self, link: JobLink, options: dict[str, str], task: Message) -> None:
         self._link, self._options, self._task = link, options, task
@@ -122,6 +118,7 @@ class _Srun:
         self._fed = threading.Condition()
         self._files = {1: 1, 2: 2}
         self._unfinished_lines: dict[tuple[int, int], bytes] = {}
+        self._limit_s, self._wait_s = time_limit_s(options.get("time", "0")), int(options.get("wait", 0))
         self._width = 1
         self._code = 0
         self._ending = False
@@ -172,8 +169,8 @@ class _Srun:
         self._files = {stream: opened.get(pattern, stream) for stream, pattern in patterns.items()}
         if source is not None:
             in_background(self._send_input, source)
-        if limit_s := _limit_s(self._options.get("time", "0")):
-            in_background(_after, limit_s, self._end)
+        if self._limit_s:
+            in_background(_after, self._limit_s, self._end)
 
     def _send_input(self, source: int) -> None:
         with suppress(OSError):
@@ -207,8 +204,9 @@ class _Srun:
             print(f"srun: error: {where}: {how}", file=sys.stderr)
         if code and self._options.get("kill-on-bad-exit", "0") != "0":
             self._end()
-        if wait_s := int(self._options.pop("wait", 0)):
-            in_background(_after, wait_s, self._end)
+        if self._wait_s:  # it counts from the first task's end
+            in_background(_after, self._wait_s, self._end)
+            self._wait_s = 0
 
     def _pass_on(self, number: int) -> None:
         self._link.send("signal", number=number)
