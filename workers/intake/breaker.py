@@ -149,10 +149,8 @@ class Breaker:
         async def attempt() -> T:
             revision, old = 0, Ledger()
             if note := await read_note(self._cluster, "health"):
-                revision, old = (
-                    note.seq or 0,
-                    msgspec.json.decode(zlib.decompress(note.data or b""), type=Ledger),
-                )
+                revision = note.seq or 0
+                old = msgspec.json.decode(zlib.decompress(note.data or b""), type=Ledger)
             new, result = change(old)
             if new != old:
                 if len(body := zlib.compress(msgspec.json.encode(new))) > self._cluster.most_bytes:

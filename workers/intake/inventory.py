@@ -51,9 +51,8 @@ def read_inventory(
     elif any(isinstance(item, dict) and "topology" in fold_keys(item) for item in items):
         inventory = racks_of(read_topology_yaml(items, name, topology), gpus_per_node)
     else:
-        inventory = _read_nodes(
-            items, name, (rack_label,) if rack_label else DOMAIN_LABELS, gpus_per_node, rules
-        )
+        domain_labels = (rack_label,) if rack_label else DOMAIN_LABELS
+        inventory = _read_nodes(items, name, domain_labels, gpus_per_node, rules)
     if not inventory.racks:
         why = next((f": its nodes are {why}" for why in inventory.unplaced.values()), "")
         raise BadInput(f"{name}: no block or switch holds a node, and so there are no racks{why}")

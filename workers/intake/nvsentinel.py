@@ -72,10 +72,8 @@ def read_health_event(raw: Any, rules: HealthRules) -> Iterator[Reading]:
     if not (node := event.node_name or rules.node):
         raise BadInput("an NVSentinel event has no `nodeName`")
     check, overrides = event.check_name, fold_keys(event.quarantine_overrides or {})
-    strategy, is_forced = (
-        str(event.processing_strategy or "").upper(),
-        event.is_healthy or overrides.get("force"),
-    )
+    strategy = str(event.processing_strategy or "").upper()
+    is_forced = event.is_healthy or overrides.get("force")
     if strategy not in _TO_ACT_ON:
         yield Ignored(f"{check} has the processingStrategy {strategy}", understood=strategy in _ONLY_TO_STORE)
         return

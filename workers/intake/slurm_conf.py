@@ -88,9 +88,8 @@ def _add(topology: Topology, fields: dict[str, str], where: str, hosts: HostList
     nodes, children = (fields.get(key, "").removeprefix("(null)") for key in ("nodes", "switches"))
     group = NodeGroup(name, where, hosts.expand(nodes), hosts.expand(children))
     if kind == "aggregatedblock":
-        topology.aggregates.setdefault(f"block-{fields.get('blocksize') or len(group.nodes)}", []).append(
-            group
-        )
+        level = f"block-{fields.get('blocksize') or len(group.nodes)}"
+        topology.aggregates.setdefault(level, []).append(group)
         if len(topology.aggregates) > limits.LABELS:
             raise BadInput(f"there are more than {limits.LABELS} block sizes")
     else:

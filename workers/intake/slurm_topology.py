@@ -110,9 +110,8 @@ def _check(groups: Sequence[NodeGroup], kind: str) -> None:
             if group.name in names:
                 raise BadInput(f"the {kind} {group.name!r} is defined twice")
             names.add(group.name)
-            if (nodes := nodes + len(group.nodes)) > limits.CLUSTER_NODES or len(
-                names
-            ) > limits.CLUSTER_RACKS:
+            nodes += len(group.nodes)
+            if nodes > limits.CLUSTER_NODES or len(names) > limits.CLUSTER_RACKS:
                 raise BadInput(
                     f"a cluster has at most {limits.CLUSTER_NODES:,} nodes and {limits.CLUSTER_RACKS:,} racks"
                 )
@@ -129,7 +128,9 @@ def _switches_above(switches: Sequence[NodeGroup], leaves: Sequence[NodeGroup]) 
     for switch in switches:
         for child in switch.children:
             if child not in known:
-                raise BadInput(f"{switch.where}: it names the switch {child!r}, which is not defined")
+                raise BadInput(
+                    f"{switch.where}: {switch.name!r} names the switch {child!r}, which is not defined"
+                )
             parents.setdefault(child, switch.name)
     above: dict[str, dict[str, str]] = {}
     for leaf in leaves:

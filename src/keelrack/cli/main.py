@@ -6,6 +6,7 @@ import sys
 from importlib import import_module
 
 import click
+from click.shell_completion import CompletionItem
 
 # Section, then command: its module and its line of help. Modules load on use, so --help stays quick.
 COMMANDS = {
@@ -82,6 +83,12 @@ class _LazyGroup(click.Group):
         for title, section in COMMANDS.items():
             with formatter.section(title):
                 formatter.write_dl([(name, line) for name, (_, line) in section.items()])
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        """Click's own would load every command, for its line of help."""
+        lines = {name: line for section in COMMANDS.values() for name, (_, line) in section.items()}
+        commands = [CompletionItem(name, help=lines[name]) for name in lines if name.startswith(incomplete)]
+        return commands + click.Command.shell_complete(self, ctx, incomplete)
 
     def invoke(self, ctx: click.Context) -> object:
         from keelrack.events.errors import BadInput, KeelrackError, first_error

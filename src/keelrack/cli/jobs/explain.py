@@ -20,6 +20,7 @@ from keelrack.events.owners import login_name
 from keelrack.events.schema import limits
 from keelrack.events.schema.listing import JobFilter
 from keelrack.events.schema.reports import Explanation, JobStatus
+from keelrack.events.textfile import file_name
 
 if TYPE_CHECKING:
     from keelrack.replay.journal.rebuild import Rebuilt
@@ -51,7 +52,8 @@ def _explain_past(past: "Rebuilt", word: str) -> Explanation:
     named = listing.page(past.state, JobFilter(name=(word,)), None, limits.COUNTER, past.time_ms).jobs
     run = _subject(word, meaning(word, named, login_name()))
     if (run := run or listing.look_up(past.state, [(None, id_in(word))])[0]) is None:
-        raise KeelrackError(f"no job is called {word!r} as of record {past.seq} of that journal")
+        journal = file_name(click.get_current_context().params["journal"])
+        raise KeelrackError(f"no job is called {word!r} as of record {past.seq} of {journal}")
     live = None if run.state == "ended" else core.explain(past.state, run.job, past.time_ms)
     return live or Explanation(job=run)
 

@@ -43,9 +43,8 @@ def breaker(
         events = [each.event for each in chosen]
         if state != "held" and not chosen:
             raise KeelrackError("no such report is held; `keelrack breaker` lists them")
-        receipts = (
-            [] if state == "held" else await (switch.confirm if confirm else switch.drop)(events, client)
-        )
+        rule = switch.confirm if confirm else switch.drop
+        receipts = [] if state == "held" else await rule(events, client)
         show({"share_percent": percent, state: events})
         check_receipts(receipts)
         if state == "held":

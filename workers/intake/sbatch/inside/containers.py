@@ -25,22 +25,17 @@ def contained(argv: list[str], options: Mapping[str, str], settings: Message) ->
     """The command that runs `argv` in the step's image. A job that has an image is in it already."""
     if workdir := options.get("container-workdir"):
         argv = ["sh", "-c", 'cd "$0" && exec "$@"', workdir, *argv]
-    mounts = [
-        each if ":" in each else f"{each}:{each}"
-        for each in options.get("container-mounts", "").split(",")
-        if each
-    ]
-    if settings["mounts"] is not None and (
-        absent := [m for m in mounts if not _is_mounted(m, settings["mounts"])]
-    ):
-        raise ValueError(
-            f"the job's container has begun without {absent[0]}; add it to #SBATCH --container-mounts, "
-            "or give submit --mount"
-        )
-    if (
-        "container" in settings["ignore"]
-        or (image := _image_of(options, settings["image"])) == settings["image"]
-    ):
+    asked = filter(None, options.get("container-mounts", "").split(","))
+    mounts = [each if ":" in each else f"{each}:{each}" for each in asked]
+    for mount in mounts:
+        if settings["mounts"] is not None and not _is_mounted(mount, settings["mounts"]):
+            raise ValueError(
+                f"the job's container has begun without {mount}; add it to #SBATCH --container-mounts, "
+                "or give submit --mount"
+            )
+    if "container" in settings["ignore"]:
+        return argv
+    if (image := _image_of(options, settings["image"])) == settings["image"]:
         return argv
     if settings["image"]:
         raise ValueError(f"the job runs in {settings['image']}, so no step can have the image {image}")
