@@ -5,7 +5,7 @@ import sysconfig
 
 import pytest
 
-from keelrack.events.schema import NodeCordoned
+from keelrack.events.schema import NodeCordoned, NodeFailed
 from keelrack.events.times import parse_duration
 from tests.support.command_line import rack
 
@@ -20,6 +20,13 @@ def test_cordon_and_uncordon(keelrack, client):
     keelrack("uncordon", "r1-n1,r1-n2", "r2")
     assert {node["state"] for node in keelrack.nodes().values()} == {"free"}
     assert "'ghost'" in keelrack("cordon", "ghost", code=1).stderr
+
+
+def test_uncordon_says_what_still_closes_a_node(keelrack, client):
+    client.send_all([rack("r1"), NodeCordoned(rack="r1"), NodeFailed(node="r1-n2", fault="xid/79")])
+    assert "still closed to work: r1-n1 (cordoned: the whole rack)" in keelrack("uncordon", "r1-n1").stderr
+    assert keelrack("uncordon", "r1").stderr == "keelrack: still closed to work: r1-n2 (fault xid/79)\n"
+    assert keelrack("uncordon", "r1-n2", "--clear-faults").stderr == ""
 
 
 def test_a_drain_moves_work_off(keelrack, client):

@@ -53,6 +53,20 @@ def test_the_map_reads_without_colour(offline):
     assert rows["huge"][:2] == ["64", "nodes"]
 
 
+def test_nodes_that_are_kept_for_a_waiting_job_are_called_reserved(offline):
+    events = [rack("r1"), PolicyChanged(settings=SettingsChange(spares=0))]
+    events += [
+        JobSubmitted(job="low", nodes=2, preemptible=True),
+        JobSubmitted(job="high", nodes=4, priority=9),
+    ]
+    journal = {"input": event_file(events)}
+    text = offline("status", "--journal", "-", **journal).stdout
+    assert "= reserved" in text and "2 reserved" in text and "held" not in text
+    for state in ("reserved", "held"):
+        assert offline("nodes", "--journal", "-", "--state", state, **journal).stdout.count("reserved") == 2
+    assert offline.json("status", "--journal", "-", **journal)["totals"]["nodes"]["held"] == 2
+
+
 def test_status_and_explain_tell_how_a_job_has_fared(offline):
     plain = offline(
         "status", "--journal", "-", "--json", input=event_file([rack("r1"), JobSubmitted(job="a")])

@@ -1,9 +1,14 @@
 """Pipelines, arrays, task files and slice advice, as `keelrack submit` sends them to a scheduler."""
 
+import sys
+
+import anyio
 import pytest
 
 from keelrack.events.schema import JobSubmitted
+from tests.support.agents import Site
 from tests.support.command_line import rack
+from tests.support.processes import PATIENCE_S
 
 PRODUCT = "nvidia.com/gpu.product"
 
@@ -143,3 +148,35 @@ def test_a_scripts_signal_gets_as_much_time_to_save_as_the_site_allows(keelrack)
 def test_a_value_out_of_range_is_refused_under_the_name_of_its_option(offline, option, value):
     said = offline("submit", option, value, code=2).stderr
     assert option in said and "not in the range" in said
+
+
+def test_a_person_is_told_of_a_team_that_is_not_among_the_configured_ones(keelrack):
+    def remarks(team):
+        return keelrack("submit", "--team", team, env={"TTY_COMPATIBLE": "1"}).stderr
+
+    assert remarks("lmm") == ""
+    keelrack("team", "llm", "--quota", 8)
+    assert remarks("llm") == ""
+    assert "the team lmm has no quota or limits; those that have are llm" in remarks("lmm")
+
+
+@pytest.mark.parametrize(
+    ("command", "phrases"),
+    [
+        (["sh", "-c", "exit 3"], ["reported failure", "exit code 3", "`keelrack logs j`"]),
+        (["no-such-program"], ["no-such-program", "tried again", "`keelrack cancel j`"]),
+    ],
+)
+async def test_a_user_who_waits_is_told_at_once_what_went_wrong(scheduled, tmp_path, command, phrases):
+    site, said = Site(scheduled, tmp_path), b""
+    words = [sys.executable, "-m", "keelrack", "submit", "-n", "j", "--wait", "--url", scheduled.endpoint.url]
+    try:
+        await site.open(grace_s=600, r1="a")
+        async with await anyio.open_process([*words, "--", *command]) as process:
+            with anyio.move_on_after(PATIENCE_S):
+                while not all(phrase.encode() in said for phrase in phrases):
+                    said += await process.stdout.receive()
+            process.terminate()
+    finally:
+        await site.close()
+    assert [phrase for phrase in phrases if phrase.encode() not in said] == []

@@ -19,6 +19,7 @@ from keelrack.workers.intake.task import Accelerator, Obstacle, Task
 SLURM_NAME = "slurm_name"  # the key in `metadata` of the name that `sbatch` was given
 LIVE = ("waiting", "starting", "running", "repairing", "stopping")
 
+_LIMITS = ("quota_gpus", "cap_gpus", "members", "max_priority", "max_time_limit_s")
 _PRODUCT = "nvidia.com/gpu.product"
 
 
@@ -37,6 +38,13 @@ def nodes_named(status: Status | None, names: Sequence[str]) -> tuple[str, ...]:
     if unknown := [name for name in names if name not in meanings]:
         note(f"no node or rack is called {listing(unknown)} yet, which the job excludes")
     return tuple(dict.fromkeys(node for name in names for node in meanings.get(name, [name])))
+
+
+def note_unknown_team(status: Status, team: str) -> None:
+    """Any name makes a team, so a typing error would silently cost the job its team's quota."""
+    known = [each.team for each in status.teams if any(getattr(each, name) is not None for name in _LIMITS)]
+    if known and team not in known:
+        note(f"the team {team} has no quota or limits; those that have are {listing(known)}")
 
 
 def slurm_name(job: JobStatus) -> str:

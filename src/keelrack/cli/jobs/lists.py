@@ -14,7 +14,7 @@ from keelrack.cli.common.output import note, show, wants_json
 from keelrack.cli.common.values import listed
 from keelrack.cli.jobs.choosing import filter_options
 from keelrack.cli.jobs.naming import Wanted, every_job, id_in
-from keelrack.cli.render.lists import print_jobs, print_nodes
+from keelrack.cli.render.lists import print_jobs, print_nodes, state_word
 from keelrack.cli.render.status import MOST_JOBS, print_status
 from keelrack.events import clock
 from keelrack.events.client.arguments import jobs_query
@@ -30,7 +30,7 @@ if TYPE_CHECKING:  # a question to a live cluster is spared the time that the co
 
 _MOST_WAITING = 200
 _MOST_OF_A_KIND = 30
-_NODE_STATES: tuple[str, ...] = get_args(NodeState)
+_NODE_STATES: tuple[str, ...] = tuple(map(state_word, get_args(NodeState)))
 
 
 @passed_as("past")
@@ -114,7 +114,7 @@ def nodes(
     PATTERN is a name, a range such as 'n[01-18]', or a pattern such as 'r1-*'. A node that is cordoned
     or quarantined counts as such even while a job is still on it.
     """
-    wanted = {each.lower() for each in listed(state)}
+    wanted = {state_word(each.lower()) for each in listed(state)}
     if unknown := sorted(wanted - set(_NODE_STATES)):
         raise BadInput(f"no state is called {unknown[0]!r}; the states are {', '.join(_NODE_STATES)}")
     expanded = {*patterns, *(name for each in patterns for name in expand(each))}
@@ -129,7 +129,7 @@ def nodes(
         for node in home.nodes
         if not patterns or node.node in expanded or any(fnmatchcase(node.node, each) for each in globs)
         if not wanted
-        or node.state in wanted
+        or state_word(node.state) in wanted
         or ("cordoned" in wanted and (node.cordoned or home.cordoned))
         or ("quarantined" in wanted and node.quarantined)
     ]

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from keelrack.cli.common.cluster import check_receipts, status_if_any
-from keelrack.cli.common.output import note, show
+from keelrack.cli.common.output import console, note, show
 from keelrack.cli.jobs import arrays, fitting
 from keelrack.cli.jobs.task_file import refuse_obstacles, task_fields
 from keelrack.cli.render import print_explanation
@@ -56,9 +56,12 @@ class Submission:
         task, fields = self._task, self.fields
         large = fields.get("gpus", 0) > NVL72_GPUS_PER_NODE
         grace_s = task.run.stop_grace_s if task and "stop_grace_s" not in self._given else None
-        # The commonest jobs are spared the question.
+        # The commonest jobs are spared the question, and a team's name is worth it only if a person looks on.
         asks = degrees or large or grace_s or fields.get("exclude") or (task and task.accelerators)
+        asks = asks or ("team" in fields and console(stderr=True).is_terminal)
         status = await status_if_any(client) if asks else None
+        if status and "team" in fields:
+            fitting.note_unknown_team(status, fields["team"])
         racks = fitting.racks_for(status, fields.get("selector", {}))
         fitting.check_gpus(fields.get("gpus", 0), racks)
         if task and task.accelerators:

@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 import secrets
+import shlex
 from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any, cast
@@ -212,12 +213,20 @@ def _submitted(name: str, receipts: list[Receipt]) -> str:
 
 
 def _progress(job: JobStatus) -> str:
+    """Its state and, where something has gone wrong, why and what the user can do."""
+    logs = f"; `keelrack logs {shlex.quote(job.job)}` shows its output"
     if job.state == "ended":
-        why = f": {job.reason}" if job.outcome == "failed" and job.reason else ""
+        why = f"{': ' if job.reason else ''}{job.reason}{logs}" if job.outcome == "failed" else ""
         return f"{job.job} has ended: {job.outcome}{why}"
-    if job.slices:
-        return f"{job.job} is {job.state} on {listing(list(dict.fromkeys(part.rack for part in job.slices)))}"
-    return f"{job.job} is {job.state}{': ' if job.reason else ''}{job.reason}"
+    racks = listing(list(dict.fromkeys(part.rack for part in job.slices)))
+    line = f"{job.job} is {job.state}{' on ' if racks else ''}{racks}"
+    if job.reason and job.state not in ("starting", "running"):
+        line += f": {job.reason}"
+    if job.state == "stopping" and job.exit_code:
+        return f"{line} (exit code {job.exit_code}){logs}"
+    if job.state == "waiting" and job.attempts:
+        return f"{line}; it will be tried again, unless you `keelrack cancel {shlex.quote(job.job)}`"
+    return line
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:

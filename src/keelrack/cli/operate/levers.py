@@ -1,5 +1,6 @@
 """An operator's levers: cordons, the brake, the policy's settings and teams' limits."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from keelrack.cli.common.cluster import call, cluster_command, send_and_report, 
 from keelrack.cli.common.output import note, print_columns, show
 from keelrack.cli.common.values import parse_settings
 from keelrack.cli.operate.targets import FindTargets, target_options, target_words
+from keelrack.cli.render.lists import why_closed
 from keelrack.cli.render.status import print_teams
 from keelrack.events.client import AsyncClient
 from keelrack.events.errors import KeelrackError
@@ -27,7 +29,7 @@ from keelrack.events.schema import (
 )
 from keelrack.events.schema.reports import TeamStatus
 from keelrack.events.times import parse_duration, parse_time_limit
-from keelrack.events.words import duration
+from keelrack.events.words import duration, node_list
 
 
 @cluster_command()
@@ -61,6 +63,17 @@ def uncordon(find_targets: FindTargets, clear_faults: bool) -> None:
     events += [NodeUncordoned(node=node) for node in nodes]
     events += [NodeUncordoned(rack=rack) for rack in racks]
     send_and_report(events, f"Uncordoned {target_words(nodes, racks)}")
+    _note_still_closed(set(nodes), racks)
+
+
+def _note_still_closed(nodes: set[str], racks: list[str]) -> None:
+    status, by_reason = call(status_if_any), defaultdict(list)
+    for rack in status.racks if status else ():
+        for node in rack.nodes:
+            if node.closures and (node.node in nodes or rack.rack in racks):
+                by_reason[why_closed(node)].append(node.node)
+    for reason, closed in by_reason.items():
+        note(f"still closed to work: {node_list(closed)} ({reason})")
 
 
 def _recoveries(nodes: list[str]) -> Iterator[NodeRecovered]:

@@ -61,18 +61,28 @@ def job_cells(job: JobStatus, now_ms: int) -> Cells:
     }
 
 
+def state_word(state: str) -> str:
+    """People read "reserved" for a node that is kept for a waiting job, as a "held" job is another thing."""
+    return "reserved" if state == "held" else state
+
+
 def print_nodes(console: Console, nodes: Iterable[tuple[RackStatus, NodeStatus]], status: Status) -> None:
     placed_ms = {job.job: job.placed_ms for job in status.jobs if job.placed_ms is not None}
     rows = []
     for rack, node in nodes:
-        reason, since_ms = "; ".join(map(_reason, node.closures)), node.since_ms
+        reason, since_ms = why_closed(node), node.since_ms
         if node.jobs and not reason:
             since_ms = min((placed_ms[job] for job in node.jobs if job in placed_ms), default=None)
         elif not (node.faults or node.cordoned or node.quarantined or node.cordon_reason):
             since_ms = None  # the books do not say when a node became idle, or its rack was closed
         since, gpus = elapsed(since_ms, status.time_ms) or "-", f"{node.gpus_used}/{rack.gpus_per_node}"
-        rows.append([node.node, rack.rack, node.state, since, gpus, listing(node.jobs, 4) or "-", reason])
+        state = state_word(node.state)
+        rows.append([node.node, rack.rack, state, since, gpus, listing(node.jobs, 4) or "-", reason])
     print_columns(console, ("NODE", "RACK", "STATE", "FOR", "GPUS", "JOBS", "REASON"), rows)
+
+
+def why_closed(node: NodeStatus) -> str:
+    return "; ".join(map(_reason, node.closures))
 
 
 def _reason(closure: Closure) -> str:

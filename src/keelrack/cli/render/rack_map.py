@@ -25,7 +25,7 @@ _MARKS = {
     "quarantined": ("?", "red"),
     "down": ("X", "bold red"),
 }
-_MEANINGS = {"busy": "another job", "shared": "small jobs", "lent": "lent spare"}
+_MEANINGS = {"busy": "another job", "shared": "small jobs", "lent": "lent spare", "held": "reserved"}
 _ONE_COLUMN_RACKS = 32
 _MOST_PROBLEMS = 12
 _LONGEST_REASON = 80

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.console import Console
 
 from keelrack.cli.common.output import say
-from keelrack.cli.render.lists import Cells, elapsed, print_table
+from keelrack.cli.render.lists import Cells, elapsed, print_table, state_word
 from keelrack.cli.render.rack_map import job_letters, letter_mark, print_problems, print_rack_map
 from keelrack.events.hostlist import compress, natural_order
 from keelrack.events.schema.reports import JobStatus, MaintenanceStatus, Status, TeamStatus, Totals
@@ -37,7 +37,7 @@ def print_status(console: Console, status: Status, most_jobs: int | None = MOST_
 
 def _print_totals(console: Console, totals: Totals, time_ms: int) -> None:
     share = f" ({totals.gpus_used / totals.gpus:.0%})" if totals.gpus else ""
-    states = ", ".join(f"{number:,} {state}" for state, number in totals.nodes.items() if number)
+    states = ", ".join(f"{n:,} {state_word(state)}" for state, n in totals.nodes.items() if n)
     say(console, f"As of {instant(time_ms)}", "dim")
     say(console, f"{count(totals.racks, 'rack')}, {totals.free_racks:,} empty", "bold")
     say(console, f"{count(sum(totals.nodes.values()), 'node')}{': ' if states else ''}{states}")
