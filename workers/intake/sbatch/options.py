@@ -1,8 +1,9 @@
-"""The options of `sbatch` and `srun` as Slurm spells them. This module travels with `inside`."""
+"""Options, times, host lists and formats as Slurm spells them. This module travels with `inside`."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
 
+from keelrack.events.errors import BadInput
 from keelrack.events.times import slurm_seconds
 
 
@@ -68,6 +69,24 @@ def image_name(text: str) -> str:
 def time_limit_s(text: str) -> int:
     """0 stands for no limit, as it does in Slurm."""
     return 0 if text.lower() in ("unlimited", "infinite", "-1") else slurm_seconds(text)
+
+
+def clock_time(seconds: float) -> str:
+    """As `HH:MM:SS` or `D-HH:MM:SS`."""
+    days, rest = divmod(max(0, int(seconds)), 86_400)
+    return f"{days}-" * bool(days) + f"{rest // 3600:02}:{rest // 60 % 60:02}:{rest % 60:02}"
+
+
+def formatted(layout: str, row: Mapping[str, str]) -> str:
+    """A line of `squeue` or `sinfo`, from a layout such as `%.18i %j` and the value of each letter."""
+
+    def cell(found: "re.Match[str]") -> str:
+        if found[3] not in row:
+            raise BadInput(f"a format can have no {found[0]!r} here, only %{' %'.join(row)}")
+        value, width = row[found[3]], int(found[2] or 0)
+        return (value.rjust if found[1] else value.ljust)(width)[: width or None]
+
+    return re.sub(r"%(\.?)([0-9]{0,4})(.?)", cell, layout)
 
 
 def take_options(words: list[str], short: dict[str, str], flags: frozenset[str]) -> Iterator[tuple[str, str]]:

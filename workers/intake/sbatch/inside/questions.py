@@ -4,11 +4,11 @@ import os
 import re
 import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from keelrack.workers.intake.sbatch.inside.layout import hostlist_of
 from keelrack.workers.intake.sbatch.inside.link import Message
-from keelrack.workers.intake.sbatch.options import names_in, take_options, word_set
+from keelrack.workers.intake.sbatch.options import clock_time, formatted, names_in, take_options, word_set
 
 Ask = Callable[..., None]
 
@@ -27,19 +27,12 @@ _USUAL = {"squeue": "%.18i %.9P %.8j %.8u %.2t %.10M %.6D %R", "sinfo": "%9P %.5
 _SHORT_OF_LISTS = {"h": "noheader", "o": "format", "O": "Format", "j": "job", "n": "nodes", "N": "Node"}
 
 
-def _clock(seconds: float) -> str:
-    minutes, second = divmod(max(0, int(seconds)), 60)
-    hours, minute = divmod(minutes, 60)
-    days, hour = divmod(hours, 24)
-    return f"{days}-" * bool(days) + f"{hour:02}:{minute:02}:{second:02}"
-
-
 def _facts(settings: Message) -> dict[str, str]:
     env, now = os.environ, time.time()
     start, end = int(env["SLURM_JOB_START_TIME"]), int(env.get("SLURM_JOB_END_TIME", 0))
 
     def short(seconds: float) -> str:
-        return re.sub(r"\A(00:)?0?", "", _clock(seconds))
+        return re.sub(r"\A(00:)?0?", "", clock_time(seconds))
 
     return {
         **dict.fromkeys(("JobID", "JobId"), env["SLURM_JOB_ID"]),
@@ -53,10 +46,10 @@ def _facts(settings: Message) -> dict[str, str]:
         "Partition": env["SLURM_JOB_PARTITION"],
         "StateCompact": "R",
         "Restarts": env.get("SLURM_RESTART_COUNT", "0"),
-        "RunTime": _clock(now - start),
+        "RunTime": clock_time(now - start),
         "TimeUsed": short(now - start),
         "TimeLimit": short(end - start) if end else "UNLIMITED",
-        "Limit": _clock(end - start) if end else "UNLIMITED",
+        "Limit": clock_time(end - start) if end else "UNLIMITED",
         "TimeLeft": short(end - now) if end else "UNLIMITED",
         "StartTime": time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(start)),
         "EndTime": time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(end)) if end else "Unknown",
@@ -131,17 +124,7 @@ def listing(command: str, words: list[str], settings: Message) -> None:
     names = {letter: name for letter, name, _ in columns}
     titles = [] if "noheader" in options else [{letter: title for letter, _, title in columns}]
     for row in (*titles, *({letter: row.get(name, "") for letter, name in names.items()} for row in rows)):
-        print(_formatted(layout, row))
-
-
-def _formatted(layout: str, row: Mapping[str, str]) -> str:
-    def cell(found: "re.Match[str]") -> str:
-        if found[3] not in row:
-            raise ValueError(f"it has no field {found[0]} here")
-        value, width = row[found[3]], int(found[2] or 0)
-        return (value.rjust if found[1] else value.ljust)(width)[: width or None]
-
-    return re.sub(r"%(\.?)([0-9]*)(.)", cell, layout)
+        print(formatted(layout, row))
 
 
 def scancel(words: list[str], ask: Ask) -> None:

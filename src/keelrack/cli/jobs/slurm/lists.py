@@ -22,6 +22,7 @@ from keelrack.events.errors import BadInput, KeelrackError
 from keelrack.events.hostlist import compress
 from keelrack.events.schema import JobCancelled, format_time
 from keelrack.events.schema.reports import JobStatus
+from keelrack.workers.intake.sbatch.options import clock_time, formatted
 
 # A state or an outcome, as Slurm spells it in full and for short.
 _STATES = {
@@ -36,7 +37,6 @@ _STATES = {
     "time_limit": ("TIMEOUT", "TO"),
 }
 _ID = re.compile(r"([0-9]{1,15})(_[0-9]{1,9})?")
-_FORMAT = re.compile(r"%(\.?)([0-9]{0,4})(.?)")
 
 
 def _slurm_id(job: JobStatus) -> str:
@@ -53,9 +53,9 @@ def _nodes(job: JobStatus) -> str:
 
 
 def _elapsed(job: JobStatus) -> str:
-    ran = job.state != "waiting" and job.placed_ms is not None
-    days, rest = divmod(max((job.ended_ms or clock.now_ms()) - (job.placed_ms or 0), 0) // 1000 * ran, 86_400)
-    return f"{f'{days}-' if days else ''}{rest // 3600:02}:{rest // 60 % 60:02}:{rest % 60:02}"
+    if job.state == "waiting" or job.placed_ms is None:
+        return clock_time(0)
+    return clock_time(((job.ended_ms or clock.now_ms()) - job.placed_ms) / 1000)
 
 
 def _time(time_ms: int | None) -> str:
@@ -100,20 +100,10 @@ _me = click.option("--me", is_flag=True, help="Only your own jobs.")
 @click.option("-o", "--format", "layout", default="%.18i %.12j %.8u %.2t %.11M %.6D %R", show_default=True)
 def squeue(noheader: bool, layout: str, me: bool, **wanted: Sequence[str]) -> None:
     """List the jobs that wait or run."""
-    fields = {letter: (heading, value) for _, letter, heading, value in _FIELDS if letter}
-
-    def line(job: JobStatus | None) -> str:
-        def cell(found: re.Match[str]) -> str:
-            if found[3] not in fields:
-                raise BadInput(f"squeue has no {found[0]!r} here, only %{' %'.join(fields)}")
-            heading, value = fields[found[3]]
-            text, width = printable(str(value(job))) if job else heading, int(found[2] or 0)
-            return (text.rjust(width) if found[1] else text.ljust(width))[: width or None]
-
-        return _FORMAT.sub(cell, layout)
-
-    header = line(None)
-    lines = map(line, call(lambda client: _find(client, wanted, me, live=True)))
+    header = formatted(layout, {letter: heading for _, letter, heading, _ in _FIELDS if letter})
+    shown = {letter: value for _, letter, _, value in _FIELDS if letter and letter in layout}
+    jobs = call(lambda client: _find(client, wanted, me, live=True))
+    lines = (formatted(layout, {each: printable(str(shown[each](job))) for each in shown}) for job in jobs)
     click.echo("".join(f"{each}\n" for each in (lines if noheader else (header, *lines))), nl=False)
 
 
