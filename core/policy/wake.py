@@ -33,8 +33,12 @@ def too_many(racks: RackMask) -> bool:
     return racks == EVERYWHERE or racks.bit_count() > _FEW_RACKS
 
 
+def _has_news(draft: Draft, job: Job) -> bool:
+    return draft.woken or job.name in draft.touched_jobs or bool(job.hold_racks & draft.touched_racks)
+
+
 def troubled_job(draft: Draft, job: Job) -> bool:
-    if draft.woken or job.name in draft.touched_jobs or job.hold_racks & draft.touched_racks:
+    if _has_news(draft, job):
         return True
     if job.spec.max_disrupted and job.leave_by_ms is not None and job.leave_by_ms <= draft.now_ms:
         return True
@@ -46,12 +50,7 @@ def troubled_job(draft: Draft, job: Job) -> bool:
 
 def claim(draft: Draft, job: Job) -> bool:
     assert job.hold is not None
-    if (
-        draft.woken
-        or job.name in draft.touched_jobs
-        or job.hold.moves
-        or job.hold_racks & draft.touched_racks
-    ):
+    if _has_news(draft, job) or job.hold.moves:
         return True
     if draft.windows:  # as time passes, the job may no longer end before its nodes close
         return True

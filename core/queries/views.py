@@ -37,6 +37,7 @@ from keelrack.events.schema.reports import (
 
 NODE_STATES: tuple[NodeState, ...] = get_args(NodeState)
 CONDITIONS: tuple[Condition, ...] = get_args(Condition)
+MOST_WAITING = 200  # jobs in a status, unless more are asked for
 
 
 class Gauges(Struct, frozen=True):
@@ -241,7 +242,7 @@ def in_queue_order(state: Books) -> Iterator[str]:
     yield from (name for _, _, name in state.blocked)
 
 
-def status(state: Books, now_ms: int, most_waiting: int = 200) -> Status:
+def status(state: Books, now_ms: int, most_waiting: int = MOST_WAITING) -> Status:
     racks = list(map(state.rack_named, rack_names(state)))
     housed = {stay.job for rack in racks for stay in rack.stays}
     housed.update(name for _, _, name in state.troubled)  # and those whose nodes are all gone

@@ -160,10 +160,8 @@ class Model(Decider):
         return True
 
     def _submit(self, spec: JobSubmitted) -> None:
-        rack_sizes = [len(rack.nodes) for rack in self._pool.racks.values()]
-        size = spec.slice_size or (
-            spec.nodes if spec.nodes <= max(rack_sizes) else self.state.settings.slice_size
-        )
+        fits_a_rack = spec.nodes <= self.state.largest_rack
+        size = spec.slice_size or (spec.nodes if fits_a_rack else self.state.settings.slice_size)
         whole, rest = divmod(spec.nodes, size)
         job = _Job((-spec.priority, 1, self.seq), spec, [size] * whole + [rest] * bool(rest), self.now_ms)
         self._jobs[spec.job] = job

@@ -60,12 +60,8 @@ def breaks_rack(books: Books, request: Request, plan: RoomPlan) -> bool:
 def _by_stops(books: Books, request: Request) -> RoomPlan | Refusal:
     found = preemption.search(books, request)
     could_move = request.moves and not (request.purpose.urgent or request.placed)
-    if (
-        isinstance(found, RoomPlan)
-        and found.stops
-        and could_move
-        and request.demand.nodes <= books.idle_nodes
-    ):
+    enough_idle = request.demand.nodes <= books.idle_nodes
+    if isinstance(found, RoomPlan) and found.stops and could_move and enough_idle:
         gently = replace(request, purpose=replace(request.purpose, stops=False))
         other = _by_moves(books, gently)  # where moves will do, nobody loses a place
         return replace(other if isinstance(other, RoomPlan) else found, work=found.work + other.work)

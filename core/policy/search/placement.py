@@ -103,10 +103,8 @@ def _in_order(sketch: Sketch, rack: Rack, idle: NodeMask) -> tuple[str, ...]:
     job, strikes = sketch.books.jobs.get(sketch.request.name), sketch.books.strikes
     failures = job.orders.failures if job and job.wait.avoids else 0
     if rack.holds:
-        own, held = (
-            holds.own(sketch.request, rack) & idle,
-            union([each.nodes for each in rack.holds]) & idle,
-        )
+        own = holds.own(sketch.request, rack) & idle
+        held = union([each.nodes for each in rack.holds]) & idle
         groups = [select(rack.nodes, nodes) for nodes in (own, idle & ~held, held & ~own)]
     elif not (strikes or failures):
         return select(rack.nodes, idle)

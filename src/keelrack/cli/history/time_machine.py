@@ -61,8 +61,8 @@ class TimeMachine:
 
     def status(self) -> None:
         (state, seq, time_ms, records), decisions = self._rebuild()
-        most = (limits.CLUSTER_JOBS,) if self.everything else ()
-        status, counts = views.status(state, time_ms, *most), dict(decisions.most_common())
+        status = views.status(state, time_ms, limits.CLUSTER_JOBS if self.everything else views.MOST_WAITING)
+        counts = dict(decisions.most_common())
         if wants_json():
             print_json({"seq": seq, "records": records, "decisions": counts, **asdict(status)})
             return
