@@ -145,7 +145,9 @@ class Kubelets:
         context, certificate = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), kube.control_plane.certificate
         context.load_cert_chain(certificate, certificate.with_suffix(".key"))
         self.server.socket = context.wrap_socket(self.server.socket, server_side=True)
-        self.threads = [threading.Thread(target=work) for work in (self.server.serve_forever, self.run)]
+        poll_s = 0.05  # how soon it sees a shutdown
+        serving = threading.Thread(target=self.server.serve_forever, args=[poll_s])
+        self.threads = [serving, threading.Thread(target=self.run)]
 
     def __enter__(self):
         for thread in self.threads:
