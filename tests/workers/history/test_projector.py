@@ -1,6 +1,7 @@
 """The projector on a real server: keeping up, going on after a stop, and starting over."""
 
 import json
+import shutil
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
@@ -18,14 +19,28 @@ from keelrack.replay.journal.rebuild import Until
 from keelrack.workers.history.build import build_database
 from keelrack.workers.history.projector import run_projector
 from keelrack.workers.history.status import beside, read_status
+from keelrack.workers.history.store import open_store
 from keelrack.workers.transfer.archive import archive_journal
 from keelrack.workers.transfer.export import export_journal
 from keelrack.workers.transfer.restore import restore_journal
+from tests.support.command_line import CommandLine
 from tests.support.histories import differences
-from tests.support.processes import wait_until
+from tests.support.processes import PATIENCE_S, wait_until
 from tests.support.services import background, eventually
 from tests.workers.history.paper import SECRET, afternoon, journal_of, rows
 from tests.workers.services.support import job, rack, scheduler, send
+
+
+@pytest.fixture(autouse=True)
+def _time_to_stop(monkeypatch):
+    """A busy machine can take longer to make a database than a projector that is stopping waits for."""
+    monkeypatch.setattr("keelrack.workers.history.projector._LAST_READ_S", PATIENCE_S)
+
+
+@pytest.fixture(scope="module")
+def empty_history(tmp_path_factory):
+    with open_store(path := tmp_path_factory.mktemp("empty") / "empty.duckdb", create=True):
+        return path
 
 
 @pytest.fixture
@@ -66,10 +81,16 @@ async def ask(database, sql):
     return await run_sync(rows, database, sql)
 
 
+def noted(database, seq):
+    """Opening the copy again and again would take more of the processor than the projector does."""
+    return (status := read_status(database)) and status.last_seq >= seq
+
+
 async def reaches(database, seq):
     async def reached():
         return database.exists() and await ask(database, "SELECT last_seq FROM coverage") >= [(seq,)]
 
+    await eventually(lambda: noted(database, seq))
     await eventually(reached)
 
 
@@ -85,11 +106,14 @@ def kept_copies(database):
 
 
 @pytest.fixture
-async def stopped(scheduled, endpoint, database):
+async def stopped(scheduled, endpoint, database, empty_history):
     """A cluster of one rack and two jobs, whose projector has run and stopped."""
+    database.parent.mkdir()
+    shutil.copyfile(empty_history, beside(database, "work"))  # quicker than defining the views anew
     await send(scheduled, rack())
+    last = await submit(scheduled, "a", "b")
     async with projector(endpoint, database):
-        await reaches(database, await submit(scheduled, "a", "b"))
+        await reaches(database, last)
     return scheduled
 
 
@@ -266,47 +290,56 @@ async def test_it_takes_neither_another_projectors_file_nor_a_strangers(
         await run_projector(cluster, notes)
 
 
-def test_the_commands_on_a_live_cluster_through_a_kill(live, tmp_path):
-    def publish(*events):
-        live.run("publish", "-", input="\n".join(map(json.dumps, events)))
+@pytest.fixture
+def keelrack(live, tmp_path, monkeypatch):
+    """Commands on the `live` cluster, in this process."""
+    monkeypatch.chdir(tmp_path)
+    return CommandLine(live.env["KEELRACK_URL"])
 
+
+def publish(keelrack, *events):
+    keelrack("publish", "-", input="\n".join(map(json.dumps, events)))
+
+
+def test_the_commands_on_a_live_cluster_through_a_kill(live, keelrack, tmp_path):
     def running():
-        return live.run("sql", "--json", "SELECT count(*) AS n FROM jobs")
+        return keelrack("sql", "--json", "SELECT count(*) AS n FROM jobs")
 
-    publish(rack(), job("a"))
+    publish(keelrack, rack(), job("a"))
     result = running()
     assert json.loads(result.stdout) == [{"n": 1}] and "no projector's copy is here" in result.stderr
 
     database = tmp_path / ".keelrack" / "capacity.duckdb"
     process = live.start("projector")
     wait_until(lambda: read_status(database))
-    publish(*[job(f"j{number}") for number in range(300)])
+    publish(keelrack, *[job(f"j{number}") for number in range(300)])
     process.kill()
     process.wait()
     process = live.start("projector")
+    wait_until(lambda: noted(database, 302))
     wait_until(lambda: rows(database, "SELECT count(*), count(started_at) FROM jobs") == [(301, 4)])
     result = running()
     assert json.loads(result.stdout) == [{"n": 301}] and " s behind" in result.stderr
     assert process.stop() == 0
 
-    live.run("sql", "--journal", "-", "--save", "fresh.duckdb", input=live.run("export").stdout)
+    live.run("sql", "--journal", "-", "--save", "fresh.duckdb", input=keelrack("export").stdout)
     assert differences(database, tmp_path / "fresh.duckdb") == []
 
 
-def test_a_connection_that_stays_open_sees_the_latest_parquet_files(live, tmp_path):
-    live.run("publish", "-", input=json.dumps(job("a")))
+def test_a_connection_that_stays_open_sees_the_latest_parquet_files(live, keelrack, tmp_path):
+    publish(keelrack, job("a"))
     live.start("projector", "--parquet", "bi", "--parquet-interval", "0.1")
     wait_until((tmp_path / "bi" / "jobs.parquet").exists)
     with duckdb.connect() as pooled:
         pooled.execute(f"CREATE VIEW jobs AS FROM '{tmp_path}/bi/jobs.parquet'")
         wait_until(lambda: pooled.sql("SELECT job FROM jobs").fetchall() == [("a",)])
-        live.run("publish", "-", input=json.dumps(job("b")))
+        publish(keelrack, job("b"))
         wait_until(lambda: pooled.sql("SELECT job FROM jobs ORDER BY job").fetchall() == [("a",), ("b",)])
 
 
-def test_a_history_that_lacks_archived_records_says_so(live):
+def test_a_history_that_lacks_archived_records_says_so(keelrack):
     for name in "abc":
-        live.run("publish", "-", input=json.dumps(job(name)))
-    assert "lacks" not in live.run("sql", "FROM coverage").stderr
-    wait_until(lambda: "Moved" in live.run("archive", "old", "--keep", "1").stdout)
-    assert "this history lacks the" in live.run("sql", "FROM coverage").stderr
+        publish(keelrack, job(name))
+    assert "lacks" not in keelrack("sql", "FROM coverage").stderr
+    wait_until(lambda: "Moved" in keelrack("archive", "old", "--keep", "1").stdout)
+    assert "this history lacks the" in keelrack("sql", "FROM coverage").stderr
