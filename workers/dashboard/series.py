@@ -36,14 +36,15 @@ def series(timeline: Recording, from_ms: int, to_ms: int) -> Series:
 def _samples(timeline: Recording, times: list[int]) -> Iterator[Totals]:
     """Goes forward through the timeline, replaying no record twice."""
     moment: Moment | None = None
-    latest = None
+    by_seq: dict[int, Totals] = {}  # a quiet stretch has many samples of one record
     for time_ms in times:
         index = timeline.chunk_at(at := Until(time_ms=time_ms))
         taken = _taken.setdefault(timeline.chunks[index], {}) if index >= 0 else {}
         if (totals := taken.get(time_ms)) is None:
             if len(taken) > MOST_SAMPLES:
                 taken.clear()
-            last, moment = moment, timeline.at(at, near=moment)
-            unchanged = latest if last and last.seq == moment.seq else None
-            totals = latest = taken[time_ms] = unchanged or views.totals(moment.state)
+            moment = timeline.at(at, near=moment)
+            if moment.seq not in by_seq:
+                by_seq[moment.seq] = views.totals(moment.state)
+            totals = taken[time_ms] = by_seq[moment.seq]
         yield totals

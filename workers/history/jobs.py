@@ -45,14 +45,17 @@ class JobRows:
         row, state = self.rows.open[new.name], views.job_state(new)
         if old is None or state != row["state"]:
             self._states.set({"job_id": row["job_id"], "job": new.name, "state": state})
-        self.rows.update(row, state=state, priority=new.spec.priority, time_limit_s=new.spec.time_limit_s)
+            self.rows.update(row, state=state)
+        if old is None or new.spec is not old.spec:
+            self.rows.update(row, priority=new.spec.priority, time_limit_s=new.spec.time_limit_s)
         if new.gpus not in (0, row["gpus"]) and (old or row["placed_at"] is None):
             self.rows.update(row, gpus=new.gpus)
         if row["placed_at"] is None and new.orders.issued:
             self.rows.update(row, placed_at=new.placement.placed_ms)
         if row["started_at"] is None and new.placement.announced:
             self.rows.update(row, started_at=new.placement.working_ms)
-        self._move(row, before, after, old.stays if old else (), new.stays, reshaped)
+        if (stays := old.stays if old else ()) != new.stays or reshaped:
+            self._move(row, before, after, stays, new.stays, reshaped)
         if new.gpus != (old.gpus if old else 0):
             self.follow_team(after, row["team"])
 
@@ -60,7 +63,8 @@ class JobRows:
         """The caller owes that the job has not been ended yet."""
         if isinstance(decision, LayoutCommand):
             row = self.rows.open[decision.job]
-            self.rows.update(row, recovery=decision.recovery or row["recovery"])
+            if decision.recovery:
+                self.rows.update(row, recovery=decision.recovery)
             if isinstance(decision, Place) and row["placed_at"] is None:
                 self.rows.update(row, estimate_s=decision.estimate_s)
         elif isinstance(decision, JobEnded) and decision.exit_code is not None:
@@ -85,18 +89,26 @@ class JobRows:
             self._teams.end(team)
 
     def _move(self, row: Row, before: State, after: State, old: _Stays, new: _Stays, reshaped: bool) -> None:
-        if not reshaped:
-            if old == new:
-                return
-            if old and new:  # a swap in a job of 200 racks is a matter of one of them
-                racks = {stay.rack for stay in set(old).symmetric_difference(new)}
-                old, new = (tuple(stay for stay in each if stay.rack in racks) for each in (old, new))
-        now_on, job = _nodes_of(after, new), {"job_id": row["job_id"], "job": row["job"], "team": row["team"]}
-        for node in _nodes_of(before, old):
-            if node not in now_on:
-                self.allocations.end((row["job_id"], node))
+        if old and new and not reshaped:  # a swap in a job of 200 racks is a matter of one of them
+            racks = {stay.rack for stay in set(old).symmetric_difference(new)}
+            old, new = (tuple(stay for stay in each if stay.rack in racks) for each in (old, new))
+        job_id, job, team = row["job_id"], row["job"], row["team"]
+        now_on = _nodes_of(after, new)
+        for stay in old:
+            for node in select(before.racks[stay.rack].nodes, stay.nodes):
+                if node not in now_on:
+                    self.allocations.end((job_id, node))
         for node, (rack, gpus) in now_on.items():
-            self.allocations.set({**job, "node": node, "rack": rack, "gpus": gpus.bit_count()})
+            self.allocations.set(
+                {
+                    "job_id": job_id,
+                    "job": job,
+                    "team": team,
+                    "node": node,
+                    "rack": rack,
+                    "gpus": gpus.bit_count(),
+                }
+            )
 
 
 def _nodes_of(state: State, stays: _Stays) -> dict[str, tuple[str, int]]:

@@ -11,10 +11,10 @@ class MaintenanceRows:
         self._pending = pending
 
     def follow(self, before: State, after: State, event: Event) -> None:
-        now_ms = self._pending.now_ms
         if after.windows is not before.windows:
             self._follow_time()
-        if isinstance(event, MaintenancePlanned | MaintenanceCancelled):
+        if isinstance(event, (MaintenancePlanned, MaintenanceCancelled)):
+            now_ms = self._pending.now_ms
             if old := self.plans.open.pop(event.name, None):
                 self.plans.update(old, cancelled_at=now_ms, ended_at=old["began_at"] and now_ms)
             if isinstance(event, MaintenancePlanned):

@@ -44,7 +44,7 @@ class Projection:
         self._racks = RackRows(pending)
         self._jobs = JobRows(pending)
         self._disruptions = Disruptions(
-            lambda row: pending.unwritten["disruptions"].update({(row.job_id, row.seq): row}),
+            self._keep_disruption,
             lambda job: self._jobs.rows.open[job.name]["job_id"],
             msgspec.convert(pending.stored.pop("disruptions", []), list[Disruption]),
         )
@@ -75,27 +75,24 @@ class Projection:
 
     def add(self, record: Record) -> None:
         """Raises BadInput, and changes nothing, if the record does not fit those before it."""
-        before, pending = self.state, self._pending
+        before, pending, time_ms = self.state, self._pending, record.time_ms
         after, touched = trace(before, record)
-        self._waiting.pass_time(before, record.time_ms)
+        self._waiting.pass_time(before, time_ms)
         self.state, pending.seq = after, record.seq
-        pending.now_ms = max(pending.now_ms, record.time_ms)
+        pending.now_ms = max(pending.now_ms, time_ms)
         if self._coverage["starts_at"] is None:
             self._coverage["starts_at"] = pending.now_ms
         event = None if after is before else record.event
         if isinstance(event, JobSubmitted):
             self._jobs.admit(after, after.jobs[event.job], record.seq)
         self._records.enter(record)
-        if event is not None:
-            for notice in record.decisions:
-                if isinstance(notice, RackRenamed):
-                    # Nothing may look like a second outage or a restart.
-                    self._racks.nodes.rename_rack(notice.was, notice.rack, state="down")
-                    self._jobs.allocations.rename_rack(notice.was, notice.rack)
-                    self._maintenance.plans.rename_rack(notice.was, notice.rack)
-            self._follow_jobs(before, after, event, record, touched)
-            self._follow_racks(before, after, event, touched)
-            self._maintenance.follow(before, after, event)
+        if event is None:
+            return
+        if reshaped := isinstance(event, RackRegistered):
+            self._follow_renames(record)
+        self._follow_jobs(before, after, record, touched, reshaped)
+        self._follow_racks(before, after, event, touched)
+        self._maintenance.follow(before, after, event)
 
     def take(self) -> Batch:
         """The rows that are new or changed since the last call."""
@@ -104,8 +101,19 @@ class Projection:
         self._pending.unwritten["coverage"][None] = self._coverage
         return self._pending.take()
 
+    def _keep_disruption(self, row: Disruption) -> None:
+        self._pending.unwritten["disruptions"][row.job_id, row.seq] = row
+
+    def _follow_renames(self, record: Record) -> None:
+        """Nothing may look like a second outage or a restart."""
+        for notice in record.decisions:
+            if isinstance(notice, RackRenamed):
+                self._racks.nodes.rename_rack(notice.was, notice.rack, state="down")
+                self._jobs.allocations.rename_rack(notice.was, notice.rack)
+                self._maintenance.plans.rename_rack(notice.was, notice.rack)
+
     def _follow_jobs(
-        self, before: State, after: State, event: Event, record: Record, touched: Touched
+        self, before: State, after: State, record: Record, touched: Touched, reshaped: bool
     ) -> None:
         jobs = self._jobs
         for decision in record.decisions:
@@ -113,23 +121,20 @@ class Projection:
         self._disruptions.follow(before, record, after, self._pending.now_ms)
         for name in touched.jobs:
             old, new = before.jobs.get(name), after.jobs.get(name)
-            if (job_id := jobs.id_of(name)) is not None:
-                self._waiting.follow(after, job_id, name)
+            if (row := jobs.rows.open.get(name)) is None:
+                continue
+            waited = row["state"] == "waiting"
             if new is not None:
-                jobs.follow(before, after, old, new, reshaped=isinstance(event, RackRegistered))
+                jobs.follow(before, after, old, new, reshaped=reshaped)
             elif old is not None and (ended := after.ended.get(name)):
                 jobs.end(before, after, old, ended.outcome)
-        if isinstance(event, TeamConfigured):
-            jobs.follow_team(after, event.team)
+            if waited or row["state"] == "waiting":
+                self._waiting.follow(after, row["job_id"], name)
+        if isinstance(record.event, TeamConfigured):
+            jobs.follow_team(after, record.event.team)
 
     def _follow_racks(self, before: State, after: State, event: Event, touched: Touched) -> None:
-        racks = self._racks
-        if isinstance(event, RackRegistered):
-            racks.forget_racks(after)
-        # Settings decide which nodes count as lent and how many slices fit, on every rack.
-        racks.follow_racks(
-            after, views.rack_names(after) if isinstance(event, PolicyChanged) else touched.racks
-        )
+        racks, names = self._racks, touched.racks
         match event:
             case NodeFailed():
                 racks.follow_faults(before, after, [event.node], event.reason, event.kind)
@@ -137,8 +142,13 @@ class Projection:
                 racks.follow_faults(before, after, [node], event.reason)
             case NodeRecovered():
                 racks.follow_faults(before, after, [event.node])
-            case RackRegistered() if event.rack in before.rack_numbers:
-                racks.follow_faults(before, after, before.rack_named(event.rack).nodes)
+            case RackRegistered():
+                racks.forget_racks(after)
+                if event.rack in before.rack_numbers:
+                    racks.follow_faults(before, after, before.rack_named(event.rack).nodes)
+            case PolicyChanged():  # settings decide, on every rack, what is lent and how many slices fit
+                names = tuple(views.rack_names(after))
+        racks.follow_racks(after, names)
 
     def _survey(self, state: State) -> None:
         """Look at everything once. Where the open rows say the same already, nothing changes."""

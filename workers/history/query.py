@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import date
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -80,7 +81,8 @@ class Sandbox:
         ]
         for name in ("first_day", "last_day", "price", "group_by"):
             if (value := getattr(period, name)) is not None:
-                settings.append(f"VARIABLE {name} = {quoted(value)}{'::DATE' * name.endswith('_day')}")
+                kind = "DATE" if isinstance(value, date) else "VARCHAR"
+                settings.append(f"VARIABLE {name} = {quoted(value)}::{kind}")
         # That still lets COPY write the database's log file. So either all files are shut off, or
         # the only statement that runs is a query.
         if not parquet:

@@ -1,8 +1,12 @@
-"""Follows racks and nodes in the core's books: their states, their faults and the cluster's totals."""
+"""Follows racks and nodes in the core's books: their states, their faults and the cluster's totals.
+
+A record touches few racks, so the totals are never added up afresh. They are the sum of the racks as each was
+last seen, and change by the difference whenever one is seen again.
+"""
 
 from collections.abc import Iterable
-from operator import add, itemgetter, sub
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from keelrack.core import State
 from keelrack.core.bits import NO_NODES, NodeMask, RackMask, bit, select
@@ -10,28 +14,27 @@ from keelrack.core.books.racks import Rack
 from keelrack.core.books.windows import begun_on
 from keelrack.core.queries import views
 from keelrack.events.faults import kind_in_name
+from keelrack.events.schema.reports import NodeState
 from keelrack.workers.history.rows import OpenRows, PendingRows, Row
 
-_STATES = views.NODE_STATES
-_FREE = _STATES.index("free")
-_NODES = (*(f"{state}_nodes" for state in _STATES), "nodes")
-# The columns of `capacity_history` that are sums over the racks.
-_SUMS = (*_NODES, *(f"{state}_gpus" for state in _STATES), "gpus", "gpus_used", "slices_fit")
-_TOTALS = (*_SUMS, "racks", "free_racks", "slice_size", "placed_jobs", "waiting_jobs")
-_in_order = itemgetter(*_STATES)
+# The columns that count the nodes in each state, and their GPUs.
+_NODES = {state: f"{state}_nodes" for state in views.NODE_STATES}
+_GPUS = {state: f"{state}_gpus" for state in views.NODE_STATES}
 
 
-class _Seen(NamedTuple):
-    """A rack when it was last looked at: its nodes in each state, and its part of the sums."""
+class _Seen(Struct, frozen=True, gc=False):
+    """All that the rows of a rack depend on, and its part of the totals."""
 
-    nodes: tuple[str, ...] = ()
-    gpus: int = 0
-    masks: tuple[NodeMask, ...] = (NO_NODES,) * len(_STATES)
-    rest: tuple[object, ...] = ()  # all else that its rows depend on
-    share: tuple[int, ...] = (0,) * len(_SUMS)
+    nodes: tuple[str, ...]
+    gpus: int
+    masks: dict[NodeState, NodeMask]
+    gpus_used: int = 0
+    slices_fit: int = 0
+    is_free: bool = False
+    labels: dict[str, str] = {}
 
 
-_UNSEEN = _Seen()
+_UNSEEN = _Seen((), 0, dict.fromkeys(views.NODE_STATES, NO_NODES))
 
 
 def _is_there(state: State, rack: str) -> bool:
@@ -43,62 +46,74 @@ class RackRows:
         self.nodes, self._racks = OpenRows(pending, "node_history"), OpenRows(pending, "rack_history")
         self._faults, self._capacity = OpenRows(pending, "faults"), OpenRows(pending, "capacity_history")
         self._seen: dict[str, _Seen] = {}
-        self._sums = self._totals = _UNSEEN.share
+        sums = (*_NODES.values(), *_GPUS.values(), "nodes", "gpus", "gpus_used", "slices_fit")
+        self._totals: Row = dict.fromkeys(sums, 0)
+        self._last_totals: Row = {}
 
     def follow_racks(self, state: State, names: Iterable[str]) -> None:
         for name in names:
             if _is_there(state, name):
                 self._follow_rack(state, state.rack_named(name))
-        racks = len(self._seen), state.empty_racks.bit_count()
-        totals = (
-            *self._sums,
-            *racks,
-            state.settings.slice_size,
-            state.placed_jobs,
-            views.waiting_jobs(state),
-        )
-        if totals != self._totals:  # most records change none, and a row takes longer to make
-            self._totals = totals
-            self._capacity.set(dict(zip(_TOTALS, totals, strict=True)))
+        totals = self._totals
+        totals["racks"], totals["free_racks"] = len(self._seen), state.empty_racks.bit_count()
+        totals["placed_jobs"], totals["waiting_jobs"] = state.placed_jobs, views.waiting_jobs(state)
+        totals["slice_size"] = state.settings.slice_size
+        if totals != self._last_totals:  # most records change none, and `set` takes longer to see that
+            self._last_totals = totals.copy()
+            self._capacity.set(totals.copy())
 
     def forget_racks(self, state: State) -> None:
         """End the rows of racks that were emptied or renamed."""
         for name in [name for name in self._seen if not _is_there(state, name)]:
-            seen = self._seen.pop(name)
-            self._sums = tuple(map(sub, self._sums, seen.share))
+            self._forget(state, name)
             self._racks.end(name)
-            self._forget_nodes(state, seen)
 
-    def _forget_nodes(self, state: State, seen: _Seen) -> None:
+    def _forget(self, state: State, name: str) -> None:
+        seen = self._seen.pop(name, _UNSEEN)
+        self._exchange(name, seen, _UNSEEN)
         for node in seen.nodes:
             if node not in state.nodes:
                 self.nodes.end(node)
 
     def _follow_rack(self, state: State, rack: Rack) -> None:
-        seen = self._seen.get(rack.name, _UNSEEN)
-        masks = _in_order(views.node_masks(state, rack))
-        is_free, used = bool(state.empty_racks & bit(RackMask, rack.number)), rack.gpus_used()
-        rest = is_free, used, rack.labels, state.settings.slice_size
-        if (rack.nodes, rack.gpus, masks, rest) == seen[:4]:  # as when a job is only confirmed
+        masks, used = views.node_masks(state, rack), rack.gpus_used()
+        slices = masks["free"].bit_count() // state.settings.slice_size
+        is_free = bool(state.empty_racks & bit(RackMask, rack.number))
+        new = _Seen(rack.nodes, rack.gpus, masks, used, slices, is_free, rack.labels)
+        if new == (old := self._seen.get(rack.name, _UNSEEN)):  # as when a job is only confirmed
             return
         # Bits mean the same nodes only for as long as the rack has the same members.
-        old_masks = seen.masks
-        if seen.nodes != rack.nodes or seen.gpus != rack.gpus:
-            self._forget_nodes(state, seen)
-            old_masks = _UNSEEN.masks
-        for kind, mask, old in zip(_STATES, masks, old_masks, strict=True):
-            if entered := mask & ~old:
-                for node in select(rack.nodes, entered):
-                    self.nodes.set({"node": node, "rack": rack.name, "state": kind, "gpus": rack.gpus})
-
-        counts = [*[mask.bit_count() for mask in masks], len(rack.nodes)]
-        row: Row = dict(zip(_NODES, counts, strict=True), gpus_per_node=rack.gpus, gpus_used=used)
-        row["rack"], row["labels"], row["is_free"] = rack.name, rack.labels, is_free
+        if old.nodes != new.nodes or old.gpus != new.gpus:
+            self._forget(state, rack.name)
+            old = _UNSEEN
+        self._exchange(rack.name, old, new)
+        self._seen[rack.name] = new
+        row: Row = {
+            "rack": rack.name,
+            "gpus_used": used,
+            "is_free": is_free,
+            "nodes": len(rack.nodes),
+            "gpus_per_node": rack.gpus,
+            "labels": rack.labels,
+        }
+        for kind, mask in masks.items():
+            row[_NODES[kind]] = mask.bit_count()
         self._racks.set(row)
-        slices = counts[_FREE] // state.settings.slice_size
-        share = (*counts, *[count * rack.gpus for count in counts], used, slices)
-        self._sums = tuple(map(add, self._sums, map(sub, share, seen.share)))
-        self._seen[rack.name] = _Seen(rack.nodes, rack.gpus, masks, rest, share)
+
+    def _exchange(self, rack: str, old: _Seen, new: _Seen) -> None:
+        """Change the totals, and the rows of the nodes that are in a new state."""
+        totals = self._totals
+        totals["nodes"] += len(new.nodes) - len(old.nodes)
+        totals["gpus"] += len(new.nodes) * new.gpus - len(old.nodes) * old.gpus
+        totals["gpus_used"] += new.gpus_used - old.gpus_used
+        totals["slices_fit"] += new.slices_fit - old.slices_fit
+        for kind, mask in new.masks.items():
+            if mask != (was := old.masks[kind]):
+                totals[_NODES[kind]] += mask.bit_count() - was.bit_count()
+                totals[_GPUS[kind]] += mask.bit_count() * new.gpus - was.bit_count() * old.gpus
+                if entered := mask & ~was:
+                    for node in select(new.nodes, entered):
+                        self.nodes.set({"node": node, "rack": rack, "state": kind, "gpus": new.gpus})
 
     def follow_faults(
         self, before: State, after: State, nodes: Iterable[str], reason: str = "", kind: str | None = None

@@ -47,7 +47,8 @@ def row_of(table: str, source: object, **values: object) -> Row:
     row = nulls.copy()
     for name in copied:
         row[name] = getattr(source, name)
-    return row | values if values else row
+    row.update(values)
+    return row
 
 
 @cache

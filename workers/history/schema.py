@@ -1,4 +1,8 @@
-"""Creates the tables and views of the .sql files, with their remarks as comments."""
+"""Creates the tables and views of the .sql files, with their remarks as comments.
+
+A macro of DuckDB's cannot stand for columns, so the files name what they would repeat in angle brackets, as
+in `FROM <job_history within the period>`. Each such name is replaced by one of the phrases below.
+"""
 
 import re
 from functools import cache

@@ -62,10 +62,11 @@ async def _resume(cluster: Cluster, copies: HistoryFiles) -> Projection:
         raise _Parted(f"the history is of the journal {made_from}, and this is {journal}")
     state, last = await _state_after(cluster, seq)
     projection = Projection(state, seq, stored, journal=journal)
-    written = [
-        (row["time"], row["type"]) for row in stored["events"]
-    ]  # record `seq`, unless it is a snapshot's
-    differs = last and written and written != [(last.time_ms, last.event and type_of(last.event))]
+    # The file has a row for record `seq`, unless it starts from a snapshot of that record.
+    differs = last is not None and any(
+        (row["time"], row["type"]) != (last.time_ms, last.event and type_of(last.event))
+        for row in stored["events"]
+    )
     if differs or not projection.in_step:
         raise _Parted(f"the journal up to record {seq} is not the one that the history was made from")
     return projection

@@ -12,7 +12,7 @@ from keelrack.cli.common.connection import connection_options
 from keelrack.cli.common.options import FILE, directory_option, passed_as
 from keelrack.cli.common.output import console, note
 from keelrack.cli.common.values import Number
-from keelrack.events.errors import BadInput
+from keelrack.events.errors import BadInput, Unavailable
 from keelrack.events.jetstream.endpoint import Endpoint
 from keelrack.events.words import count, duration
 from keelrack.workers.history.build import build_database
@@ -106,8 +106,7 @@ def build(journal: Path, database: Path) -> Path:
 
 
 def _live(source: Source, scratch: Path) -> Path:
-    from keelrack.events.errors import Unavailable
-    from keelrack.workers.history.live import find_copy
+    from keelrack.workers.history.live import find_copy  # the NATS client is slow to import
 
     journal = scratch / "journal.jsonl"
     try:
