@@ -19,6 +19,7 @@ from keelrack.events.codec import encode
 from keelrack.events.errors import KeelrackError, NoLeader
 from keelrack.events.jetstream.cluster import Cluster
 from keelrack.events.jetstream.queries import ask_job, ask_runs
+from keelrack.events.jetstream.streams import describe
 from keelrack.events.schema.reports import JobStatus
 from keelrack.workers.runtime.logs import protocol
 from keelrack.workers.runtime.logs.omissions import missing_ranks, omissions
@@ -72,7 +73,7 @@ async def read_lines(
             whose = repr(status.user) if status.user else "no user"
             raise KeelrackError(f"job {job!r} belongs to {whose}, so {search.user!r} may not read its output")
         if not following:
-            raise KeelrackError(_why_none(job, status, selection))
+            raise KeelrackError(_why_none(job, status, selection) + await _if_simulated(cluster))
     if status is not None and not selection.earlier and _ran_before(found, status):
         warn("the job has run before, and this is its latest run; --all shows the earlier ones too")
 
@@ -230,6 +231,13 @@ def _latest_run(logs: list[RankLog]) -> list[RankLog]:
     epoch = max(logs, key=lambda log: log.written).epoch
     start = max(log.start for log in logs if log.epoch == epoch)
     return [log for log in logs if (log.epoch, log.start) == (epoch, start)]
+
+
+async def _if_simulated(cluster: Cluster) -> str:
+    with anyio.move_on_after(_FIND_WAIT_S), suppress(KeelrackError):  # JetStream may be down
+        if (await describe(cluster, "NOTICES")).simulated:
+            return "; this cluster is simulated, and simulated workers produce no output"
+    return ""
 
 
 def _why_none(job: str, status: JobStatus | None, selection: Selection) -> str:
