@@ -8,6 +8,7 @@ from dataclasses import replace
 from unittest.mock import patch
 
 import psutil
+import pytest
 
 from keelrack.events.client import AsyncClient
 from keelrack.events.jetstream.cluster import connect
@@ -23,6 +24,7 @@ from keelrack.events.schema import (
     SettingsChange,
     type_of,
 )
+from keelrack.workers.agent import watchdog
 from keelrack.workers.agent.client import AgentClient
 from keelrack.workers.agent.dead_nodes import HeldUpJobs
 from keelrack.workers.agent.executor import open_agents
@@ -47,6 +49,12 @@ OPTIONS = {
     **dict.fromkeys(("prolog_limit_s", "epilog_limit_s", "health_limit_s", "health_interval_s"), 3600),
 }
 RUNNING_AS = ContextVar("the agent or executor whose task this is")
+
+
+@pytest.fixture
+def quick_verdicts(monkeypatch):
+    """The watchdog asks a job's nodes about a crash at its next sweep, and not a second later."""
+    monkeypatch.setattr(watchdog, "_SETTLE_S", 0)
 
 
 def _kill_keepers_under(folder):

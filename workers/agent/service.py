@@ -252,9 +252,14 @@ class _Agent:
         absent = KeelrackError(f"rank {request.rank} of job {request.job!r} does not run on node {node.name}")
         if (rank := node.present.get(request.job)) is None or (spec := rank.record.spec) is None:
             raise absent
-        session.require_owner(spec.user)
-        if (fate := rank.running()) is None or fate.directories is None or spec.rank != request.rank:
+        if (fate := rank.running()) is None or spec.rank != request.rank:
             raise absent
+        if fate.directories is None:  # nor is its owner known
+            raise KeelrackError(
+                f"rank {request.rank} of job {request.job!r} began before its agent was upgraded, "
+                "so no command can join it until it has started again"
+            )
+        session.require_owner(spec.user)
         launch = structs.replace(rank.launch_of(spec), argv=request.command)
         if launch.env["KEELRACK_JOB_ID"] != str(request.job_id):
             raise absent

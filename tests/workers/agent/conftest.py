@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.accounts import open_folder, unix_users
-from tests.support.agents import Site
+from tests.support.agents import Site, quick_verdicts  # noqa: F401
 from tests.support.network import Network
 from tests.support.one_node import Bench
 

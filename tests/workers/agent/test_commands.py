@@ -1,8 +1,12 @@
 """Commands carried out by agents, from submission to the job's end."""
 
+import json
+from unittest.mock import AsyncMock
+
 import pytest
 
 from keelrack.events.codec import encode
+from keelrack.events.errors import KeelrackError
 from keelrack.events.schema import (
     JobCancelled,
     JobSubmitted,
@@ -13,8 +17,12 @@ from keelrack.events.schema import (
     SettingsChange,
 )
 from keelrack.workers.agent.client import AgentClient
+from keelrack.workers.runtime.exec.caller import run_inside
+from keelrack.workers.runtime.exec.protocol import Open
 from tests.support.ranks import is_alive, obedient, starts
 from tests.support.services import eventually
+
+pytestmark = pytest.mark.usefixtures("quick_verdicts")
 
 
 async def test_a_job_succeeds_when_every_rank_has_and_its_name_can_be_used_again(site):
@@ -162,3 +170,21 @@ async def test_an_order_that_makes_no_sense_is_answered_and_the_agent_carries_on
     answer = await AgentClient(site.cluster).order("a", b"not an order")
     assert "cannot take the order" in answer.error
     await site.run_job("after", nodes=1, gpus=1)
+
+
+async def test_exec_says_why_it_cannot_join_a_rank_that_the_last_release_started(site):
+    async def no_input():
+        for each in ():
+            yield each
+
+    await site.open(r1="a")
+    await site.run_job(nodes=1)
+    job_id = (await site.job_when()).job_id
+    request = Open(session="0" * 32, job="j", job_id=job_id, rank=0, command=("sh", "-c", "exit 7"))
+    assert await run_inside(site.cluster, "a", request, no_input(), AsyncMock()) == 7
+
+    (path,) = site.folder.glob("agents/a/jobs/*/fate.json")
+    fate = json.loads(path.read_text())
+    path.write_text(json.dumps({name: fate[name] for name in ("keeper", "pid", "created")}))
+    with pytest.raises(KeelrackError, match="began before its agent was upgraded"):
+        await run_inside(site.cluster, "a", request, no_input(), AsyncMock())
