@@ -1,5 +1,6 @@
 """`keelrack logs`, run as a real process against agents."""
 
+import asyncio
 import json
 import sys
 from functools import partial
@@ -53,12 +54,16 @@ async def test_the_rank_that_died_is_named_until_its_node_is_back(site, logs):
     first, second, last = dead
     site.start_agents(first)
     await site.report_of(first)
-    for options in ((), ("--rank", 1), ("--all",)):
-        assert (await logs("j", *options)).stderr == (
+    # Together, since each waits for the dead node's answer.
+    *of_rank_1, of_rank_0 = await asyncio.gather(
+        *(logs("j", *options) for options in ((), ("--rank", 1), ("--all",), ("--rank", 0)))
+    )
+    for done in of_rank_1:
+        assert done.stderr == (
             f"keelrack: rank 1 ran on {second} before {last}, and that output is missing: "
             "no agent that answers has it\n"
         )
-    assert (await logs("j", "--rank", 0)).stderr == ""
+    assert of_rank_0.stderr == ""
 
     site.start_agents(second)
     await site.report_of(second)
@@ -134,8 +139,9 @@ async def test_following_waits_for_the_job_and_ends_with_it(site, logs, processe
             ),
         )
     )
-    assert "has not started" in (await logs("j", code=1)).stderr
-    assert "no job called 'k'" in (await logs("k", code=1)).stderr
+    waiting, unknown = await asyncio.gather(logs("j", code=1), logs("k", code=1))
+    assert "has not started" in waiting.stderr
+    assert "no job called 'k'" in unknown.stderr
     follower = processes.start("logs", "j", "--follow")
     await site.open(r1="a")
     await eventually(lambda: follower.output)

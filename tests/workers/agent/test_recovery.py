@@ -20,6 +20,8 @@ from keelrack.workers.runtime.launch import nodes_of
 from tests.support.ranks import is_alive, starts
 from tests.support.services import eventually, journal_records
 
+pytestmark = pytest.mark.usefixtures("quick_verdicts")
+
 # Notes its start, and on the stop signal its stop file. It then saves for as long as the test likes.
 SAVER = """
 trap 'cp "$KEELRACK_STOP_FILE" "asked.$KEELRACK_RANK"; until [ -e saved ]; do sleep 0.05; done

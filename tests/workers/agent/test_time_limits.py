@@ -2,9 +2,13 @@
 
 import sys
 
+import pytest
+
 from keelrack.events.schema import JobSubmitted, JobUpdated, Place, Run
 from tests.support.processes import wait_until
 from tests.support.services import eventually
+
+pytestmark = pytest.mark.usefixtures("quick_verdicts")
 
 # Its child would die of the signal. It ends well if that child lives, and no second warning comes.
 LISTENS = """import os, signal, subprocess, sys

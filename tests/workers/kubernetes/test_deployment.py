@@ -5,6 +5,7 @@ import json
 import pytest
 import yaml
 
+from tests.support.command_line import CommandLine
 from tests.support.kubernetes import DEPLOY, EXECUTOR, NAMESPACE, node_of, path_of, uids
 from tests.support.processes import free_port, wait_until
 
@@ -21,15 +22,15 @@ def run(processes, nats_server):
 
 
 def test_a_two_slice_job_goes_on_through_the_loss_of_a_node_and_of_the_executor(run, kube, tmp_path):
+    keelrack = CommandLine(run.env["KEELRACK_URL"])
+
     def start_executor():
         kubeconfig, template = kube.control_plane.kubeconfig(), DEPLOY / "pod-template.yaml"
         flags = ("--kubeconfig", kubeconfig, "--pod-template", template)
         return run.start("executor", "--executor", "kubernetes", *flags)
 
     def records():
-        return [
-            record for record in map(json.loads, run.run("export").stdout.splitlines()) if "seq" in record
-        ]
+        return [record for record in keelrack.lines("export") if "seq" in record]
 
     def decided(kind):
         return [each for record in records() for each in record["decisions"] if each["type"] == kind]
@@ -49,7 +50,7 @@ def test_a_two_slice_job_goes_on_through_the_loss_of_a_node_and_of_the_executor(
         "recovery": "hot",
         "run": {"image": "trainer"},
     }
-    run.run("publish", "-", input=json.dumps({"type": "job.submitted", **job}))
+    keelrack("publish", "-", input=json.dumps({"type": "job.submitted", **job}))
     before = wait_until(lambda: len(ranks := kube.ranks("train")) == 4 and ranks)
     assert before[0]["spec"]["containers"][0]["securityContext"]["capabilities"]["add"] == ["IPC_LOCK"]
     kube.start(*before.values())
@@ -72,8 +73,8 @@ def test_a_two_slice_job_goes_on_through_the_loss_of_a_node_and_of_the_executor(
     assert not decided("stop") and not decided("reject")
 
     journal = tmp_path / "journal.jsonl"
-    journal.write_text(run.run("export").stdout)
-    run.run("replay", journal, "--verify")
+    journal.write_text(keelrack("export").stdout)
+    keelrack("replay", journal, "--verify")
 
 
 def test_mistakes_are_named_at_the_start(run, kube, tmp_path):

@@ -207,7 +207,7 @@ class Cases:
 
 class TestAgents(Cases):
     @pytest.fixture
-    async def job(self, scheduled, tmp_path):
+    async def job(self, scheduled, tmp_path, quick_verdicts):
         site = agents.Site(scheduled, tmp_path)
         await site.open(grace_s=600, a="abc", b="def", c="ghi")
         yield Job(scheduled, tmp_path, site.power_off)
