@@ -162,3 +162,9 @@ def test_one_bad_line_publishes_nothing(keelrack):
 
 def test_an_unreachable_server_is_named(offline):
     assert offline.url in offline("status", code=1).stderr
+
+
+def test_logs_say_that_simulated_workers_produce_no_output(keelrack, client):
+    client.send(rack("r1"))
+    keelrack("submit", "--name", "a", "--wait", "--", "sleep", "0")
+    assert "simulated workers produce no output" in keelrack("logs", "a", code=1).stderr
