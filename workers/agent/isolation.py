@@ -12,6 +12,10 @@ Every doubt falls on the side of the ranks. A witness counts only if it has answ
 between the nodes would turn an outage into the end of all jobs. One that refuses the connection has been
 reached, since only its agent is stopped. And it takes several rounds, in which an agent that was itself
 frozen gets its next receipt.
+
+When many nodes lose NATS together, the executor fails none of them, but it takes most of the grace to notice.
+So a witness's receipt proves something only if it came after this node's limit ran out. To have one that
+fresh, a witness that is being asked sends its reports more often.
 """
 
 import asyncio
@@ -92,6 +96,7 @@ class Isolation:
         self._series_from: float | None = None
         self._proven: set[Address] = set()
         self._rounds: list[list[Testimony]] = []  # the latest, since the last receipt
+        self._round_began = self._testified_at = -math.inf
 
     def heard(self, receipt: ReportReceipt) -> None:
         now = time.monotonic()
@@ -103,9 +108,11 @@ class Isolation:
 
     @property
     def report_every_s(self) -> float:
-        """Reports bring receipts, so they come faster while one is missing."""
+        """Reports bring receipts, so they come faster while this agent or one that asks it misses one."""
         limit_s = min(self._limit_s, self._fixed_s or math.inf)
-        return limit_s / (16 if 0.4 * limit_s < self._silent_s < limit_s else 4 if self._fixed_s else 3)
+        if 0.4 * limit_s < self._silent_s < limit_s or time.monotonic() - self._testified_at < limit_s / 4:
+            return limit_s / 16
+        return limit_s / (4 if self._fixed_s else 3)
 
     @property
     def verdict(self) -> str | None:
@@ -120,13 +127,15 @@ class Isolation:
             return None
         if not any(self._rounds):
             return f"{unheard}, and no other node could be reached"
-        if any(each.since_s > 0.75 * limit_s and each.heard_ago_s < limit_s / 2 for each in self._rounds[-1]):
+        overrun_s = self._round_began - self._heard_at - limit_s
+        if any(each.since_s > 0.75 * limit_s and each.heard_ago_s < overrun_s for each in self._rounds[-1]):
             return f"{unheard}, though other nodes hear one"
         return None
 
     async def testify(self, stream: SocketStream) -> None:
         """Answer another agent. Nothing is read, and nothing is told but these two ages."""
-        since_s = 0 if self._series_from is None else time.monotonic() - self._series_from
+        self._testified_at = now = time.monotonic()
+        since_s = 0 if self._series_from is None else now - self._series_from
         async with stream:
             with suppress(anyio.BrokenResourceError, OSError):
                 await stream.send(msgspec.json.encode(Testimony(since_s, self._silent_s)))
@@ -141,7 +150,8 @@ class Isolation:
                 if self._proven and has_ranks():
                     rounds = self._rounds  # a receipt that comes meanwhile makes this round void
                     rounds[:] = [*rounds[1 - _ROUNDS :], list((await self._ask(self._proven)).values())]
-                    await anyio.sleep(max(0, began + self._limit_s / 8 - time.monotonic()))
+                    self._round_began, pause_s = began, self._limit_s / (8 if len(rounds) < _ROUNDS else 16)
+                    await anyio.sleep(max(0, began + pause_s - time.monotonic()))
                     continue
                 self._rounds = []
             elif witnesses != tried or began - tried_at > self._limit_s:

@@ -1,12 +1,17 @@
 """A node that is cut off ends its ranks, and an outage of NATS or of the executors ends none."""
 
+import math
+import time
 from collections import Counter
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 
 from keelrack.events.schema import JobSubmitted, RackRegistered, Run
+from keelrack.events.tasks import beside
 from keelrack.workers.agent import isolation
+from keelrack.workers.agent.protocol import ReportReceipt
 from tests.support.agents import RUNNING_AS
 from tests.support.ranks import is_alive, obedient, starts
 from tests.support.services import eventually
@@ -40,7 +45,7 @@ class Witnesses:
     async def outlast_the_limit(self, nodes):
         """Wait until these nodes have asked their witnesses, at most four, for longer than the grace."""
         before = self.asked.copy()
-        await eventually(lambda: all(self.asked[node] > before[node] + 4 * 6 for node in nodes))
+        await eventually(lambda: all(self.asked[node] > before[node] + 4 * 10 for node in nodes))
 
     async def _ask_by_link(self, address):
         ends = RUNNING_AS.get(), self._nodes[address[1]]
@@ -88,6 +93,24 @@ async def test_an_outage_ends_no_rank(witnesses, outage):
             cuts.enter_context(site.network.cut("nats", [*NODES, "executor"] if outage == "NATS" else "abe"))
         await witnesses.outlast_the_limit("e")
     assert all(map(is_alive, pids.values()))
+
+
+async def test_a_receipt_from_before_the_executor_could_notice_a_mass_silence_proves_nothing(monkeypatch):
+    alone, verdicts = isolation.Isolation(None), []
+
+    async def witness(_):
+        verdicts.append(alone.verdict)
+        return isolation.Testimony(since_s=60, heard_ago_s=max(0.001, time.monotonic() - last_receipt_at))
+
+    monkeypatch.setattr(isolation, "testimony_of", witness)
+    receipt, last_receipt_at = ReportReceipt(1, fails_silent=True, witnesses=(("witness", 1),)), math.inf
+    async with beside(partial(alone.consult_witnesses, lambda: True)):
+        await eventually(lambda: alone.heard(receipt) or verdicts)
+        last_receipt_at = time.monotonic() + 0.7  # of a grace of 1 s
+        await eventually(lambda: len(verdicts) > 12)
+        assert set(verdicts) == {None}
+        last_receipt_at = math.inf
+        await eventually(lambda: "though other nodes hear one" in (alone.verdict or ""))
 
 
 async def test_witnesses_that_never_answered_prove_nothing_by_their_silence(witnesses):
