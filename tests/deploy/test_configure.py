@@ -1,12 +1,13 @@
 """deploy/configure: what it writes, what it keeps, and what it refuses."""
 
+import runpy
 import ssl
 import stat
 import subprocess
 
 import pytest
 
-from tests.support.deployment import configure
+from tests.support.deployment import DEPLOY, configure
 
 HOSTS = ("nats-a.example.com", "nats-b.example.com", "192.0.2.3")
 
@@ -27,6 +28,15 @@ def test_nats_accepts_each_servers_files_once_they_are_in_place(site, production
         conf.write_text(conf.read_text().replace("/etc/keelrack-nats", "."))
         done = subprocess.run([production_nats, "-t", "-c", "server.conf"], cwd=folder, capture_output=True)
         assert done.returncode == 0 and b"is valid" in done.stdout + done.stderr, done
+
+
+def test_whoever_writes_to_a_stream_may_look_at_it_as_an_unanswered_write_does():
+    script = runpy.run_path(str(DEPLOY / "configure"))
+    for role, subjects in {**script["PUBLISH"], "user": script["USER_REQUESTS"]}.items():
+        written = {each.split(".")[2] for each in subjects if each.startswith("keelrack.")}
+        for stream in written & {"events", "journal", "commands", "notices", "leases"}:
+            looks = {f"$JS.API.STREAM.INFO.KEELRACK_{{C}}_{stream.upper()}", "$JS.API.STREAM.INFO.*"}
+            assert looks & set(subjects), (role, stream)
 
 
 def test_each_certificate_is_for_its_own_host_alone(site):
