@@ -2,8 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-# Most tests wait more than they compute, so three run at once. The tests of a file share its servers.
-WORKERS ?= 3
+# Most tests wait more than they compute, so four run at once. The tests of a file share its servers.
+WORKERS ?= 4
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
 
 # The versions that are tested. torchft does not start with a newer opentelemetry.
