@@ -68,7 +68,7 @@ class PodSurvey:
         stuck = {
             pod.uid: record.stuck.get(pod.uid, self._now_s)
             for pod in ranks.values()
-            if pod.state == "stuck" or (pod.state == "starting" and pod.uid in record.stuck)
+            if pod.state in ("unpulled", "stuck") or (pod.state == "starting" and pod.uid in record.stuck)
         }
         record = replace(record, remains=record.remains_with(dead), done=tuple(sorted(done)), stuck=stuck)
         blocked = tuple(
@@ -201,9 +201,9 @@ class PodSurvey:
         )
 
     def _cannot_start(self, record: JobRecord, pod: RankPod) -> bool:
-        if pod.state not in ("stuck", "unschedulable"):
+        if pod.state not in ("unpulled", "stuck", "unschedulable"):
             return pod.state == "rejected"
         first_error_s = record.stuck.get(pod.uid, pod.created_s)
         # The status shows the error all through the next pull, which may take longer than the first did.
-        retry_s = 2 * (first_error_s - pod.created_s) if "ImagePull" in pod.detail else 0
+        retry_s = 2 * (first_error_s - pod.created_s) if pod.state == "unpulled" else 0
         return self._now_s >= first_error_s + retry_s + self._options.stuck_start_s

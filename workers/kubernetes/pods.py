@@ -19,7 +19,8 @@ StopSignal = Literal["TERM", "INT", "HUP", "QUIT", "USR1", "USR2"]
 RankState = Literal[
     "starting",
     "unschedulable",  # kube-scheduler will not bind it to its node, and will try again
-    "stuck",  # the kubelet has tried to start it, and will try again
+    "unpulled",  # the kubelet could not fetch its image, and will try again
+    "stuck",  # the kubelet could not start it for another reason, and will try again
     "running",
     "ending",  # its container has ended, and the kubelet has yet to say why
     "succeeded",
@@ -28,8 +29,15 @@ RankState = Literal[
     "rejected",  # it never ran, and never will
 ]
 
-_HOPELESS = ("InvalidImageName", "ErrImageNeverPull")
-_STUCK = ("ErrImagePull", "ImagePullBackOff", "CreateContainerConfigError", "CreateContainerError")
+# What the kubelet's reason for keeping a container waiting means.
+_WAITING: dict[str | None, RankState] = {
+    "InvalidImageName": "rejected",
+    "ErrImageNeverPull": "rejected",
+    "ErrImagePull": "unpulled",
+    "ImagePullBackOff": "unpulled",
+    "CreateContainerConfigError": "stuck",
+    "CreateContainerError": "stuck",
+}
 # The kubelet's reasons for turning a pod away start like this; only the first is the node's own fault.
 _DEVICE_ERROR = "UnexpectedAdmissionError"
 _TURNED_AWAY = (_DEVICE_ERROR, "OutOf", "NodeAffinity", "TaintToleration", "TopologyAffinityError")
@@ -193,9 +201,6 @@ def _state(status: PodStatus, rank: ContainerState) -> tuple[RankState, str]:
     if unbound := conditions.get(("PodScheduled", "False")):
         return "unschedulable", f"{unbound.reason}: {unbound.message}"
     for each in (*(status.containerStatuses or ()), *(status.initContainerStatuses or ())):
-        if (waiting := each.state and each.state.waiting) and waiting.reason in _HOPELESS + _STUCK:
-            return (
-                "rejected" if waiting.reason in _HOPELESS else "stuck",
-                f"{waiting.reason}: {waiting.message or ''}",
-            )
+        if (waiting := each.state and each.state.waiting) and waiting.reason in _WAITING:
+            return _WAITING[waiting.reason], f"{waiting.reason}: {waiting.message or ''}"
     return "running" if status.phase == "Running" else "starting", ""

@@ -21,6 +21,7 @@ _MOST_REMAINS = 12
 PHASES: dict[RankState, supervisor.Phase] = {
     "starting": "starting",
     "unschedulable": "starting",
+    "unpulled": "starting",
     "stuck": "starting",
     "running": "running",
     "ending": "lost",  # until it is known whether it was evicted

@@ -80,13 +80,13 @@ def test_an_exit_counts_only_once_it_cannot_be_an_eviction():
 
 
 @pytest.mark.parametrize(
-    ("first_error_s", "detail", "given_up_s"),
-    [(2, "ErrImagePull", 96), (300, "ImagePullBackOff", 990), (300, "CreateContainerConfigError", 390)],
+    ("first_error_s", "state", "given_up_s"),
+    [(2, "unpulled", 96), (300, "unpulled", 990), (300, "stuck", 390)],
 )
 def test_patience_counts_from_a_pods_first_error_and_allows_for_another_pull(
-    first_error_s, detail, given_up_s
+    first_error_s, state, given_up_s
 ):
-    stuck = pod(0, 1, "stuck", detail=detail)
+    stuck = pod(0, 1, state)
     record = survey(stuck, now_s=first_error_s).revise(replace(running(PLACE), confirmed=False))
     for now_s in (given_up_s - 1, given_up_s):
         later = survey(stuck, now_s=now_s)
