@@ -11,6 +11,7 @@ import secrets
 import signal
 import time
 from collections import Counter
+from contextlib import suppress
 from importlib import import_module
 from itertools import count
 
@@ -40,6 +41,12 @@ def _work(folder, env, log, program, arguments):
     getattr(import_module(f"tests.training.{module or 'loops'}"), function)(**arguments)
 
 
+def _send(process, number):
+    with suppress(ProcessLookupError):  # the fork server reaps a worker a moment before it tells of that
+        if process.exitcode is None:
+            os.kill(process.pid, number)
+
+
 class Job:
     def __init__(self, folder, program, *, nodes=2, slice_size=None, workers=1, env=(), **arguments):
         needs("torch")
@@ -61,8 +68,7 @@ class Job:
     def __exit__(self, error, *_):
         if error:
             for process in self._started:
-                if process.exitcode is None:
-                    os.kill(process.pid, signal.SIGUSR2)  # it prints where it is
+                _send(process, signal.SIGUSR2)  # it prints where it is
             time.sleep(0.5)
             print(self._arguments, self.output())
         self._end(self._started)
@@ -112,8 +118,7 @@ class Job:
 
     def signal(self, node, number):
         for process in self.processes[node]:
-            if process.exitcode is None:
-                os.kill(process.pid, number)
+            _send(process, number)
 
     def replace(self, *ranks):
         for rank in ranks:

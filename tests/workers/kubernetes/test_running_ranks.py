@@ -160,7 +160,7 @@ async def test_a_script_runs_once_and_its_steps_reach_both_pods(site, kube, kube
         echo waiting; until [ -n "$warned" ] && [ -e go ]; do sleep 0.1; done
         srun --label echo saved
     """.replace("\n        ", "\n")
-    run = replace(read_script(text, "train.sbatch").run, image="x")
+    run = replace(read_script(text, "train.sbatch").run, image="x", stop_grace_s=30)
     async with site.executor():
         await site.submit("train", 2, run=run, time_limit_s=7200)
         ranks = await site.ranks("train", 2)
