@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from keelrack.core.bits import EVERYWHERE, NO_RACKS, RackMask, mask_of
+from keelrack.core.bits import EVERYWHERE, NO_RACKS, RackMask, bit, mask_of
 from keelrack.core.books import tenancy
 from keelrack.core.books.jobs import Job, Seniority
 from keelrack.core.books.lifecycle import phase_of, timeouts
-from keelrack.core.books.racks import Rack
+from keelrack.core.books.rack_ledger import put_rack
+from keelrack.core.books.racks import Rack, Stay, summarised
 from keelrack.core.books.state import Books, Draft, Timer
 from keelrack.core.containers import added, refiled, stored
 
@@ -88,13 +89,23 @@ def lifted(draft: Draft, names: Iterable[str]) -> Iterator[list[Job]]:
 
 
 def mature(draft: Draft, until_ms: int) -> None:
-    """Let the jobs whose `min_run_s` is over by then be moved and stopped."""
+    """Let the jobs whose `min_run_s` is over by then be moved and stopped.
+
+    Jobs that started together get there together, so each of their racks is stored only once.
+    """
+    by_rack: dict[int, dict[Stay, Stay]] = {}
     while (first := draft.young.first()) is not None and first[0] <= until_ms:
         job = draft.jobs[first[1]]
-        stays = tenancy.stays_of(draft, job, young=False)
-        tenancy.exchange_stays(draft, job.name, job.stays, stays)
+        stays = tuple([replace(stay, young=False) for stay in job.stays])
+        for old, new in zip(job.stays, stays, strict=True):
+            if old.young:
+                by_rack.setdefault(old.rack, {})[old] = new
         draft.jobs = draft.jobs.set(job.name, replace(job, stays=stays, young_until_ms=None))
         draft.young = draft.young.remove(first)
+    for number, changed in by_rack.items():
+        rack = draft.racks[number]
+        put_rack(draft, rack, summarised(rack, tuple([changed.get(stay, stay) for stay in rack.stays])))
+        draft.open(bit(RackMask, number))
 
 
 def note_drains(draft: Draft, rack: Rack) -> None:
