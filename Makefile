@@ -22,6 +22,7 @@ demo-torch: .venv/installed-torch
 test-torch: .venv/installed-torchft
 	$(BIN)/pytest tests/training $(ARGS)
 
+quick: WORKERS = auto
 quick: .venv/installed-dev
 	$(PYTEST) --quick $(ARGS)
 

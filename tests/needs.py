@@ -31,7 +31,9 @@ BY_PATH = {
     "tests/test_tutorial.py": "nats",
     "tests/training/": "torch",
     "tests/workers/agent/": "processes",
+    "tests/workers/history/test_agreement.py": "slow",
     "tests/workers/history/test_printed_report.py": "browser",
+    "tests/workers/history/test_projection.py": "slow",
     "tests/workers/intake/test_steps.py": "processes",
     "tests/workers/services/": "nats",
 }
