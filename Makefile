@@ -4,7 +4,7 @@ BIN := .venv/bin
 
 # Most tests wait more than they compute, so four run at once. The tests of a file share its servers.
 WORKERS ?= 4
-PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
+PYTEST = $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
 
 # The versions that are tested. torchft does not start with a newer opentelemetry.
 TORCH := torch==2.13.0
