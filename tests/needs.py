@@ -48,6 +48,13 @@ def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="run only the tests that need nothing")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """Only to import some of these takes seconds."""
+    if config.getoption("--quick") and collection_path in {config.rootpath / path for path in BY_PATH}:
+        return True
+    return None
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
