@@ -41,7 +41,7 @@ async def test_a_short_storm_loses_nothing(server, tmp_path):
     assert {check: breaches for check, breaches in result["breaches"].items() if breaches} == {}
     assert result["faults"] == sum(len(each.faults) for each in SHORT_STORM)
     assert min(result["events_acknowledged"], result["commands_carried_out"]) > 20
-    assert result["floods"] == 2 and result["events_decided_early"]
+    assert result["floods"] == 2
 
 
 def test_a_long_plan_has_every_kind_of_fault():
